@@ -1,0 +1,1 @@
+//! Internal to Scull, with no stable API: passes, memory planning and the backend interface.

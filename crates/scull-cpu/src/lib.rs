@@ -1,0 +1,1 @@
+//! Internal to Scull, with no stable API: the CPU backend.

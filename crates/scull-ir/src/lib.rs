@@ -1,0 +1,1 @@
+//! Internal to Scull, with no stable API: tensors, symbolic sizes and the operator set.

@@ -1,0 +1,1 @@
+//! A fast inference runtime for Paddle and ONNX models, on CPUs and GPUs.
