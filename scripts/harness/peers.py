@@ -1,0 +1,71 @@
+"""The other runtimes behind one signature. Each is imported only when it is asked for."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+Inputs = dict[str, NDArray[Any]]
+Runner = Callable[[Inputs], list[NDArray[Any]]]
+
+
+def onnxruntime_runner(model: Path | bytes, threads: int, optimise: bool) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    levels = onnxruntime.GraphOptimizationLevel
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimise else levels.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: list(session.run(None, inputs))
+
+
+def openvino_runner(model: Path, threads: int, example: Inputs) -> Runner:
+    """Runs only the shapes of `example`: OpenVINO is fastest with static shapes."""
+    import openvino
+
+    core = openvino.Core()
+    network = core.read_model(model)
+    network.reshape({name: list(array.shape) for name, array in example.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        # Its default is bf16 on processors that have it.
+        "INFERENCE_PRECISION_HINT": "f32",
+        # Otherwise it uses no more threads than there are physical cores.
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    return lambda inputs: list(
+        request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+    )
+
+
+def paddle_runner(model: Path, threads: int, optimise: bool) -> Runner:
+    """Without `optimise`, runs Paddle's plain kernels: oneDNN changes some results."""
+    from paddle import inference
+
+    config = inference.Config(str(model), str(model.with_suffix(".pdiparams")))
+    config.disable_gpu()
+    config.disable_glog_info()
+    config.set_cpu_math_library_num_threads(threads)
+    config.switch_ir_optim(optimise)
+    if optimise:
+        config.enable_mkldnn()
+    else:
+        config.disable_mkldnn()
+    predictor = inference.create_predictor(config)
+    output_names = predictor.get_output_names()
+
+    def run(inputs: Inputs) -> list[NDArray[Any]]:
+        for name, array in inputs.items():
+            predictor.get_input_handle(name).copy_from_cpu(array)
+        predictor.run()
+        return [predictor.get_output_handle(name).copy_to_cpu() for name in output_names]
+
+    return run
