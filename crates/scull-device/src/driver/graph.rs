@@ -1,0 +1,89 @@
+//! Capturing a stream's work as a graph, and replaying it.
+
+use std::sync::{Mutex, PoisonError};
+
+use crate::sys::Handle;
+use crate::sys::cuda::*;
+use crate::{Device, Error, Result, Stream};
+
+/// Captured work, ready to launch. It holds the addresses, kernels and plans it was captured with, but owns none.
+#[derive(Debug)]
+pub struct Graph {
+    device: Device,
+    /// The driver does not allow two threads into one graph at a time.
+    executable: Mutex<Handle>,
+}
+
+/// A capture in progress. Dropping it, after an error or a panic too, returns the stream to ordinary use.
+struct Capture<'a> {
+    stream: &'a Stream,
+    ended: bool,
+    graph: Handle,
+}
+
+impl Capture<'_> {
+    fn end(&mut self) -> Result<()> {
+        self.ended = true;
+        // SAFETY: the stream is alive, the pointer is valid, and this thread began the capture.
+        unsafe { call!(self.stream.device().driver(), cuStreamEndCapture(self.stream.handle, &mut self.graph)) }
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        if !self.ended {
+            // The error that cut the capture short is the one worth reporting.
+            _ = self.end();
+        }
+        if self.graph != Handle::NULL {
+            // SAFETY: the graph is destroyed once, and an executable made from it does not refer to it.
+            self.stream.device().release(|driver| unsafe { call!(driver, cuGraphDestroy(self.graph)) });
+        }
+    }
+}
+
+impl Stream {
+    /// Records what `queue` puts on this stream instead of running it.
+    ///
+    /// `queue` must not allocate, free, wait or copy from unpinned memory. Other threads may do all of those.
+    pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
+        let _context = self.device().enter()?;
+        let driver = self.device().driver();
+        // SAFETY: the stream is alive.
+        unsafe { call!(driver, cuStreamBeginCapture_v2(self.handle, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) }?;
+        let mut capture = Capture { stream: self, ended: false, graph: Handle::NULL };
+        queue()?;
+        capture.end()?;
+        let mut executable = Handle::NULL;
+        // SAFETY: the pointer is valid and the capture produced this graph.
+        unsafe { call!(driver, cuGraphInstantiateWithFlags(&mut executable, capture.graph, 0)) }?;
+        Ok(Graph { device: self.device().clone(), executable: Mutex::new(executable) })
+    }
+}
+
+impl Graph {
+    /// Moves the graph to the device now, so that its first launch does not have to.
+    pub fn upload(&self, stream: &Stream) -> Result<()> {
+        let _context = self.device.enter()?;
+        let executable = self.executable.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: both objects are alive, and nothing is run.
+        unsafe { call!(self.device.driver(), cuGraphUpload(*executable, stream.handle)) }
+    }
+
+    /// # Safety
+    /// All memory, modules and plans used during the capture must stay alive until the graph has run.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        let _context = self.device.enter()?;
+        let executable = self.executable.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: passed on to the caller.
+        unsafe { call!(self.device.driver(), cuGraphLaunch(*executable, stream.handle)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let executable = *self.executable.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the graph is destroyed once; the driver defers that while a launch is in flight.
+        self.device.release(|driver| unsafe { call!(driver, cuGraphExecDestroy(executable)) });
+    }
+}

@@ -1,0 +1,267 @@
+//! Loading and launching kernels.
+
+use std::ffi::{CString, c_void};
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use bytemuck::NoUninit;
+
+use crate::error::narrow;
+use crate::sys::Handle;
+use crate::sys::cuda::*;
+use crate::{Device, Error, Result, Stream};
+
+/// A cubin loaded on a device. Clones share it, and its functions keep it loaded.
+#[derive(Clone, Debug)]
+pub struct Module(Arc<LoadedModule>);
+
+#[derive(Debug)]
+struct LoadedModule {
+    device: Device,
+    handle: Handle,
+}
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    module: Module,
+    handle: Handle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Dynamic shared memory. More than 48 KiB needs [`Function::set_max_shared_bytes`] first.
+    pub shared_bytes: u32,
+    /// Blocks per cluster, which must divide the grid. Needs compute capability 9.0.
+    pub cluster: Option<[u32; 3]>,
+    /// Lets the kernel start before the previous one has finished. It must then run `griddepcontrol.wait` before
+    /// touching anything that earlier kernels use. Needs compute capability 9.0.
+    pub dependent: bool,
+}
+
+impl LaunchConfig {
+    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
+        Self { grid, block, shared_bytes: 0, cluster: None, dependent: false }
+    }
+}
+
+/// A kernel's arguments, packed once for many launches. The driver places each by the kernel's own layout.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Arguments {
+    /// Each argument starts on a word.
+    words: Vec<u64>,
+    /// Where each argument lies in `words`, in bytes.
+    ranges: Vec<Range<usize>>,
+}
+
+impl Arguments {
+    /// Launches with up to this many arguments allocate nothing.
+    const ON_STACK: usize = 64;
+
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    #[must_use]
+    pub fn with(mut self, value: impl NoUninit) -> Self {
+        self.push(value);
+        self
+    }
+
+    pub fn push(&mut self, value: impl NoUninit) {
+        self.push_bytes(bytemuck::bytes_of(&value));
+    }
+
+    /// Adds one argument, such as a structure, from its bytes.
+    pub fn push_bytes(&mut self, value: &[u8]) {
+        let start = size_of_val(self.words.as_slice());
+        self.words.resize(self.words.len() + value.len().div_ceil(size_of::<u64>()), 0);
+        self.ranges.push(start..start + value.len());
+        self.get_mut(self.ranges.len() - 1).copy_from_slice(value);
+    }
+
+    /// The bytes of an argument, to change it between launches. Panics if there is no such argument.
+    pub fn get_mut(&mut self, index: usize) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[self.ranges[index].clone()]
+    }
+
+    /// Calls `launch` with one pointer for each argument.
+    fn with_pointers<T>(&self, launch: impl FnOnce(&mut [*mut c_void]) -> T) -> T {
+        let pointers = self.ranges.iter().map(|range| self.words.as_ptr().wrapping_byte_add(range.start) as _);
+        if self.ranges.len() > Self::ON_STACK {
+            return launch(&mut pointers.collect::<Vec<_>>());
+        }
+        let mut slots = [ptr::null_mut(); Self::ON_STACK];
+        slots.iter_mut().zip(pointers).for_each(|(slot, pointer)| *slot = pointer);
+        launch(&mut slots[..self.ranges.len()])
+    }
+}
+
+impl Device {
+    /// Loads a cubin from [`crate::Compiler`]. The driver trusts the sizes written inside it.
+    pub fn load_module(&self, cubin: &[u8]) -> Result<Module> {
+        // Anything else would be read as PTX text, up to a terminator that it may not have.
+        if !cubin.starts_with(b"\x7fELF") {
+            return Err(Error::Invalid("a GPU module must be a cubin, and this is not an ELF file".to_owned()));
+        }
+        let _context = self.enter()?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the pointers are valid, and the driver copies the image before it returns.
+        unsafe { call!(self.driver(), cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) }?;
+        Ok(Module(Arc::new(LoadedModule { device: self.clone(), handle })))
+    }
+}
+
+impl Module {
+    /// The kernel declared `extern "C"` under this name.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let missing = || Error::Invalid(format!("the GPU module has no kernel named {name:?}"));
+        let symbol = CString::new(name).map_err(|_| missing())?;
+        let device = &self.0.device;
+        let _context = device.enter()?;
+        let mut handle = Handle::NULL;
+        // SAFETY: the pointers are valid and the module is loaded.
+        match unsafe { call!(device.driver(), cuModuleGetFunction(&mut handle, self.0.handle, symbol.as_ptr())) } {
+            Err(Error::Call { status: CUDA_ERROR_NOT_FOUND, .. }) => Err(missing()),
+            result => result.map(|()| Function { module: self.clone(), handle }),
+        }
+    }
+}
+
+impl Drop for LoadedModule {
+    fn drop(&mut self) {
+        // SAFETY: the module is unloaded once, after its last `Function` has gone.
+        self.device.release(|driver| unsafe { call!(driver, cuModuleUnload(self.handle)) });
+    }
+}
+
+impl Function {
+    /// Allows launches with this much dynamic shared memory.
+    pub fn set_max_shared_bytes(&self, bytes: u32) -> Result<()> {
+        self.set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes)
+    }
+
+    /// Hints how much of the on-chip memory should be shared memory rather than L1 cache.
+    pub fn set_shared_carveout(&self, percent: u32) -> Result<()> {
+        self.set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent)
+    }
+
+    pub fn registers(&self) -> Result<u32> {
+        self.get(CU_FUNC_ATTRIBUTE_NUM_REGS)
+    }
+
+    /// Local memory per thread, which is where spilled registers go.
+    pub fn local_bytes(&self) -> Result<u32> {
+        self.get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)
+    }
+
+    /// How many blocks of this size fit on one multiprocessor at a time.
+    pub fn occupancy(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
+        let _context = self.device().enter()?;
+        let (threads, mut blocks) = (narrow(threads as usize, "a block's thread count")?, 0);
+        // SAFETY: the pointer is valid and the function is loaded.
+        unsafe {
+            call!(
+                self.device().driver(),
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.handle, threads, shared_bytes as usize)
+            )
+        }?;
+        Ok(blocks as u32)
+    }
+
+    fn device(&self) -> &Device {
+        &self.module.0.device
+    }
+
+    fn set(&self, attribute: i32, value: u32) -> Result<()> {
+        let _context = self.device().enter()?;
+        let value = narrow(value as usize, "a kernel attribute")?;
+        // SAFETY: the function is loaded.
+        unsafe { call!(self.device().driver(), cuFuncSetAttribute(self.handle, attribute, value)) }
+    }
+
+    fn get(&self, attribute: i32) -> Result<u32> {
+        let _context = self.device().enter()?;
+        let mut value = 0;
+        // SAFETY: the pointer is valid and the function is loaded.
+        unsafe { call!(self.device().driver(), cuFuncGetAttribute(&mut value, attribute, self.handle)) }?;
+        Ok(value as u32)
+    }
+}
+
+impl Stream {
+    /// Queues a kernel. An empty grid queues nothing.
+    ///
+    /// # Safety
+    /// `arguments` must match the kernel's parameters in number and size. The kernel, and all memory it reaches,
+    /// must stay alive until it has run.
+    pub unsafe fn launch(&self, function: &Function, config: &LaunchConfig, arguments: &Arguments) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        arguments.with_pointers(|pointers| unsafe { self.launch_with(function, config, pointers) })
+    }
+
+    /// Queues a kernel whose only parameter is one structure, given as its bytes.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch_bytes(&self, function: &Function, config: &LaunchConfig, argument: &[u8]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.launch_with(function, config, &mut [argument.as_ptr().cast_mut().cast()]) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`], with one pointer to each argument.
+    unsafe fn launch_with(
+        &self,
+        function: &Function,
+        config: &LaunchConfig,
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
+        if config.grid.contains(&0) {
+            return Ok(());
+        }
+        let mut attributes = [LaunchAttribute::default(); 2];
+        let mut count = 0;
+        let cluster = config.cluster.map(|blocks| (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, blocks));
+        let dependent = config.dependent.then_some((CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
+        for (id, value) in cluster.into_iter().chain(dependent) {
+            attributes[count].id = id;
+            attributes[count].value[..3].copy_from_slice(&value);
+            count += 1;
+        }
+        let launch = Launch {
+            grid: config.grid,
+            block: config.block,
+            shared_bytes: config.shared_bytes,
+            stream: self.handle,
+            attributes: attributes.as_mut_ptr(),
+            attribute_count: count as u32,
+        };
+        let _context = self.device().enter()?;
+        let driver = self.device().driver();
+        // SAFETY: the driver only reads the arguments, and copies them before it returns. The rest is the caller's.
+        unsafe { call!(driver, cuLaunchKernelEx(&launch, function.handle, pointers.as_mut_ptr(), ptr::null_mut())) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_pointer_leads_to_its_argument_however_many_there_are() {
+        for count in [0, 3, Arguments::ON_STACK - 1, Arguments::ON_STACK, 200] {
+            let mut arguments = Arguments::new().with([1u8, 2, 3]);
+            (0..count).for_each(|index| arguments.push(index as u32));
+            arguments.get_mut(0)[2] = 9;
+            // SAFETY: the pointers are read as the types that were pushed.
+            arguments.clone().with_pointers(|pointers| unsafe {
+                assert_eq!(pointers[0].cast::<[u8; 3]>().read(), [1, 2, 9]);
+                let rest: Vec<_> = pointers[1..].iter().map(|pointer| pointer.cast::<u32>().read()).collect();
+                assert_eq!(rest, Vec::from_iter(0..count as u32));
+            });
+        }
+    }
+}

@@ -1,0 +1,20 @@
+/// How the numbers of a library operation are stored and multiplied. Sums are in f32, or in f64 for `F64`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    F16,
+    Bf16,
+    /// Stored as f32; tensor cores may round the factors to a 10-bit mantissa.
+    Tf32,
+    F32,
+    F64,
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::Tf32 | Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+}

@@ -1,0 +1,372 @@
+//! Where the libraries may be. Nothing here loads one.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{env, fmt, fs};
+
+use serde::Serialize;
+
+/// The supported CUDA major versions, best first.
+const MAJORS: [u32; 2] = [13, 12];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Component {
+    Driver,
+    Nvrtc,
+    CublasLt,
+    Cudnn,
+}
+
+impl Component {
+    pub const ALL: [Self; 4] = [Self::Driver, Self::Nvrtc, Self::CublasLt, Self::Cudnn];
+
+    pub(crate) fn file_name(self, major: u32) -> String {
+        match self {
+            Self::Driver => "libcuda.so.1".to_owned(),
+            Self::Nvrtc => format!("libnvrtc.so.{major}"),
+            Self::CublasLt => format!("libcublasLt.so.{major}"),
+            Self::Cudnn => "libcudnn.so.9".to_owned(),
+        }
+    }
+
+    /// What the user can do about this library's absence.
+    pub(crate) fn remedy(self, major: u32) -> String {
+        let (package, flag) = match (self, major) {
+            (Self::Driver, _) => return "install NVIDIA's driver 525 or newer, or use the CPU".to_owned(),
+            (Self::Nvrtc, 12) => ("nvidia-cuda-nvrtc-cu12".to_owned(), "cuda"),
+            (Self::Nvrtc, _) => (format!("'nvidia-cuda-nvrtc=={major}.*'"), "cuda"),
+            (Self::CublasLt, 12) => ("nvidia-cublas-cu12".to_owned(), "cuda"),
+            (Self::CublasLt, _) => (format!("'nvidia-cublas=={major}.*'"), "cuda"),
+            (Self::Cudnn, _) => (format!("nvidia-cudnn-cu{major}"), "cudnn"),
+        };
+        format!("run `pip install {package}` or set FLAGS_{flag}_dir to its folder")
+    }
+}
+
+impl fmt::Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Driver => "the NVIDIA driver",
+            Self::Nvrtc => "NVRTC",
+            Self::CublasLt => "cuBLASLt",
+            Self::Cudnn => "cuDNN",
+        })
+    }
+}
+
+/// Why a place is searched, in the order of the search.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Given,
+    Process,
+    CudnnFlag,
+    CudaFlag,
+    Pip,
+    Conda,
+    Toolkit,
+    Loader,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Given => "the given folders",
+            Self::Process => "this process",
+            Self::CudnnFlag => "FLAGS_cudnn_dir",
+            Self::CudaFlag => "FLAGS_cuda_dir",
+            Self::Pip => "pip packages",
+            Self::Conda => "conda",
+            Self::Toolkit => "the CUDA toolkit",
+            Self::Loader => "the loader's path",
+        })
+    }
+}
+
+/// A file that may be a library. A bare file name leaves the search to the system's loader.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Candidate {
+    pub origin: Origin,
+    pub path: PathBuf,
+}
+
+impl Candidate {
+    pub fn is_bare(&self) -> bool {
+        self.path.parent() == Some(Path::new(""))
+    }
+}
+
+/// The places to look in, best first.
+#[derive(Clone, Debug, Default)]
+pub struct Search {
+    /// Shared libraries that the process held when the search was made.
+    held: Vec<PathBuf>,
+    roots: Vec<(Origin, PathBuf)>,
+    asks_loader: bool,
+    hidden: Vec<Component>,
+}
+
+impl Search {
+    /// The search that the process's environment describes.
+    pub fn from_env() -> Self {
+        let mut search = Self::from_variables(&|name| env::var_os(name));
+        search.add(Origin::Toolkit, "/usr/local/cuda".into());
+        for folder in system_folders() {
+            search.add(Origin::Loader, folder);
+        }
+        Self { held: held_libraries(), asks_loader: true, ..search }
+    }
+
+    /// Looks for every library, the driver too, in these folders and nowhere else.
+    pub fn only(folders: impl IntoIterator<Item = PathBuf>) -> Self {
+        let mut search = Self::default();
+        folders.into_iter().for_each(|folder| search.add(Origin::Given, folder));
+        search
+    }
+
+    /// Treats a library as absent.
+    #[must_use]
+    pub fn without(mut self, component: Component) -> Self {
+        self.hidden.push(component);
+        self
+    }
+
+    fn from_variables(variable: &dyn Fn(&str) -> Option<OsString>) -> Self {
+        let folder = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        // An empty item means the working directory, which is no place to take code from unasked.
+        let list = |name| -> Vec<PathBuf> {
+            env::split_paths(&variable(name).unwrap_or_default()).filter(|item| item != Path::new("")).collect()
+        };
+        let python = list("PATH").into_iter().find(|bin| bin.join("python3").is_file() || bin.join("python").is_file());
+        let python_prefix = python.as_deref().and_then(Path::parent).map(Path::to_owned);
+        // Debian's pip installs under /usr/local for the Python in /usr.
+        let local_prefix = python_prefix.as_ref().map(|prefix| prefix.join("local"));
+        let user_prefix = folder("HOME").map(|home| home.join(".local"));
+
+        let mut packages = site_packages([folder("VIRTUAL_ENV"), folder("CONDA_PREFIX")]);
+        packages.extend(list("PYTHONPATH"));
+        packages.extend(site_packages([python_prefix, local_prefix, user_prefix]));
+
+        let mut search = Self::default();
+        for (origin, folders) in [
+            (Origin::CudnnFlag, Vec::from_iter(folder("FLAGS_cudnn_dir"))),
+            (Origin::CudaFlag, Vec::from_iter(folder("FLAGS_cuda_dir"))),
+            (Origin::Pip, packages),
+            (Origin::Conda, Vec::from_iter(folder("CONDA_PREFIX"))),
+            (Origin::Toolkit, [folder("CUDA_HOME"), folder("CUDA_PATH")].into_iter().flatten().collect()),
+            (Origin::Loader, list("LD_LIBRARY_PATH")),
+        ] {
+            folders.into_iter().for_each(|folder| search.add(origin, folder));
+        }
+        search
+    }
+
+    fn add(&mut self, origin: Origin, folder: PathBuf) {
+        let root = (origin, std::path::absolute(&folder).unwrap_or(folder));
+        if !self.roots.contains(&root) {
+            let position = self.roots.partition_point(|(earlier, _)| *earlier as u8 <= origin as u8);
+            self.roots.insert(position, root);
+        }
+    }
+
+    pub(crate) fn hides(&self, component: Component) -> bool {
+        self.hidden.contains(&component)
+    }
+
+    fn roots_of(&self, component: Component) -> impl Iterator<Item = &(Origin, PathBuf)> {
+        self.roots.iter().filter(move |(origin, _)| match component {
+            // Only the loader knows which copy matches the kernel module; toolkits carry stubs.
+            Component::Driver => *origin == Origin::Given,
+            Component::Cudnn => true,
+            Component::Nvrtc | Component::CublasLt => *origin != Origin::CudnnFlag,
+        })
+    }
+
+    /// Every file that could be `component` for one CUDA major, best first, whether it exists or not.
+    pub(crate) fn candidates(&self, component: Component, major: u32) -> Vec<Candidate> {
+        let name = component.file_name(major);
+        let held = self.held.iter().filter(|path| is_version_of(path, &name));
+        let mut all: Vec<_> = held.map(|path| Candidate { origin: Origin::Process, path: path.clone() }).collect();
+        for (origin, root) in self.roots_of(component) {
+            let files = folders(*origin, root, component, major).into_iter().map(|folder| folder.join(&name));
+            all.extend(files.map(|path| Candidate { origin: *origin, path }));
+        }
+        if self.asks_loader {
+            all.push(Candidate { origin: Origin::Loader, path: name.into() });
+        }
+        all
+    }
+
+    /// The one CUDA major that all libraries are taken from: the one the process already uses, or else that of the
+    /// first NVRTC, without which no model runs.
+    pub(crate) fn major(&self, driver_major: Option<u32>) -> u32 {
+        let allowed = || MAJORS.into_iter().filter(|&major| driver_major.is_none_or(|newest| major <= newest));
+        let is_held = |major: &u32| {
+            let names = ["cudart", "nvrtc", "cublasLt"].map(|name| format!("lib{name}.so.{major}"));
+            self.held.iter().any(|path| names.iter().any(|name| is_version_of(path, name)))
+        };
+        let installed = |(origin, root): &(Origin, PathBuf)| {
+            allowed().find(|&major| {
+                let name = Component::Nvrtc.file_name(major);
+                folders(*origin, root, Component::Nvrtc, major).iter().any(|folder| folder.join(&name).is_file())
+            })
+        };
+        let found = allowed().find(is_held).or_else(|| self.roots_of(Component::Nvrtc).find_map(installed));
+        found.or(allowed().next()).unwrap_or(MAJORS[MAJORS.len() - 1])
+    }
+
+    /// The places searched for `component`, short enough for an error message.
+    pub(crate) fn summary(&self, component: Component) -> String {
+        let named = self.roots_of(component).filter(|(origin, _)| *origin != Origin::Loader);
+        let mut places: Vec<_> = named.map(|(_, root)| root.display().to_string()).collect();
+        places.dedup();
+        places.extend(self.asks_loader.then(|| Origin::Loader.to_string()));
+        if places.is_empty() { "no folder".to_owned() } else { places.join(", ") }
+    }
+}
+
+/// The folders under a root that hold libraries.
+fn folders(origin: Origin, root: &Path, component: Component, major: u32) -> Vec<PathBuf> {
+    match origin {
+        Origin::Given | Origin::Process | Origin::Loader => vec![root.to_owned()],
+        Origin::CudnnFlag | Origin::CudaFlag => vec![root.to_owned(), root.join("lib64"), root.join("lib")],
+        Origin::Conda => vec![root.join("lib")],
+        Origin::Toolkit => vec![root.join("lib64"), root.join("lib")],
+        Origin::Pip => {
+            let package = match (component, major) {
+                (Component::Cudnn, _) => "cudnn".to_owned(),
+                (Component::Nvrtc, 12) => "cuda_nvrtc".to_owned(),
+                (Component::CublasLt, 12) => "cublas".to_owned(),
+                _ => format!("cu{major}"),
+            };
+            vec![root.join("nvidia").join(package).join("lib")]
+        }
+    }
+}
+
+/// Whether `path` is the library `name`, perhaps under a longer version such as `libnvrtc.so.13.0.88`.
+pub(crate) fn is_version_of(path: &Path, name: &str) -> bool {
+    let rest = path.file_name().and_then(|file| file.to_str()?.strip_prefix(name));
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// The entries of a folder whose names start with `prefix`, sorted.
+pub(crate) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> =
+        all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+fn site_packages(prefixes: impl IntoIterator<Item = Option<PathBuf>>) -> Vec<PathBuf> {
+    let libraries = prefixes.into_iter().flatten().flat_map(|prefix| [prefix.join("lib"), prefix.join("lib64")]);
+    libraries
+        .flat_map(|folder| entries(&folder, "python3"))
+        .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
+        .filter(|folder| folder.is_dir())
+        .collect()
+}
+
+/// The loader's own folders. Naming them lets the CUDA major and NVRTC's identity be read with nothing loaded.
+fn system_folders() -> Vec<PathBuf> {
+    let settings = entries(Path::new("/etc/ld.so.conf.d"), "").into_iter().flat_map(fs::read_to_string);
+    let listed = settings.flat_map(|text| text.lines().map(|line| PathBuf::from(line.trim())).collect::<Vec<_>>());
+    listed.chain(["/usr/lib64".into(), "/usr/lib".into()]).filter(|path| path.is_absolute() && path.is_dir()).collect()
+}
+
+pub(crate) fn held_libraries() -> Vec<PathBuf> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let mut paths: Vec<_> = files.filter(|file| file.contains(".so")).map(PathBuf::from).collect();
+    paths.dedup();
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn touch(root: &Path, file: &str) {
+        fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
+        fs::write(root.join(file), "").unwrap();
+    }
+
+    fn search(root: &Path, variables: &[(&str, &str)]) -> Search {
+        Search::from_variables(&|name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, folder)| root.join(folder).into())
+        })
+    }
+
+    #[test]
+    fn places_come_in_the_documented_order() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        for prefix in ["venv", "conda", "usr", "home/.local"] {
+            touch(root, &format!("{prefix}/lib/python3.12/site-packages/marker"));
+        }
+        touch(root, "usr/local/lib/python3.12/dist-packages/marker");
+        touch(root, "usr/bin/python3");
+        let mut search = search(
+            root,
+            &[
+                ("LD_LIBRARY_PATH", "loader"),
+                ("CUDA_HOME", "toolkit"),
+                ("HOME", "home"),
+                ("PATH", "usr/bin"),
+                ("PYTHONPATH", "extra"),
+                ("CONDA_PREFIX", "conda"),
+                ("VIRTUAL_ENV", "venv"),
+                ("FLAGS_cuda_dir", "flag"),
+                ("FLAGS_cudnn_dir", "cudnn"),
+            ],
+        );
+        search.held = vec![root.join("held/libnvrtc.so.13.0.88"), root.join("held/libnvrtc.so.130")];
+        search.add(Origin::Toolkit, root.join("default"));
+        let candidates = search.candidates(Component::Nvrtc, 13);
+        let folders: Vec<_> = candidates.iter().map(|c| c.path.parent().unwrap().strip_prefix(root).unwrap()).collect();
+        let expected = [
+            "held",
+            "flag",
+            "flag/lib64",
+            "flag/lib",
+            "venv/lib/python3.12/site-packages/nvidia/cu13/lib",
+            "conda/lib/python3.12/site-packages/nvidia/cu13/lib",
+            "extra/nvidia/cu13/lib",
+            "usr/lib/python3.12/site-packages/nvidia/cu13/lib",
+            "usr/local/lib/python3.12/dist-packages/nvidia/cu13/lib",
+            "home/.local/lib/python3.12/site-packages/nvidia/cu13/lib",
+            "conda/lib",
+            "toolkit/lib64",
+            "toolkit/lib",
+            "default/lib64",
+            "default/lib",
+            "loader",
+        ];
+        assert_eq!(folders, expected.map(Path::new));
+        assert_eq!(search.candidates(Component::Cudnn, 13)[0].path, root.join("cudnn/libcudnn.so.9"));
+        assert_eq!(search.candidates(Component::Driver, 13), []);
+    }
+
+    #[test]
+    fn the_major_follows_the_process_then_the_first_nvrtc_the_driver_can_run() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        touch(root, "new/libnvrtc.so.13");
+        touch(root, "pip/nvidia/cuda_nvrtc/lib/libnvrtc.so.12");
+
+        let mut new_first = search(root, &[("FLAGS_cuda_dir", "new"), ("PYTHONPATH", "pip")]);
+        assert_eq!([None, Some(14), Some(13), Some(12)].map(|driver| new_first.major(driver)), [13, 13, 13, 12]);
+        new_first.held = vec!["/torch/libcudart.so.12.8.90".into()];
+        assert_eq!(new_first.major(Some(13)), 12);
+        assert_eq!(search(root, &[("CUDA_HOME", "new"), ("PYTHONPATH", "pip")]).major(Some(13)), 12);
+        assert_eq!([Some(13), Some(12)].map(|driver| search(root, &[]).major(driver)), [13, 12]);
+    }
+
+    #[test]
+    fn empty_variables_never_mean_the_working_directory() {
+        assert_eq!(Search::from_variables(&|_| Some(OsString::new())).roots, []);
+    }
+}
