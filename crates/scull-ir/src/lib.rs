@@ -1,1 +1,25 @@
-//! Internal to Scull, with no stable API: tensors, symbolic sizes and the operator set.
+//! Tensors, symbolic sizes, the operator set and the graph. Internal to Scull, with no stable API.
+
+mod build;
+mod chain;
+mod dims;
+mod dtype;
+mod error;
+mod graph;
+mod infer;
+mod op;
+mod print;
+mod sizes;
+mod tensor;
+
+pub use chain::{Chain, Term};
+pub use dims::{Check, Dim, Dims, ExprId, Relation, Shape};
+pub use dtype::{DType, Element, Precision};
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{Broadcasting, Graph, Label, Node, Port, Value, ValueId};
+pub use op::*;
+pub use sizes::Sizes;
+pub use tensor::{Tensor, dense_strides};
+
+/// The most axes a tensor may have.
+pub const MAX_RANK: usize = 16;

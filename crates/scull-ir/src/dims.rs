@@ -1,0 +1,409 @@
+//! Symbolic sizes: interned polynomials over symbols and a few opaque functions.
+//!
+//! The algebra is weak on purpose. Equal [`Dim`]s are equal numbers, but unequal ones may be too; whatever a graph
+//! needs and the algebra cannot prove becomes a [`Check`] that runs when a shape arrives.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+/// A size or index that is either known now or computed from the input shapes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Dim {
+    Fixed(i64),
+    Expr(ExprId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ExprId(pub(crate) u32);
+
+pub type Shape = Vec<Dim>;
+
+impl Dim {
+    pub const ZERO: Self = Self::Fixed(0);
+    pub const ONE: Self = Self::Fixed(1);
+
+    pub fn fixed(self) -> Option<i64> {
+        match self {
+            Self::Fixed(value) => Some(value),
+            Self::Expr(_) => None,
+        }
+    }
+
+    /// The value of a fixed, non-negative size.
+    pub fn size(self) -> Option<usize> {
+        self.fixed().and_then(|value| usize::try_from(value).ok())
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(size: usize) -> Self {
+        Self::Fixed(i64::try_from(size).unwrap_or(i64::MAX))
+    }
+}
+
+/// Coefficients by sorted list of factors. The empty list is the constant term, and no coefficient is zero.
+type Polynomial = BTreeMap<Vec<ExprId>, i64>;
+
+/// Polynomials that could grow past this many terms or factors stay opaque, which bounds the work per operation.
+const MAX_TERMS: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Expr {
+    Symbol { serial: usize, name: Arc<str>, signed: bool },
+    Polynomial(Polynomial),
+    Apply(Function, Dim, Dim),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Function {
+    Add,
+    Mul,
+    FloorDiv,
+    Min,
+    Max,
+    Broadcast,
+    /// The second operand holds the bits of an f32.
+    Scale,
+}
+
+impl Function {
+    /// `None` on overflow or division by zero.
+    pub(crate) fn apply(self, a: i64, b: i64) -> Option<i64> {
+        match self {
+            Self::Add => a.checked_add(b),
+            Self::Mul => a.checked_mul(b),
+            Self::FloorDiv => a.checked_div(b).map(|q| q - i64::from(a % b != 0 && (a < 0) != (b < 0))),
+            Self::Min => Some(a.min(b)),
+            Self::Max => Some(a.max(b)),
+            Self::Broadcast => Some(if a == 1 { b } else { a }),
+            Self::Scale => Some((a as f32 * f32::from_bits(b as u32)).floor() as i64),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Relation {
+    Equal,
+    AtLeast,
+    /// The graph takes two broadcast sizes as equal. If one is 1 instead, the input is valid, but needs the graph
+    /// built with [`Broadcasting::Exact`](crate::Broadcasting::Exact).
+    AssumedEqual,
+    /// The left size equals the right one or is 1.
+    BroadcastsTo,
+}
+
+/// A condition on the input shapes.
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub left: Dim,
+    pub relation: Relation,
+    pub right: Dim,
+    /// The model's node that needs it.
+    pub origin: Arc<str>,
+    /// What is compared, such as "channel counts".
+    pub subject: &'static str,
+}
+
+impl Relation {
+    pub fn holds(self, left: i64, right: i64) -> bool {
+        match self {
+            Self::Equal | Self::AssumedEqual => left == right,
+            Self::AtLeast => left >= right,
+            Self::BroadcastsTo => left == right || left == 1,
+        }
+    }
+}
+
+/// The expressions and checks of one graph. An expression refers only to earlier ones.
+#[derive(Clone, Debug, Default)]
+pub struct Dims {
+    pub(crate) exprs: Vec<Expr>,
+    ids: HashMap<Expr, ExprId>,
+    nonnegative: Vec<bool>,
+    pub(crate) checks: Vec<Check>,
+    checked: HashSet<(Dim, Relation, Dim)>,
+}
+
+impl Dims {
+    /// A fresh size, never negative.
+    pub fn symbol(&mut self, name: &str) -> Dim {
+        self.intern(Expr::Symbol { serial: self.exprs.len(), name: name.into(), signed: false })
+    }
+
+    /// A fresh integer that is read from data, and so may be negative.
+    pub fn signed_symbol(&mut self, name: &str) -> Dim {
+        self.intern(Expr::Symbol { serial: self.exprs.len(), name: name.into(), signed: true })
+    }
+
+    pub fn add(&mut self, a: Dim, b: Dim) -> Dim {
+        let mut sum = self.polynomial(a);
+        let fits = self.polynomial(b).into_iter().all(|(factors, count)| accumulate(&mut sum, factors, count));
+        if fits && sum.len() <= MAX_TERMS { self.intern_polynomial(sum) } else { self.opaque(Function::Add, a, b) }
+    }
+
+    pub fn sub(&mut self, a: Dim, b: Dim) -> Dim {
+        let negated = self.mul(b, Dim::Fixed(-1));
+        self.add(a, negated)
+    }
+
+    pub fn mul(&mut self, a: Dim, b: Dim) -> Dim {
+        let (left, right) = (self.polynomial(a), self.polynomial(b));
+        let mut product = Polynomial::new();
+        for (x, m) in &left {
+            for (y, n) in &right {
+                let mut factors = [x.as_slice(), y].concat();
+                factors.sort();
+                let fits = factors.len() <= MAX_TERMS && product.len() < MAX_TERMS;
+                if !(fits && m.checked_mul(*n).is_some_and(|count| accumulate(&mut product, factors, count))) {
+                    return self.opaque(Function::Mul, a, b);
+                }
+            }
+        }
+        self.intern_polynomial(product)
+    }
+
+    pub fn product(&mut self, sizes: &[Dim]) -> Dim {
+        sizes.iter().fold(Dim::ONE, |product, &size| self.mul(product, size))
+    }
+
+    /// Division rounding down. Common symbolic factors cancel, even though they could be zero: that is what lets an
+    /// empty batch pass through a reshape with an inferred size.
+    pub fn floor_div(&mut self, a: Dim, b: Dim) -> Dim {
+        match b {
+            Dim::Fixed(divisor) if divisor > 0 => self.floor_div_fixed(a, divisor),
+            _ => self.exact_div(a, b).unwrap_or_else(|| self.opaque(Function::FloorDiv, a, b)),
+        }
+    }
+
+    /// Division rounding up, by a positive number.
+    pub fn ceil_div(&mut self, a: Dim, b: Dim) -> Dim {
+        let slack = self.sub(b, Dim::ONE);
+        let raised = self.add(a, slack);
+        self.floor_div(raised, b)
+    }
+
+    fn floor_div_fixed(&mut self, a: Dim, divisor: i64) -> Dim {
+        // (divisor * whole + rest) / divisor = whole + rest / divisor, with the constant in `rest` in 0..divisor, so
+        // that the same size reached through different paddings gets the same expression.
+        let (mut whole, mut rest) = (Polynomial::new(), Polynomial::new());
+        for (factors, count) in self.polynomial(a) {
+            let quotient = if factors.is_empty() || count % divisor == 0 { count.div_euclid(divisor) } else { 0 };
+            let remainder = if quotient == 0 { count } else { count.rem_euclid(divisor) };
+            accumulate(&mut whole, factors.clone(), quotient);
+            accumulate(&mut rest, factors, remainder);
+        }
+        let (whole, rest) = (self.intern_polynomial(whole), self.intern_polynomial(rest));
+        let fraction = self.opaque(Function::FloorDiv, rest, Dim::Fixed(divisor));
+        self.add(whole, fraction)
+    }
+
+    /// `a / b`, if the algebra can show that there is no remainder.
+    pub fn exact_div(&mut self, a: Dim, b: Dim) -> Option<Dim> {
+        // Long division, with terms ordered by degree first so that the leading term shrinks on every round.
+        let leading = |p: &Polynomial| p.iter().max_by_key(|(f, _)| (f.len(), *f)).map(|(f, n)| (f.clone(), *n));
+        let (divisor_factors, divisor_count) = leading(&self.polynomial(b))?;
+        let (mut quotient, mut rest) = (Dim::ZERO, a);
+        for _ in 0..=MAX_TERMS {
+            let Some((mut factors, count)) = leading(&self.polynomial(rest)) else { return Some(quotient) };
+            for factor in &divisor_factors {
+                factors.remove(factors.iter().position(|other| other == factor)?);
+            }
+            if count.checked_rem(divisor_count)? != 0 {
+                return None;
+            }
+            let term = self.intern_polynomial(Polynomial::from([(factors, count / divisor_count)]));
+            let taken = self.mul(term, b);
+            (quotient, rest) = (self.add(quotient, term), self.sub(rest, taken));
+        }
+        None
+    }
+
+    pub fn min(&mut self, a: Dim, b: Dim) -> Dim {
+        match (self.is_at_least(a, b), self.is_at_least(b, a)) {
+            (true, _) => b,
+            (_, true) => a,
+            _ => self.opaque(Function::Min, a.min(b), a.max(b)),
+        }
+    }
+
+    pub fn max(&mut self, a: Dim, b: Dim) -> Dim {
+        match (self.is_at_least(a, b), self.is_at_least(b, a)) {
+            (true, _) => a,
+            (_, true) => b,
+            _ => self.opaque(Function::Max, a.min(b), a.max(b)),
+        }
+    }
+
+    /// `floor(a * factor)` in f32 arithmetic, as Paddle and ONNX Runtime size a resized image.
+    pub fn scale(&mut self, a: Dim, factor: f32) -> Dim {
+        if factor.fract() == 0.0 && factor.abs() < 1e6 {
+            return self.mul(a, Dim::Fixed(factor as i64));
+        }
+        self.opaque(Function::Scale, a, Dim::Fixed(factor.to_bits().into()))
+    }
+
+    /// Whichever of two sizes is not 1.
+    pub(crate) fn broadcast(&mut self, a: Dim, b: Dim) -> Dim {
+        self.opaque(Function::Broadcast, a.min(b), a.max(b))
+    }
+
+    /// Whether `a >= b` can be shown for all inputs.
+    pub fn is_at_least(&mut self, a: Dim, b: Dim) -> bool {
+        if let (Dim::Fixed(a), Dim::Fixed(b)) = (a, b) {
+            return a >= b;
+        }
+        let difference = self.sub(a, b);
+        self.is_nonnegative(difference)
+    }
+
+    /// Whether `dim >= 0` can be shown for all inputs that pass the checks.
+    pub fn is_nonnegative(&self, dim: Dim) -> bool {
+        match dim {
+            Dim::Fixed(value) => value >= 0,
+            Dim::Expr(id) => self.nonnegative[id.0 as usize],
+        }
+    }
+
+    /// The symbols that some sizes depend on, in order of creation.
+    pub fn symbols_of(&self, sizes: &[Dim]) -> Vec<Dim> {
+        let (mut seen, mut symbols, mut pending) = (HashSet::new(), Vec::new(), sizes.to_vec());
+        while let Some(dim) = pending.pop() {
+            match dim {
+                Dim::Expr(id) if seen.insert(id) => match &self.exprs[id.0 as usize] {
+                    Expr::Symbol { .. } => symbols.push(dim),
+                    Expr::Polynomial(terms) => pending.extend(terms.keys().flatten().map(|&id| Dim::Expr(id))),
+                    Expr::Apply(_, a, b) => pending.extend([a, b]),
+                },
+                _ => {}
+            }
+        }
+        symbols.sort();
+        symbols
+    }
+
+    /// Records a check, unless it is known to hold. Returns false if it is known to fail.
+    pub(crate) fn require(&mut self, check: Check) -> bool {
+        if let (Dim::Fixed(left), Dim::Fixed(right)) = (check.left, check.right) {
+            return check.relation.holds(left, right);
+        }
+        let at_least = check.relation == Relation::AtLeast;
+        if check.left == check.right || (at_least && self.is_at_least(check.left, check.right)) {
+            return true;
+        }
+        if let (true, Dim::Expr(id)) = (at_least && self.is_nonnegative(check.right), check.left) {
+            self.nonnegative[id.0 as usize] = true;
+        }
+        if self.checked.insert((check.left, check.relation, check.right)) {
+            self.checks.push(check);
+        }
+        true
+    }
+
+    fn opaque(&mut self, function: Function, a: Dim, b: Dim) -> Dim {
+        let folded = a.fixed().zip(b.fixed()).and_then(|(a, b)| function.apply(a, b));
+        folded.map_or_else(|| self.intern(Expr::Apply(function, a, b)), Dim::Fixed)
+    }
+
+    fn polynomial(&self, dim: Dim) -> Polynomial {
+        match dim {
+            Dim::Fixed(0) => Polynomial::new(),
+            Dim::Fixed(value) => Polynomial::from([(vec![], value)]),
+            Dim::Expr(id) => match &self.exprs[id.0 as usize] {
+                Expr::Polynomial(polynomial) => polynomial.clone(),
+                _ => Polynomial::from([(vec![id], 1)]),
+            },
+        }
+    }
+
+    fn intern_polynomial(&mut self, polynomial: Polynomial) -> Dim {
+        match polynomial.first_key_value().map(|(factors, &count)| (factors.as_slice(), count, polynomial.len())) {
+            None => Dim::ZERO,
+            Some(([], value, 1)) => Dim::Fixed(value),
+            Some((&[id], 1, 1)) => Dim::Expr(id),
+            _ => self.intern(Expr::Polynomial(polynomial)),
+        }
+    }
+
+    fn intern(&mut self, expr: Expr) -> Dim {
+        if let Some(&id) = self.ids.get(&expr) {
+            return Dim::Expr(id);
+        }
+        let nonnegative = match &expr {
+            Expr::Symbol { signed, .. } => !signed,
+            Expr::Polynomial(terms) => {
+                terms.iter().all(|(ids, &count)| count > 0 && ids.iter().all(|id| self.nonnegative[id.0 as usize]))
+            }
+            Expr::Apply(Function::Max, a, b) => self.is_nonnegative(*a) || self.is_nonnegative(*b),
+            Expr::Apply(Function::Scale, a, bits) => self.is_nonnegative(*a) && *bits < Dim::Fixed(1 << 31),
+            Expr::Apply(_, a, b) => self.is_nonnegative(*a) && self.is_nonnegative(*b),
+        };
+        let id = ExprId(self.exprs.len() as u32);
+        self.ids.insert(expr.clone(), id);
+        self.exprs.push(expr);
+        self.nonnegative.push(nonnegative);
+        Dim::Expr(id)
+    }
+}
+
+/// Adds one term. Returns false on overflow.
+fn accumulate(polynomial: &mut Polynomial, factors: Vec<ExprId>, count: i64) -> bool {
+    let total = polynomial.remove(&factors).unwrap_or(0).checked_add(count);
+    if let Some(total) = total.filter(|&total| total != 0) {
+        polynomial.insert(factors, total);
+    }
+    total.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Sizes;
+
+    #[test]
+    fn one_size_reached_two_ways_is_one_expression() {
+        let mut dims = Dims::default();
+        let height = dims.symbol("h");
+        let lowered = dims.sub(height, Dim::ONE);
+        let halved = dims.floor_div(lowered, Dim::Fixed(2));
+        assert_eq!(dims.add(halved, Dim::ONE), dims.ceil_div(height, Dim::Fixed(2)));
+    }
+
+    #[test]
+    fn common_factors_cancel() {
+        let mut dims = Dims::default();
+        let (batch, width) = (dims.symbol("n"), dims.symbol("w"));
+        let length = dims.add(width, Dim::ONE);
+        let total = dims.product(&[batch, length, Dim::Fixed(120)]);
+        let known = dims.product(&[length, Dim::Fixed(8)]);
+        assert_eq!(dims.floor_div(total, known), dims.mul(batch, Dim::Fixed(15)));
+        assert_eq!(dims.exact_div(total, width), None);
+    }
+
+    #[test]
+    fn random_expressions_evaluate_as_plain_arithmetic() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut dims = Dims::default();
+            let symbols = [(dims.symbol("a"), random.i64(1..50)), (dims.signed_symbol("b"), random.i64(-50..-1))];
+            let mut known = symbols.to_vec();
+            known.extend([-3, 1, 2, 8].map(|value| (Dim::Fixed(value), value)));
+            for _ in 0..12 {
+                let [(a, x), (b, y)] = [(); 2].map(|()| known[random.usize(..known.len())]);
+                known.push(match random.u8(..6) {
+                    0 => (dims.add(a, b), x + y),
+                    1 if x.abs() < 999 && y.abs() < 999 => (dims.mul(a, b), x * y),
+                    2 if y != 0 => (dims.floor_div(a, b), (x as f64 / y as f64).floor() as i64),
+                    3 => (dims.min(a, b), x.min(y)),
+                    4 => (dims.max(a, b), x.max(y)),
+                    _ => (dims.sub(a, b), x - y),
+                });
+            }
+            let mut sizes = Sizes::new(&dims);
+            symbols.iter().for_each(|&(symbol, value)| sizes.bind(symbol, value));
+            sizes.evaluate(&dims).unwrap();
+            for (dim, expected) in known {
+                assert_eq!(sizes.try_get(dim), Some(expected), "seed {seed}: {}", dims.show(dim));
+            }
+        }
+    }
+}

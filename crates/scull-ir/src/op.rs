@@ -1,0 +1,380 @@
+//! The operator set. Importers decompose everything else into these.
+//!
+//! Spatial operators are channels-last: `[N, spatial.., C]`, with one to three spatial axes. Elementwise operands have
+//! equal ranks, and only a size that is literally `Fixed(1)` broadcasts: any other two sizes are equal at run time,
+//! whether or not their expressions are. No operator has a bias; that is an `Add`, fused later into the epilogue.
+
+use std::sync::Arc;
+
+use crate::{DType, Dim, Graph, Shape};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Unary(Unary),
+    /// Both operands have one type.
+    Binary(Binary),
+    /// `(condition, if true, if false)`.
+    Select,
+    /// Floats truncate to integers, integers wrap, and anything non-zero is true.
+    Cast(DType),
+    /// No inputs: the f32 result is the node's epilogue alone.
+    Map(Shape),
+
+    /// `(x [N, spatial.., C], weight [O, kernel.., C / groups])`.
+    Conv(Conv),
+    /// `(x [N, spatial.., C], weight [O, kernel.., C / groups])`. Input position `i` and tap `k` add to output position
+    /// `i * stride + k * dilation - pad before`. A negative pad extends the output with zeros.
+    ConvTranspose(Conv),
+    /// `(a [.., M, K], b [K, N])`, or `b [.., K, N]` of `a`'s rank with broadcast leading axes.
+    MatMul,
+    /// `(q [B, Sq, H, D], k [B, Sk, H, D], v [B, Sk, H, Dv])` and optionally an additive mask that broadcasts to
+    /// `[B, H, Sq, Sk]`. Gives `[B, Sq, H, Dv]`.
+    Attention(Attention),
+    Pool(Pool),
+    /// Output cell `i` of `out` covers inputs `floor(i * in / out) .. ceil((i + 1) * in / out)`.
+    AdaptivePool {
+        kind: PoolKind,
+        output: Shape,
+    },
+    Resize(Resize),
+
+    /// Over the last axis, with no scale or bias.
+    Norm {
+        kind: NormKind,
+        epsilon: f32,
+    },
+    /// Over the last axis.
+    Softmax,
+    /// Over the adjacent axes `first..end`, which stay as size 1.
+    Reduce {
+        kind: ReduceKind,
+        first: usize,
+        end: usize,
+    },
+    /// The i64 index of the largest or smallest element along `axis`, which stays as size 1. Ties give the first.
+    ArgReduce {
+        largest: bool,
+        axis: usize,
+    },
+
+    Reshape(Shape),
+    /// Output axis `i` is input axis `axes[i]`.
+    Transpose(Vec<usize>),
+    /// One range per axis, within bounds unless it is empty.
+    Slice(Vec<Range>),
+    /// Repeats axes of size 1. Unlike elementwise operands, a symbolic size may turn out to be 1.
+    Expand(Shape),
+    Concat {
+        axis: usize,
+    },
+    /// Amounts before and after every axis, never negative.
+    Pad {
+        pads: Vec<(Dim, Dim)>,
+        mode: PadMode,
+    },
+    /// `(data, i32 or i64 indices)`. The indices' shape replaces `axis`. Negative indices count from the end, and one
+    /// that is out of range is an input error.
+    Gather {
+        axis: usize,
+    },
+    /// `(data, i32 or i64 indices of the same rank)`. Each output element takes its own position, with `axis` replaced
+    /// by its index. Indices are read as in `Gather`.
+    GatherElements {
+        axis: usize,
+    },
+
+    /// The i64 vector `0..length`.
+    Iota(Dim),
+    /// An i64 vector that the host computes from the input shapes.
+    Sizes(Vec<Dim>),
+
+    /// Binds one fresh symbol to each element of an integer tensor. Has no outputs.
+    ReadSizes(Vec<Dim>),
+    /// The i64 coordinates `[rank, count]` of the non-zero elements. Binds the fresh symbol `count`.
+    NonZero {
+        count: Dim,
+    },
+    /// `(one boolean, arguments..)`. Both branches take all the arguments. `outputs` holds fixed sizes and fresh
+    /// symbols, which are bound to what the branch gives.
+    If {
+        branches: [Body; 2],
+        outputs: Vec<Shape>,
+    },
+    /// `(one boolean, carried.., invariant..)`. While the boolean is true, `body` maps `(carried.., invariant..)` to
+    /// `(one boolean, carried..)`. Gives the carried values; `outputs` is as in `If`.
+    While {
+        body: Body,
+        outputs: Vec<Shape>,
+    },
+}
+
+/// Float operators, unless noted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unary {
+    /// Integers too.
+    Neg,
+    /// Integers too.
+    Abs,
+    /// Integers too.
+    Sign,
+    Floor,
+    Ceil,
+    /// Ties go to even.
+    Round,
+    Sqrt,
+    Reciprocal,
+    Exp,
+    Log,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Sigmoid,
+    /// `log(1 + exp(x))`.
+    Softplus,
+    Relu,
+    LeakyRelu {
+        slope: f32,
+    },
+    /// `min(max(x, low), high)`.
+    Clip {
+        low: f32,
+        high: f32,
+    },
+    /// `clip(slope * x + offset, 0, 1)`.
+    HardSigmoid {
+        slope: f32,
+        offset: f32,
+    },
+    /// `x * clip(x / 6 + 1 / 2, 0, 1)`.
+    HardSwish,
+    /// `x * sigmoid(x)`.
+    Swish,
+    /// `x / 2 * (1 + erf(x / sqrt(2)))`.
+    Gelu,
+    /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
+    GeluTanh,
+    /// Gives a boolean.
+    IsNan,
+    /// Boolean to boolean.
+    Not,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    /// Integers wrap, here and below.
+    Add,
+    Sub,
+    Mul,
+    /// Integers truncate, and give 0 for a divisor of 0.
+    Div,
+    /// The remainder of truncating division, with the dividend's sign. Integers give 0 for a divisor of 0.
+    Rem,
+    Pow,
+    Min,
+    Max,
+    /// Gives a boolean, as do the rest.
+    Equal,
+    Less,
+    LessOrEqual,
+    /// Takes booleans.
+    And,
+    /// Takes booleans.
+    Or,
+}
+
+impl Binary {
+    pub fn gives_boolean(self) -> bool {
+        matches!(self, Self::Equal | Self::Less | Self::LessOrEqual | Self::And | Self::Or)
+    }
+}
+
+/// One entry per spatial axis in each list.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conv {
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
+    /// Before and after.
+    pub pads: Vec<(Dim, Dim)>,
+    pub groups: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    /// Multiplies `q . k` before the mask is added.
+    pub scale: f32,
+    /// Query `i` sees only keys `0..=i`.
+    pub causal: bool,
+    /// A row whose scores are all minus infinity gives zeros, and otherwise NaN.
+    pub zero_masked_rows: bool,
+}
+
+/// One entry per spatial axis in each list. Window `i` starts at `i * stride - pad before` and may hang over the padded
+/// edge, as in ceil mode; the overhang never counts. A window with no input in it gives 0 as its average and the most
+/// negative finite number as its maximum.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub kind: PoolKind,
+    pub kernel: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
+    /// Before and after.
+    pub pads: Vec<(Dim, Dim)>,
+    /// Whether an average's divisor includes taps that fall in the padding.
+    pub count_padding: bool,
+    pub output: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolKind {
+    Max,
+    Average,
+}
+
+/// Source positions are computed in f32 and clamped to the input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resize {
+    pub sampling: Sampling,
+    pub mapping: Mapping,
+    /// One size per spatial axis.
+    pub output: Shape,
+    /// Per spatial axis, the `scale` of [`Mapping`] where the model gave one. It is `out / in` otherwise.
+    pub scales: Vec<Option<f32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sampling {
+    Linear,
+    Floor,
+    Ceil,
+    /// Nearest, with ties going down.
+    RoundDown,
+    /// Nearest, with ties going up.
+    RoundUp,
+}
+
+/// The source position of output index `i`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mapping {
+    /// `i / scale`.
+    Asymmetric,
+    /// `(i + 0.5) / scale - 0.5`.
+    HalfPixel,
+    /// As `HalfPixel`, but 0 when `out` is 1.
+    HalfPixelOrZero,
+    /// `i * (in - 1) / (out - 1)`, and 0 when `out` is 1.
+    AlignCorners,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    /// `(x - mean) / sqrt(variance + epsilon)`.
+    Layer,
+    /// `x / sqrt(mean(x^2) + epsilon)`.
+    Rms,
+}
+
+/// Over no elements: 0 for `Sum`, NaN for a float `Mean`, 1 for `Product`, and the far end of the type's range for
+/// `Max` and `Min`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReduceKind {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+}
+
+/// The indices `start + i * step` for `i` in `0..length`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    pub start: Dim,
+    pub step: i64,
+    pub length: Dim,
+}
+
+impl Range {
+    /// A whole axis.
+    pub fn all(length: Dim) -> Self {
+        Self { start: Dim::ZERO, step: 1, length }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PadMode {
+    Constant(f64),
+    /// Mirrors without repeating the edge.
+    Reflect,
+    Edge,
+}
+
+/// A closed graph with its own sizes: all that it needs from outside arrives as inputs.
+#[derive(Clone, Debug)]
+pub struct Body(pub Arc<Graph>);
+
+impl PartialEq for Body {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Op {
+    /// The variant's name, or the function's for elementwise operators.
+    pub fn name(&self) -> String {
+        let text = match self {
+            Self::Unary(function) => format!("{function:?}"),
+            Self::Binary(function) => format!("{function:?}"),
+            Self::If { .. } => "If".into(),
+            Self::While { .. } => "While".into(),
+            _ => format!("{self:?}"),
+        };
+        text.chars().take_while(char::is_ascii_alphanumeric).collect()
+    }
+
+    /// Whether each output element depends only on the inputs' elements at its own position.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_))
+    }
+
+    /// Whether the host must see data to run this, which ends a segment.
+    pub fn is_host_step(&self) -> bool {
+        matches!(self, Self::ReadSizes(_) | Self::NonZero { .. } | Self::If { .. } | Self::While { .. })
+    }
+
+    /// Whether a node of this operator may carry an epilogue.
+    pub fn takes_epilogue(&self) -> bool {
+        matches!(
+            self,
+            Self::Map(_)
+                | Self::Conv(_)
+                | Self::ConvTranspose(_)
+                | Self::MatMul
+                | Self::Norm { .. }
+                | Self::Resize(_)
+                | Self::Pool(_)
+                | Self::Reduce { .. }
+        )
+    }
+
+    /// The symbolic attributes that running the operator reads, beyond its inputs' and outputs' shapes.
+    pub fn parameters(&self) -> Vec<Dim> {
+        match self {
+            Self::Conv(Conv { pads, .. })
+            | Self::ConvTranspose(Conv { pads, .. })
+            | Self::Pool(Pool { pads, .. })
+            | Self::Pad { pads, .. } => pads.iter().flat_map(|&(before, after)| [before, after]).collect(),
+            Self::Slice(ranges) => ranges.iter().map(|range| range.start).collect(),
+            Self::Sizes(values) => values.clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The graphs nested in this operator.
+    pub fn bodies(&self) -> &[Body] {
+        match self {
+            Self::If { branches, .. } => branches,
+            Self::While { body, .. } => std::slice::from_ref(body),
+            _ => &[],
+        }
+    }
+}
