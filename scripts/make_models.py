@@ -107,7 +107,9 @@ def make(name: str, models: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RECIPES))
-    names = parser.parse_args().names or list(CORE_RECIPES)
+    parser.add_argument("--all", action="store_true", help="make the seeded models too")
+    arguments = parser.parse_args()
+    names = arguments.names or list(RECIPES if arguments.all else CORE_RECIPES)
     if unknown := [name for name in names if name not in RECIPES]:
         parser.error(f"no recipe for {', '.join(unknown)}")
     models = models_folder()

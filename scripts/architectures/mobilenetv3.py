@@ -50,8 +50,9 @@ class Layers:
         # A positive shift keeps most units active, as training does. Without it the network
         # amplifies rounding errors layer by layer.
         shift = gain * (0.5 + self.bias(channels))
-        parameters = scale, shift, seen.mean((0, 2, 3)), seen.var((0, 2, 3))
-        return self.graph.op("BatchNormalization", x, *map(self.graph.constant, parameters))
+        statistics = [seen.mean((0, 2, 3)), seen.var((0, 2, 3))]
+        parameters = [self.graph.constant(values) for values in (scale, shift, *statistics)]
+        return self.graph.op("BatchNormalization", x, *parameters)
 
     def pointwise(self, x: str, inputs: int, outputs: int, biased: bool = False) -> str:
         bias = self.bias(outputs) if biased else None
@@ -69,7 +70,9 @@ def build(samples: Floats) -> onnx.ModelProto:
     layers = Layers(graph, samples)
     x = graph.input("x", "float32", ["batch", 3, "height", "width"])
     channels = 16
-    x = graph.op("HardSwish", layers.norm(graph.conv(x, layers.weight(channels, 3, 3, 3), stride=2)))
+    x = graph.op(
+        "HardSwish", layers.norm(graph.conv(x, layers.weight(channels, 3, 3, 3), stride=2))
+    )
     for size, expanded, outputs, squeezed, activation, stride in BLOCKS:
         y = x
         if expanded != channels:

@@ -60,10 +60,12 @@ CASES: dict[Task, tuple[Case, ...]] = {
         Pictures(("page",), 352, 736),
         Pictures(("page", "text"), 224, 480),
     ),
+    # At these widths the peers' best reading leads the next by 0.4 or more in log probability.
+    # At others a letter cut in half is a near tie, which any rounding may flip.
     Task.RECOGNITION: (
         Lines((0,), 320),
         Lines((1,), 867),
-        Lines((0, 1, 2, 3, 4, 5), 424),
+        Lines((0, 1, 2, 3, 4, 5), 440),
     ),
     Task.ORIENTATION: (
         Lines((1,), 192),

@@ -1,0 +1,78 @@
+"""Options and fixtures of the parity tests. Needs only NumPy and pytest."""
+
+from pathlib import Path
+
+import pytest
+
+from harness.cache import models_folder
+from harness.command import Scull, build_path
+
+DEVICES = ("cpu", "gpu", "reference")
+DEFAULT_DEVICES = ("cpu", "gpu")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("scull")
+    group.addoption(
+        "--scull", type=Path, help="the binary (default: the newer of the release and debug builds)"
+    )
+    group.addoption(
+        "--device",
+        action="append",
+        choices=DEVICES,
+        help="a device that must work; may be repeated (default: cpu, and gpu if there is one)",
+    )
+    group.addoption("--models", type=Path, help="the models' folder (default: $SCULL_TEST_MODELS)")
+    group.addoption("--threads", type=int, help="threads for each scull process")
+
+
+def chosen_binary(config):
+    if binary := config.getoption("--scull"):
+        return binary.absolute()
+    built = [path for path in map(build_path, ("release", "debug")) if path.exists()]
+    return max(built, key=lambda path: path.stat().st_mtime, default=build_path("release"))
+
+
+def pytest_report_header(config):
+    return f"scull: {chosen_binary(config)}"
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        devices = dict.fromkeys(metafunc.config.getoption("--device") or DEFAULT_DEVICES)
+        targets = [(device, "f32") for device in devices]
+        targets += [("gpu", "f16")] if "gpu" in devices else []
+        metafunc.parametrize("target", targets, ids="-".join)
+
+
+@pytest.fixture(scope="session")
+def scull(pytestconfig):
+    binary = chosen_binary(pytestconfig)
+    if not binary.exists():
+        pytest.fail(f"{binary} is missing: cargo build --release -p scull-cli", pytrace=False)
+    return Scull(binary)
+
+
+@pytest.fixture(scope="session")
+def models(pytestconfig):
+    return pytestconfig.getoption("--models") or models_folder()
+
+
+@pytest.fixture(scope="session")
+def gpu(scull, pytestconfig):
+    if scull.report("devices")["gpus"]:
+        return
+    if pytestconfig.getoption("--device"):
+        pytest.fail("--device=gpu was given, but `scull devices` finds no GPU", pytrace=False)
+    pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def options(target, request):
+    """The command-line options that select the target, once it is known to exist."""
+    device, precision = target
+    if device == "gpu":
+        request.getfixturevalue("gpu")
+    threads = request.config.getoption("--threads")
+    chosen = ["--device", device, "--precision", precision]
+    return [*chosen, "--threads", str(threads)] if threads else chosen
