@@ -50,8 +50,8 @@ class Layers:
         # A positive shift keeps most units active, as training does. Without it the network
         # amplifies rounding errors layer by layer.
         shift = gain * (0.5 + self.bias(channels))
-        statistics = [seen.mean((0, 2, 3)), seen.var((0, 2, 3))]
-        parameters = [self.graph.constant(values) for values in (scale, shift, *statistics)]
+        rows = np.stack([scale, shift, seen.mean((0, 2, 3)), seen.var((0, 2, 3))])
+        parameters = [self.graph.constant(row) for row in rows]
         return self.graph.op("BatchNormalization", x, *parameters)
 
     def pointwise(self, x: str, inputs: int, outputs: int, biased: bool = False) -> str:
