@@ -1,1 +1,20 @@
 //! Internal to Scull, with no stable API: the reference interpreter.
+//!
+//! It is the test oracle, the constant folder and the home of rare operators, so it is written to be obviously right
+//! and shares no arithmetic with the fast kernels. Floats are computed in f64 and rounded once per operator; integers
+//! are computed exactly and wrap when they are stored. Minima and maxima pass NaN on.
+
+#![forbid(unsafe_code)]
+
+mod control;
+mod elementwise;
+mod image;
+mod interpreter;
+mod movement;
+mod number;
+mod position;
+mod product;
+mod reduce;
+
+pub use control::{MAX_LOOP_TRIPS, RunBody, control_flow};
+pub use interpreter::{evaluate, fold, run, run_observed};

@@ -1,0 +1,153 @@
+//! Walks a graph, and hands each node to the function that computes it.
+
+use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error};
+
+use crate::number::{Number, collect};
+use crate::{control, elementwise, image, movement, product, reduce};
+
+/// The graph's outputs for these inputs.
+pub fn run(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    run_observed(graph, inputs, &mut |_, _| {})
+}
+
+/// As [`run`], showing `observe` every result of every node that is not in a nested graph.
+pub fn run_observed(
+    graph: &Graph,
+    inputs: &[&Tensor],
+    observe: &mut dyn FnMut(ValueId, &Tensor),
+) -> Result<Vec<Tensor>> {
+    let mut sizes = Sizes::new(&graph.dims);
+    graph.bind_inputs(inputs, &mut sizes)?;
+    sizes.evaluate(&graph.dims)?;
+
+    let mut uses_left = graph.use_counts();
+    let mut live: Vec<Option<Tensor>> = vec![None; graph.value_count()];
+    for (port, &tensor) in graph.inputs.iter().zip(inputs) {
+        live[port.value.index()] = Some(tensor.clone());
+    }
+    for node in graph.nodes() {
+        let reads = node.reads().map(|value| tensor_of(graph, &live, value, &node.origin));
+        let results = evaluate(graph, node, &reads.collect::<Result<Vec<_>>>()?, &mut sizes)?;
+        if node.op.is_host_step() {
+            sizes.evaluate(&graph.dims)?;
+        }
+        for value in node.reads() {
+            uses_left[value.index()] -= 1;
+            live[value.index()].take_if(|_| uses_left[value.index()] == 0);
+        }
+        for (&output, tensor) in node.outputs.iter().zip(results) {
+            observe(output, &tensor);
+            live[output.index()] = (uses_left[output.index()] > 0).then_some(tensor);
+        }
+    }
+    graph.outputs.iter().map(|port| tensor_of(graph, &live, port.value, &port.name).cloned()).collect()
+}
+
+fn tensor_of<'a>(graph: &'a Graph, live: &'a [Option<Tensor>], value: ValueId, reader: &str) -> Result<&'a Tensor> {
+    let tensor = live[value.index()].as_ref().or(graph[value].constant.as_ref());
+    tensor.ok_or_else(|| error!(Model, "{reader}: reads an undefined value"))
+}
+
+/// The results of one node, given tensors in the order of [`Node::reads`] and evaluated sizes. A host step binds its
+/// symbols in `sizes`; call [`Sizes::evaluate`] afterwards.
+pub fn evaluate(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &mut Sizes) -> Result<Vec<Tensor>> {
+    check_reads(graph, node, reads, sizes).map_err(|error| error.at(&node.origin))?;
+    let results = match &node.op {
+        Op::If { .. } | Op::While { .. } => {
+            let bodies = node.op.bodies();
+            return control::control_flow(graph, node, reads, sizes, &mut |body, inputs| run(&bodies[body].0, inputs));
+        }
+        Op::ReadSizes(symbols) => control::read_sizes(reads[0], symbols, sizes).map(|()| Vec::new()),
+        Op::NonZero { count } => control::non_zero(reads[0], *count, sizes).map(|result| vec![result]),
+        _ => compute(graph, node, reads, sizes).map(|result| vec![result]),
+    };
+    results.map_err(|error| error.at(&node.origin))
+}
+
+/// The result of a node that depends on no input, or `None` for any other node and for host steps.
+pub fn fold(graph: &Graph, node: &Node) -> Result<Option<Tensor>> {
+    let Some(reads) = node.reads().map(|value| graph[value].constant.as_ref()).collect::<Option<Vec<_>>>() else {
+        return Ok(None);
+    };
+    let all_fixed = |dims: &[Dim]| dims.iter().all(|dim| dim.fixed().is_some());
+    if node.op.is_host_step() || !all_fixed(&graph[node.outputs[0]].shape) || !all_fixed(&node.op.parameters()) {
+        return Ok(None);
+    }
+    compute(graph, node, &reads, &Sizes::default()).map(Some).map_err(|error| error.at(&node.origin))
+}
+
+/// The operators index without checks of their own, trusting that tensors are what inference took them for.
+fn check_reads(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &Sizes) -> Result<()> {
+    let (expected, found) = (node.reads().count(), reads.len());
+    ensure!(expected == found, Input, "expected {expected} operands, found {found}");
+    for (value, tensor) in node.reads().zip(reads) {
+        let (dtype, shape) = (graph[value].dtype, sizes.shape(&graph[value].shape)?);
+        if dtype != tensor.dtype() || shape != tensor.shape() {
+            bail!(Input, "an operand must be {dtype}{shape:?}, found {}{:?}", tensor.dtype(), tensor.shape());
+        }
+    }
+    Ok(())
+}
+
+/// The one result of a node that is not a host step.
+fn compute(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &Sizes) -> Result<Tensor> {
+    let output = &graph[node.outputs[0]];
+    let (dtype, shape) = (output.dtype, sizes.shape(&output.shape)?);
+    // From here on, no operator has to think of an empty result or of one whose element count overflows.
+    if Tensor::byte_size(dtype, &shape)? == 0 {
+        return Tensor::zeros(dtype, &shape);
+    }
+    let parameters = node.op.parameters().into_iter().map(|dim| sizes.try_get(dim)).collect::<Option<Vec<_>>>();
+    let parameters = parameters.ok_or_else(|| error!(Input, "the input shapes make a size undefined or too large"))?;
+    let (inputs, operands) = reads.split_at(node.inputs.len());
+    let result = if inputs.first().is_some_and(|first| first.dtype().is_float()) {
+        apply::<f64>(&node.op, inputs, &parameters, dtype, &shape)?
+    } else {
+        apply::<i128>(&node.op, inputs, &parameters, dtype, &shape)?
+    };
+    if node.epilogue.is_empty() { Ok(result) } else { elementwise::epilogue(&node.epilogue, result, operands) }
+}
+
+/// `T` suits the first input, and `parameters` holds the values of [`Op::parameters`].
+fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let pads = || parameters.chunks_exact(2).map(|pair| (pair[0], pair[1])).collect::<Vec<_>>();
+    match op {
+        Op::Unary(function) => elementwise::unary(*function, inputs[0], dtype),
+        Op::Binary(function) => elementwise::binary(*function, inputs[0], inputs[1], dtype, shape),
+        Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),
+        Op::Cast(_) => elementwise::cast(inputs[0], dtype),
+        Op::Map(_) => Tensor::zeros(dtype, shape),
+
+        Op::Conv(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), false, shape),
+        Op::ConvTranspose(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), true, shape),
+        Op::MatMul => product::matmul::<T>(inputs[0], inputs[1], shape),
+        Op::Attention(attention) => product::attention(inputs, *attention, shape),
+        Op::Pool(pool) => image::pool::<T>(inputs[0], pool, &pads(), shape),
+        Op::AdaptivePool { kind, .. } => image::adaptive_pool(inputs[0], *kind, shape),
+        Op::Resize(resize) => image::resize(inputs[0], resize, shape),
+
+        Op::Norm { kind, epsilon } => reduce::norm(inputs[0], *kind, *epsilon),
+        Op::Softmax => reduce::softmax(inputs[0]),
+        Op::Reduce { kind, first, end } => reduce::reduce::<T>(inputs[0], *kind, *first, *end, shape),
+        Op::ArgReduce { largest, axis } => reduce::arg_reduce::<T>(inputs[0], *largest, *axis, shape),
+
+        Op::Reshape(_) => inputs[0].reshaped(shape),
+        Op::Transpose(axes) => inputs[0].transposed(axes),
+        Op::Slice(ranges) => {
+            let ranges: Vec<_> = parameters.iter().zip(ranges).map(|(&start, range)| (start, range.step)).collect();
+            movement::slice(inputs[0], &ranges, shape)
+        }
+        Op::Expand(_) => movement::expand(inputs[0], shape),
+        Op::Concat { axis } => movement::concat(inputs, *axis, shape),
+        Op::Pad { mode, .. } => movement::pad(inputs[0], &pads(), *mode, shape),
+        Op::Gather { axis } => movement::gather(inputs[0], inputs[1], *axis, shape),
+        Op::GatherElements { axis } => movement::gather_elements(inputs[0], inputs[1], *axis),
+
+        Op::Iota(_) => Tensor::from_slice(shape, &collect(shape[0], 0..shape[0] as i64)?),
+        Op::Sizes(_) => Tensor::from_slice(shape, parameters),
+
+        Op::ReadSizes(_) | Op::NonZero { .. } | Op::If { .. } | Op::While { .. } => {
+            unreachable!("host steps have no single result to compute")
+        }
+    }
+}
