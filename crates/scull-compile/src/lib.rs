@@ -1,1 +1,14 @@
-//! Internal to Scull, with no stable API: passes, memory planning and the backend interface.
+//! Passes, memory planning and the backend interface. Internal to Scull, with no stable API.
+
+pub mod arena;
+mod axes;
+pub mod backend;
+mod execution;
+pub mod passes;
+mod program;
+pub mod schedule;
+pub mod tuning;
+
+pub use backend::Backend;
+pub use execution::Execution;
+pub use program::{Fallback, Program, Summary};

@@ -264,6 +264,16 @@ impl Dims {
         }
     }
 
+    /// The largest number that is known to divide a size. Zero, which everything divides, gives 0.
+    pub fn known_factor(&self, dim: Dim) -> u64 {
+        self.polynomial(dim).into_values().map(i64::unsigned_abs).fold(0, |mut a, mut b| {
+            while b != 0 {
+                (a, b) = (b, a % b);
+            }
+            a
+        })
+    }
+
     /// The symbols that some sizes depend on, in order of creation.
     pub fn symbols_of(&self, sizes: &[Dim]) -> Vec<Dim> {
         let (mut seen, mut symbols, mut pending) = (HashSet::new(), Vec::new(), sizes.to_vec());
@@ -377,6 +387,7 @@ mod tests {
         let known = dims.product(&[length, Dim::Fixed(8)]);
         assert_eq!(dims.floor_div(total, known), dims.mul(batch, Dim::Fixed(15)));
         assert_eq!(dims.exact_div(total, width), None);
+        assert_eq!((dims.known_factor(total), dims.known_factor(length)), (120, 1));
     }
 
     #[test]

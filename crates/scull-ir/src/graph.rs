@@ -118,9 +118,9 @@ impl Graph {
         self.values[value.index()].label = Some(label);
     }
 
-    /// Lets go of a constant's data, once nothing will read it again.
-    pub fn release(&mut self, value: ValueId) {
-        self.values[value.index()].constant = None;
+    /// Takes a constant's data out of the graph, once no live node will read it again.
+    pub fn release(&mut self, value: ValueId) -> Option<Tensor> {
+        self.values[value.index()].constant.take()
     }
 
     fn push_value(&mut self, dtype: DType, shape: Shape, constant: Option<Tensor>, producer: Option<usize>) -> ValueId {

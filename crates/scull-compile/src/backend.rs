@@ -1,0 +1,90 @@
+//! What a device must provide. A backend sees only static segments, one [`Schedule`] at a time.
+
+use std::time::Duration;
+
+use scull_ir::{DType, Graph, Node, Result, Sizes, Tensor};
+
+use crate::schedule::Schedule;
+
+pub trait Backend: Send + Sync {
+    /// The device and how it is driven, such as `cpu (avx2, 2 threads)`.
+    fn description(&self) -> String;
+
+    /// The type in which f32 tensors are kept between steps.
+    fn storage(&self) -> DType;
+
+    /// Why this node has no kernel here, if it has none. It then runs in the reference interpreter. Never asked about
+    /// host steps, views or `Concat`.
+    fn refusal(&self, graph: &Graph, node: &Node) -> Option<String>;
+
+    /// Packs the weights and prepares the kernels. Constants that are not needed afterwards should be dropped.
+    fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>>;
+
+    /// Measures what the device can do at this backend's precision. Takes a fraction of a second.
+    fn peaks(&self) -> Result<Peaks>;
+}
+
+/// A loaded segment: immutable, and shared by all callers and shapes.
+pub trait Executable: Send + Sync {
+    /// A runner keeps alive whatever it needs of the executable.
+    fn start(&self) -> Result<Box<dyn Runner>>;
+
+    /// The bytes of packed weights and other constants.
+    fn weight_bytes(&self) -> usize;
+}
+
+/// One caller's state for a segment: its arena and whatever was worked out for recent shapes.
+pub trait Runner: Send {
+    fn run(&mut self, call: Call<'_>) -> Result<()>;
+
+    /// Runs, and gives the typical time of each step over `runs` repetitions.
+    fn profile(&mut self, call: Call<'_>, runs: usize) -> Result<Vec<StepTime>>;
+
+    /// The bytes of arena and scratch memory held now.
+    fn arena_bytes(&self) -> usize;
+
+    /// Runs, and finishes all the tuning that this shape would get by repeating.
+    fn tune(&mut self, call: Call<'_>) -> Result<()> {
+        self.run(call)
+    }
+
+    /// Repeats the latest run on the inputs that are still on the device, leaves the outputs there, and waits for it.
+    /// Gives false on a backend that works in host memory.
+    fn repeat_resident(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+/// The arguments of one run. Types and shapes were checked against the schedule.
+pub struct Call<'a> {
+    /// Has a value for every dim in the schedule. Sizes are not negative, and every buffer's bytes fit an `isize`.
+    pub sizes: &'a Sizes,
+    /// Equal keys mean equal values for every dim in the schedule.
+    pub key: &'a [i64],
+    /// By [`Place::Input`](crate::schedule::Place::Input) index.
+    pub inputs: &'a [&'a Tensor],
+    /// By [`Place::Output`](crate::schedule::Place::Output) index, already allocated.
+    pub outputs: &'a mut [Tensor],
+}
+
+#[derive(Clone, Debug)]
+pub struct StepTime {
+    /// What ran, such as `Conv 3x3 + Add.Relu`, with the kernel chosen for it.
+    pub name: String,
+    pub origin: String,
+    pub time: Duration,
+    pub work: Work,
+}
+
+/// The least that a step must do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Peaks {
+    pub flops_per_second: f64,
+    pub bytes_per_second: f64,
+}

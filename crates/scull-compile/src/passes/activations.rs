@@ -1,0 +1,69 @@
+//! Recognises activations that are spelled out as `x * gate(x)`, with constant factors in any order.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use scull_ir::{Binary, Graph, Op, Result, Unary, ValueId};
+
+use super::rewriter::{Rewriter, rewrite};
+
+pub(super) fn recognise_activations(graph: Graph) -> Result<Graph> {
+    rewrite(graph, |r, node| {
+        if node.op != Op::Binary(Binary::Mul) || !r.is_f32(node.inputs[0]) {
+            return Ok(None);
+        }
+        let ((a, a_factor), (b, b_factor)) = (unscaled(r, node.inputs[0]), unscaled(r, node.inputs[1]));
+        if let Some(number) = r.graph.scalar_value(b) {
+            // What is left of a constant after the activation took its share: usually 1.
+            return if is_close(a_factor * number, 1.0) { Ok(Some(a)) } else { Ok(None) };
+        }
+        // The argument may itself be a scaled value, so it is tried both ways.
+        let candidates = [(node.inputs[0], b, b_factor), (node.inputs[1], a, a_factor)].into_iter();
+        let mut candidates = candidates.chain([(a, b, a_factor * b_factor), (b, a, a_factor * b_factor)]);
+        let found = candidates.find_map(|(x, gate, factor)| gated(r, x, gate).map(|(f, own)| (x, f, own * factor)));
+        let Some((x, function, factor)) = found else { return Ok(None) };
+        let value = r.unary(function, x)?;
+        if is_close(factor, 1.0) { Ok(Some(value)) } else { r.binary_with(Binary::Mul, value, factor).map(Some) }
+    })
+}
+
+/// Files hold constants as f32 or with seven digits. A looser match would change results.
+fn is_close(found: f64, expected: f64) -> bool {
+    (found - expected).abs() <= 1e-6 * expected.abs()
+}
+
+/// `(x, factor)` with `value = x * factor`.
+fn unscaled(r: &Rewriter, value: ValueId) -> (ValueId, f64) {
+    r.with_scalar(value, Binary::Mul).unwrap_or((value, 1.0))
+}
+
+/// `(function, factor)` with `x * gate = function(x) * factor`.
+fn gated(r: &Rewriter, x: ValueId, gate: ValueId) -> Option<(Unary, f64)> {
+    match r.made_by(gate)? {
+        (Op::Unary(Unary::Sigmoid), &[argument]) => (argument == x).then_some((Unary::Swish, 1.0)),
+        (&Op::Unary(Unary::HardSigmoid { slope, offset: 0.5 }), &[argument]) => {
+            (argument == x && is_close(slope.into(), 1.0 / 6.0)).then_some((Unary::HardSwish, 1.0))
+        }
+        (Op::Unary(Unary::Clip { low: 0.0, high: 6.0 }), &[argument]) => {
+            (r.with_scalar(argument, Binary::Add)? == (x, 3.0)).then_some((Unary::HardSwish, 6.0))
+        }
+        _ => {
+            let (curve, 1.0) = r.with_scalar(gate, Binary::Add)? else { return None };
+            if let Some(argument) = r.unary_of(curve, Unary::Erf) {
+                return (scaled_by(r, argument, FRAC_1_SQRT_2)? == x).then_some((Unary::Gelu, 2.0));
+            }
+            let sum = scaled_by(r, r.unary_of(curve, Unary::Tanh)?, FRAC_2_PI.sqrt())?;
+            let cubic = other_operand(r, sum, Binary::Add, x)?;
+            let square = other_operand(r, scaled_by(r, cubic, 0.044715)?, Binary::Mul, x)?;
+            (r.binary_of(square, Binary::Mul)? == (x, x)).then_some((Unary::GeluTanh, 2.0))
+        }
+    }
+}
+
+fn scaled_by(r: &Rewriter, value: ValueId, factor: f64) -> Option<ValueId> {
+    r.with_scalar(value, Binary::Mul).filter(|&(_, found)| is_close(found, factor)).map(|(x, _)| x)
+}
+
+fn other_operand(r: &Rewriter, value: ValueId, function: Binary, known: ValueId) -> Option<ValueId> {
+    let (a, b) = r.binary_of(value, function)?;
+    if a == known { Some(b) } else { (b == known).then_some(a) }
+}

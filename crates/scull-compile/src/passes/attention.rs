@@ -1,0 +1,88 @@
+//! Recognises `softmax(q . k * scale + mask) . v`, wherever the scale is and with or without a guard against NaN.
+
+use scull_ir::{Attention, Binary, Dim, Graph, Node, Op, Result, Unary, ValueId};
+
+use super::rewriter::{Rewriter, rewrite};
+use super::simplify::unexpanded;
+
+pub(super) fn recognise_attention(graph: Graph) -> Result<Graph> {
+    rewrite(graph, |r, node| {
+        let Some(Found { q, transposed_k, v, mask, attention }) = find(r, node) else { return Ok(None) };
+        let rank = r.graph.rank(q);
+        let mut inputs = Vec::new();
+        for (value, axes) in [(q, [0, 2, 1, 3]), (transposed_k, [0, 3, 1, 2]), (v, [0, 2, 1, 3])] {
+            let value = with_head_axis(r, value)?;
+            inputs.push(r.transpose(value, &axes)?);
+        }
+        if let Some(mask) = mask {
+            inputs.push(with_head_axis(r, unexpanded(r, mask).unwrap_or(mask))?);
+        }
+        let result = r.add(Op::Attention(attention), &inputs)?;
+        let result = r.transpose(result, &[0, 2, 1, 3])?;
+        let mut shape = r.shape(result).to_vec();
+        if rank == 3 {
+            shape.remove(1);
+        }
+        r.reshape(result, shape).map(Some)
+    })
+}
+
+/// Operands as the two products take them: `[B, H, S, D]`, or `[B, S, D]` for one head.
+struct Found {
+    q: ValueId,
+    transposed_k: ValueId,
+    v: ValueId,
+    mask: Option<ValueId>,
+    attention: Attention,
+}
+
+fn find(r: &Rewriter, node: &Node) -> Option<Found> {
+    let (Op::MatMul, &[weights, v]) = (&node.op, &node.inputs[..]) else { return None };
+    let guarded = nan_guarded(r, weights);
+    let (Op::Softmax, &[logits]) = r.made_by(guarded.unwrap_or(weights))? else { return None };
+    if !r.is_f32(v) || !r.is_sole(weights) || !r.is_sole(logits) {
+        return None;
+    }
+    let choices = match r.binary_of(logits, Binary::Add) {
+        Some((a, b)) => vec![(a, Some(b)), (b, Some(a))],
+        None => vec![(logits, None)],
+    };
+    choices.into_iter().find_map(|(scores, mask)| {
+        let mut scale = 1.0;
+        let product = unscaled(r, scores, &mut scale);
+        let (Op::MatMul, &[q, transposed_k]) = r.made_by(product)? else { return None };
+        let (q, transposed_k) = (unscaled(r, q, &mut scale), unscaled(r, transposed_k, &mut scale));
+        let rank = r.graph.rank(q);
+        let same_batch = |value: ValueId| {
+            let is_one = |value: ValueId| r.shape(value)[..rank - 2].iter().map(|&size| size == Dim::ONE);
+            r.graph.rank(value) == rank && is_one(value).eq(is_one(q))
+        };
+        let fits = (rank == 3 || rank == 4) && same_batch(transposed_k) && same_batch(v) && r.spans(product, logits);
+        let attention = Attention { scale: scale as f32, causal: false, zero_masked_rows: guarded.is_some() };
+        // Kernels subtract the largest score before scaling, which needs a positive scale.
+        let fits = fits && r.is_sole(product) && attention.scale.is_normal() && scale > 0.0;
+        fits.then_some(Found { q, transposed_k, v, mask, attention })
+    })
+}
+
+/// `p` if the value is `select(is_nan(p), 0, p)` and nothing else reads `p`.
+fn nan_guarded(r: &Rewriter, value: ValueId) -> Option<ValueId> {
+    let (Op::Select, &[is_nan, zero, p]) = r.made_by(value)? else { return None };
+    (r.unary_of(is_nan, Unary::IsNan)? == p && r.graph.scalar_value(zero)? == 0.0 && r.uses(p) == 2).then_some(p)
+}
+
+/// Moves constant factors out of a value and into `scale`.
+fn unscaled(r: &Rewriter, mut value: ValueId, scale: &mut f64) -> ValueId {
+    while let Some((inner, factor)) = r.with_scalar(value, Binary::Mul).filter(|_| r.is_sole(value)) {
+        (value, *scale) = (inner, *scale * factor);
+    }
+    value
+}
+
+fn with_head_axis(r: &mut Rewriter, value: ValueId) -> Result<ValueId> {
+    let mut shape = r.shape(value).to_vec();
+    if shape.len() == 3 {
+        shape.insert(1, Dim::ONE);
+    }
+    r.reshape(value, shape)
+}

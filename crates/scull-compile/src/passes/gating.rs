@@ -1,0 +1,51 @@
+//! Saves passes over large tensors in squeeze-and-excite blocks.
+
+use scull_ir::{Binary, Dim, Graph, Node, Op, ReduceKind, Result, ValueId};
+
+use super::rewriter::{Rewriter, rewrite};
+
+pub(super) fn cheapen_gating(graph: Graph) -> Result<Graph> {
+    rewrite(graph, |r, node| match (&node.op, &node.inputs[..]) {
+        (Op::Binary(Binary::Add), &[a, b]) if r.is_f32(a) => {
+            let found = gate_of(r, a, b).map(|gate| (b, gate)).or_else(|| gate_of(r, b, a).map(|gate| (a, gate)));
+            let Some((x, gate)) = found else { return Ok(None) };
+            // x * gate + x = x * (gate + 1)
+            let raised = r.binary_with(Binary::Add, gate, 1.0)?;
+            r.binary(Binary::Mul, x, raised).map(Some)
+        }
+        (&Op::Reduce { kind: ReduceKind::Mean, first: 1, end }, &[x]) if end + 1 == r.graph.rank(x) => {
+            mean_before_pointwise(r, node, x)
+        }
+        _ => Ok(None),
+    })
+}
+
+/// `gate` if `product` is `x * gate` and the gate is the smaller.
+fn gate_of(r: &Rewriter, product: ValueId, x: ValueId) -> Option<ValueId> {
+    let (a, b) = r.binary_of(product, Binary::Mul).filter(|_| r.is_sole(product))?;
+    let gate = if a == x { b } else { (b == x).then_some(a)? };
+    (r.spans(x, gate) && !r.spans(gate, x)).then_some(gate)
+}
+
+/// The mean over pixels of a pointwise convolution is that convolution of the mean. The gate is then known before the
+/// large convolution runs, and can be its epilogue.
+fn mean_before_pointwise(r: &mut Rewriter, mean: &Node, x: ValueId) -> Result<Option<ValueId>> {
+    let biased = r.binary_of(x, Binary::Add).filter(|&(_, bias)| {
+        r.graph[bias].constant.is_some() && r.shape(bias).iter().rev().skip(1).all(|&size| size == Dim::ONE)
+    });
+    let Some((op @ Op::Conv(conv), &[input, weights])) = r.made_by(biased.map_or(x, |(product, _)| product)) else {
+        return Ok(None);
+    };
+    let [outputs, ref kernel @ .., inputs] = *r.shape(weights) else { return Ok(None) };
+    let is_pointwise = kernel.iter().all(|&taps| taps == Dim::ONE)
+        && conv.strides.iter().all(|&stride| stride == 1)
+        && conv.pads.iter().all(|&pad| pad == (Dim::ZERO, Dim::ZERO));
+    // With more channels going in than coming out, the mean itself would cost more.
+    if !is_pointwise || conv.groups != 1 || inputs > outputs {
+        return Ok(None);
+    }
+    let op = op.clone();
+    let pooled = r.add(mean.op.clone(), &[input])?;
+    let product = r.add(op, &[pooled, weights])?;
+    biased.map_or(Ok(product), |(_, bias)| r.binary(Binary::Add, product, bias)).map(Some)
+}

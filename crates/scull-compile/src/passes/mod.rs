@@ -1,0 +1,48 @@
+//! Graph optimisation. Every pass rebuilds the graph through a [`Rewriter`](rewriter::Rewriter), which also folds
+//! constants and simplifies each node as it is added.
+
+mod activations;
+mod affine;
+mod attention;
+mod epilogues;
+mod gating;
+mod layout;
+mod norms;
+mod projections;
+mod reshapes;
+mod rewriter;
+mod simplify;
+#[cfg(test)]
+mod testing;
+
+use scull_ir::{Graph, Result};
+
+type Pass = fn(Graph) -> Result<Graph>;
+
+/// Patterns are recognised first, while they still look as exporters wrote them. Fusion comes last, because no other
+/// pass understands epilogues.
+const PASSES: [(&str, Pass); 10] = [
+    ("simplify", simplify::simplify),
+    ("activations", activations::recognise_activations),
+    ("norms", norms::recognise_norms),
+    ("attention", attention::recognise_attention),
+    ("layout", layout::sink_transposes),
+    ("reshapes", reshapes::sink_reshapes),
+    ("affine", affine::fold_affine),
+    ("gating", gating::cheapen_gating),
+    ("projections", projections::pack_projections),
+    ("epilogues", epilogues::fuse_epilogues),
+];
+
+/// Optimises a graph that has no epilogues yet, and the graphs nested in it.
+pub fn optimise(mut graph: Graph) -> Result<Graph> {
+    graph.remove_dead_nodes();
+    for (name, pass) in PASSES {
+        graph = pass(graph)?;
+        if cfg!(debug_assertions) {
+            graph.verify().map_err(|error| error.at(format_args!("after the pass '{name}'")))?;
+        }
+        tracing::debug!("pass {name}: {} nodes", graph.nodes().len());
+    }
+    Ok(graph)
+}

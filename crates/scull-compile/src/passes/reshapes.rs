@@ -1,0 +1,48 @@
+//! Moves reshapes out from between an operator and the elementwise work that could be its epilogue.
+
+use scull_ir::{Dim, Graph, Node, Op, Result, Shape, ValueId};
+
+use super::rewriter::{Rewriter, rewrite};
+use crate::axes::{permuted, reshape_groups};
+
+pub(super) fn sink_reshapes(graph: Graph) -> Result<Graph> {
+    rewrite(graph, |r, node| match &node.op {
+        // A transpose that moves only axes of size 1 moves no element.
+        Op::Transpose(axes) if axes.iter().filter(|&&axis| r.shape(node.inputs[0])[axis] != Dim::ONE).is_sorted() => {
+            r.reshape(node.inputs[0], permuted(r.shape(node.inputs[0]), axes)).map(Some)
+        }
+        op if op.is_elementwise() => past_elementwise(r, node),
+        _ => Ok(None),
+    })
+}
+
+fn past_elementwise(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
+    let could_fuse = |&input: &ValueId| {
+        let source = r.reshaped(input).filter(|&source| r.is_sole(input) && r.is_sole(source))?;
+        let (op, _) = r.made_by(source)?;
+        let is_large = node.inputs.iter().all(|&other| r.spans(input, other));
+        (is_large && (op.takes_epilogue() || op.is_elementwise())).then_some((source, input))
+    };
+    // The latest producer is the one that fusion will pick.
+    let Some((source, reshaped)) = node.inputs.iter().filter_map(could_fuse).max() else { return Ok(None) };
+    let (before, after) = (r.shape(source).to_vec(), r.shape(reshaped).to_vec());
+    let groups = reshape_groups(&mut r.graph.dims, &before, &after);
+    // An operand can follow if, in every regrouped run of axes, it is broadcast along all or none.
+    let operand_shape = |&input: &ValueId| {
+        let mut shape = before.clone();
+        for (from, to) in &groups {
+            let real = || to.clone().filter(|&axis| after[axis] != Dim::ONE);
+            match real().filter(|&axis| r.shape(input)[axis] == Dim::ONE).count() {
+                0 => {}
+                count if count == real().count() => shape[from.clone()].fill(Dim::ONE),
+                _ => return None,
+            }
+        }
+        Some(shape)
+    };
+    let Some(shapes) = node.inputs.iter().map(operand_shape).collect::<Option<Vec<Shape>>>() else { return Ok(None) };
+    let inputs = node.inputs.iter().zip(shapes).map(|(&input, shape)| r.reshape(input, shape));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let result = r.add(node.op.clone(), &inputs)?;
+    r.reshape(result, after).map(Some)
+}

@@ -1,0 +1,204 @@
+//! Rebuilds a graph node by node, letting a rule replace each one.
+
+use std::collections::HashMap;
+
+use scull_ir::{Binary, DType, Dim, Graph, Label, Node, Op, Result, Shape, Tensor, Unary, ValueId, error};
+
+/// The graph under construction. Rules look backwards from the node in hand, through what was already rebuilt.
+pub(super) struct Rewriter {
+    pub graph: Graph,
+    /// By new value, the reads of all the old values that it stands for.
+    uses: Vec<usize>,
+    /// The results so far, by what they read, so that no work is done twice.
+    computed: HashMap<Vec<ValueId>, Vec<ValueId>>,
+}
+
+/// Calls `rule` on each node in order. The node's reads are already the new graph's, while its outputs are still the
+/// old graph's. The rule gives a value equal to the node's result, or `None` to keep the node.
+pub(super) fn rewrite(
+    old: Graph,
+    mut rule: impl FnMut(&mut Rewriter, &Node) -> Result<Option<ValueId>>,
+) -> Result<Graph> {
+    rewrite_nodes(old, |rewriter, node| {
+        let replacement = if node.op.is_host_step() { None } else { rule(rewriter, &node)? };
+        replacement.map_or_else(|| rewriter.keep(node), |value| Ok(vec![value]))
+    })
+}
+
+/// As [`rewrite`], for a rule that adds every node itself. It may give no values for a node that nothing will read.
+pub(super) fn rewrite_nodes(
+    mut old: Graph,
+    mut rule: impl FnMut(&mut Rewriter, Node) -> Result<Vec<ValueId>>,
+) -> Result<Graph> {
+    let old_uses = old.use_counts();
+    let mut rewriter = Rewriter { graph: old.successor(), uses: Vec::new(), computed: HashMap::new() };
+    let mut renamed: Vec<Option<ValueId>> = vec![None; old.value_count()];
+    for port in &old.inputs {
+        let value = rewriter.graph.add_input(&port.name, old[port.value].dtype, old[port.value].shape.clone())?;
+        rewriter.count_uses(value, old_uses[port.value.index()]);
+        renamed[port.value.index()] = Some(value);
+    }
+    let reads: Vec<ValueId> =
+        old.nodes().iter().flat_map(Node::reads).chain(old.outputs.iter().map(|o| o.value)).collect();
+    for value in reads {
+        if let Some(tensor) = old.release(value) {
+            let constant = rewriter.graph.constant(tensor);
+            rewriter.count_uses(constant, old_uses[value.index()]);
+            renamed[value.index()] = Some(constant);
+        }
+    }
+    let rename = |renamed: &[Option<ValueId>], value: ValueId| {
+        renamed[value.index()].ok_or_else(|| error!(Model, "a tensor is read before it is computed"))
+    };
+    for original in old.nodes() {
+        let mut node = original.clone();
+        for value in node.inputs.iter_mut().chain(&mut node.operands) {
+            *value = rename(&renamed, *value)?;
+        }
+        rewriter.graph.origin = node.origin.clone();
+        for (&before, after) in original.outputs.iter().zip(rule(&mut rewriter, node)?) {
+            rewriter.count_uses(after, old_uses[before.index()]);
+            old[before].label.iter().for_each(|label| rewriter.label(after, label));
+            renamed[before.index()] = Some(after);
+        }
+    }
+    for port in &old.outputs {
+        rewriter.graph.add_output(&port.name, rename(&renamed, port.value)?);
+    }
+    rewriter.graph.remove_dead_nodes();
+    Ok(rewriter.graph)
+}
+
+impl Rewriter {
+    fn count_uses(&mut self, value: ValueId, count: usize) {
+        self.uses.resize(self.graph.value_count(), 0);
+        self.uses[value.index()] += count;
+    }
+
+    /// Labels a value, and the value that it is a transpose of, which may be all that survives.
+    fn label(&mut self, value: ValueId, label: &Label) {
+        if let Some((source, axes)) = self.transposed(value) {
+            let axes = label.axes.as_ref().map_or(axes.clone(), |outer| crate::axes::permuted(&axes, outer));
+            self.graph.set_label(source, Label { name: label.name.clone(), axes: Some(axes) });
+        }
+        self.graph.set_label(value, label.clone());
+    }
+
+    /// Adds a node as it is, but for simplification.
+    pub fn keep(&mut self, node: Node) -> Result<Vec<ValueId>> {
+        if node.op.is_host_step() || !node.epilogue.is_empty() {
+            return self.graph.add_node(node.op, &node.inputs, node.epilogue, &node.operands);
+        }
+        Ok(vec![self.add(node.op, &node.inputs)?])
+    }
+
+    /// Gives the result of an operator: a constant, a value that exists, or a new node's.
+    pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        if inputs.iter().all(|&input| self.graph[input].constant.is_some()) {
+            let value = self.graph.add(op, inputs)?;
+            return Ok(self.folded(value)?.map_or(value, |tensor| self.graph.constant(tensor)));
+        }
+        if let Some(value) = super::simplify::simplified(self, &op, inputs)? {
+            return Ok(value);
+        }
+        let mut earlier = self.computed.get(inputs).into_iter().flatten().rev().take(MAX_SIBLINGS);
+        if let Some(&value) = earlier.find(|&&value| self.graph.producer(value).is_some_and(|node| node.op == op)) {
+            return Ok(value);
+        }
+        let value = self.graph.add(op, inputs)?;
+        self.computed.entry(inputs.to_vec()).or_default().push(value);
+        Ok(value)
+    }
+
+    fn folded(&self, value: ValueId) -> Result<Option<Tensor>> {
+        let Some(node) = self.graph.producer(value) else { return Ok(None) };
+        let count = |value: ValueId| self.graph[value].shape.iter().map(|size| size.size()).product::<Option<usize>>();
+        let read: usize = node.reads().filter_map(count).sum();
+        if count(value).is_none_or(|written| written > read.max(MAX_GROWN_CONSTANT)) {
+            return Ok(None);
+        }
+        scull_reference::fold(&self.graph, node).map_err(|error| error.at(&node.origin))
+    }
+
+    pub fn unary(&mut self, function: Unary, x: ValueId) -> Result<ValueId> {
+        self.add(Op::Unary(function), &[x])
+    }
+
+    /// Raises the second operand's rank if need be.
+    pub fn binary(&mut self, function: Binary, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let b = self.graph.raise_rank(b, self.graph.rank(a))?;
+        self.add(Op::Binary(function), &[a, b])
+    }
+
+    pub fn binary_with(&mut self, function: Binary, x: ValueId, number: f64) -> Result<ValueId> {
+        let number = self.graph.scalar(self.graph[x].dtype, number)?;
+        self.binary(function, x, number)
+    }
+
+    pub fn reshape(&mut self, x: ValueId, shape: Shape) -> Result<ValueId> {
+        self.add(Op::Reshape(shape), &[x])
+    }
+
+    pub fn transpose(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        self.add(Op::Transpose(axes.to_vec()), &[x])
+    }
+
+    pub fn shape(&self, value: ValueId) -> &[Dim] {
+        &self.graph[value].shape
+    }
+
+    pub fn is_f32(&self, value: ValueId) -> bool {
+        self.graph[value].dtype == DType::F32
+    }
+
+    pub fn uses(&self, value: ValueId) -> usize {
+        self.uses.get(value.index()).copied().unwrap_or(0)
+    }
+
+    /// Whether the one reader that the caller came through is the only one.
+    pub fn is_sole(&self, value: ValueId) -> bool {
+        self.uses(value) <= 1
+    }
+
+    /// Whether every axis that `value` broadcasts along has size 1 in `other` too.
+    pub fn spans(&self, value: ValueId, other: ValueId) -> bool {
+        self.shape(value).iter().zip(self.shape(other)).all(|(&own, &other)| own != Dim::ONE || other == Dim::ONE)
+    }
+
+    /// The operator and inputs that computed a value.
+    pub fn made_by(&self, value: ValueId) -> Option<(&Op, &[ValueId])> {
+        self.graph.producer(value).map(|node| (&node.op, node.inputs.as_slice()))
+    }
+
+    pub fn unary_of(&self, value: ValueId, function: Unary) -> Option<ValueId> {
+        self.made_by(value).filter(|(op, _)| **op == Op::Unary(function)).map(|(_, inputs)| inputs[0])
+    }
+
+    pub fn binary_of(&self, value: ValueId, function: Binary) -> Option<(ValueId, ValueId)> {
+        self.made_by(value).filter(|(op, _)| **op == Op::Binary(function)).map(|(_, inputs)| (inputs[0], inputs[1]))
+    }
+
+    /// `(x, number)` if the value is `function(x, number)`. Simplification puts constants second.
+    pub fn with_scalar(&self, value: ValueId, function: Binary) -> Option<(ValueId, f64)> {
+        self.binary_of(value, function).and_then(|(x, number)| Some((x, self.graph.scalar_value(number)?)))
+    }
+
+    /// `(x, axes)` if the value is a transpose of `x`.
+    pub fn transposed(&self, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
+        match self.made_by(value)? {
+            (Op::Transpose(axes), inputs) => Some((inputs[0], axes.clone())),
+            _ => None,
+        }
+    }
+
+    /// `x` if the value is a reshape of `x`.
+    pub fn reshaped(&self, value: ValueId) -> Option<ValueId> {
+        self.made_by(value).filter(|(op, _)| matches!(op, Op::Reshape(_))).map(|(_, inputs)| inputs[0])
+    }
+}
+
+/// Folding may make a constant of this many elements from smaller ones, and no larger.
+const MAX_GROWN_CONSTANT: usize = 1 << 16;
+
+/// How many earlier nodes on the same inputs are searched for a repeat, which keeps a huge split linear.
+const MAX_SIBLINGS: usize = 16;

@@ -1,0 +1,133 @@
+//! Local identities and normal forms, applied to every node that any pass adds.
+//!
+//! Afterwards a constant is the second operand of `Add` and `Mul`, floats are never divided by a constant or have one
+//! subtracted, and no view is followed by another of its kind.
+
+use std::sync::Arc;
+
+use scull_ir::{Binary, Body, Dim, Graph, Op, PadMode, Range, Result, Unary, ValueId};
+
+use super::rewriter::{Rewriter, rewrite_nodes};
+use crate::axes::{permuted, reshape_groups};
+
+/// Simplifies every node, and optimises nested graphs in full.
+pub(super) fn simplify(graph: Graph) -> Result<Graph> {
+    rewrite_nodes(graph, |rewriter, mut node| {
+        let bodies = match &mut node.op {
+            Op::If { branches, .. } => &mut branches[..],
+            Op::While { body, .. } => std::slice::from_mut(body),
+            _ => &mut [],
+        };
+        for body in bodies {
+            *body = Body(Arc::new(super::optimise(Graph::clone(&body.0))?));
+        }
+        rewriter.keep(node)
+    })
+}
+
+pub(super) fn simplified(r: &mut Rewriter, op: &Op, inputs: &[ValueId]) -> Result<Option<ValueId>> {
+    let x = inputs[0];
+    if is_identity(r, op, inputs) {
+        return Ok(Some(x));
+    }
+    if op.is_elementwise()
+        && let Some(value) = without_expand(r, op, inputs)?
+    {
+        return Ok(Some(value));
+    }
+    match op {
+        Op::Transpose(outer) => r.transposed(x).map(|(x, inner)| r.transpose(x, &permuted(&inner, outer))).transpose(),
+        Op::Reshape(shape) => {
+            let source = if let Some(source) = r.reshaped(x) { Some(source) } else { transpose_of_unmerged(r, x)? };
+            source.map(|source| r.reshape(source, shape.clone())).transpose()
+        }
+        Op::Binary(function) if r.graph[x].dtype.is_float() => normal_arithmetic(r, *function, x, inputs[1]),
+        Op::Conv(conv) => {
+            let Some((Op::Pad { pads, mode: PadMode::Constant(0.0) }, &[unpadded])) = r.made_by(x) else {
+                return Ok(None);
+            };
+            let [(Dim::ZERO, Dim::ZERO), ref spatial @ .., (Dim::ZERO, Dim::ZERO)] = pads.clone()[..] else {
+                return Ok(None);
+            };
+            let mut conv = conv.clone();
+            for (own, extra) in conv.pads.iter_mut().zip(spatial) {
+                *own = (r.graph.dims.add(own.0, extra.0), r.graph.dims.add(own.1, extra.1));
+            }
+            r.add(Op::Conv(conv), &[unpadded, inputs[1]]).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+fn is_identity(r: &Rewriter, op: &Op, inputs: &[ValueId]) -> bool {
+    let input = &r.graph[inputs[0]];
+    match op {
+        Op::Reshape(shape) | Op::Expand(shape) => *shape == input.shape,
+        Op::Transpose(axes) => axes.is_sorted(),
+        Op::Slice(ranges) => ranges.iter().zip(&input.shape).all(|(range, &size)| *range == Range::all(size)),
+        Op::Pad { pads, .. } => pads.iter().all(|&pad| pad == (Dim::ZERO, Dim::ZERO)),
+        Op::Concat { .. } => inputs.len() == 1,
+        Op::Cast(dtype) => *dtype == input.dtype,
+        Op::Resize(resize) => {
+            resize.output == input.shape[1..input.shape.len() - 1] && resize.scales.iter().flatten().all(|&s| s == 1.0)
+        }
+        Op::Binary(Binary::Add | Binary::Sub) => r.graph.scalar_value(inputs[1]) == Some(0.0),
+        Op::Binary(Binary::Mul | Binary::Div | Binary::Pow) => r.graph.scalar_value(inputs[1]) == Some(1.0),
+        _ => false,
+    }
+}
+
+fn normal_arithmetic(r: &mut Rewriter, function: Binary, a: ValueId, b: ValueId) -> Result<Option<ValueId>> {
+    let constant = r.graph[b].constant.as_ref();
+    let value = match (function, r.graph.scalar_value(b)) {
+        (Binary::Add | Binary::Mul, _) if r.graph[a].constant.is_some() => r.binary(function, b, a)?,
+        (Binary::Sub, _) if constant.is_some() => {
+            let negated = r.unary(Unary::Neg, b)?;
+            r.binary(Binary::Add, a, negated)?
+        }
+        // The reciprocal must be a normal f32 too, or the product would differ by more than rounding.
+        (Binary::Div, _) if constant.is_some_and(|c| c.to_f64().iter().all(|x| (1e-30..1e30).contains(&x.abs()))) => {
+            let reciprocal = r.unary(Unary::Reciprocal, b)?;
+            r.binary(Binary::Mul, a, reciprocal)?
+        }
+        (Binary::Pow, Some(2.0)) => r.binary(Binary::Mul, a, a)?,
+        (Binary::Pow, Some(3.0)) => {
+            let square = r.binary(Binary::Mul, a, a)?;
+            r.binary(Binary::Mul, square, a)?
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(value))
+}
+
+/// What an `Expand` repeats, if it repeats only along axes that are known to have size 1.
+pub(super) fn unexpanded(r: &Rewriter, value: ValueId) -> Option<ValueId> {
+    let (Op::Expand(shape), &[source]) = r.made_by(value)? else { return None };
+    r.shape(source).iter().zip(shape).all(|(&from, &to)| from == to || from == Dim::ONE).then_some(source)
+}
+
+/// Does elementwise work before an `Expand`, and leaves the repeating to broadcasting where that is enough.
+fn without_expand(r: &mut Rewriter, op: &Op, inputs: &[ValueId]) -> Result<Option<ValueId>> {
+    let sources: Vec<ValueId> = inputs.iter().map(|&input| unexpanded(r, input).unwrap_or(input)).collect();
+    if sources == inputs {
+        return Ok(None);
+    }
+    let size = |axis: usize| inputs.iter().map(|&input| r.shape(input)[axis]).filter(|&size| size != Dim::ONE).min();
+    let shape = (0..r.graph.rank(inputs[0])).map(|axis| size(axis).unwrap_or(Dim::ONE)).collect();
+    let small = r.add(op.clone(), &sources)?;
+    r.add(Op::Expand(shape), &[small]).map(Some)
+}
+
+/// For a transpose of a reshape that only merges axes, the same elements as a transpose of the unmerged tensor.
+/// Exporters transpose attention's keys this way.
+fn transpose_of_unmerged(r: &mut Rewriter, value: ValueId) -> Result<Option<ValueId>> {
+    let Some((merged, axes)) = r.transposed(value) else { return Ok(None) };
+    let Some(source) = r.reshaped(merged) else { return Ok(None) };
+    let (from, to) = (r.shape(source).to_vec(), r.shape(merged).to_vec());
+    let groups = reshape_groups(&mut r.graph.dims, &from, &to);
+    if groups.iter().any(|(from, to)| from.is_empty() || to.len() != 1) {
+        return Ok(None);
+    }
+    let axes: Vec<usize> = axes.iter().flat_map(|&axis| groups[axis].0.clone()).collect();
+    r.transpose(source, &axes).map(Some)
+}

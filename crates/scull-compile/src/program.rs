@@ -1,0 +1,173 @@
+//! A compiled graph: static segments on a backend, joined by steps that the host runs.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use scull_ir::{Dim, Graph, Node, Result, ValueId};
+
+use crate::backend::{Backend, Executable};
+use crate::schedule::{self, Step};
+
+/// Immutable, and cheap to clone.
+#[derive(Clone)]
+pub struct Program(pub(crate) Arc<Compiled>);
+
+pub(crate) struct Compiled {
+    /// Holds only the constants that host steps or outputs need.
+    pub graph: Graph,
+    pub stages: Vec<Stage>,
+    /// Per stage, the values that nothing reads afterwards.
+    pub expiring: Vec<Vec<ValueId>>,
+    summary: Summary,
+}
+
+pub(crate) enum Stage {
+    Segment(Segment),
+    /// Control flow, a size read from data, or a node that the backend refused.
+    Host {
+        node: usize,
+        bodies: Vec<Program>,
+    },
+}
+
+pub(crate) struct Segment {
+    pub executable: Box<dyn Executable>,
+    pub inputs: Vec<ValueId>,
+    pub outputs: Vec<ValueId>,
+    /// All that the backend may evaluate.
+    pub dims: Vec<Dim>,
+    /// The symbols that `dims` depend on.
+    pub symbols: Vec<Dim>,
+    /// Every distinct shape that a step touches.
+    pub shapes: Vec<Vec<Dim>>,
+}
+
+/// What compilation made of a graph, nested graphs included.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub segments: usize,
+    /// The name of every step, in order.
+    pub steps: Vec<String>,
+    pub fallbacks: Vec<Fallback>,
+    pub weight_bytes: usize,
+}
+
+/// A node that runs in the reference interpreter.
+#[derive(Clone, Debug)]
+pub struct Fallback {
+    pub origin: String,
+    pub reason: String,
+}
+
+impl Program {
+    /// Optimises a graph and loads it.
+    pub fn compile(graph: Graph, backend: &dyn Backend) -> Result<Self> {
+        Self::load(crate::passes::optimise(graph)?, backend)
+    }
+
+    /// Loads a graph that is already optimised.
+    pub fn load(mut graph: Graph, backend: &dyn Backend) -> Result<Self> {
+        let mut summary = Summary::default();
+        let runs = partition(&graph, backend, &mut summary);
+        let mut last_stage = vec![0; graph.value_count()];
+        for (stage, (nodes, _)) in runs.iter().enumerate() {
+            graph.nodes()[nodes.clone()].iter().flat_map(Node::reads).for_each(|id| last_stage[id.index()] = stage);
+        }
+        graph.outputs.iter().for_each(|port| last_stage[port.value.index()] = usize::MAX);
+        let mut kept: HashSet<ValueId> = graph.outputs.iter().map(|port| port.value).collect();
+        let (mut stages, mut expiring) = (Vec::new(), Vec::new());
+        for (stage, (nodes, on_host)) in runs.into_iter().enumerate() {
+            let mut reads: BTreeSet<ValueId> = graph.nodes()[nodes.clone()].iter().flat_map(Node::reads).collect();
+            reads.retain(|id| last_stage[id.index()] == stage);
+            if on_host {
+                let node = &graph.nodes()[nodes.start];
+                kept.extend(node.reads());
+                let bodies = node.op.bodies().iter().map(|body| Self::load(Graph::clone(&body.0), backend));
+                let bodies = bodies.collect::<Result<Vec<_>>>()?;
+                summary.steps.push(format!("{} on the host", node.op.name()));
+                bodies.iter().for_each(|body| summary.include(body.summary()));
+                stages.push(Stage::Host { node: nodes.start, bodies });
+            } else {
+                let released: Vec<ValueId> = reads.iter().copied().filter(|id| !kept.contains(id)).collect();
+                let escapes = |id: &ValueId| last_stage[id.index()] > stage;
+                stages.push(Stage::Segment(Segment::load(
+                    &mut graph,
+                    nodes,
+                    escapes,
+                    &released,
+                    backend,
+                    &mut summary,
+                )?));
+            }
+            expiring.push(reads.into_iter().collect());
+        }
+        Ok(Self(Arc::new(Compiled { graph, stages, expiring, summary })))
+    }
+
+    /// The optimised graph. The data of constants that the backend took over is gone.
+    pub fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.0.summary
+    }
+}
+
+/// Cuts the nodes into runs for the backend and single nodes for the host, which are marked true.
+fn partition(graph: &Graph, backend: &dyn Backend, summary: &mut Summary) -> Vec<(std::ops::Range<usize>, bool)> {
+    let mut runs: Vec<(std::ops::Range<usize>, bool)> = Vec::new();
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let needs_kernel = !node.op.is_host_step() && !schedule::is_free(&node.op);
+        let refusal = needs_kernel.then(|| backend.refusal(graph, node)).flatten();
+        let on_host = node.op.is_host_step() || refusal.is_some();
+        summary.fallbacks.extend(refusal.map(|reason| Fallback { origin: node.origin.to_string(), reason }));
+        match runs.last_mut() {
+            Some((nodes, false)) if !on_host => nodes.end = index + 1,
+            _ => runs.push((index..index + 1, on_host)),
+        }
+    }
+    runs
+}
+
+impl Segment {
+    /// `released` lists the values whose constant data the graph may give up, so that the backend holds the only copy.
+    fn load(
+        graph: &mut Graph,
+        range: std::ops::Range<usize>,
+        escapes: impl Fn(&ValueId) -> bool,
+        released: &[ValueId],
+        backend: &dyn Backend,
+        summary: &mut Summary,
+    ) -> Result<Self> {
+        let mut table = std::mem::take(&mut graph.dims);
+        let nodes = &graph.nodes()[range.clone()];
+        let is_outside = |&id: &ValueId| {
+            graph[id].constant.is_none() && graph[id].producer.is_none_or(|node| !range.contains(&node))
+        };
+        let inputs: BTreeSet<ValueId> = nodes.iter().flat_map(Node::reads).filter(is_outside).collect();
+        let inputs: Vec<ValueId> = inputs.into_iter().collect();
+        let outputs: Vec<ValueId> = nodes.iter().map(|node| node.outputs[0]).filter(escapes).collect();
+        let schedule = schedule::build(graph, &mut table, nodes, (&inputs, &outputs), backend.storage())?;
+        graph.dims = table;
+        released.iter().for_each(|&value| drop(graph.release(value)));
+
+        let dims = schedule.dims();
+        let symbols = graph.dims.symbols_of(&dims);
+        let shapes: BTreeSet<_> = schedule.steps.iter().flat_map(Step::views).map(|view| view.shape.clone()).collect();
+        summary.segments += 1;
+        summary.steps.extend(schedule.steps.iter().map(Step::name));
+        let executable = backend.load(schedule)?;
+        summary.weight_bytes += executable.weight_bytes();
+        Ok(Self { executable, inputs, outputs, dims, symbols, shapes: shapes.into_iter().collect() })
+    }
+}
+
+impl Summary {
+    fn include(&mut self, nested: &Self) {
+        self.segments += nested.segments;
+        self.steps.extend_from_slice(&nested.steps);
+        self.fallbacks.extend_from_slice(&nested.fallbacks);
+        self.weight_bytes += nested.weight_bytes;
+    }
+}

@@ -1,0 +1,293 @@
+//! Turns a run of nodes into a schedule.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use scull_ir::{Chain, DType, Dim, Dims, Graph, Node, Op, Range, Result, Tensor, ValueId, error};
+
+use super::{Action, Buffer, BufferId, Operand, Place, Schedule, Step, View};
+
+/// Whether an operator needs no kernel: it becomes a view, or at worst copies.
+pub(crate) fn is_free(op: &Op) -> bool {
+    matches!(op, Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. })
+}
+
+/// Schedules `nodes`, which read only `inputs`, constants and each other. New sizes go into `dims`.
+pub(crate) fn build(
+    graph: &Graph,
+    dims: &mut Dims,
+    nodes: &[Node],
+    (inputs, outputs): (&[ValueId], &[ValueId]),
+    storage: DType,
+) -> Result<Schedule> {
+    let (schedule, views, homes, origin) = Default::default();
+    let mut builder = Builder { graph, dims, storage, schedule, views, homes, copies: HashMap::new(), origin };
+    for (index, &value) in inputs.iter().enumerate() {
+        let view = builder.buffer(graph[value].dtype, &graph[value].shape, Place::Input(index));
+        builder.views.insert(value, view);
+    }
+    let mut targets = Vec::new();
+    for (index, &value) in outputs.iter().enumerate() {
+        let view = builder.buffer(graph[value].dtype, &graph[value].shape, Place::Output(index));
+        if view.dtype == builder.stored(view.dtype) {
+            builder.homes.insert(value, view.clone());
+        }
+        targets.push(view);
+    }
+    nodes.iter().rev().for_each(|node| builder.pass_home_upstream(node));
+    for node in nodes {
+        builder.origin = node.origin.clone();
+        let view = builder.add(node)?;
+        builder.views.insert(node.outputs[0], view);
+    }
+    for (value, target) in outputs.iter().zip(targets) {
+        builder.copy(builder.views[value].clone(), target);
+    }
+    overwrite_dying_operands(&mut builder.schedule);
+    let mut schedule = builder.schedule;
+    schedule.known_factors = schedule.dims().into_iter().map(|dim| (dim, dims.known_factor(dim))).collect();
+    Ok(schedule)
+}
+
+/// The layouts that steps accept, from the table in the parent module.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Dense,
+    Rows,
+    UnitColumns,
+    Mask,
+}
+
+fn input_form(op: &Op, index: usize, ranks: &[usize]) -> Form {
+    match op {
+        Op::Conv(_) | Op::ConvTranspose(_) if index == 0 => Form::Rows,
+        Op::MatMul if ranks[1] == 2 => Form::Rows,
+        Op::Attention(_) if index == 3 => Form::Mask,
+        Op::MatMul | Op::Attention(_) => Form::UnitColumns,
+        Op::Pool(_) | Op::Resize(_) | Op::Norm { .. } | Op::Softmax => Form::Rows,
+        Op::Reduce { first, end, .. } if *first + 1 == ranks[0] || *end + 1 == ranks[0] => Form::Rows,
+        _ => Form::Dense,
+    }
+}
+
+fn output_form(op: &Op) -> Form {
+    let writes_rows = *op == Op::Softmax || (op.takes_epilogue() && !matches!(op, Op::Reduce { .. }));
+    if writes_rows { Form::Rows } else { Form::Dense }
+}
+
+struct Builder<'a> {
+    graph: &'a Graph,
+    dims: &'a mut Dims,
+    storage: DType,
+    schedule: Schedule,
+    views: HashMap<ValueId, View>,
+    /// Where a value should be written to save a copy later: an output, or its part of a concat.
+    homes: HashMap<ValueId, View>,
+    /// Dense copies in the storage type, of values whose own view suits not every reader.
+    copies: HashMap<ValueId, View>,
+    origin: Arc<str>,
+}
+
+impl Builder<'_> {
+    fn stored(&self, dtype: DType) -> DType {
+        if dtype == DType::F32 { self.storage } else { dtype }
+    }
+
+    fn buffer(&mut self, dtype: DType, shape: &[Dim], place: Place) -> View {
+        let elements = self.dims.product(shape);
+        self.schedule.buffers.push(Buffer { dtype, elements, place });
+        View::dense(self.dims, BufferId(self.schedule.buffers.len() - 1), dtype, Dim::ZERO, shape)
+    }
+
+    fn arena_buffer(&mut self, value: ValueId) -> View {
+        self.buffer(self.stored(self.graph[value].dtype), &self.graph[value].shape, Place::Arena)
+    }
+
+    fn constant_buffer(&mut self, value: ValueId, tensor: Tensor) -> View {
+        self.buffer(tensor.dtype(), &self.graph[value].shape, Place::Constant(tensor))
+    }
+
+    fn fits(&self, view: &View, form: Form) -> bool {
+        let forwards = || view.strides.iter().all(|&stride| self.dims.is_nonnegative(stride));
+        match form {
+            _ if view.dense => true,
+            Form::Dense => false,
+            Form::Rows => view.row_stride.is_some(),
+            Form::UnitColumns => view.has_unit_columns() && forwards(),
+            Form::Mask => (view.has_unit_columns() || view.strides.last() == Some(&Dim::ZERO)) && forwards(),
+        }
+    }
+
+    fn pass_home_upstream(&mut self, node: &Node) {
+        let output = node.outputs[0];
+        match node.op {
+            Op::Reshape(_) => {
+                let shape = &self.graph[node.inputs[0]].shape;
+                if let Some(home) = self.homes.get(&output).and_then(|home| home.reshaped(self.dims, shape)) {
+                    self.homes.entry(node.inputs[0]).or_insert(home);
+                }
+            }
+            Op::Concat { axis } => {
+                if !self.homes.contains_key(&output) {
+                    let home = self.arena_buffer(output);
+                    self.homes.insert(output, home);
+                }
+                for (&input, part) in node.inputs.iter().zip(self.concat_parts(node, axis)) {
+                    if part.row_stride.is_some() {
+                        self.homes.entry(input).or_insert(part);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn concat_parts(&mut self, node: &Node, axis: usize) -> Vec<View> {
+        let mut start = Dim::ZERO;
+        let part = |&input: &ValueId| {
+            let whole = &self.homes[&node.outputs[0]];
+            let mut ranges: Vec<Range> = whole.shape.iter().map(|&size| Range::all(size)).collect();
+            ranges[axis] = Range { start, step: 1, length: self.graph[input].shape[axis] };
+            start = self.dims.add(start, ranges[axis].length);
+            whole.sliced(self.dims, &ranges)
+        };
+        node.inputs.iter().map(part).collect()
+    }
+
+    fn view(&mut self, value: ValueId) -> Result<View> {
+        if !self.views.contains_key(&value) {
+            let tensor = self.graph[value].constant.clone();
+            let tensor = tensor.ok_or_else(|| error!(Model, "{}: reads an undefined value", self.origin))?;
+            let view = self.constant_buffer(value, tensor);
+            self.views.insert(value, view);
+        }
+        Ok(self.views[&value].clone())
+    }
+
+    fn copy(&mut self, source: View, output: View) {
+        if !source.has_same_elements(&output) {
+            let (epilogue, origin) = (Chain::default(), self.origin.clone());
+            let step = Step { action: Action::Copy, inputs: vec![source], epilogue, operands: vec![], output, origin };
+            self.schedule.steps.push(step);
+        }
+    }
+
+    fn dense_copy(&mut self, value: ValueId) -> Result<View> {
+        if !self.copies.contains_key(&value) {
+            let copy = match &self.graph[value].constant {
+                Some(tensor) => self.constant_buffer(value, tensor.narrowed(self.storage)?),
+                None => {
+                    let (source, copy) = (self.view(value)?, self.arena_buffer(value));
+                    self.copy(source, copy.clone());
+                    copy
+                }
+            };
+            self.copies.insert(value, copy);
+        }
+        Ok(self.copies[&value].clone())
+    }
+
+    fn add(&mut self, node: &Node) -> Result<View> {
+        if !is_free(&node.op) {
+            return self.add_step(node);
+        }
+        let source = self.view(node.inputs[0])?;
+        Ok(match &node.op {
+            Op::Transpose(axes) => source.transposed(self.dims, axes),
+            Op::Slice(ranges) => source.sliced(self.dims, ranges),
+            Op::Expand(shape) => source.expanded(self.dims, shape),
+            Op::Concat { axis } => {
+                for (&input, part) in node.inputs.iter().zip(self.concat_parts(node, *axis)) {
+                    let source = self.view(input)?;
+                    self.copy(source, part);
+                }
+                self.homes[&node.outputs[0]].clone()
+            }
+            _ => {
+                let shape = &self.graph[node.outputs[0]].shape;
+                match source.reshaped(self.dims, shape) {
+                    Some(view) => view,
+                    None => {
+                        let copy = self.dense_copy(node.inputs[0])?;
+                        View::dense(self.dims, copy.buffer, copy.dtype, copy.offset, shape)
+                    }
+                }
+            }
+        })
+    }
+
+    fn add_step(&mut self, node: &Node) -> Result<View> {
+        let (op, shape) = (&node.op, &self.graph[node.outputs[0]].shape);
+        let (inputs, operands) =
+            if op.is_elementwise() { (&[][..], &node.inputs) } else { (&node.inputs[..], &node.operands) };
+        let inputs = (0..inputs.len()).map(|index| self.input(node, index)).collect::<Result<_>>()?;
+        let operands = operands.iter().map(|&value| self.operand(value, shape)).collect::<Result<_>>()?;
+        let home = self.homes.get(&node.outputs[0]).filter(|home| self.fits(home, output_form(op))).cloned();
+        let output = home.unwrap_or_else(|| self.arena_buffer(node.outputs[0]));
+        let (action, epilogue, origin) = (Action::Op(op.clone()), node.epilogue.clone(), node.origin.clone());
+        self.schedule.steps.push(Step { action, inputs, epilogue, operands, output: output.clone(), origin });
+        Ok(output)
+    }
+
+    fn input(&mut self, node: &Node, index: usize) -> Result<View> {
+        let value = node.inputs[index];
+        let view = self.view(value)?;
+        let is_weight =
+            matches!((&node.op, index), (Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul, 1) | (Op::Gather { .. }, 0));
+        let ranks: Vec<usize> = node.inputs.iter().map(|&input| self.graph.rank(input)).collect();
+        let has_type = view.dtype == self.stored(view.dtype) || (is_weight && self.graph[value].constant.is_some());
+        if has_type && self.fits(&view, input_form(&node.op, index, &ranks)) {
+            Ok(view)
+        } else {
+            self.dense_copy(value)
+        }
+    }
+
+    fn operand(&mut self, value: ValueId, output: &[Dim]) -> Result<Operand> {
+        let view = self.view(value)?;
+        if let Some(operand) = view.operand(self.dims, output) {
+            return Ok(operand);
+        }
+        // Either the strides are unsuitable, or it is broadcast between two axes along which it varies.
+        let leading = output.len().saturating_sub(1);
+        let mut shape = view.shape.clone();
+        if crate::axes::varying_run(&output[..leading], |axis| shape[axis] != Dim::ONE).is_none() {
+            (0..leading).filter(|&axis| view.shape[axis] == Dim::ONE).for_each(|axis| shape[axis] = output[axis]);
+        }
+        let (source, copy) = (view.expanded(self.dims, &shape), self.buffer(view.dtype, &shape, Place::Arena));
+        self.copy(source, copy.clone());
+        copy.operand(self.dims, output).ok_or_else(|| error!(Unsupported, "{}: sizes too intricate", self.origin))
+    }
+}
+
+/// The in-place rule: a `Map` writes over an operand of its own size that nothing reads afterwards.
+fn overwrite_dying_operands(schedule: &mut Schedule) {
+    let lifetimes = schedule.lifetimes();
+    let mut last_use: Vec<usize> = lifetimes.iter().map(|lifetime| lifetime.map_or(0, |(_, last)| last)).collect();
+    let mut renamed: Vec<BufferId> = (0..schedule.buffers.len()).map(BufferId).collect();
+    let buffers = &schedule.buffers;
+    for (index, step) in schedule.steps.iter_mut().enumerate() {
+        let operands = step.operands.iter_mut().map(|operand| &mut operand.view);
+        for view in step.inputs.iter_mut().chain(operands).chain([&mut step.output]) {
+            view.buffer = renamed[view.buffer.0];
+        }
+        let output = step.output.buffer;
+        let is_first_write = lifetimes[output.0].is_some_and(|(first, _)| first == index);
+        if !matches!((&step.action, &buffers[output.0].place), (Action::Op(Op::Map(_)), Place::Arena))
+            || !is_first_write
+        {
+            continue;
+        }
+        let can_be_overwritten = |&buffer: &BufferId| {
+            let same_elements = |view: &View| *view == View { buffer, ..step.output.clone() };
+            matches!(buffers[buffer.0].place, Place::Arena)
+                && last_use[buffer.0] == index
+                && buffers[buffer.0].elements == buffers[output.0].elements
+                && step.reads().filter(|view| view.buffer == buffer).all(same_elements)
+        };
+        let dying = step.reads().map(|view| view.buffer).find(can_be_overwritten);
+        if let Some(buffer) = dying {
+            (renamed[output.0], step.output.buffer, last_use[buffer.0]) = (buffer, buffer, last_use[output.0]);
+        }
+    }
+}
