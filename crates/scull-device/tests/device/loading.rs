@@ -1,0 +1,145 @@
+//! Finding libraries, with small stand-ins built by the C compiler that Rust already links with.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use scull_device::{Compiler, Component, Device, Error, Libraries, Origin, Search, Version};
+
+/// Builds a library that exports every function declared in `table`, each returning 0 unless `bodies` defines it.
+fn build(path: &Path, table: &str, bodies: &str) {
+    let names = table.lines().filter_map(|line| line.strip_prefix("    fn ")?.split('(').next());
+    let rest = names.filter(|name| !bodies.contains(&format!(" {name}(")));
+    let source = path.with_extension("c");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&source, rest.fold(bodies.to_owned(), |text, name| text + &format!("\nint {name}() {{ return 0; }}")))
+        .unwrap();
+    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([path, &source]).status().unwrap().success());
+}
+
+fn nvrtc(folder: &Path, major: u32) {
+    let version = format!("int nvrtcVersion(int *major, int *minor) {{ *major = {major}; *minor = 4; return 0; }}");
+    build(&folder.join(format!("libnvrtc.so.{major}")), include_str!("../../src/sys/nvrtc.rs"), &version);
+    build(&folder.join(format!("libnvrtc-builtins.so.{major}.4")), "", "");
+}
+
+fn driver(folder: &Path, bodies: &str) {
+    let version = "int cuDriverGetVersion(int *version) { *version = 12080; return 0; }";
+    build(&folder.join("libcuda.so.1"), include_str!("../../src/sys/cuda.rs"), &format!("{version}\n{bodies}"));
+}
+
+fn folders<const N: usize>() -> (tempfile::TempDir, [PathBuf; N]) {
+    // The other tests' search prefers what the process holds, so it must be fixed before any stand-in is loaded.
+    Libraries::shared();
+    let root = tempfile::tempdir().unwrap();
+    let folders = std::array::from_fn(|index| root.path().join(index.to_string()));
+    folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    (root, folders)
+}
+
+#[test]
+fn a_missing_library_is_one_line_with_the_file_the_places_and_the_fix() {
+    let (_root, [empty]) = folders();
+    let libraries = Libraries::new(Search::only([empty.clone()]));
+    let expected = [
+        ("libcuda.so.1", "install NVIDIA's driver"),
+        ("libnvrtc.so.13", "pip install 'nvidia-cuda-nvrtc==13.*'"),
+        ("libcublasLt.so.13", "FLAGS_cuda_dir"),
+        ("libcudnn.so.9", "pip install nvidia-cudnn-cu13"),
+    ];
+    let report = libraries.report();
+    for (library, (file, fix)) in report.libraries.iter().zip(expected) {
+        let error = library.error.as_ref().unwrap();
+        assert!([file, fix, empty.to_str().unwrap()].iter().all(|part| error.contains(part)), "{error}");
+        assert!(!error.contains('\n'));
+        assert_eq!((library.tried[0].origin, Path::new(&library.tried[0].path)), (Origin::Given, &*empty.join(file)));
+    }
+    assert_eq!(report.gpu_error, Some(Device::open(&libraries, 0).unwrap_err().to_string()));
+    let error = Compiler::with_cache(&libraries, None).compile("", "sm_90", &[]).unwrap_err();
+    assert!(matches!(error, Error::Unavailable { component: Component::Nvrtc, .. }));
+}
+
+#[test]
+fn unusable_copies_are_passed_over_with_their_reasons() {
+    let (_root, all) = folders();
+    let [junk, old, partial, good] = &all;
+    fs::write(junk.join("libnvrtc.so.13"), "not a library").unwrap();
+    build(&old.join("libnvrtc.so.13"), "", "");
+    nvrtc(partial, 13);
+    fs::remove_file(partial.join("libnvrtc-builtins.so.13.4")).unwrap();
+    nvrtc(good, 13);
+
+    let report = Libraries::new(Search::only(all.clone())).report().libraries.remove(1);
+    assert_eq!((report.version, report.error), (Some(Version::new(13, 4, 0)), None));
+    let problems: Vec<_> = report.tried.into_iter().map(|attempt| attempt.problem).collect();
+    assert!(problems[0].is_some() && problems[3].is_none(), "{problems:?}");
+    assert!(problems[1].as_ref().unwrap().contains("lacks nvrtc"), "{problems:?}");
+    assert!(problems[2].as_ref().unwrap().contains("libnvrtc-builtins.so.13.4"), "{problems:?}");
+
+    let hidden = Libraries::new(Search::only(all).without(Component::Nvrtc)).version(Component::Nvrtc);
+    assert_eq!(hidden.unwrap_err().to_string(), "NVRTC is not available: it is switched off");
+}
+
+#[test]
+fn all_libraries_come_from_one_major_that_the_driver_supports() {
+    let (_root, [new, old]) = folders();
+    driver(&new, "");
+    nvrtc(&new, 13);
+    nvrtc(&old, 12);
+    let cuda_13 = "long cudnnGetCudartVersion() { return 13000; }";
+    build(&new.join("libcudnn.so.9"), include_str!("../../src/sys/cudnn.rs"), cuda_13);
+    build(&new.join("libcudnn_graph.so.9"), "", "");
+    fs::write(old.join("libcudnn.so.8"), "").unwrap();
+
+    let libraries = Libraries::new(Search::only([new, old.clone()]));
+    assert_eq!(libraries.version(Component::Driver).unwrap(), Version::new(12, 8, 0));
+    assert_eq!(libraries.version(Component::Nvrtc).unwrap().major, 12);
+    let error = libraries.version(Component::Cudnn).unwrap_err().to_string();
+    assert!(error.contains("built for CUDA 13") && error.contains("nvidia-cudnn-cu12"), "{error}");
+    let error = Libraries::new(Search::only([old])).version(Component::Cudnn).unwrap_err().to_string();
+    assert!(error.contains("has cuDNN 8, and 9 is needed"), "{error}");
+}
+
+/// One GPU with 100 of 400 bytes free. It refuses work outside its context, and `cuInit` fails while a context,
+/// capture or graph is left over.
+const STRICT_DRIVER: &str = r#"
+static int retained, depth, capturing, graphs;
+int cuInit(int flags) { return depth || capturing || graphs || retained ? 999 : 0; }
+int cuGetErrorString(int status, const char **text) { *text = "the driver's own words"; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDevicePrimaryCtxRetain(long *context, int device) { retained++; *context = 7; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { retained--; return 0; }
+int cuCtxGetCurrent(long *context) { *context = depth ? 7 : 8; return 0; }
+int cuCtxPushCurrent_v2(long context) { depth++; return retained ? 0 : 201; }
+int cuCtxPopCurrent_v2(long *context) { depth--; return 0; }
+int cuMemAlloc_v2(long *address, long bytes) { return depth == 1 ? (bytes > 100 ? 2 : 0) : 201; }
+int cuMemGetInfo_v2(long *free, long *total) { *free = 100; *total = 400; return 0; }
+int cuStreamSynchronize(long stream) { return capturing ? 900 : 0; }
+int cuStreamBeginCapture_v2(long stream, int mode) { return capturing++ ? 401 : 0; }
+int cuStreamEndCapture(long stream, long *graph) { capturing--; *graph = ++graphs; return 0; }
+int cuGraphDestroy(long graph) { graphs--; return 0; }
+"#;
+
+#[test]
+fn failures_leave_no_context_capture_or_graph_behind() {
+    let (_root, [folder]) = folders();
+    driver(&folder, STRICT_DRIVER);
+    let libraries = Libraries::new(Search::only([folder]));
+    assert!(matches!(Device::open(&libraries, 1), Err(Error::NoSuchDevice { ordinal: 1, count: 1 })));
+
+    let stream = Device::open(&libraries, 0).unwrap().stream(Default::default()).unwrap();
+    let error = stream.device().alloc(101).unwrap_err().to_string();
+    assert_eq!(error, "GPU 0 is out of memory: 101 bytes were asked for, and 100 of 400 are free");
+    stream.device().alloc(100).unwrap();
+
+    let error = stream.capture(|| stream.synchronize()).unwrap_err().to_string();
+    assert!(error.starts_with("cuStreamSynchronize failed with status 900: the driver's own words"), "{error}");
+    let panics = std::panic::AssertUnwindSafe(|| stream.capture::<Error>(|| panic!("inside a capture")));
+    assert!(std::panic::catch_unwind(panics).is_err());
+    stream.synchronize().unwrap();
+    stream.capture::<Error>(|| Ok(())).unwrap();
+
+    assert!(Device::list(&libraries).is_err(), "the stream keeps the context alive");
+    drop(stream);
+    assert_eq!(Device::list(&libraries).unwrap().len(), 1);
+}
