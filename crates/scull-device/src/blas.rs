@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::driver::between_captures;
 use crate::error::narrow;
 use crate::libraries::Loaded;
 use crate::sys::Handle;
@@ -197,7 +198,7 @@ struct Session {
 impl Drop for Session {
     fn drop(&mut self) {
         // SAFETY: the handle is destroyed once, after its last plan.
-        self.device.release(|_| unsafe { call!(self.library, cublasLtDestroy(self.handle)) });
+        self.device.release(|_| between_captures(|| unsafe { call!(self.library, cublasLtDestroy(self.handle)) }));
     }
 }
 

@@ -20,6 +20,7 @@ pub use engine::{Config, EngineChoice, Filter, OperationGraph};
 pub use graph::Layout;
 pub use plan::{Binding, Operands, Plan};
 
+use crate::driver::between_captures;
 use crate::sys::Handle;
 use crate::{Device, Result, Version};
 use descriptor::Library;
@@ -71,6 +72,6 @@ impl Drop for Session {
     fn drop(&mut self) {
         let handle = *self.handle.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the handle is destroyed once, after every graph and plan made with it.
-        self.device.release(|_| unsafe { call!(self.library, cudnnDestroy(handle)) });
+        self.device.release(|_| between_captures(|| unsafe { call!(self.library, cudnnDestroy(handle)) }));
     }
 }

@@ -1,6 +1,7 @@
 //! Capturing a stream's work as a graph, and replaying it.
 
-use std::sync::{Mutex, PoisonError};
+use std::cell::Cell;
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::sys::Handle;
 use crate::sys::cuda::*;
@@ -12,6 +13,35 @@ pub struct Graph {
     device: Device,
     /// The driver does not allow two threads into one graph at a time.
     executable: Mutex<Handle>,
+}
+
+/// Read-locked by every thread that is capturing.
+static CAPTURES: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static IS_CAPTURING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a call that waits for the whole device, which would ruin a capture on any thread, once none is in progress.
+pub(crate) fn between_captures<T>(call: impl FnOnce() -> T) -> T {
+    // A thread that waited for its own capture would never return.
+    let _alone = (!IS_CAPTURING.get()).then(|| CAPTURES.write());
+    call()
+}
+
+/// Holds [`between_captures`] back. Only a thread's outermost one takes the lock.
+struct Capturing(Option<RwLockReadGuard<'static, ()>>);
+
+impl Capturing {
+    fn new() -> Self {
+        Self((!IS_CAPTURING.replace(true)).then(|| CAPTURES.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+}
+
+impl Drop for Capturing {
+    fn drop(&mut self) {
+        IS_CAPTURING.set(self.0.is_none());
+    }
 }
 
 /// A capture in progress. Dropping it, after an error or a panic too, returns the stream to ordinary use.
@@ -49,6 +79,7 @@ impl Stream {
     pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         let _context = self.device().enter()?;
         let driver = self.device().driver();
+        let _capturing = Capturing::new();
         // SAFETY: the stream is alive.
         unsafe { call!(driver, cuStreamBeginCapture_v2(self.handle, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) }?;
         let mut capture = Capture { stream: self, ended: false, graph: Handle::NULL };
@@ -85,5 +116,20 @@ impl Drop for Graph {
         let executable = *self.executable.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the graph is destroyed once; the driver defers that while a launch is in flight.
         self.device.release(|driver| unsafe { call!(driver, cuGraphExecDestroy(executable)) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_capture_holds_back_other_threads_but_not_its_own() {
+        let outer = Capturing::new();
+        drop(Capturing::new());
+        between_captures(|| assert!(CAPTURES.try_write().is_err()));
+        let other = std::thread::spawn(|| between_captures(|| CAPTURES.try_read().is_err()));
+        drop(outer);
+        assert!(other.join().unwrap() && !IS_CAPTURING.get());
     }
 }

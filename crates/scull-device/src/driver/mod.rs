@@ -9,6 +9,7 @@ mod tensor_map;
 
 pub use device::{ContextGuard, Device, DeviceInfo};
 pub use graph::Graph;
+pub(crate) use graph::between_captures;
 pub use kernel::{Arguments, Function, LaunchConfig, Module};
 pub use memory::{DeviceBuffer, PinnedBuffer};
 pub use stream::{Event, Priority, Stream};
