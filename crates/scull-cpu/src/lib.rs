@@ -1,1 +1,31 @@
-//! Internal to Scull, with no stable API: the CPU backend.
+//! The CPU backend. Internal to Scull, with no stable API.
+//!
+//! Loading packs each step's weights (`load`). A new shape turns the steps into tasks (`ops`), merges runs of them
+//! into bands (`band`) and places their buffers (`plan`). A run hands the tasks' parts to the thread pool (`runner`).
+
+mod backend;
+mod band;
+mod denormals;
+mod epilogue;
+mod kernels;
+mod load;
+mod memory;
+mod number;
+mod ops;
+mod peaks;
+mod plan;
+mod pool;
+mod product;
+mod runner;
+mod simd;
+mod task;
+
+pub use backend::{CpuBackend, CpuInfo, CpuOptions, cpu_info};
+pub use simd::InstructionSet;
+
+pub(crate) fn tune(index: usize, default: usize) -> usize {
+    static VALUES: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
+        (0..16).map(|index| std::env::var(format!("T{index}")).ok().and_then(|text| text.parse().ok())).collect()
+    });
+    VALUES[index].unwrap_or(default)
+}

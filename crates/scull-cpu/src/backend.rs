@@ -1,0 +1,161 @@
+//! The backend's public face: options, the choice of kernels and threads, and what it refuses.
+
+use std::sync::Arc;
+
+use scull_compile::backend::{Backend, Executable, Peaks};
+use scull_compile::schedule::Schedule;
+use scull_ir::{DType, Graph, Node, Op, Precision, Result, ensure, error};
+
+use crate::kernels::Kernels;
+use crate::number::Number;
+use crate::pool::Pool;
+use crate::simd::InstructionSet;
+
+const VARIABLE: &str = "SCULL_CPU_ISA";
+const MAX_THREADS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuOptions {
+    /// The caller's thread included. `None` means [`CpuInfo::threads`].
+    pub threads: Option<usize>,
+    pub precision: Precision,
+}
+
+/// What a backend uses by default.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuInfo {
+    pub instruction_set: InstructionSet,
+    /// The cores that this process may use, given its affinity and its cgroup's quota.
+    pub threads: usize,
+}
+
+/// Fails if `SCULL_CPU_ISA` names no instruction set of this CPU.
+pub fn cpu_info() -> Result<CpuInfo> {
+    let requested = std::env::var_os(VARIABLE).unwrap_or_default();
+    Ok(CpuInfo { instruction_set: choose(&requested.to_string_lossy())?, threads: default_threads() })
+}
+
+fn choose(requested: &str) -> Result<InstructionSet> {
+    let matches = |set: &InstructionSet| requested.is_empty() || set.name().eq_ignore_ascii_case(requested);
+    InstructionSet::available().filter(matches).last().ok_or_else(|| {
+        let names: Vec<_> = InstructionSet::available().map(InstructionSet::name).collect();
+        error!(Option, "{VARIABLE} is '{requested}', but the choices on this CPU are: {}", names.join(", "))
+    })
+}
+
+fn default_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
+}
+
+/// What every executable and runner of one backend shares.
+pub(crate) struct Machine {
+    pub kernels: &'static Kernels,
+    pub pool: Pool,
+    /// One core's second-level cache.
+    pub cache_bytes: usize,
+}
+
+pub struct CpuBackend {
+    instruction_set: InstructionSet,
+    machine: Arc<Machine>,
+}
+
+impl CpuBackend {
+    /// Uses the instruction set of [`cpu_info`].
+    pub fn new(options: CpuOptions) -> Result<Self> {
+        Self::with_instruction_set(options, cpu_info()?.instruction_set)
+    }
+
+    pub fn with_instruction_set(options: CpuOptions, instruction_set: InstructionSet) -> Result<Self> {
+        Self::with_cache(options, instruction_set, cache_bytes())
+    }
+
+    /// Plans as if each core had this much cache. Tests shrink it, so that small images are cut into bands too.
+    pub fn with_cache(options: CpuOptions, instruction_set: InstructionSet, cache_bytes: usize) -> Result<Self> {
+        let CpuOptions { threads, precision } = options;
+        ensure!(precision == Precision::F32, Option, "precision {precision} is not available on the CPU: use f32");
+        let threads = threads.unwrap_or_else(default_threads);
+        ensure!((1..=MAX_THREADS).contains(&threads), Option, "threads must be 1 to {MAX_THREADS}, found {threads}");
+        let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
+        Ok(Self { instruction_set, machine: Arc::new(Machine { kernels, pool: Pool::new(threads), cache_bytes }) })
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn cache_bytes() -> usize {
+    use std::arch::x86_64::__cpuid;
+    const CACHE_LEAF: u32 = 0x8000_0006;
+    let kibibytes = if __cpuid(0x8000_0000).eax >= CACHE_LEAF { __cpuid(CACHE_LEAF).ecx >> 16 } else { 0 };
+    (kibibytes as usize).clamp(512, 2048) << 10
+}
+
+/// User code cannot ask an Arm core; this is the smallest that current server cores have.
+#[cfg(not(target_arch = "x86_64"))]
+fn cache_bytes() -> usize {
+    1 << 20
+}
+
+impl Backend for CpuBackend {
+    fn description(&self) -> String {
+        let threads = self.machine.pool.threads();
+        format!("cpu ({}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
+    }
+
+    fn storage(&self) -> DType {
+        DType::F32
+    }
+
+    fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
+        let takes_any_type = node.op.is_elementwise()
+            || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. });
+        if let Some(other) = node.inputs.iter().map(|&input| graph[input].dtype).find(|&dtype| dtype != DType::F32)
+            && !takes_any_type
+        {
+            return Some(format!("the CPU has no {} for {other}", node.op.name()));
+        }
+        if let Op::Unary(function) = node.op
+            && !Number::has_unary(function)
+            && graph[node.inputs[0]].dtype != DType::F32
+        {
+            return Some(format!("the CPU has no {} for {}", node.op.name(), graph[node.inputs[0]].dtype));
+        }
+        match (&node.op, node.inputs.get(1).and_then(|&weights| graph[weights].constant.as_ref())) {
+            (Op::Conv(_) | Op::ConvTranspose(_), None) => Some("the CPU convolves only with constant weights".into()),
+            (Op::ConvTranspose(conv), Some(weights)) if crate::ops::transposed::is_too_sparse(conv, weights) => {
+                Some("its strides or dilations are far larger than its kernel".into())
+            }
+            _ => None,
+        }
+    }
+
+    fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>> {
+        crate::load::load(&self.machine, schedule)
+    }
+
+    fn peaks(&self) -> Result<Peaks> {
+        crate::peaks::measure(&self.machine)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_variable_picks_a_level_or_fails_by_name() {
+        assert_eq!(choose("").ok(), InstructionSet::available().last());
+        assert_eq!(choose("Portable").unwrap(), InstructionSet::Portable);
+        let foreign = if cfg!(target_arch = "aarch64") { "avx2" } else { "neon" };
+        for junk in ["sse9", foreign] {
+            assert!(choose(junk).unwrap_err().to_string().starts_with(&format!("SCULL_CPU_ISA is '{junk}'")));
+        }
+    }
+
+    #[test]
+    fn options_that_cannot_be_honoured_are_errors() {
+        let message =
+            |threads, precision| CpuBackend::new(CpuOptions { threads, precision }).err().unwrap().to_string();
+        assert_eq!(message(Some(0), Precision::F32), "threads must be 1 to 1024, found 0");
+        assert_eq!(message(None, Precision::F16), "precision f16 is not available on the CPU: use f32");
+    }
+}

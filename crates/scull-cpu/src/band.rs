@@ -1,0 +1,285 @@
+//! Bands: runs of jobs that move down an image together, a few lines at a time.
+//!
+//! What one job hands to the next never exists whole. It lives in a ring of lines that stays in the core's cache. On
+//! each beat the last job makes a few more lines, and every earlier job makes just those that the later ones now need.
+//! A thread that starts in the middle of an image first recomputes the lines above that its windows reach.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use crate::backend::Machine;
+use crate::plan::{Grid, Job, PARTS_PER_THREAD};
+use crate::task::{Lines, Worker, segments};
+
+const MAX_JOBS: usize = 12;
+
+/// A beat covers at least this many pixels, so that matrix products reuse their weights.
+const BEAT_PIXELS: usize = 96;
+
+/// Beats before the first output line, over which early jobs get ahead without needing larger rings.
+const LEAD_BEATS: isize = 8;
+
+/// A line number for each job.
+type Front = [isize; MAX_JOBS];
+
+pub(crate) struct Band {
+    pub jobs: Range<usize>,
+    pub parts: usize,
+    stages: Vec<Stage>,
+    lines_per_beat: usize,
+    /// For one image.
+    beats: usize,
+    /// How far each job has got after each beat, from `-LEAD_BEATS` on.
+    fronts: Vec<Front>,
+}
+
+struct Stage {
+    lines: Lines,
+    buffer: usize,
+    grid: Grid,
+    slices: usize,
+    /// Later stages that read this one's buffer, and whether through a window.
+    readers: Vec<(usize, bool)>,
+    /// Zero if the output outlives the band.
+    ring_lines: usize,
+    /// The sizes of the rings whose lines the job takes to be adjacent.
+    wraps: Vec<usize>,
+}
+
+/// Chooses the bands that keep the most bytes out of memory. `lifetimes` has the first and last job of arena buffers.
+pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: &Machine) -> Vec<Band> {
+    // For each position, the best saving from there on, and where its first band or lone job ends.
+    let mut best = vec![(0, 0); jobs.len() + 1];
+    for start in (0..jobs.len()).rev() {
+        best[start] = (best[start + 1].0, start + 1);
+        let is_large =
+            |grid: Grid| grid.images * grid.height * grid.line_bytes > machine.cache_bytes * crate::tune(2, 50) / 100;
+        if !jobs[start].write.grid.is_some_and(is_large) {
+            continue;
+        }
+        let streams = |job: &&Job| job.write.grid.is_some() && job.task.lines().is_some();
+        for end in start + 2..=start + jobs[start..].iter().take(MAX_JOBS).take_while(streams).count() {
+            let saving = Band::outline(jobs, start..end, lifetimes).and_then(|band| band.saving(jobs, machine));
+            if let Some(total) = saving.map(|saving| saving + best[end].0).filter(|&total| total > best[start].0) {
+                best[start] = (total, end);
+            }
+        }
+    }
+    let (mut bands, mut start) = (Vec::new(), 0);
+    while start < jobs.len() {
+        let end = best[start].1;
+        if end > start + 1 {
+            bands.extend(Band::outline(jobs, start..end, lifetimes).map(|band| band.complete(jobs, machine)));
+        }
+        start = end;
+    }
+    bands
+}
+
+fn round_down(line: isize, group: usize) -> isize {
+    if group == 1 { line } else { line - line.rem_euclid(group as isize) }
+}
+
+impl Band {
+    /// The stages, if these jobs can run as a band. Rings are marked by a size of one line.
+    fn outline(all: &[Job], range: Range<usize>, lifetimes: &[Option<(usize, usize)>]) -> Option<Self> {
+        let jobs = &all[range.clone()];
+        let last = jobs.last()?.write.grid?;
+        let mut stages = Vec::with_capacity(jobs.len());
+        for (index, job) in jobs.iter().enumerate() {
+            let (lines, buffer, grid) = (job.task.lines()?, job.write.buffer, job.write.grid?);
+            let mut readers = Vec::new();
+            for (other, other_job) in jobs.iter().enumerate() {
+                let touches = other_job.reads.iter().chain([&other_job.write]).enumerate();
+                for (position, access) in touches.filter(|(_, access)| access.buffer == buffer) {
+                    access.grid.filter(|&seen| seen == grid && grid.images == last.images)?;
+                    if other > index && position < other_job.reads.len() {
+                        readers.push((other, position == 0 && other_job.task.lines()?.windowed));
+                    }
+                }
+            }
+            let is_inside = lifetimes[buffer].is_some_and(|(a, b)| range.contains(&a) && range.contains(&b));
+            if is_inside && readers.is_empty() {
+                return None;
+            }
+            let slices = job.task.extent().slices;
+            stages.push(Stage {
+                lines,
+                buffer,
+                grid,
+                slices,
+                readers,
+                ring_lines: is_inside.into(),
+                wraps: Vec::new(),
+            });
+        }
+        // A line that outlives the band must be written by one thread only: nothing after it may look sideways.
+        let first_kept = stages.iter().position(|stage| stage.ring_lines == 0)?;
+        let in_step = |stage: &Stage| stage.grid.height == last.height && stage.readers.iter().all(|reader| !reader.1);
+        let (kept, later) = (&stages[first_kept], &stages[first_kept + 1..]);
+        if !in_step(kept) || !later.iter().all(|stage| in_step(stage) && stage.lines.group == 1) {
+            return None;
+        }
+        let pixels = if kept.lines.group == 1 { kept.lines.units_per_group } else { usize::MAX };
+        let pixels = stages
+            .iter()
+            .filter(|stage| stage.lines.group == 1 && stage.lines.weight_bytes > 0)
+            .map(|stage| (stage.lines.units_per_group * stage.grid.height).div_ceil(last.height))
+            .min()
+            .unwrap_or(pixels);
+        let lines_per_beat = crate::tune(3, BEAT_PIXELS).div_ceil(pixels).next_multiple_of(kept.lines.group);
+        let beats = last.height.div_ceil(lines_per_beat);
+        Some(Self { jobs: range, parts: 1, stages, lines_per_beat, beats, fronts: Vec::new() })
+    }
+
+    /// The end of the lines that each job has made after a beat. It is negative before the job starts.
+    fn front(&self, jobs: &[Job], beat: isize) -> Front {
+        let mut ends = [0; MAX_JOBS];
+        for (index, stage) in self.stages.iter().enumerate().rev() {
+            let needed = |&(reader, windowed): &(usize, bool)| match windowed {
+                true => jobs[self.jobs.start + reader].task.reach(ends[reader] - 1).end,
+                false => ends[reader],
+            };
+            let needed = stage.readers.iter().map(needed).max().filter(|_| stage.ring_lines > 0);
+            let end = needed.unwrap_or((beat + 1) * self.lines_per_beat as isize);
+            ends[index] = (-round_down(-end, stage.lines.group)).min(stage.grid.height as isize);
+        }
+        ends
+    }
+
+    /// The first of a stage's lines that is needed if its readers go on from `lines`.
+    fn oldest_needed(&self, jobs: &[Job], stage: &Stage, lines: &Front) -> Option<isize> {
+        let needed = |&(reader, windowed): &(usize, bool)| match windowed {
+            true => jobs[self.jobs.start + reader].task.reach(lines[reader].max(0)).start.max(0),
+            false => lines[reader].max(0),
+        };
+        stage.readers.iter().map(needed).min()
+    }
+
+    /// The first line that each job must make for a thread that starts at this beat.
+    fn origin(&self, jobs: &[Job], beat: usize) -> Front {
+        let mut starts = [0; MAX_JOBS];
+        for (index, stage) in self.stages.iter().enumerate().rev() {
+            let needed = self.oldest_needed(jobs, stage, &starts).filter(|_| stage.ring_lines > 0);
+            starts[index] = round_down(needed.unwrap_or((beat * self.lines_per_beat) as isize), stage.lines.group);
+        }
+        starts
+    }
+
+    /// The lines of a stage that are live during the beat from one front to the next.
+    fn live_lines(&self, jobs: &[Job], index: usize, before: &Front, after: &Front) -> usize {
+        let oldest = self.oldest_needed(jobs, &self.stages[index], before).unwrap_or(0).min(before[index].max(0));
+        (after[index] - oldest).max(1) as usize
+    }
+
+    /// The memory traffic that the band saves, or `None` if it would overflow the cache or keep threads idle.
+    fn saving(&self, jobs: &[Job], machine: &Machine) -> Option<usize> {
+        let (threads, images, middle) = (machine.pool.threads(), self.stages[0].grid.images, self.beats / 2);
+        if threads > 1 && images * self.beats < 3 * threads {
+            return None;
+        }
+        let [before, after] = [-1, 0].map(|offset| self.front(jobs, middle as isize + offset));
+        let origin = self.origin(jobs, middle);
+        let (mut footprint, mut saved) = (0, 0);
+        for (index, Stage { grid, lines, readers, ring_lines, buffer, .. }) in self.stages.iter().enumerate() {
+            let repeated = (before[index] - origin[index]).max(0) as usize * 2 * (threads - 1);
+            if repeated * 8 > images * grid.height {
+                return None;
+            }
+            footprint += lines.weight_bytes;
+            if self.stages[..index].iter().all(|earlier| earlier.buffer != *buffer) {
+                footprint += self.live_lines(jobs, index, &before, &after) * grid.line_bytes * ring_lines;
+                saved += images * grid.height * grid.line_bytes * (readers.len() + 2 * ring_lines);
+            }
+        }
+        (footprint <= machine.cache_bytes * crate::tune(4, 100) / 100).then_some(saved)
+    }
+
+    /// Works out every beat, and from them the rings' sizes.
+    fn complete(mut self, jobs: &[Job], machine: &Machine) -> Self {
+        self.fronts = (-LEAD_BEATS..self.beats as isize).map(|beat| self.front(jobs, beat)).collect();
+        let largest = |index: usize| {
+            let beats = [[0; MAX_JOBS]].iter().chain(&self.fronts).zip(&self.fronts);
+            beats.map(|(before, after)| self.live_lines(jobs, index, before, after)).max().unwrap_or(1)
+        };
+        let sizes: Vec<_> = self
+            .stages
+            .iter()
+            .enumerate()
+            .map(|(index, stage)| (stage.buffer, largest(index) * stage.ring_lines))
+            .collect();
+        let ring_lines =
+            |buffer: usize| sizes.iter().filter(|size| size.0 == buffer).map(|size| size.1).max().unwrap_or(0);
+        for (stage, job) in self.stages.iter_mut().zip(&jobs[self.jobs.clone()]) {
+            stage.ring_lines = ring_lines(stage.buffer);
+            if stage.lines.group == 1 {
+                let adjacent = job.reads.iter().skip(stage.lines.windowed.into()).chain([&job.write]);
+                stage.wraps = adjacent.map(|access| ring_lines(access.buffer)).filter(|&lines| lines > 0).collect();
+            }
+        }
+        let threads = machine.pool.threads();
+        if threads > 1 {
+            self.parts = (self.stages[0].grid.images * self.beats).min(2 * PARTS_PER_THREAD * threads);
+        }
+        self
+    }
+
+    /// Each ring's buffer and bytes.
+    pub fn rings(&self) -> impl Iterator<Item = (usize, usize)> {
+        let is_first =
+            |&(index, stage): &(usize, &Stage)| self.stages[..index].iter().all(|s| s.buffer != stage.buffer);
+        let rings = self.stages.iter().enumerate().filter(is_first).filter(|(_, stage)| stage.ring_lines > 0);
+        rings.map(|(_, stage)| (stage.buffer, stage.ring_lines * stage.grid.line_bytes))
+    }
+
+    /// Runs a part. `continues` says that this worker has just run the one before, so its rings are filled.
+    ///
+    /// # Safety
+    /// As for [`Task::run`](crate::task::Task::run), for all the jobs.
+    pub unsafe fn run(
+        &self,
+        jobs: &[Job],
+        part: usize,
+        continues: bool,
+        worker: &Worker,
+        clocks: Option<&[AtomicU64]>,
+    ) {
+        let edge = |part: usize| part * self.stages[0].grid.images * self.beats / self.parts;
+        for (image, beats) in segments(edge(part)..edge(part + 1), self.beats) {
+            let lead = LEAD_BEATS as usize;
+            let (mut done, first) = match continues && beats.start > 0 {
+                true => (self.fronts[lead + beats.start - 1].map(|line| line.max(0)), lead + beats.start),
+                false => (self.origin(jobs, beats.start), 0),
+            };
+            for front in &self.fronts[first..lead + beats.end] {
+                for (index, stage) in self.stages.iter().enumerate() {
+                    if front[index] <= done[index] {
+                        continue;
+                    }
+                    let (job, start) = (self.jobs.start + index, clocks.map(|_| Instant::now()));
+                    // SAFETY: the caller's promise; the rings hold every line that is still needed.
+                    unsafe { stage.run(&jobs[job], image, done[index] as usize..front[index] as usize, worker) };
+                    done[index] = front[index];
+                    if let Some((clocks, start)) = clocks.zip(start) {
+                        clocks[job].fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Stage {
+    unsafe fn run(&self, job: &Job, image: usize, mut lines: Range<usize>, worker: &Worker) {
+        let Lines { group, units_per_group, .. } = self.lines;
+        let unit = |line: usize| (image * self.grid.height.div_ceil(group) + line.div_ceil(group)) * units_per_group;
+        while !lines.is_empty() {
+            let to_wrap = self.wraps.iter().map(|ring| ring - (image * self.grid.height + lines.start) % ring);
+            let end = lines.start + to_wrap.fold(lines.len(), usize::min);
+            // SAFETY: see `Band::run`.
+            unsafe { job.task.run(unit(lines.start)..unit(end), 0..self.slices, worker) };
+            lines.start = end;
+        }
+    }
+}

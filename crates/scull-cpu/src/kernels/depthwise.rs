@@ -1,0 +1,126 @@
+//! Depthwise convolution of one output line, for the common kernel widths and strides.
+//!
+//! Eight output pixels of one vector of channels stay in registers, and each input vector is loaded once per kernel
+//! row and used for every output that it touches.
+
+use super::{Activation, Rows};
+use crate::simd::Vector;
+
+const PIXELS: usize = 8;
+
+pub(crate) struct DepthwiseLine<'a> {
+    /// The input lines under the kernel, without those in the padding.
+    pub lines: &'a [*const f32],
+    /// The kernel row of `lines[0]`.
+    pub first_kernel_row: usize,
+    pub input_pitch: usize,
+    pub input_width: usize,
+    pub padding: usize,
+    /// At least one vector's worth. The last vector ends with the last channel, so it may overlap the one before.
+    pub channels: usize,
+    /// For each vector of channels: the bias, then a vector per tap. `weights_pitch` values in all.
+    pub weights: *const f32,
+    pub weights_pitch: usize,
+    pub residual: Option<Rows>,
+    pub activation: Activation,
+    pub output: Rows,
+    pub output_width: usize,
+}
+
+/// # Safety
+/// Everything that `line` describes must be valid, and the output must overlap nothing else.
+#[inline(always)]
+pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usize>(line: &DepthwiseLine) {
+    let span = (PIXELS - 1) * STRIDE + WIDTH;
+    for x in (0..line.output_width).step_by(PIXELS) {
+        // The block reads padded columns `x * STRIDE ..+ span`, of which `first..end` exist.
+        let first = line.padding.saturating_sub(x * STRIDE).min(span);
+        let end = (line.padding + line.input_width).saturating_sub(x * STRIDE).min(span);
+        let present = (1u32 << end) - (1 << first.min(end));
+        // SAFETY: the caller's promise; `present` keeps reads inside the lines.
+        unsafe {
+            if first == 0 && end == span && x + PIXELS <= line.output_width {
+                block::<V, WIDTH, STRIDE>(line, x, u32::MAX, PIXELS);
+            } else {
+                block::<V, WIDTH, STRIDE>(line, x, present, line.output_width - x);
+            }
+        }
+    }
+}
+
+/// Repeats `body` with `index` set to each input column that a block can read. A loop this long would not be unrolled,
+/// and the sums would leave their registers.
+macro_rules! for_each_column {
+    ($index:ident, $body:block) => {
+        for_each_column!($index, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20)
+    };
+    ($index:ident, $body:block, $($value:literal)*) => {
+        $({
+            const $index: usize = $value;
+            $body
+        })*
+    };
+}
+
+#[inline(always)]
+unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize>(
+    line: &DepthwiseLine,
+    x: usize,
+    present: u32,
+    pixels: usize,
+) {
+    const { assert!((PIXELS - 1) * STRIDE + WIDTH <= 21) };
+    let pitch = line.input_pitch;
+    let start = (x * STRIDE).wrapping_sub(line.padding).wrapping_mul(pitch);
+    for vector in 0..line.channels.div_ceil(V::LANES) {
+        let channel = (vector * V::LANES).min(line.channels - V::LANES);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bias = line.weights.add(vector * line.weights_pitch);
+            let mut weights = bias.add((1 + line.first_kernel_row * WIDTH) * V::LANES);
+            let mut sums = [[V::load(bias); PIXELS]];
+            for &input in line.lines {
+                let mut taps = [V::zero(); WIDTH];
+                for (index, tap) in taps.iter_mut().enumerate() {
+                    *tap = V::load(weights.add(index * V::LANES));
+                }
+                weights = weights.add(WIDTH * V::LANES);
+                let input = input.wrapping_add(start.wrapping_add(channel));
+                for_each_column!(COLUMN, {
+                    if const { COLUMN < (PIXELS - 1) * STRIDE + WIDTH } && present & (1 << COLUMN) != 0 {
+                        let value = V::load(input.wrapping_byte_add(COLUMN.wrapping_mul(pitch * 4)));
+                        spread::<V, WIDTH, STRIDE>(&mut sums[0], value, &taps, COLUMN);
+                    }
+                });
+            }
+            if let Some(residual) = line.residual {
+                for (pixel, sum) in sums[0].iter_mut().enumerate() {
+                    *sum = *sum + V::load(residual.at(x + pixel.min(pixels - 1), channel));
+                }
+            }
+            line.activation.apply(&mut sums);
+            let output = line.output.skip(x, channel);
+            for (pixel, sum) in sums[0].iter().enumerate() {
+                if pixel < pixels {
+                    sum.store(output.at(pixel, 0));
+                }
+            }
+        }
+    }
+}
+
+/// Adds one input column to every output whose window holds it.
+#[inline(always)]
+fn spread<V: Vector, const WIDTH: usize, const STRIDE: usize>(
+    sums: &mut [V; PIXELS],
+    value: V,
+    taps: &[V; WIDTH],
+    column: usize,
+) {
+    for (pixel, sum) in sums.iter_mut().enumerate() {
+        let tap = column.wrapping_sub(pixel * STRIDE);
+        if tap < WIDTH {
+            *sum = value.mul_add(taps[tap], *sum);
+        }
+    }
+}

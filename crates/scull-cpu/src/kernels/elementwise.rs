@@ -1,0 +1,167 @@
+//! One elementwise function over a block of rows: the instructions of an epilogue's vector program.
+
+use scull_ir::{Binary, Unary};
+
+use super::Rows;
+use crate::simd::Vector;
+use crate::simd::math::{self, clamp};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Function {
+    Unary(Unary),
+    Binary(Binary),
+    /// `a * b + c`.
+    MulAdd,
+    /// `if a != 0 { b } else { c }`.
+    Select,
+    Copy,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    pub rows: Rows,
+    /// 1, or 0 if each row is a single value, repeated to fill a vector.
+    pub step: usize,
+}
+
+impl Source {
+    #[inline(always)]
+    fn at(&self, row: usize, column: usize) -> *const f32 {
+        self.rows.at(row, column * self.step)
+    }
+}
+
+pub(crate) struct Block {
+    /// Arguments that the function lacks repeat another.
+    pub arguments: [Source; 3],
+    pub output: Rows,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+/// Stores `$result` for every vector of a block. A macro, since a closure would not inherit the instruction set.
+macro_rules! map {
+    ($block:expr, |$($name:ident),+| $result:expr) => {{
+        let Block { arguments, output, rows, columns } = *$block;
+        let whole = columns - columns % V::LANES;
+        let [$($name,)+ ..] = arguments;
+        for row in 0..rows {
+            // SAFETY: the block is valid, by `elementwise`'s contract.
+            unsafe {
+                let mut column = 0;
+                while column < whole {
+                    $(let $name = V::load($name.at(row, column));)+
+                    V::store($result, output.at(row, column));
+                    column += V::LANES;
+                }
+                if whole < columns {
+                    $(let $name = V::load_partial($name.at(row, whole), columns - whole);)+
+                    V::store_partial($result, output.at(row, whole), columns - whole);
+                }
+            }
+        }
+    }};
+}
+
+/// # Safety
+/// The block's arguments and output must be valid. The output may be an argument, but not overlap one otherwise.
+#[inline(always)]
+pub(crate) unsafe fn elementwise<V: Vector>(function: Function, block: &Block) {
+    let (zero, one) = (V::zero(), V::splat(1.0));
+    match function {
+        // SAFETY: the caller's promise.
+        Function::Unary(function) => unsafe { unary::<V>(function, block) },
+        Function::MulAdd => map!(block, |a, b, c| a.mul_add(b, c)),
+        Function::Select => map!(block, |a, b, c| V::select(a.equal(zero), c, b)),
+        Function::Copy => map!(block, |a| a),
+        Function::Binary(function) => match function {
+            Binary::Add => map!(block, |a, b| a + b),
+            Binary::Sub => map!(block, |a, b| a - b),
+            Binary::Mul => map!(block, |a, b| a * b),
+            Binary::Div => map!(block, |a, b| a / b),
+            Binary::Min => map!(block, |a, b| V::select(a.equal(a), a.min(b), a)),
+            Binary::Max => map!(block, |a, b| V::select(a.equal(a), a.max(b), a)),
+            Binary::Equal => map!(block, |a, b| V::select(a.equal(b), one, zero)),
+            Binary::Less => map!(block, |a, b| V::select(a.less(b), one, zero)),
+            // SAFETY: the caller's promise.
+            Binary::Rem | Binary::Pow | Binary::LessOrEqual | Binary::And | Binary::Or => unsafe {
+                one_by_one(block, &|a, b| rare_binary(function, a, b));
+            },
+        },
+    }
+}
+
+#[inline(always)]
+unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
+    let (zero, one) = (V::zero(), V::splat(1.0));
+    match function {
+        Unary::Neg => map!(block, |x| x * V::splat(-1.0)),
+        Unary::Abs => map!(block, |x| x.abs()),
+        Unary::Sqrt => map!(block, |x| x.sqrt()),
+        Unary::Reciprocal => map!(block, |x| one / x),
+        Unary::Exp => map!(block, |x| math::exp(x)),
+        Unary::Tanh => map!(block, |x| math::tanh(x)),
+        Unary::Erf => map!(block, |x| math::erf(x)),
+        Unary::Sigmoid => map!(block, |x| math::sigmoid(x)),
+        Unary::Relu => map!(block, |x| zero.max(x)),
+        Unary::LeakyRelu { slope } => map!(block, |x| V::select(x.less(zero), x * V::splat(slope), x)),
+        Unary::Clip { low, high } => map!(block, |x| clamp(x, low, high)),
+        Unary::HardSigmoid { slope, offset } => {
+            map!(block, |x| clamp(x.mul_add(V::splat(slope), V::splat(offset)), 0.0, 1.0))
+        }
+        Unary::HardSwish => map!(block, |x| x * clamp(x.mul_add(V::splat(1.0 / 6.0), V::splat(0.5)), 0.0, 1.0)),
+        Unary::Swish => map!(block, |x| math::swish(x)),
+        Unary::Gelu => map!(block, |x| math::gelu(x)),
+        Unary::GeluTanh => map!(block, |x| math::gelu_tanh(x)),
+        Unary::IsNan => map!(block, |x| V::select(x.equal(x), zero, one)),
+        Unary::Not => map!(block, |x| V::select(x.equal(zero), one, zero)),
+        Unary::Sign
+        | Unary::Floor
+        | Unary::Ceil
+        | Unary::Round
+        | Unary::Log
+        | Unary::Sin
+        | Unary::Cos
+        | Unary::Softplus => {
+            // SAFETY: the caller's promise.
+            unsafe { one_by_one(block, &|x, _| rare_unary(function, x)) }
+        }
+    }
+}
+
+/// For functions too rare to have a vector form.
+unsafe fn one_by_one(block: &Block, function: &dyn Fn(f32, f32) -> f32) {
+    let [a, b, _] = &block.arguments;
+    for row in 0..block.rows {
+        for column in 0..block.columns {
+            // SAFETY: the block is valid, by `elementwise`'s contract.
+            unsafe { *block.output.at(row, column) = function(*a.at(row, column), *b.at(row, column)) };
+        }
+    }
+}
+
+fn rare_unary(function: Unary, x: f32) -> f32 {
+    match function {
+        Unary::Sign if x == 0.0 => 0.0,
+        Unary::Sign => x.signum(),
+        Unary::Floor => x.floor(),
+        Unary::Ceil => x.ceil(),
+        Unary::Round => x.round_ties_even(),
+        Unary::Log => x.ln(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+        _ => unreachable!("{function:?} has a vector form"),
+    }
+}
+
+fn rare_binary(function: Binary, a: f32, b: f32) -> f32 {
+    match function {
+        Binary::Rem => a % b,
+        Binary::Pow => a.powf(b),
+        Binary::LessOrEqual => f32::from(a <= b),
+        Binary::And => f32::from(a != 0.0 && b != 0.0),
+        Binary::Or => f32::from(a != 0.0 || b != 0.0),
+        _ => unreachable!("{function:?} has a vector form"),
+    }
+}

@@ -1,0 +1,98 @@
+//! The innermost loops, each written once over [`Vector`](crate::simd::Vector), and the table that holds one
+//! instruction set's compiled copies.
+
+pub(crate) mod depthwise;
+pub(crate) mod elementwise;
+mod finish;
+pub(crate) mod reduce;
+pub(crate) mod tile;
+pub(crate) mod window;
+pub(crate) mod winograd;
+
+pub(crate) use finish::{Activation, Rows};
+use scull_ir::{NormKind, ReduceKind};
+
+pub(crate) type TileKernel = unsafe fn(&mut tile::Strip, usize, usize);
+pub(crate) type DepthwiseKernel = unsafe fn(&depthwise::DepthwiseLine);
+
+/// Only handed out on a CPU that can run it. Each entry has the contract of the generic function of its name.
+pub(crate) struct Kernels {
+    pub lanes: usize,
+    /// The usual width of a packed panel. The last may be narrower, or one vector wider if `tiles` allows.
+    pub panel_vectors: usize,
+    /// By vectors, then rows, both counted from one.
+    pub tiles: &'static [&'static [TileKernel]],
+    /// By kernel width (3, 5, 7), then stride (1, 2).
+    pub depthwise: [[DepthwiseKernel; 2]; 3],
+    pub window: unsafe fn(&window::WindowRun),
+    pub copy_rows: unsafe fn(Rows, Rows, usize, usize),
+    pub transform_input: unsafe fn(&[[*const f32; 6]; 6], usize, Rows),
+    pub transform_weights: unsafe fn(Rows, usize, Rows),
+    pub transform_output: unsafe fn(&winograd::OutputTile),
+    pub elementwise: unsafe fn(elementwise::Function, &elementwise::Block),
+    pub reduce_row: unsafe fn(ReduceKind, *const f32, usize) -> f32,
+    pub reduce_columns: unsafe fn(ReduceKind, Rows, [usize; 2], f32, *mut f32),
+    pub normalize: unsafe fn(NormKind, f32, *const f32, *mut f32, usize),
+    pub softmax: unsafe fn(&reduce::SoftmaxRow),
+}
+
+/// Defines `KERNELS` for a vector type, compiling every kernel under the given attribute.
+macro_rules! kernel_table {
+    (
+        $vector:ty, #[$attribute:meta],
+        panel_vectors: $panel_vectors:literal,
+        tiles: [$($vectors:literal: [$($rows:literal),+]),+]
+    ) => {
+        pub(super) static KERNELS: Kernels = {
+            use scull_ir::{NormKind, ReduceKind};
+            use $crate::kernels::*;
+
+            #[$attribute]
+            unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(strip: &mut tile::Strip, row: usize, count: usize) {
+                // SAFETY: the contract is the same.
+                unsafe { tile::tiles::<$vector, ROWS, VECTORS>(strip, row, count) }
+            }
+
+            #[$attribute]
+            unsafe fn line<const WIDTH: usize, const STRIDE: usize>(line: &depthwise::DepthwiseLine) {
+                // SAFETY: the contract is the same.
+                unsafe { depthwise::depthwise::<$vector, WIDTH, STRIDE>(line) }
+            }
+
+            kernel_table!(@fill $vector, #[$attribute], {
+                lanes: <$vector as Vector>::LANES,
+                panel_vectors: $panel_vectors,
+                tiles: &[$(&[$(tiles::<$rows, $vectors>),+]),+],
+                depthwise: [[line::<3, 1>, line::<3, 2>], [line::<5, 1>, line::<5, 2>], [line::<7, 1>, line::<7, 2>]],
+            }
+                window::window(run: &window::WindowRun) -> ();
+                window::copy_rows(from: Rows, to: Rows, rows: usize, columns: usize) -> ();
+                winograd::transform_input(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) -> ();
+                winograd::transform_weights(weights: Rows, count: usize, output: Rows) -> ();
+                winograd::transform_output(tile: &winograd::OutputTile) -> ();
+                elementwise::elementwise(function: elementwise::Function, block: &elementwise::Block) -> ();
+                reduce::reduce_row(kind: ReduceKind, row: *const f32, length: usize) -> f32;
+                reduce::reduce_columns(kind: ReduceKind, input: Rows, size: [usize; 2], factor: f32, to: *mut f32) -> ();
+                reduce::normalize(kind: NormKind, epsilon: f32, from: *const f32, to: *mut f32, length: usize) -> ();
+                reduce::softmax(row: &reduce::SoftmaxRow) -> ();
+            )
+        };
+    };
+    (
+        @fill $vector:ty, #[$attribute:meta], { $($fields:tt)+ }
+        $($module:ident::$name:ident($($argument:ident: $type:ty),+) -> $result:ty;)+
+    ) => {
+        Kernels {
+            $($fields)+
+            $($name: {
+                #[$attribute]
+                unsafe fn $name($($argument: $type),+) -> $result {
+                    // SAFETY: the contract is the same.
+                    unsafe { $module::$name::<$vector>($($argument),+) }
+                }
+                $name
+            },)+
+        }
+    };
+}
+pub(crate) use kernel_table;

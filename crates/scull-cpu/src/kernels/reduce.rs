@@ -1,0 +1,211 @@
+//! Kernels that sum over an axis: reductions, norms and softmax.
+
+use scull_ir::{NormKind, ReduceKind};
+
+use super::Rows;
+use crate::simd::math::exp;
+use crate::simd::{MAX_LANES, Vector};
+
+/// Sums run in this many independent chains, for speed and for less rounding.
+const CHAINS: usize = 4;
+
+fn identity(kind: ReduceKind) -> f32 {
+    match kind {
+        ReduceKind::Sum | ReduceKind::Mean => 0.0,
+        ReduceKind::Product => 1.0,
+        ReduceKind::Max => f32::NEG_INFINITY,
+        ReduceKind::Min => f32::INFINITY,
+    }
+}
+
+/// A NaN on either side is kept.
+#[inline(always)]
+fn combine<V: Vector>(kind: ReduceKind, total: V, value: V) -> V {
+    match kind {
+        ReduceKind::Sum | ReduceKind::Mean => total + value,
+        ReduceKind::Product => total * value,
+        ReduceKind::Max => V::select(total.equal(total), total.max(value), total),
+        ReduceKind::Min => V::select(total.equal(total), total.min(value), total),
+    }
+}
+
+/// The first `count < LANES` lanes of `value`, and `filler` in the others.
+#[inline(always)]
+fn first_lanes<V: Vector>(value: V, count: usize, filler: f32) -> V {
+    const INDICES: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    // SAFETY: no vector is wider than the table.
+    let indices = unsafe { V::load(INDICES.as_ptr()) };
+    V::select(indices.less(V::splat(count as f32)), value, V::splat(filler))
+}
+
+/// Folds `$term`, a function of each vector `$x` of a row, into one vector.
+macro_rules! fold {
+    ($kind:expr, $row:expr, $length:expr, |$x:ident| $term:expr) => {{
+        let mut totals = [V::splat(identity($kind)); CHAINS];
+        let mut index = 0;
+        while index + CHAINS * V::LANES <= $length {
+            for total in &mut totals {
+                let $x = V::load($row.add(index));
+                *total = combine($kind, *total, $term);
+                index += V::LANES;
+            }
+        }
+        let mut total = combine($kind, combine($kind, totals[0], totals[1]), combine($kind, totals[2], totals[3]));
+        while index + V::LANES <= $length {
+            let $x = V::load($row.add(index));
+            total = combine($kind, total, $term);
+            index += V::LANES;
+        }
+        if index < $length {
+            let $x = V::load_partial($row.add(index), $length - index);
+            total = combine($kind, total, first_lanes($term, $length - index, identity($kind)));
+        }
+        total
+    }};
+}
+
+/// Reduces adjacent values. A mean is left as a sum.
+///
+/// # Safety
+/// `length` values must be readable.
+#[inline(always)]
+pub(crate) unsafe fn reduce_row<V: Vector>(kind: ReduceKind, row: *const f32, length: usize) -> f32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if matches!(kind, ReduceKind::Sum | ReduceKind::Mean) {
+            return fold!(ReduceKind::Sum, row, length, |x| x).sum_lanes();
+        }
+        let mut total = V::splat(identity(kind));
+        for &lane in &fold!(kind, row, length, |x| x).to_array(0.0)[..V::LANES] {
+            total = combine(kind, total, V::splat(lane));
+        }
+        total.to_array(0.0)[0]
+    }
+}
+
+/// Reduces each column of `rows` rows, and multiplies by `factor`.
+///
+/// # Safety
+/// The input must hold `rows` rows of `columns` values, and the output one.
+#[inline(always)]
+pub(crate) unsafe fn reduce_columns<V: Vector>(
+    kind: ReduceKind,
+    input: Rows,
+    [rows, columns]: [usize; 2],
+    factor: f32,
+    output: *mut f32,
+) {
+    // Eight rows at a time from left to right: memory is read nearly in order, and sums form a two-level tree.
+    for first in (0..rows.max(1)).step_by(8) {
+        let count = (rows - first).min(8);
+        for column in (0..columns).step_by(V::LANES) {
+            let lanes = columns - column;
+            let mut total = V::splat(identity(kind));
+            // SAFETY: the caller's promise.
+            unsafe {
+                if count == 8 && lanes >= V::LANES && matches!(kind, ReduceKind::Sum | ReduceKind::Mean) {
+                    for row in 0..8 {
+                        total = total + V::load(input.at(first + row, column));
+                    }
+                } else {
+                    for row in first..first + count {
+                        total = combine(kind, total, V::load_up_to(input.at(row, column), lanes));
+                    }
+                }
+                if first > 0 {
+                    total = combine(kind, V::load_up_to(output.add(column), lanes), total);
+                }
+                if first + count == rows {
+                    total = total * V::splat(factor);
+                }
+                total.store_up_to(output.add(column), lanes);
+            }
+        }
+    }
+}
+
+/// Normalises one row. The variance is taken around the mean, so a large mean cannot cancel it.
+///
+/// # Safety
+/// Both rows must hold `length` values. They may be the same row.
+#[inline(always)]
+pub(crate) unsafe fn normalize<V: Vector>(
+    kind: NormKind,
+    epsilon: f32,
+    input: *const f32,
+    output: *mut f32,
+    length: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mean = match kind {
+            NormKind::Layer => V::splat(fold!(ReduceKind::Sum, input, length, |x| x).sum_lanes() / length as f32),
+            NormKind::Rms => V::zero(),
+        };
+        let squares = fold!(ReduceKind::Sum, input, length, |x| (x - mean) * (x - mean)).sum_lanes();
+        let factor = V::splat(1.0 / (squares / length as f32 + epsilon).sqrt());
+        for index in (0..length).step_by(V::LANES) {
+            let lanes = length - index;
+            ((V::load_up_to(input.add(index), lanes) - mean) * factor).store_up_to(output.add(index), lanes);
+        }
+    }
+}
+
+/// `softmax(input * scale + mask)` of one row.
+pub(crate) struct SoftmaxRow {
+    pub input: *const f32,
+    /// May be the input.
+    pub output: *mut f32,
+    pub length: usize,
+    pub scale: f32,
+    pub mask: Option<*const f32>,
+    /// Whether a row that is minus infinity throughout gives zeros rather than NaN.
+    pub zero_if_masked: bool,
+}
+
+/// # Safety
+/// The input, the output and any mask must hold `length` values.
+#[inline(always)]
+pub(crate) unsafe fn softmax<V: Vector>(row: &SoftmaxRow) {
+    let SoftmaxRow { input, output, length, scale, mask, zero_if_masked } = *row;
+    let whole = length - length % V::LANES;
+    let (scale, mut largest) = (V::splat(scale), [V::splat(f32::NEG_INFINITY); 2]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for index in (0..length).step_by(V::LANES) {
+            let lanes = length - index;
+            let mut score = V::load_up_to(input.add(index), lanes) * scale;
+            if let Some(mask) = mask {
+                score = score + V::load_up_to(mask.add(index), lanes);
+            }
+            score.store_up_to(output.add(index), lanes);
+            if index == whole {
+                score = first_lanes(score, lanes, f32::NEG_INFINITY);
+            }
+            largest = [largest[1], largest[0].max(score)];
+        }
+        let mut peak = f32::NEG_INFINITY;
+        for &lane in &largest[0].max(largest[1]).to_array(0.0)[..V::LANES] {
+            peak = if lane > peak { lane } else { peak };
+        }
+        // With no finite score, subtracting zero leaves a sum of zero, or NaN if a score was NaN.
+        let peak = V::splat(if peak == f32::NEG_INFINITY { 0.0 } else { peak });
+        let mut total = V::zero();
+        for index in (0..whole).step_by(V::LANES) {
+            let weight = exp(V::load(output.add(index)) - peak);
+            weight.store(output.add(index));
+            total = total + weight;
+        }
+        if whole < length {
+            let weight = exp(V::load_partial(output.add(whole), length - whole) - peak);
+            weight.store_partial(output.add(whole), length - whole);
+            total = total + first_lanes(weight, length - whole, 0.0);
+        }
+        let total = total.sum_lanes();
+        let factor = V::splat(if total == 0.0 && zero_if_masked { 0.0 } else { 1.0 / total });
+        for index in (0..length).step_by(V::LANES) {
+            let lanes = length - index;
+            (V::load_up_to(output.add(index), lanes) * factor).store_up_to(output.add(index), lanes);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The micro-kernel behind every matrix product and dense convolution.
+//!
+//! The left side is never packed: it arrives as a table of row pointers for each tap, so a convolution needs no im2col
+//! buffer and a padded pixel is a pointer to zeros.
+
+use super::{Activation, Rows};
+use crate::simd::{Vector, prefetch};
+
+/// One panel of the right side, against many rows of the left.
+pub(crate) struct Strip {
+    /// `taps` lists of row pointers, each `table_pitch` after the one before.
+    pub table: *const *const f32,
+    pub table_pitch: usize,
+    pub taps: usize,
+    /// Each row contributes `depth` values per tap, from `offset` on.
+    pub offset: usize,
+    pub depth: usize,
+    /// `[taps * depth][vectors * LANES]`.
+    pub panel: *const f32,
+    /// What the sums start from: a bias with a pitch of zero, or the sums so far.
+    pub initial: Rows,
+    pub residual: Option<Rows>,
+    pub activation: Activation,
+    pub output: Rows,
+    /// Lanes in use in the panel's last vector.
+    pub last_lanes: usize,
+    /// Weights needed next. Each tile asks for `upcoming_lines` more cache lines of them.
+    pub upcoming: *const f32,
+    pub upcoming_lines: usize,
+}
+
+/// Values in a cache line.
+pub(crate) const LINE: usize = 16;
+
+/// Computes `count` tiles of `ROWS` rows, from `first_row` on, and moves `upcoming` along.
+///
+/// # Safety
+/// Everything that `strip` describes must be valid for those rows.
+#[inline(always)]
+pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    strip: &mut Strip,
+    first_row: usize,
+    count: usize,
+) {
+    for tile in 0..count {
+        let row = first_row + tile * ROWS;
+        for _ in 0..strip.upcoming_lines {
+            prefetch(strip.upcoming);
+            strip.upcoming = strip.upcoming.wrapping_add(LINE);
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut sums = [[V::zero(); VECTORS]; ROWS];
+            read::<V, ROWS, VECTORS, false>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
+            accumulate(&mut sums, strip, row);
+            if let Some(residual) = strip.residual {
+                read::<V, ROWS, VECTORS, true>(&mut sums, residual.skip(row, 0), strip.last_lanes);
+            }
+            strip.activation.apply(&mut sums);
+            write(&sums, strip.output.skip(row, 0), strip.last_lanes);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    strip: &Strip,
+    row: usize,
+) {
+    let mut panel = strip.panel;
+    let width = VECTORS * V::LANES;
+    // SAFETY: the table has `taps` lists, each row `offset + depth` values, and the panel a line for each pair.
+    unsafe {
+        for tap in 0..strip.taps {
+            let rows: [*const f32; ROWS] = *strip.table.add(tap * strip.table_pitch + row).cast();
+            let (mut k, end) = (strip.offset, strip.offset + strip.depth);
+            while k + 4 <= end {
+                step(sums, &rows, k, panel);
+                step(sums, &rows, k + 1, panel.add(width));
+                step(sums, &rows, k + 2, panel.add(2 * width));
+                step(sums, &rows, k + 3, panel.add(3 * width));
+                (k, panel) = (k + 4, panel.add(4 * width));
+            }
+            while k < end {
+                step(sums, &rows, k, panel);
+                (k, panel) = (k + 1, panel.add(width));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    rows: &[*const f32; ROWS],
+    k: usize,
+    panel: *const f32,
+) {
+    let mut right = [V::zero(); VECTORS];
+    // SAFETY: see `accumulate`.
+    unsafe {
+        for (index, vector) in right.iter_mut().enumerate() {
+            *vector = V::load(panel.add(index * V::LANES));
+        }
+        for row in 0..ROWS {
+            let left = V::splat(*rows[row].add(k));
+            for index in 0..VECTORS {
+                sums[row][index] = left.mul_add(right[index], sums[row][index]);
+            }
+        }
+    }
+}
+
+/// Loads a tile into `sums`, or adds it to them.
+#[inline(always)]
+unsafe fn read<V: Vector, const ROWS: usize, const VECTORS: usize, const ADD: bool>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    from: Rows,
+    last_lanes: usize,
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let lanes = if index + 1 < VECTORS { V::LANES } else { last_lanes };
+            // SAFETY: the tile lies inside `from`.
+            let value = unsafe { V::load_up_to(from.at(row, index * V::LANES), lanes) };
+            *sum = if ADD { *sum + value } else { value };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &[[V; VECTORS]; ROWS],
+    to: Rows,
+    last_lanes: usize,
+) {
+    // SAFETY: the tile lies inside `to`.
+    unsafe {
+        if last_lanes == V::LANES {
+            for (row, sums) in sums.iter().enumerate() {
+                for (index, sum) in sums.iter().enumerate() {
+                    sum.store(to.at(row, index * V::LANES));
+                }
+            }
+            return;
+        }
+        let mut last = [V::zero(); ROWS];
+        for (row, sums) in sums.iter().enumerate() {
+            for (index, sum) in sums[..VECTORS - 1].iter().enumerate() {
+                sum.store(to.at(row, index * V::LANES));
+            }
+            last[row] = sums[VECTORS - 1];
+        }
+        for (row, sum) in last.iter().enumerate() {
+            sum.store_partial(to.at(row, (VECTORS - 1) * V::LANES), last_lanes);
+        }
+    }
+}

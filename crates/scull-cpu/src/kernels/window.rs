@@ -1,0 +1,103 @@
+//! Combines a few input pixels into each output pixel, channel by channel: pooling, resizing, and the depthwise
+//! convolutions that have no kernel of their own.
+
+use super::Rows;
+use crate::simd::Vector;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Combine {
+    Max,
+    /// Each tap times its `factor`.
+    Blend,
+    /// A bias per channel, plus each tap times its `weights`.
+    Weigh {
+        bias: *const f32,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tap {
+    /// The first output's input pixel.
+    pub pixel: *const f32,
+    pub weights: *const f32,
+    pub factor: f32,
+}
+
+/// A run of outputs whose windows differ only by a shift.
+pub(crate) struct WindowRun<'a> {
+    pub combine: Combine,
+    pub taps: &'a [Tap],
+    /// Values between one output's inputs and the next's.
+    pub step: usize,
+    pub channels: usize,
+    pub output: Rows,
+    pub pixels: usize,
+}
+
+/// # Safety
+/// Everything that `run` describes must be valid.
+#[inline(always)]
+pub(crate) unsafe fn window<V: Vector>(run: &WindowRun) {
+    // Four outputs at a time hide the latency of each one's chain of operations.
+    let fours = run.pixels - run.pixels % 4;
+    // SAFETY: the caller's promise.
+    unsafe {
+        for pixel in (0..fours).step_by(4) {
+            pixels::<V, 4>(run, pixel);
+        }
+        for pixel in fours..run.pixels {
+            pixels::<V, 1>(run, pixel);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn pixels<V: Vector, const COUNT: usize>(run: &WindowRun, first: usize) {
+    for channel in (0..run.channels).step_by(V::LANES) {
+        let lanes = run.channels - channel;
+        let offset = first * run.step + channel;
+        // SAFETY: see `window`.
+        unsafe {
+            let mut results = [match run.combine {
+                Combine::Max => V::splat(f32::NEG_INFINITY),
+                Combine::Blend => V::zero(),
+                Combine::Weigh { bias } => V::load_up_to(bias.add(channel), lanes),
+            }; COUNT];
+            for tap in run.taps {
+                let factor = match run.combine {
+                    Combine::Weigh { .. } => V::load_up_to(tap.weights.add(channel), lanes),
+                    _ => V::splat(tap.factor),
+                };
+                for (index, result) in results.iter_mut().enumerate() {
+                    let value = V::load_up_to(tap.pixel.add(offset + index * run.step), lanes);
+                    *result = match run.combine {
+                        Combine::Max => V::select(value.equal(value), value.max(*result), value),
+                        _ => value.mul_add(factor, *result),
+                    };
+                }
+            }
+            for (index, result) in results.iter().enumerate() {
+                result.store_up_to(run.output.at(first + index, channel), lanes);
+            }
+        }
+    }
+}
+
+/// Copies `rows` rows of `columns` values.
+///
+/// # Safety
+/// Both sides must be valid and must not overlap.
+#[inline(always)]
+pub(crate) unsafe fn copy_rows<V: Vector>(from: Rows, to: Rows, rows: usize, columns: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if columns == 1 {
+            return (0..rows).for_each(|row| *to.at(row, 0) = *from.at(row, 0));
+        }
+        for row in 0..rows {
+            for column in (0..columns).step_by(V::LANES) {
+                V::load_up_to(from.at(row, column), columns - column).store_up_to(to.at(row, column), columns - column);
+            }
+        }
+    }
+}

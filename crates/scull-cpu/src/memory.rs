@@ -1,0 +1,109 @@
+//! Aligned, zeroed memory for arenas and packed weights.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use memmap2::MmapMut;
+use scull_ir::{Result, error};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Everything is placed on a cache line.
+pub(crate) const ALIGNMENT: usize = 64;
+
+/// Pages straight from the system: zero, costing nothing until touched, and given back on drop.
+pub(crate) struct Pages {
+    _map: MmapMut,
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: this is plain memory, and every access goes through a raw pointer whose user answers for it.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// `None` if the system refuses that much.
+    pub fn new(bytes: usize) -> Option<Self> {
+        let alignment = if bytes >= HUGE_PAGE / 2 { HUGE_PAGE } else { ALIGNMENT };
+        let mut map = MmapMut::map_anon(bytes.checked_next_multiple_of(alignment)?.checked_add(alignment)?).ok()?;
+        #[cfg(target_os = "linux")]
+        if alignment == HUGE_PAGE {
+            // Fewer faults and TLB misses where the system agrees, and no harm where it does not.
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+        let start = map.as_mut_ptr();
+        Some(Self { start: start.wrapping_add(start.align_offset(alignment)), _map: map, bytes })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// Hands out weights one after another from a few large mappings, so that small ones share huge pages.
+#[derive(Default)]
+pub(crate) struct WeightStore(Mutex<Cursor>);
+
+#[derive(Default)]
+struct Cursor {
+    current: Option<Arc<Pages>>,
+    used: usize,
+    total: usize,
+}
+
+impl WeightStore {
+    /// Room for `count` values, all zero.
+    pub fn take(&self, count: usize) -> Result<Weights> {
+        let mut cursor = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        cursor.take(count).ok_or_else(|| error!(Memory, "cannot allocate room for {count} weights"))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).total
+    }
+}
+
+impl Cursor {
+    fn take(&mut self, count: usize) -> Option<Weights> {
+        let bytes = count.checked_mul(4)?.checked_next_multiple_of(ALIGNMENT)?;
+        let pages = match self.current.take().filter(|pages| bytes <= pages.bytes() - self.used) {
+            Some(pages) => pages,
+            None => {
+                // Mappings grow with the model: a tiny one stays off huge pages, a large one wastes little.
+                self.used = 0;
+                Arc::new(Pages::new(bytes.max(self.total.saturating_mul(32).clamp(256 << 10, 128 << 20)))?)
+            }
+        };
+        let weights = Weights { pages: Arc::clone(self.current.insert(pages)), offset: self.used, count };
+        self.used += bytes;
+        self.total += bytes;
+        Some(weights)
+    }
+}
+
+/// The only handle to its part of a [`WeightStore`].
+pub(crate) struct Weights {
+    pages: Arc<Pages>,
+    offset: usize,
+    count: usize,
+}
+
+impl Weights {
+    pub fn start(&self) -> *const f32 {
+        self.pages.start().wrapping_add(self.offset).cast()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * 4
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        // SAFETY: the range lies in the pages, is initialised and aligned, and belongs to this handle alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start().cast_mut(), self.count) }
+    }
+}

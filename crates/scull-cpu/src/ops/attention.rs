@@ -1,0 +1,117 @@
+//! Attention, a block of queries at a time, so that the scores never leave the cache.
+
+use std::ops::Range;
+
+use super::Site;
+use crate::kernels::Rows;
+use crate::kernels::reduce::SoftmaxRow;
+use crate::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
+use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, segments};
+
+const BLOCK_ROWS: usize = ROW_MULTIPLE;
+
+/// A matrix for each head of each sequence.
+#[derive(Clone, Copy)]
+struct Heads {
+    first: Matrix,
+    /// By sequence and by head.
+    strides: [usize; 2],
+}
+
+/// Units are the queries of all heads.
+pub(super) struct Attention {
+    settings: scull_ir::Attention,
+    /// Sequences, heads and queries.
+    counts: [usize; 3],
+    /// Queries, keys, values and the output.
+    tensors: [Heads; 4],
+    /// With whether it varies along the keys.
+    mask: Option<(Heads, bool)>,
+    /// The keys transposed, and the values.
+    layouts: [Panels; 2],
+    packed: [Area; 2],
+    scores: Area,
+    table: Area,
+    scratch: Scratch,
+}
+
+impl Attention {
+    pub fn new(site: &Site, settings: scull_ir::Attention) -> Self {
+        let (inputs, q, v) = (&site.step.inputs, site.input_shape(0), site.input_shape(2));
+        let heads = |view, head_axis: usize| {
+            let strides = site.strides(view);
+            let first = Matrix { pitch: strides[3 - head_axis], ..Matrix::new(view, site.sizes) };
+            Heads { first, strides: [strides[0], strides[head_axis]] }
+        };
+        let layouts = [Panels::new(site.kernels(), q[3], v[1]), Panels::new(site.kernels(), v[1], v[3])];
+        let mut scratch = Scratch::default();
+        Self {
+            settings,
+            counts: [q[0], q[2], q[1]],
+            tensors: [&inputs[0], &inputs[1], &inputs[2], &site.step.output].map(|view| heads(view, 2)),
+            mask: inputs.get(3).map(|view| (heads(view, 1), site.strides(view)[3] != 0)),
+            layouts,
+            packed: layouts.map(|layout| scratch.reserve::<f32>(&[layout.depth, layout.padded_columns()])),
+            scores: scratch.reserve::<f32>(&[BLOCK_ROWS + 1, layouts[0].padded_columns()]),
+            table: scratch.reserve::<*const f32>(&[BLOCK_ROWS]),
+            scratch,
+        }
+    }
+
+    /// Turns one query's scores into weights. `spare` has room for a row.
+    unsafe fn weigh(&self, worker: &Worker, scores: *mut f32, query: usize, mask: Option<Rows>, spare: *mut f32) {
+        let (keys, scull_ir::Attention { scale, causal, zero_masked_rows }) = (self.layouts[0].columns, self.settings);
+        let length = if causal { keys.min(query + 1) } else { keys };
+        let mut mask = mask.map(|mask| mask.at(query, 0).cast_const());
+        // SAFETY: the scores, the spare row and a mask that varies have a value for every key.
+        unsafe {
+            if let (Some(value), Some((_, false)), 1..) = (mask, self.mask, length) {
+                std::slice::from_raw_parts_mut(spare, length).fill(*value);
+                mask = Some(spare);
+            }
+            let row =
+                SoftmaxRow { input: scores, output: scores, length, scale, mask, zero_if_masked: zero_masked_rows };
+            (worker.kernels.softmax)(&row);
+            if length < keys {
+                scores.add(length).write_bytes(0, keys - length);
+            }
+        }
+    }
+}
+
+impl Task for Attention {
+    fn extent(&self) -> Extent {
+        let [keys, values] = &self.layouts;
+        let cost = (keys.len() + values.len() + 24 * keys.columns) / keys.kernels.lanes;
+        // Whole heads unless they are long, since each part packs its head's keys and values anew.
+        let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(4 * BLOCK_ROWS));
+        Extent { unit_multiple, scratch_bytes: self.scratch.bytes, ..Extent::new(self.counts.iter().product(), cost) }
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let scores = Rows::new(worker.scratch(self.scores), self.layouts[0].padded_columns());
+        let [keys, values] = [0, 1].map(|index| {
+            let layout = self.layouts[index];
+            Right { layout, packed: worker.scratch(self.packed[index]), panels: 0..layout.count, cold: false }
+        });
+        for (head, queries) in segments(units, self.counts[2]) {
+            let of_head = |Heads { first, strides }: Heads| {
+                worker.rows(first, 0).skip(0, head / self.counts[1] * strides[0] + head % self.counts[1] * strides[1])
+            };
+            let ([q, k, v, output], mask) = (self.tensors.map(of_head), self.mask.map(|(mask, _)| of_head(mask)));
+            // SAFETY: the caller's promise; the scratch memory was sized for a head and a block.
+            unsafe {
+                keys.layout.pack(k.start, [1, k.pitch], keys.packed.cast_mut());
+                values.layout.pack(v.start, [v.pitch, 1], values.packed.cast_mut());
+                for queries in blocks(queries, BLOCK_ROWS, 1) {
+                    let left = |rows| Left::plain(worker.scratch(self.table), rows, queries.len());
+                    multiply(left(q.skip(queries.start, 0)), &keys, &Destination::plain(scores));
+                    for (row, query) in queries.clone().enumerate() {
+                        self.weigh(worker, scores.at(row, 0), query, mask, scores.at(BLOCK_ROWS, 0));
+                    }
+                    multiply(left(scores), &values, &Destination::plain(output.skip(queries.start, 0)));
+                }
+            }
+        }
+    }
+}

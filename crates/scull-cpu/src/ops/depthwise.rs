@@ -1,0 +1,118 @@
+//! Depthwise convolution with a kernel 3, 5 or 7 wide.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use scull_ir::{Conv, Result, Tensor};
+
+use super::Site;
+use super::geometry::Geometry;
+use crate::epilogue::Output;
+use crate::kernels::depthwise::DepthwiseLine;
+use crate::kernels::{DepthwiseKernel, Kernels};
+use crate::memory::{WeightStore, Weights};
+use crate::task::{Extent, Lines, Matrix, Task, Worker};
+
+const MAX_HEIGHT: usize = 16;
+
+/// The kernel for a depthwise convolution with weights of this shape, if there is one.
+pub(super) fn kernel(kernels: &Kernels, conv: &Conv, weights: &[usize]) -> Option<DepthwiseKernel> {
+    let (&[channels, height @ ..=MAX_HEIGHT, width @ (3 | 5 | 7), _], &[_, stride @ (1 | 2)], &[_, 1]) =
+        (weights, &conv.strides[..], &conv.dilations[..])
+    else {
+        return None;
+    };
+    (channels >= kernels.lanes && height > 0).then(|| kernels.depthwise[width / 2 - 1][stride - 1])
+}
+
+/// Laid out as [`DepthwiseLine::weights`].
+pub(super) struct Filters {
+    packed: Weights,
+    pitch: usize,
+}
+
+impl Filters {
+    pub fn new(weights: &Tensor, bias: &[f32], kernels: &Kernels, store: &WeightStore) -> Result<Self> {
+        let (values, channels, lanes) = (weights.as_slice::<f32>()?, weights.shape()[0], kernels.lanes);
+        let taps = values.len() / channels;
+        let pitch = (1 + taps) * lanes;
+        let mut packed = store.take(channels.div_ceil(lanes) * pitch)?;
+        for (vector, packed) in packed.values_mut().chunks_exact_mut(pitch).enumerate() {
+            for (lane, channel) in ((vector * lanes).min(channels - lanes)..).take(lanes).enumerate() {
+                packed[lane] = bias.get(channel).copied().unwrap_or(0.0);
+                (0..taps).for_each(|tap| packed[(1 + tap) * lanes + lane] = values[channel * taps + tap]);
+            }
+        }
+        Ok(Self { packed, pitch })
+    }
+}
+
+/// Units are output lines.
+pub(super) struct Depthwise {
+    filters: Arc<Filters>,
+    kernel: DepthwiseKernel,
+    geometry: Geometry,
+    input: Matrix,
+    output: Output,
+    lanes: usize,
+}
+
+impl Depthwise {
+    pub fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
+        Self {
+            filters: Arc::clone(filters),
+            kernel: kernel(site.kernels(), conv, &site.input_shape(1)).expect("the filters were packed for a kernel"),
+            geometry: Geometry::of_conv(site, conv),
+            input: site.input(0),
+            output: site.output(),
+            lanes: site.kernels().lanes,
+        }
+    }
+}
+
+impl Task for Depthwise {
+    fn extent(&self) -> Extent {
+        let per_pixel = self.filters.packed.bytes() / 2 / self.lanes + self.output.cost(self.lanes);
+        Extent::new(self.geometry.lines(), self.output.width * per_pixel)
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let [_, height, width] = &self.geometry.axes;
+        for line in units {
+            let (image, y, row) = (line / height.output, line % height.output, line * width.output);
+            let (taps, mut lines) = (height.taps_of(y), [std::ptr::null(); MAX_HEIGHT]);
+            for (pointer, tap) in lines.iter_mut().zip(taps.clone()) {
+                let first_row = self.geometry.first_row(image, 0, height.position(y, tap) as usize);
+                *pointer = worker.rows(self.input, first_row).start.cast_const();
+            }
+            let destination = self.output.destination(worker, row);
+            let line = DepthwiseLine {
+                lines: &lines[..taps.len()],
+                first_kernel_row: taps.start,
+                input_pitch: self.input.pitch,
+                input_width: width.input,
+                padding: width.padding as usize,
+                channels: self.output.columns,
+                weights: self.filters.packed.start(),
+                weights_pitch: self.filters.pitch,
+                residual: destination.residual,
+                activation: destination.activation,
+                output: destination.output,
+                output_width: width.output,
+            };
+            // SAFETY: the caller's promise; only lines inside the image are listed.
+            unsafe {
+                (self.kernel)(&line);
+                self.output.finish(worker, row..row + width.output, 0..self.output.columns);
+            }
+        }
+    }
+
+    fn lines(&self) -> Option<Lines> {
+        Some(Lines { group: 1, units_per_group: 1, windowed: true, weight_bytes: 0 })
+    }
+
+    fn reach(&self, line: isize) -> Range<isize> {
+        self.geometry.axes[1].reach(line)
+    }
+}

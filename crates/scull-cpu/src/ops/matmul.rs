@@ -1,0 +1,94 @@
+//! Matrix products whose right side is computed, or batched. It is packed as it is used.
+
+use std::ops::Range;
+
+use super::{Site, offset_of};
+use crate::epilogue::Output;
+use crate::kernels::Kernels;
+use crate::product::{Left, Panels, ROW_MULTIPLE, Right, multiply};
+use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, segments};
+
+const BLOCK_ROWS: usize = 4 * ROW_MULTIPLE;
+
+/// Columns packed at a time. A multiple of every panel width.
+const SLICE: usize = 96;
+
+/// A matrix for each position of the batch.
+struct Side {
+    first: Matrix,
+    batch_strides: Vec<usize>,
+}
+
+/// Units are the rows of all batches, and slices are runs of columns.
+pub(super) struct MatMul {
+    kernels: &'static Kernels,
+    batch: Vec<usize>,
+    rows: usize,
+    depth: usize,
+    sides: [Side; 2],
+    output: Output,
+    table: Area,
+    packed: Area,
+    scratch: Scratch,
+}
+
+impl MatMul {
+    pub fn new(site: &Site) -> Self {
+        let (output, right) = (site.output(), site.input_shape(1));
+        let (axes, depth) = (right.len() - 2, right[right.len() - 2]);
+        let batch = site.shape(&site.step.output)[..axes].to_vec();
+        let side = |index: usize| {
+            let strides = site.strides(&site.step.inputs[index]);
+            let first =
+                if axes == 0 { site.input(index) } else { Matrix { pitch: strides[axes], ..site.input(index) } };
+            Side { first, batch_strides: strides[..axes].to_vec() }
+        };
+        let mut scratch = Scratch::default();
+        Self {
+            kernels: site.kernels(),
+            rows: output.rows / batch.iter().product::<usize>(),
+            batch,
+            depth,
+            sides: [0, 1].map(side),
+            output,
+            table: scratch.reserve::<*const f32>(&[BLOCK_ROWS]),
+            packed: scratch.reserve::<f32>(&[depth, SLICE]),
+            scratch,
+        }
+    }
+}
+
+impl Task for MatMul {
+    fn extent(&self) -> Extent {
+        let (lanes, Output { rows, columns, .. }) = (self.kernels.lanes, &self.output);
+        Extent {
+            units: *rows,
+            unit_multiple: self.rows.min(BLOCK_ROWS),
+            slices: columns.div_ceil(SLICE),
+            prefers_slices: columns > rows,
+            cost: self.depth * columns.div_ceil(lanes) + self.output.cost(lanes),
+            scratch_bytes: self.scratch.bytes,
+        }
+    }
+
+    unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
+        for (position, rows) in segments(units, self.rows) {
+            let offset = |side: &Side| offset_of(position, &self.batch, &side.batch_strides);
+            let [a, b] = self.sides.each_ref().map(|side| worker.rows(side.first, 0).skip(0, offset(side)));
+            for first in slices.clone().map(|slice| slice * SLICE) {
+                let layout = Panels::new(self.kernels, self.depth, SLICE.min(self.output.columns - first));
+                let right = Right { layout, packed: worker.scratch(self.packed), panels: 0..layout.count, cold: false };
+                // SAFETY: the caller's promise; the scratch memory was sized for a slice and a block.
+                unsafe {
+                    layout.pack(b.at(0, first), [b.pitch, 1], worker.scratch(self.packed));
+                    for rows in blocks(rows.clone(), BLOCK_ROWS, ROW_MULTIPLE) {
+                        let left = Left::plain(worker.scratch(self.table), a.skip(rows.start, 0), rows.len());
+                        let row = position * self.rows + rows.start;
+                        multiply(left, &right, &self.output.destination(worker, row).skip_columns(first));
+                        self.output.finish(worker, row..row + rows.len(), first..first + layout.columns);
+                    }
+                }
+            }
+        }
+    }
+}

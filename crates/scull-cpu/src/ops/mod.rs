@@ -1,0 +1,220 @@
+//! The operators: what each does once at load, and the tasks that it makes for a shape.
+
+mod attention;
+mod conv;
+mod copy;
+mod depthwise;
+mod geometry;
+mod index;
+mod matmul;
+mod reduce;
+mod rows;
+mod sample;
+pub(crate) mod transposed;
+mod typed;
+mod winograd;
+
+use std::sync::Arc;
+
+use scull_compile::schedule::{Action, Step, View};
+use scull_ir::{Op, Result, Sizes, Tensor};
+
+use crate::backend::Machine;
+use crate::epilogue::{Form, Fusing, Output};
+use crate::kernels::Kernels;
+use crate::memory::WeightStore;
+use crate::plan::{Access, Job};
+use crate::task::{Matrix, Task};
+
+/// Whether the step's second input is packed at load, if it is a constant.
+pub(crate) fn packs_weights(step: &Step) -> bool {
+    match step.action {
+        Action::Op(Op::Conv(_) | Op::ConvTranspose(_)) => true,
+        Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2,
+        _ => false,
+    }
+}
+
+/// What a step keeps for all shapes.
+pub(crate) struct Prepared {
+    form: Arc<Form>,
+    packed: Option<Packed>,
+}
+
+enum Packed {
+    Dense(Arc<conv::Filters>),
+    Winograd(Arc<winograd::Filters>),
+    Depthwise(Arc<depthwise::Filters>),
+    /// For a depthwise convolution with no kernel of its own.
+    Channelwise(Arc<sample::Filters>),
+    Transposed(Arc<transposed::Filters>),
+}
+
+/// The ways to convolve, in the order of [`Packed`].
+#[derive(Clone, Copy)]
+enum Method {
+    Dense,
+    Winograd,
+    Depthwise,
+    Channelwise,
+}
+
+impl Prepared {
+    /// `operands` has the data of those that are constants.
+    pub fn new(
+        step: &Step,
+        weights: Option<Tensor>,
+        operands: &[Option<Tensor>],
+        kernels: &'static Kernels,
+        store: &WeightStore,
+    ) -> Result<Self> {
+        let form = |fusing| Arc::new(Form::new(step, operands, fusing));
+        let (form, packed) = match (&step.action, &weights) {
+            (Action::Op(Op::Conv(conv)), Some(weights)) => {
+                let shape = weights.shape();
+                let method = match shape[0] == conv.groups && shape[shape.len() - 1] == 1 {
+                    true if depthwise::kernel(kernels, conv, shape).is_some() => Method::Depthwise,
+                    true => Method::Channelwise,
+                    false if winograd::pays(conv, shape, &step.output) => Method::Winograd,
+                    false => Method::Dense,
+                };
+                let form = form(if let Method::Channelwise = method { Fusing::Bias } else { Fusing::Everything });
+                let packed = match method {
+                    Method::Dense => {
+                        Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, store)?.into())
+                    }
+                    Method::Winograd => Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into()),
+                    Method::Depthwise => {
+                        Packed::Depthwise(depthwise::Filters::new(weights, &form.bias, kernels, store)?.into())
+                    }
+                    Method::Channelwise => {
+                        Packed::Channelwise(sample::Filters::new(weights, &form.bias, store)?.into())
+                    }
+                };
+                (form, Some(packed))
+            }
+            (Action::Op(Op::ConvTranspose(conv)), Some(weights)) => {
+                let form = form(Fusing::BiasAndActivation);
+                let filters = transposed::Filters::new(conv, weights, &form.bias, kernels, store)?;
+                (form, Some(Packed::Transposed(filters.into())))
+            }
+            (Action::Op(Op::MatMul), _) => {
+                let filters = weights.map(|weights| conv::Filters::of_matrix(&weights, kernels, store)).transpose()?;
+                (form(Fusing::Everything), filters.map(|filters| Packed::Dense(filters.into())))
+            }
+            _ => (form(Fusing::Nothing), None),
+        };
+        Ok(Self { form, packed })
+    }
+
+    /// Appends the jobs of step number `index`, whose output is not empty, and any buffers between them.
+    pub fn add_jobs(
+        &self,
+        index: usize,
+        step: &Step,
+        sizes: &Sizes,
+        machine: &Machine,
+        buffer_bytes: &mut Vec<usize>,
+        jobs: &mut Vec<Job>,
+    ) -> Result<()> {
+        let site = Site { step, sizes, machine, form: &self.form };
+        let access = |view: &View| Access::new(view, sizes, buffer_bytes);
+        let inputs = step.inputs.iter().take(if self.packed.is_some() { 1 } else { usize::MAX });
+        let mut reads: Vec<Access> = inputs.map(access).collect();
+        for operand in &step.operands {
+            let Access { buffer, grid } = access(&operand.view);
+            reads.push(Access {
+                buffer,
+                grid: grid.filter(|_| operand.every_row && site.shape(&operand.view) == site.shape(&step.output)),
+            });
+        }
+        let write = access(&step.output);
+        if let Action::Op(Op::Reduce { kind, first, end }) = step.action {
+            jobs.extend(reduce::jobs(&site, index, (kind, first..end), (reads, write), buffer_bytes));
+        } else {
+            jobs.push(Job {
+                step: index,
+                task: self.task(&site).map_err(|error| error.at(&step.origin))?,
+                reads,
+                write,
+            });
+        }
+        Ok(())
+    }
+
+    fn task(&self, site: &Site) -> Result<Box<dyn Task>> {
+        let Action::Op(op) = &site.step.action else { return Ok(Box::new(copy::Copy::new(site))) };
+        Ok(match (op, &self.packed) {
+            (Op::Conv(conv) | Op::ConvTranspose(conv), Some(packed)) => match packed {
+                Packed::Dense(filters) => Box::new(conv::Convolution::new(site, Some(conv), filters)),
+                Packed::Winograd(filters) => Box::new(winograd::Winograd::new(site, conv, filters)),
+                Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
+                Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
+                Packed::Transposed(filters) => Box::new(transposed::Transposed::new(site, conv, filters)),
+            },
+            (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
+            (Op::MatMul, _) => Box::new(matmul::MatMul::new(site)),
+            (Op::Attention(attention), _) => Box::new(attention::Attention::new(site, *attention)),
+            (Op::Pool(pool), _) => Box::new(sample::Sample::pool(site, pool)?),
+            (Op::AdaptivePool { kind, .. }, _) => Box::new(sample::Sample::adaptive_pool(site, *kind)?),
+            (Op::Resize(resize), _) => Box::new(sample::Sample::resize(site, resize)?),
+            (Op::Map(_), _) => Box::new(rows::RowByRow::map(site)),
+            (Op::Norm { kind, epsilon }, _) => Box::new(rows::RowByRow::norm(site, *kind, *epsilon)),
+            (Op::Softmax, _) => Box::new(rows::RowByRow::softmax(site)),
+            (Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_), _) => Box::new(typed::Elementwise::new(site, op)),
+            (Op::ArgReduce { largest, axis }, _) => Box::new(typed::ArgReduce::new(site, *largest, *axis)),
+            (Op::Iota(_), _) => Box::new(typed::Integers::new(site, None)),
+            (Op::Sizes(values), _) => Box::new(typed::Integers::new(site, Some(values))),
+            (Op::Gather { axis }, _) => Box::new(index::Gather::slices(site, *axis)),
+            (Op::GatherElements { axis }, _) => Box::new(index::Gather::elements(site, *axis)),
+            (Op::Pad { pads, mode }, _) => Box::new(index::Pad::new(site, pads, *mode)?),
+            _ => scull_ir::bail!(Unsupported, "{} cannot be a step on the CPU", op.name()),
+        })
+    }
+}
+
+/// A step at one shape.
+struct Site<'a> {
+    step: &'a Step,
+    sizes: &'a Sizes,
+    machine: &'a Machine,
+    form: &'a Arc<Form>,
+}
+
+impl Site<'_> {
+    fn shape(&self, view: &View) -> Vec<usize> {
+        view.shape.iter().map(|&size| self.sizes.size(size)).collect()
+    }
+
+    fn input_shape(&self, index: usize) -> Vec<usize> {
+        self.shape(&self.step.inputs[index])
+    }
+
+    /// The strides of a view that never steps backwards, with zero along axes of size one.
+    fn strides(&self, view: &View) -> Vec<usize> {
+        let stride =
+            |(&size, &stride)| if self.sizes.size(size) > 1 { self.sizes.get(stride).max(0) as usize } else { 0 };
+        view.shape.iter().zip(&view.strides).map(stride).collect()
+    }
+
+    fn input(&self, index: usize) -> Matrix {
+        Matrix::new(&self.step.inputs[index], self.sizes)
+    }
+
+    fn output(&self) -> Output {
+        Output::new(self.step, self.form, self.sizes)
+    }
+
+    fn kernels(&self) -> &'static Kernels {
+        self.machine.kernels
+    }
+}
+
+/// The offset of the `index`th position in row-major order of a shape with these strides.
+fn offset_of(mut index: usize, shape: &[usize], strides: &[usize]) -> usize {
+    let mut offset = 0;
+    for (size, stride) in shape.iter().zip(strides).rev() {
+        (offset, index) = (offset + index % size * stride, index / size);
+    }
+    offset
+}

@@ -1,0 +1,181 @@
+//! Transposed convolution, as an ordinary one that makes a whole cell of `stride` outputs per axis at each position.
+//!
+//! Along an axis, output `o` is phase `(o + pad) % stride` of cell `(o + pad) / stride`. Tap `k` adds input `i` to phase
+//! `k * dilation % stride` of cell `i + k * dilation / stride`. Each output is computed once, with no sums in memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use scull_ir::{Conv, DType, Result, Tensor};
+
+use super::geometry::{Axis, Geometry, Patches};
+use super::{Site, conv};
+use crate::epilogue::Output;
+use crate::kernels::{Kernels, Rows};
+use crate::memory::WeightStore;
+use crate::product::{Destination, Panels, ROW_MULTIPLE, Right, multiply};
+use crate::task::{Area, Extent, Lines, Scratch, Task, Worker, blocks, segments};
+
+/// The cells that one input reaches along each axis.
+fn spans(conv: &Conv, weights: &Tensor) -> Vec<usize> {
+    let span = |axis: usize| (weights.shape()[axis + 1] - 1) * conv.dilations[axis] / conv.strides[axis] + 1;
+    (0..conv.strides.len()).map(span).collect()
+}
+
+/// Whether the equivalent convolution's weights would be nearly all zeros.
+pub(crate) fn is_too_sparse(conv: &Conv, weights: &Tensor) -> bool {
+    let taps: usize = weights.shape()[1..=conv.strides.len()].iter().product();
+    let slots =
+        spans(conv, weights).iter().chain(&conv.strides).fold(1usize, |count, &size| count.saturating_mul(size));
+    slots > 64 * taps
+}
+
+pub(super) struct Filters {
+    /// Each group's columns are `[phase][filter]`.
+    dense: conv::Filters,
+    /// For each group, a value per padded column.
+    bias: Vec<f32>,
+    spans: Vec<usize>,
+}
+
+impl Filters {
+    pub fn new(
+        conv: &Conv,
+        weights: &Tensor,
+        bias: &[f32],
+        kernels: &'static Kernels,
+        store: &WeightStore,
+    ) -> Result<Self> {
+        let (shape, spans) = (weights.shape(), spans(conv, weights));
+        let (kernel, channels, per_group) =
+            (&shape[1..shape.len() - 1], shape[shape.len() - 1], shape[0] / conv.groups);
+        let [taps, phases, cells] = [kernel, &conv.strides, &spans].map(|sizes| sizes.iter().product::<usize>());
+        let mut expanded = Tensor::zeros(DType::F32, &[&[shape[0] * phases], &spans[..], &[channels]].concat())?;
+        let values = expanded.as_slice_mut::<f32>()?;
+        for (index, from) in weights.as_slice::<f32>()?.chunks_exact(channels).enumerate() {
+            let (filter, mut phase, mut cell, mut inner) = (index / taps, 0, 0, taps);
+            for (axis, (&stride, &span)) in conv.strides.iter().zip(&spans).enumerate() {
+                inner /= kernel[axis];
+                let reach = index / inner % kernel[axis] * conv.dilations[axis];
+                (phase, cell) = (phase * stride + reach % stride, cell * span + span - 1 - reach / stride);
+            }
+            let column = (filter / per_group * phases + phase) * per_group + filter % per_group;
+            values[(column * cells + cell) * channels..][..channels].copy_from_slice(from);
+        }
+        let dense = conv::Filters::of_conv(&expanded, conv.groups, kernels, store)?;
+        let padded = dense.layout.padded_columns();
+        let repeated = |index: usize| bias.get(index / padded * per_group + index % padded % per_group).copied();
+        let bias = (0..conv.groups * padded).map(|index| repeated(index).unwrap_or(0.0)).collect();
+        Ok(Self { dense, bias, spans })
+    }
+}
+
+/// Units are cells.
+pub(super) struct Transposed {
+    filters: Arc<Filters>,
+    patches: Patches,
+    /// Maps a cell and a phase, as an output and a tap, to a position in the real output, as an input.
+    scatter: Geometry,
+    output: Output,
+    products: Area,
+    scratch: Scratch,
+}
+
+impl Transposed {
+    pub fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
+        let mut gather = Geometry::new(site, [&filters.spans, &conv.strides, &conv.dilations], &conv.pads);
+        let mut scatter = gather;
+        for (gather, scatter) in gather.axes.iter_mut().zip(&mut scatter.axes) {
+            let Axis { input, output, kernel, stride, padding, .. } = *gather;
+            let (first_cell, skipped) = (padding.div_euclid(stride as isize), padding.rem_euclid(stride as isize));
+            let cells = (skipped as usize + output).div_ceil(stride);
+            *gather = Axis { input, output: cells, kernel, padding: kernel as isize - 1 - first_cell, ..Axis::SINGLE };
+            *scatter = Axis { input: output, output: cells, kernel: stride, stride, dilation: 1, padding: skipped };
+        }
+        let (mut scratch, dense) = (Scratch::default(), &filters.dense);
+        Self {
+            filters: Arc::clone(filters),
+            patches: Patches::new(gather, site.input(0), dense.channels, dense.block_rows(), &mut scratch),
+            scatter,
+            output: site.output(),
+            products: scratch.reserve::<f32>(&[dense.block_rows(), dense.layout.padded_columns()]),
+            scratch,
+        }
+    }
+
+    /// Moves one group's products for some cells of a line to their places, and finishes them.
+    unsafe fn store(&self, worker: &Worker, products: Rows, (line, cells): (usize, Range<usize>), group: usize) {
+        let [depth, height, width] = &self.scatter.axes;
+        let [image, z, y] = self.scatter.place_of(line);
+        let count = self.output.columns / self.filters.dense.groups;
+        for (phase_z, phase_y) in depth.taps_of(z).flat_map(|phase| height.taps_of(y).map(move |other| (phase, other)))
+        {
+            let (z, y) = (depth.position(z, phase_z) as usize, height.position(y, phase_y) as usize);
+            let row = self.scatter.first_row(image, z, y);
+            let line = worker.rows(self.output.matrix, row);
+            for phase in 0..width.kernel {
+                let inside = width.outputs_of(phase);
+                let (first, end) = (inside.start.max(cells.start), inside.end.min(cells.end));
+                if first < end {
+                    let column = ((phase_z * height.kernel + phase_y) * width.kernel + phase) * count;
+                    let to = Rows::new(
+                        line.at(width.position(first, phase) as usize, group * count),
+                        line.pitch * width.stride,
+                    );
+                    // SAFETY: these cells' pixels of this phase lie inside the output.
+                    unsafe {
+                        (worker.kernels.copy_rows)(products.skip(first - cells.start, column), to, end - first, count)
+                    };
+                }
+            }
+            let edge = |cell| row + width.position(cell, 0).clamp(0, width.input as isize) as usize;
+            // SAFETY: these are the pixels just stored.
+            unsafe {
+                self.output.finish(worker, edge(cells.start)..edge(cells.end), group * count..(group + 1) * count)
+            };
+        }
+    }
+}
+
+impl Task for Transposed {
+    fn extent(&self) -> Extent {
+        let conv::Filters { layout, groups, .. } = &self.filters.dense;
+        let (units, cost) =
+            (self.scatter.lines() * self.scatter.axes[2].output, groups * layout.len() / layout.kernels.lanes);
+        Extent { unit_multiple: ROW_MULTIPLE, scratch_bytes: self.scratch.bytes, ..Extent::new(units, cost) }
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let Filters { dense, bias, .. } = &*self.filters;
+        // Whole vectors: the padding is zero, and partial stores are slow.
+        let layout = Panels { columns: dense.layout.padded_columns(), ..dense.layout };
+        let products = Rows::new(worker.scratch(self.products), layout.columns);
+        for cells in blocks(units, dense.block_rows(), ROW_MULTIPLE) {
+            // SAFETY: the caller's promise; the scratch memory was sized for a block.
+            unsafe {
+                let mut left = self.patches.left(worker, cells.clone(), dense.zeros.start());
+                for (group, bias) in bias.chunks_exact(layout.columns).enumerate() {
+                    let (bias, activation) = (Some(bias.as_ptr()), self.output.form.activation);
+                    let right = Right { layout, ..dense.right(group, 0..layout.count) };
+                    left.offset = group * dense.channels;
+                    multiply(left, &right, &Destination { bias, activation, ..Destination::plain(products) });
+                    let mut done = 0;
+                    for (line, cells) in segments(cells.clone(), self.scatter.axes[2].output) {
+                        self.store(worker, products.skip(done, 0), (line, cells.clone()), group);
+                        done += cells.len();
+                    }
+                }
+            }
+        }
+    }
+
+    fn lines(&self) -> Option<Lines> {
+        let ([_, height, width], weight_bytes) = (&self.scatter.axes, self.filters.dense.packed.bytes());
+        let lines = Lines { group: height.stride, units_per_group: width.output, windowed: true, weight_bytes };
+        (height.padding == 0).then_some(lines)
+    }
+
+    fn reach(&self, line: isize) -> Range<isize> {
+        self.patches.geometry.axes[1].reach(line.div_euclid(self.scatter.axes[1].stride as isize))
+    }
+}

@@ -1,0 +1,181 @@
+//! Everything that is worked out once for a shape: tasks, how they are shared between threads, and where buffers lie.
+
+use std::ops::Range;
+
+use scull_compile::arena::{Block, plan_arena};
+use scull_compile::schedule::{Place, View};
+use scull_ir::{DType, Result, Sizes};
+
+use crate::band::{self, Band};
+use crate::load::Loaded;
+use crate::memory::ALIGNMENT;
+use crate::task::{Extent, Task};
+
+/// Handing a part to another thread costs about as much as this many vector instructions.
+const LEAST_PART_COST: usize = 24_000;
+
+/// More parts than threads, so that one slow core holds nobody up for long.
+pub(crate) const PARTS_PER_THREAD: usize = 4;
+
+/// A task with the buffers it touches. Most steps make one.
+pub(crate) struct Job {
+    pub step: usize,
+    pub task: Box<dyn Task>,
+    pub reads: Vec<Access>,
+    pub write: Access,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    pub buffer: usize,
+    /// Set if the job sees the whole buffer as images, of which it touches some or all channels.
+    pub grid: Option<Grid>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Grid {
+    pub images: usize,
+    pub height: usize,
+    pub line_bytes: usize,
+}
+
+impl Access {
+    pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize]) -> Self {
+        let grid = || {
+            let [images, height, width, channels] = <[_; 4]>::try_from(&view.shape[..]).ok()?.map(|n| sizes.size(n));
+            let pitch = view.row_stride.filter(|_| view.dtype == DType::F32 && !view.is_empty(sizes))?;
+            let line_bytes = width.checked_mul(sizes.size(pitch))?.checked_mul(4)?;
+            let covers = line_bytes.checked_mul(images * height)? == buffer_bytes[view.buffer.0];
+            (covers && sizes.size(view.offset) + channels <= sizes.size(pitch)).then_some(Grid {
+                images,
+                height,
+                line_bytes,
+            })
+        };
+        Self { buffer: view.buffer.0, grid: grid() }
+    }
+}
+
+/// A task cut into a grid of parts.
+pub(crate) struct Split {
+    pub job: usize,
+    extent: Extent,
+    units_per_part: usize,
+    slice_parts: usize,
+}
+
+impl Split {
+    fn new(job: usize, extent: Extent, threads: usize) -> Self {
+        let worthwhile = extent.units.saturating_mul(extent.cost) / crate::tune(1, LEAST_PART_COST);
+        let wanted = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * PARTS_PER_THREAD) };
+        // An equal number for each thread.
+        let wanted = if wanted > threads { wanted - wanted % threads } else { wanted };
+        let groups = extent.units.div_ceil(extent.unit_multiple);
+        // The second way of cutting repeats work, so it only makes up what the first lacks for two parts a thread.
+        let lacking = |parts: usize| wanted.min(2 * threads).div_ceil(parts);
+        let (unit_parts, slice_parts) = if extent.prefers_slices {
+            (lacking(extent.slices.min(wanted)), wanted)
+        } else {
+            (wanted, lacking(groups.min(wanted)))
+        };
+        let units_per_part = groups.div_ceil(unit_parts) * extent.unit_multiple;
+        Self { job, extent, units_per_part, slice_parts: slice_parts.min(extent.slices) }
+    }
+
+    pub fn parts(&self) -> usize {
+        self.extent.units.div_ceil(self.units_per_part) * self.slice_parts
+    }
+
+    /// Its units and slices. Neighbouring parts, which go to one thread, share whichever is larger.
+    pub fn part(&self, part: usize) -> (Range<usize>, Range<usize>) {
+        let Extent { units, slices, prefers_slices, .. } = self.extent;
+        let unit_parts = units.div_ceil(self.units_per_part);
+        let (unit_part, slice_part) = if prefers_slices {
+            (part % unit_parts, part / unit_parts)
+        } else {
+            (part / self.slice_parts, part % self.slice_parts)
+        };
+        let first = unit_part * self.units_per_part;
+        let edge = |part: usize| part * slices / self.slice_parts;
+        (first..units.min(first + self.units_per_part), edge(slice_part)..edge(slice_part + 1))
+    }
+}
+
+/// What runs between two joins of the threads.
+pub(crate) enum Phase {
+    Split(Split),
+    Band(Band),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Location {
+    /// An input, an output or a constant.
+    Outside,
+    Arena {
+        offset: usize,
+    },
+    Ring {
+        offset: usize,
+        bytes: usize,
+    },
+}
+
+pub(crate) struct Plan {
+    pub jobs: Vec<Job>,
+    pub phases: Vec<Phase>,
+    /// By buffer: the schedule's, then the jobs' own.
+    pub locations: Vec<Location>,
+    pub arena_bytes: usize,
+    /// For each thread.
+    pub scratch_bytes: usize,
+    pub ring_bytes: usize,
+}
+
+impl Plan {
+    pub fn new(loaded: &Loaded, sizes: &Sizes) -> Result<Self> {
+        let Loaded { machine, schedule, prepared, .. } = loaded;
+        let mut buffer_bytes: Vec<usize> = schedule.buffers.iter().map(|buffer| buffer.bytes(sizes)).collect();
+        let mut jobs = Vec::with_capacity(schedule.steps.len());
+        for (index, (step, prepared)) in schedule.steps.iter().zip(prepared).enumerate() {
+            if !step.output.is_empty(sizes) {
+                prepared.add_jobs(index, step, sizes, machine, &mut buffer_bytes, &mut jobs)?;
+            }
+        }
+        let is_outside = |buffer: usize| schedule.buffers.get(buffer).is_some_and(|b| !matches!(b.place, Place::Arena));
+        let mut lifetimes = vec![None; buffer_bytes.len()];
+        for (index, job) in jobs.iter().enumerate() {
+            for access in job.reads.iter().chain([&job.write]).filter(|access| !is_outside(access.buffer)) {
+                lifetimes[access.buffer].get_or_insert((index, index)).1 = index;
+            }
+        }
+
+        let mut locations = vec![Location::Outside; buffer_bytes.len()];
+        let mut bands = band::find(&jobs, &lifetimes, machine).into_iter().peekable();
+        let (mut phases, mut phase_of, mut ring_bytes) = (Vec::new(), Vec::new(), 0);
+        while let Some(job) = jobs.get(phase_of.len()) {
+            let Some(band) = bands.next_if(|band| band.jobs.start == phase_of.len()) else {
+                phases.push(Phase::Split(Split::new(phase_of.len(), job.task.extent(), machine.pool.threads())));
+                phase_of.push(phases.len() - 1);
+                continue;
+            };
+            let mut offset = 0;
+            for (buffer, bytes) in band.rings() {
+                (locations[buffer], lifetimes[buffer]) = (Location::Ring { offset, bytes }, None);
+                offset += bytes.next_multiple_of(ALIGNMENT);
+            }
+            ring_bytes = ring_bytes.max(offset);
+            phase_of.resize(band.jobs.end, phases.len());
+            phases.push(Phase::Band(band));
+        }
+
+        let block = |(lifetime, &bytes): (&Option<(usize, usize)>, _)| {
+            lifetime.map_or_else(Block::default, |(a, b)| Block { bytes, first: phase_of[a], last: phase_of[b] })
+        };
+        let arena = plan_arena(&lifetimes.iter().zip(&buffer_bytes).map(block).collect::<Vec<_>>(), ALIGNMENT)?;
+        for (buffer, offset) in arena.offsets.into_iter().enumerate().filter(|&(index, _)| lifetimes[index].is_some()) {
+            locations[buffer] = Location::Arena { offset };
+        }
+        let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
+        Ok(Self { jobs, phases, locations, arena_bytes: arena.bytes, scratch_bytes, ring_bytes })
+    }
+}

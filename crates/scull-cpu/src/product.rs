@@ -1,0 +1,248 @@
+//! Matrix products on top of the micro-kernel: the packed layout of the right side, and blocking for the caches.
+
+use std::ops::Range;
+
+use crate::kernels::tile::{LINE, Strip};
+use crate::kernels::{Activation, Kernels, Rows};
+use crate::simd::MAX_LANES;
+
+/// A multiple of every tile's height.
+pub(crate) const ROW_MULTIPLE: usize = 24;
+
+/// The bytes of a panel that one pass over the rows uses. Deeper products take several passes.
+const PASS_BYTES: usize = 64 << 10;
+
+/// A right side smaller than this stays in the cache between row blocks, so it needs no prefetching.
+const RESIDENT_BYTES: usize = 128 << 10;
+
+static NO_BIAS: [f32; 4 * MAX_LANES] = [0.0; 4 * MAX_LANES];
+
+/// The layout of a packed right side: panels of a few vectors' width, one after another, each `[depth][width]`.
+/// Columns are padded with zeros to whole vectors.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels {
+    pub kernels: &'static Kernels,
+    pub depth: usize,
+    pub columns: usize,
+    pub count: usize,
+}
+
+impl Panels {
+    pub fn new(kernels: &'static Kernels, depth: usize, columns: usize) -> Self {
+        let (vectors, usual) = (columns.div_ceil(kernels.lanes), kernels.panel_vectors);
+        // A lone last vector would leave its tile short of arithmetic per load, so it joins the panel before.
+        let joins = vectors > usual && vectors % usual == 1 && kernels.tiles.len() > usual;
+        Self { kernels, depth, columns, count: vectors.div_ceil(usual) - usize::from(joins) }
+    }
+
+    pub fn padded_columns(&self) -> usize {
+        self.columns.next_multiple_of(self.kernels.lanes)
+    }
+
+    /// The number of values in the layout.
+    pub fn len(&self) -> usize {
+        self.depth * self.padded_columns()
+    }
+
+    pub fn usual_width(&self) -> usize {
+        self.kernels.panel_vectors * self.kernels.lanes
+    }
+
+    /// The columns of some panels, without padding.
+    pub fn columns_of(&self, panels: Range<usize>) -> Range<usize> {
+        let edge = |panel| if panel < self.count { panel * self.usual_width() } else { self.columns };
+        edge(panels.start)..edge(panels.end)
+    }
+
+    /// A panel's first column and padded width.
+    pub fn panel(&self, panel: usize) -> (usize, usize) {
+        let columns = self.columns_of(panel..panel + 1);
+        (columns.start, columns.len().next_multiple_of(self.kernels.lanes))
+    }
+
+    /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`.
+    ///
+    /// # Safety
+    /// The matrix must be readable, and `packed` must have room for the whole layout.
+    pub unsafe fn pack(&self, matrix: *const f32, strides: [usize; 2], packed: *mut f32) {
+        // In runs of depth short enough for both sides' cache lines to stay put while they are used up.
+        let run = if strides[1] == 1 { 16 } else { 128 };
+        for start in (0..self.depth).step_by(run) {
+            let depth = run.min(self.depth - start);
+            for panel in 0..self.count {
+                let (first, width) = self.panel(panel);
+                let used = width.min(self.columns - first);
+                let from = Rows::new(matrix, strides[0]).skip(start, first * strides[1]);
+                let to = Rows::new(packed.wrapping_add(first * self.depth), width).skip(start, 0);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if used < width {
+                        to.start.write_bytes(0, width * depth);
+                    }
+                    if strides[1] == 1 {
+                        (self.kernels.copy_rows)(from, to, depth, used);
+                        continue;
+                    }
+                    for column in 0..used {
+                        (0..depth).for_each(|k| *to.at(k, column) = *from.at(k, column * strides[1]));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The left side of a product: for each tap, a pointer to each row's values.
+#[derive(Clone, Copy)]
+pub(crate) struct Left {
+    /// `[taps][rows]`.
+    pub table: *const *const f32,
+    pub rows: usize,
+    pub taps: usize,
+    /// Where the values start in each row.
+    pub offset: usize,
+}
+
+impl Left {
+    /// The left side of a plain matrix product.
+    ///
+    /// # Safety
+    /// `table` must have room for `rows` pointers.
+    pub unsafe fn plain(table: *mut *const f32, matrix: Rows, rows: usize) -> Self {
+        for row in 0..rows {
+            // SAFETY: the caller's promise.
+            unsafe { *table.add(row) = matrix.at(row, 0) };
+        }
+        Self { table, rows, taps: 1, offset: 0 }
+    }
+}
+
+/// Where a product goes, and what happens to it on the way. All start at column zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination {
+    pub bias: Option<*const f32>,
+    pub residual: Option<Rows>,
+    pub activation: Activation,
+    pub output: Rows,
+}
+
+impl Destination {
+    pub fn plain(output: Rows) -> Self {
+        Self { bias: None, residual: None, activation: Activation::Identity, output }
+    }
+
+    /// The same from a later column on.
+    pub fn skip_columns(self, columns: usize) -> Self {
+        Self {
+            bias: self.bias.map(|bias| bias.wrapping_add(columns)),
+            residual: self.residual.map(|residual| residual.skip(0, columns)),
+            activation: self.activation,
+            output: self.output.skip(0, columns),
+        }
+    }
+}
+
+/// The right side of a product.
+#[derive(Clone)]
+pub(crate) struct Right {
+    pub layout: Panels,
+    pub packed: *const f32,
+    pub panels: Range<usize>,
+    /// Whether the weights are likely to be outside the core's own caches. What follows them is prefetched too.
+    pub cold: bool,
+}
+
+impl Right {
+    pub fn new(layout: Panels, packed: *const f32, panels: Range<usize>) -> Self {
+        Self { layout, packed, panels, cold: layout.len() * 4 > RESIDENT_BYTES }
+    }
+}
+
+/// A slice of the depth: whole taps, or part of one.
+#[derive(Clone, Copy)]
+struct Pass {
+    tap: usize,
+    taps: usize,
+    offset: usize,
+    depth: usize,
+}
+
+impl Pass {
+    /// The pass from `position` on, in a depth of `taps` runs of `run`.
+    fn at(position: usize, taps: usize, run: usize, limit: usize) -> Self {
+        if taps * run <= limit {
+            return Self { tap: 0, taps, offset: 0, depth: run };
+        }
+        let (tap, offset) = (position / run, position % run);
+        if run <= limit {
+            let even = taps.div_ceil(taps.div_ceil(limit / run));
+            return Self { tap, taps: even.min(taps - tap), offset, depth: run };
+        }
+        let even = run.div_ceil(run.div_ceil(limit)).next_multiple_of(LINE);
+        Self { tap, taps: 1, offset, depth: even.min(run - offset) }
+    }
+}
+
+/// Multiplies a block of rows by some panels. Each sum is formed in order of depth however the work is divided, so
+/// results do not depend on the number of threads.
+///
+/// # Safety
+/// All three sides must be valid, and the output must overlap nothing that is read.
+pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination) {
+    let Right { layout, packed, ref panels, cold } = *right;
+    let (kernels, run) = (layout.kernels, layout.depth / left.taps);
+    let limit = if left.rows <= 8 { usize::MAX } else { crate::tune(0, PASS_BYTES) / 4 / layout.usual_width() };
+    let mut position = 0;
+    loop {
+        let pass = Pass::at(position, left.taps, run, limit);
+        let end = position + pass.taps * pass.depth;
+        let is_last = end == layout.depth;
+        for panel in panels.clone() {
+            let (column, width) = layout.panel(panel);
+            let tiles = kernels.tiles[width / kernels.lanes - 1];
+            let (next_column, next_position) = match (panel + 1 < panels.end, is_last) {
+                (true, _) => (column + width, position),
+                (false, false) => (layout.panel(panels.start).0, end),
+                (false, true) => (column + width, 0),
+            };
+            let output = to.output.skip(0, column);
+            let bias = to.bias.map_or(NO_BIAS.as_ptr(), |bias| bias.wrapping_add(column));
+            let lines = if cold && left.rows > tiles.len() { (end - position) * width / LINE } else { 0 };
+            let mut strip = Strip {
+                table: left.table.wrapping_add(pass.tap * left.rows),
+                table_pitch: left.rows,
+                taps: pass.taps,
+                offset: left.offset + pass.offset,
+                depth: pass.depth,
+                panel: packed.wrapping_add(column * layout.depth + position * width),
+                initial: if position == 0 { Rows::new(bias, 0) } else { output },
+                residual: to.residual.filter(|_| is_last).map(|residual| residual.skip(0, column)),
+                activation: if is_last { to.activation } else { Activation::Identity },
+                output,
+                last_lanes: kernels.lanes - (column + width).saturating_sub(layout.columns),
+                upcoming: packed.wrapping_add(next_column * layout.depth + next_position * layout.usual_width()),
+                upcoming_lines: lines.div_ceil(left.rows.div_ceil(tiles.len())),
+            };
+            // SAFETY: the caller's promise.
+            unsafe { run_tiles(tiles, &mut strip, left.rows) };
+        }
+        if is_last {
+            return;
+        }
+        position = end;
+    }
+}
+
+/// Covers the rows with full tiles. A remainder shares the last one's rows, as very short tiles wait on their own sums.
+unsafe fn run_tiles(tiles: &[crate::kernels::TileKernel], strip: &mut Strip, rows: usize) {
+    let height = tiles.len();
+    let full = if rows.is_multiple_of(height) { rows / height } else { (rows / height).saturating_sub(1) };
+    let rest = rows - full * height;
+    let first = if rest > height { rest.div_ceil(2) } else { rest };
+    for (row, height, count) in [(0, height, full), (rows - rest, first, 1), (rows - rest + first, rest - first, 1)] {
+        if height * count > 0 {
+            // SAFETY: the three runs add up to `rows`.
+            unsafe { tiles[height - 1](strip, row, count) };
+        }
+    }
+}

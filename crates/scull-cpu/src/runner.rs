@@ -1,0 +1,195 @@
+//! One caller's state: an arena for all shapes, scratch memory for each thread, and the plans of recent shapes.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use scull_compile::backend::{Call, Runner, StepTime};
+use scull_compile::schedule::Place;
+use scull_ir::{Error, Result, error};
+
+use crate::denormals::FlushDenormals;
+use crate::epilogue::REGISTER_BYTES;
+use crate::load::Loaded;
+use crate::memory::Pages;
+use crate::plan::{Location, Phase, Plan};
+use crate::task::{Slot, Worker};
+
+/// A plan is a few hundred bytes a step and takes well under a millisecond to make, so few are worth keeping.
+const CACHED_PLANS: usize = 8;
+
+pub(crate) struct CpuRunner {
+    loaded: Arc<Loaded>,
+    /// The most recently used first.
+    plans: Vec<(Vec<i64>, Plan)>,
+    arena: Growing,
+    /// For each thread: registers, rings, then the task's scratch memory.
+    private: Growing,
+    private_bytes: usize,
+    slots: Vec<Slot>,
+    /// For each thread, the part of the current band that its rings are ready for.
+    next_parts: Vec<AtomicUsize>,
+}
+
+/// Memory that keeps the largest size asked of it.
+#[derive(Default)]
+struct Growing {
+    pages: Option<Pages>,
+    used: usize,
+}
+
+impl Growing {
+    fn reserve(&mut self, bytes: usize) -> Result<*mut u8> {
+        let pages = match self.pages.take().filter(|pages| pages.bytes() >= bytes) {
+            Some(pages) => pages,
+            None => {
+                self.used = 0;
+                // Untouched pages cost nothing, and they let a larger shape keep those that are already faulted in.
+                let roomy = Pages::new(bytes.saturating_mul(4)).or_else(|| Pages::new(bytes));
+                roomy.ok_or_else(|| error!(Memory, "cannot allocate {bytes} bytes for these input shapes"))?
+            }
+        };
+        self.used = self.used.max(bytes);
+        Ok(self.pages.insert(pages).start())
+    }
+}
+
+impl CpuRunner {
+    pub fn new(loaded: Arc<Loaded>) -> Self {
+        let next_parts = (0..loaded.machine.pool.threads()).map(|_| AtomicUsize::new(0)).collect();
+        let (plans, arena, private, slots) = Default::default();
+        Self { loaded, plans, arena, private, private_bytes: 0, slots, next_parts }
+    }
+
+    /// Brings the call's plan to the front, and points the slots at its buffers.
+    fn bind(&mut self, call: &mut Call<'_>) -> Result<()> {
+        match self.plans.iter().position(|(key, _)| key == call.key) {
+            Some(position) => self.plans[..=position].rotate_right(1),
+            None => {
+                self.plans.truncate(CACHED_PLANS - 1);
+                self.plans.insert(0, (call.key.to_vec(), Plan::new(&self.loaded, call.sizes)?));
+            }
+        }
+        let plan = &self.plans[0].1;
+        let arena = self.arena.reserve(plan.arena_bytes)?;
+        self.private_bytes = (REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes);
+        self.private.reserve(self.private_bytes.saturating_mul(self.next_parts.len()))?;
+        // Taken once each, since a second mutable borrow of an output would invalidate the first one's address.
+        let slot = |(buffer, &location): (usize, &Location)| match location {
+            Location::Arena { offset } => Slot::Whole(arena.wrapping_add(offset)),
+            Location::Ring { offset, bytes } => Slot::Ring { offset, bytes },
+            Location::Outside => Slot::Whole(match self.loaded.schedule.buffers.get(buffer).map(|b| &b.place) {
+                Some(Place::Input(index)) => call.inputs[*index].bytes().as_ptr().cast_mut(),
+                Some(Place::Output(index)) => call.outputs[*index].bytes_mut().as_mut_ptr(),
+                Some(Place::Constant(tensor)) => tensor.bytes().as_ptr().cast_mut(),
+                Some(Place::Arena) | None => arena,
+            }),
+        };
+        self.slots.clear();
+        self.slots.extend(plan.locations.iter().enumerate().map(slot));
+        Ok(())
+    }
+
+    fn worker<'a>(&'a self, thread: usize, failure: &'a OnceLock<Error>) -> Worker<'a> {
+        let start = self.private.pages.as_ref().map_or(std::ptr::null_mut(), Pages::start);
+        let registers = start.wrapping_add(thread * self.private_bytes);
+        let rings = registers.wrapping_add(REGISTER_BYTES);
+        let scratch = rings.wrapping_add(self.plans[0].1.ring_bytes);
+        Worker {
+            kernels: self.loaded.machine.kernels,
+            slots: &self.slots,
+            registers: registers.cast(),
+            scratch,
+            rings,
+            failure,
+        }
+    }
+
+    /// Runs one phase of the bound plan. In a band, `clocks` gets the nanoseconds that threads spend in each job.
+    fn run_phase(&self, phase: &Phase, clocks: Option<&[AtomicU64]>) -> Result<()> {
+        let (pool, jobs, failure) = (&self.loaded.machine.pool, &self.plans[0].1.jobs, OnceLock::new());
+        match phase {
+            Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
+                let (units, slices) = split.part(part);
+                // SAFETY: `bind` placed every buffer, parts are disjoint, and the pool gives a thread one at a time.
+                unsafe { jobs[split.job].task.run(units, slices, &self.worker(thread, &failure)) };
+            }),
+            Phase::Band(band) => {
+                self.next_parts.iter().for_each(|next| next.store(0, Relaxed));
+                pool.run(band.parts, &|part, thread| {
+                    let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
+                    // SAFETY: as above.
+                    unsafe { band.run(jobs, part, continues, &self.worker(thread, &failure), clocks) };
+                });
+            }
+        }
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Runs once, and gives each step's time. A band's time is shared out by where its threads spent theirs.
+    fn time_steps(&self) -> Result<Vec<Duration>> {
+        let plan = &self.plans[0].1;
+        let clocks: Vec<_> = plan.jobs.iter().map(|_| AtomicU64::new(1)).collect();
+        let mut times = vec![Duration::ZERO; self.loaded.schedule.steps.len()];
+        for phase in &plan.phases {
+            let start = Instant::now();
+            self.run_phase(phase, Some(&clocks))?;
+            let elapsed = start.elapsed();
+            let jobs = match phase {
+                Phase::Split(split) => split.job..split.job + 1,
+                Phase::Band(band) => band.jobs.clone(),
+            };
+            let spent = |job: usize| clocks[job].load(Relaxed) as f64;
+            let total: f64 = jobs.clone().map(spent).sum();
+            jobs.for_each(|job| times[plan.jobs[job].step] += elapsed.mul_f64(spent(job) / total));
+        }
+        Ok(times)
+    }
+
+    /// The step's name, with its algorithm and band.
+    fn describe(&self, step: usize) -> String {
+        let plan = &self.plans[0].1;
+        let mut notes = Vec::new();
+        if let Some(job) = plan.jobs.iter().position(|job| job.step == step) {
+            let mut bands = plan.phases.iter().filter_map(|phase| match phase {
+                Phase::Band(band) => Some(band),
+                Phase::Split(_) => None,
+            });
+            notes.extend(plan.jobs[job].task.method().map(String::from));
+            notes.extend(bands.position(|band| band.jobs.contains(&job)).map(|band| format!("band {}", band + 1)));
+        }
+        let name = self.loaded.schedule.steps[step].name();
+        if notes.is_empty() { name } else { format!("{name} ({})", notes.join(", ")) }
+    }
+}
+
+impl Runner for CpuRunner {
+    fn run(&mut self, mut call: Call<'_>) -> Result<()> {
+        self.bind(&mut call)?;
+        let _flush = FlushDenormals::new();
+        self.plans[0].1.phases.iter().try_for_each(|phase| self.run_phase(phase, None))
+    }
+
+    fn profile(&mut self, mut call: Call<'_>, runs: usize) -> Result<Vec<StepTime>> {
+        self.bind(&mut call)?;
+        let _flush = FlushDenormals::new();
+        let samples = (0..runs.max(1)).map(|_| self.time_steps()).collect::<Result<Vec<_>>>()?;
+        let report = |(index, step): (usize, &scull_compile::schedule::Step)| {
+            let mut times: Vec<Duration> = samples.iter().map(|sample| sample[index]).collect();
+            times.sort();
+            let (name, origin) = (self.describe(index), step.origin.to_string());
+            StepTime {
+                name,
+                origin,
+                time: times[if crate::tune(15, 0) == 1 { 0 } else { (times.len() - 1) / 2 }],
+                work: step.work(call.sizes),
+            }
+        };
+        Ok(self.loaded.schedule.steps.iter().enumerate().map(report).collect())
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.arena.used + self.private.used
+    }
+}

@@ -1,0 +1,175 @@
+//! A step made concrete for one shape, and the memory it sees while it runs.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use scull_compile::schedule::View;
+use scull_ir::{Error, Sizes};
+
+use crate::kernels::{Kernels, Rows};
+use crate::memory::ALIGNMENT;
+
+/// Work that is cut into units, such as rows, and sometimes across into slices, such as panels of columns.
+pub(crate) trait Task: Send + Sync {
+    fn extent(&self) -> Extent;
+
+    /// # Safety
+    /// The worker's buffers must be those that the task was planned for, with the scratch memory that it asked for, and
+    /// no other thread may run the same units and slices.
+    unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker);
+
+    /// Set if the task can make its output, an image, a few lines at a time.
+    fn lines(&self) -> Option<Lines> {
+        None
+    }
+
+    /// The lines of the first input that a windowed task reads for an output line. Both ends grow with the line, and
+    /// may lie outside the image.
+    fn reach(&self, line: isize) -> Range<isize> {
+        line..line + 1
+    }
+
+    /// The algorithm's name for profiles, where the step has a choice.
+    fn method(&self) -> Option<&'static str> {
+        None
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub units: usize,
+    /// Threads get multiples of this many units.
+    pub unit_multiple: usize,
+    pub slices: usize,
+    /// Whether cutting across costs less, because the weights outweigh the input.
+    pub prefers_slices: bool,
+    /// Roughly the vector instructions in one unit, over all slices.
+    pub cost: usize,
+    pub scratch_bytes: usize,
+}
+
+impl Extent {
+    pub fn new(units: usize, cost: usize) -> Self {
+        Self { units, unit_multiple: 1, slices: 1, prefers_slices: false, cost, scratch_bytes: 0 }
+    }
+}
+
+/// How a task's units map to lines of its output.
+#[derive(Clone, Copy)]
+pub(crate) struct Lines {
+    /// Lines are made in groups of this many. With more than one, the task looks up each line's address on its own.
+    pub group: usize,
+    pub units_per_group: usize,
+    /// Whether the first input is read through [`Task::reach`], each line's address looked up on its own.
+    pub windowed: bool,
+    /// The weights that every line needs.
+    pub weight_bytes: usize,
+}
+
+impl Lines {
+    /// For a task whose units are rows, each made from the same row of its inputs.
+    pub fn of_rows(width: usize) -> Self {
+        Self { group: 1, units_per_group: width, windowed: false, weight_bytes: 0 }
+    }
+}
+
+/// Rows of f32 in a buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub buffer: usize,
+    pub offset: usize,
+    pub pitch: usize,
+}
+
+impl Matrix {
+    /// A view without evenly spaced rows gets a pitch of zero, as does an empty one, whose offset means nothing.
+    pub fn new(view: &View, sizes: &Sizes) -> Self {
+        if view.is_empty(sizes) {
+            return Self { buffer: view.buffer.0, offset: 0, pitch: 0 };
+        }
+        let pitch = view.row_stride.map_or(0, |stride| sizes.size(stride));
+        Self { buffer: view.buffer.0, offset: sizes.size(view.offset), pitch }
+    }
+}
+
+/// Where a buffer is during one run.
+#[derive(Clone, Copy)]
+pub(crate) enum Slot {
+    Whole(*mut u8),
+    /// Only the latest lines exist, in each worker's own memory: byte `i` of the buffer is at `i % bytes`.
+    Ring {
+        offset: usize,
+        bytes: usize,
+    },
+}
+
+// SAFETY: a slot is an address and no more; tasks answer for what they read and write through it.
+unsafe impl Send for Slot {}
+// SAFETY: as above.
+unsafe impl Sync for Slot {}
+
+/// One thread's view of a run.
+pub(crate) struct Worker<'a> {
+    pub kernels: &'static Kernels,
+    pub slots: &'a [Slot],
+    /// For the epilogue's vector program.
+    pub registers: *mut f32,
+    pub scratch: *mut u8,
+    pub rings: *mut u8,
+    /// The first fault found in the input's contents.
+    pub failure: &'a OnceLock<Error>,
+}
+
+impl Worker<'_> {
+    #[inline]
+    pub fn address(&self, buffer: usize, byte: usize) -> *mut u8 {
+        match self.slots[buffer] {
+            Slot::Whole(start) => start.wrapping_add(byte),
+            Slot::Ring { offset, bytes } => self.rings.wrapping_add(offset + byte % bytes),
+        }
+    }
+
+    /// The rows from `row` on.
+    #[inline]
+    pub fn rows(&self, matrix: Matrix, row: usize) -> Rows {
+        Rows::new(self.address(matrix.buffer, (matrix.offset + row * matrix.pitch) * 4).cast(), matrix.pitch)
+    }
+
+    pub fn scratch<T>(&self, area: Area) -> *mut T {
+        self.scratch.wrapping_add(area.0).cast()
+    }
+}
+
+/// A place in each worker's scratch memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Area(usize);
+
+/// Lays out a task's scratch memory. Sizes saturate, which later fails as an allocation.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pub bytes: usize,
+}
+
+impl Scratch {
+    /// Room for the product of `counts` values.
+    pub fn reserve<T>(&mut self, counts: &[usize]) -> Area {
+        let bytes = counts.iter().fold(size_of::<T>(), |bytes, &count| bytes.saturating_mul(count));
+        let area = Area(self.bytes);
+        self.bytes = self.bytes.saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
+        area
+    }
+}
+
+/// Cuts a range into nearly equal blocks of at most `limit`, which is a multiple of `multiple`.
+pub(crate) fn blocks(range: Range<usize>, limit: usize, multiple: usize) -> impl Iterator<Item = Range<usize>> {
+    let size = range.len().div_ceil(range.len().div_ceil(limit).max(1)).next_multiple_of(multiple).max(1);
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
+/// Cuts a range of `outer * length + inner` where `outer` changes, giving it with the range of `inner`.
+pub(crate) fn segments(range: Range<usize>, length: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (range.start / length..range.end.div_ceil(length)).map(move |outer| {
+        let start = outer * length;
+        (outer, range.start.saturating_sub(start)..length.min(range.end - start))
+    })
+}
