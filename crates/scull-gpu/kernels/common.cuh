@@ -1,0 +1,110 @@
+// Element types, packed loads, division by a run-time constant and reductions across lanes.
+
+typedef long long i64;
+typedef unsigned long long u64;
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+template <class T> constexpr bool is_real = same_type<T, float> || same_type<T, double>;
+
+#define UNROLLED _Pragma("unroll")
+#define INFINITE __uint_as_float(0x7f800000u)
+constexpr float LOG2_E = 1.4426950408889634f;
+
+template <class T> DEVICE constexpr T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> DEVICE constexpr T larger(T a, T b) { return a < b ? b : a; }
+DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+template <class To, class From> DEVICE To convert(From value) {
+    if constexpr (same_type<To, From>) return value;
+    else if constexpr (same_type<From, f16>) return convert<To>(half_to_float(value.bits));
+    else if constexpr (same_type<From, bf16>) return convert<To>(__uint_as_float((unsigned)value.bits << 16));
+    else if constexpr (same_type<To, f16>) return f16{(unsigned short)floats_to_halves((float)value, 0)};
+    else if constexpr (same_type<To, bf16>) return bf16{(unsigned short)floats_to_bfloats((float)value, 0)};
+    else if constexpr (is_real<From> && !is_real<To> && !same_type<To, bool> && sizeof(To) < 8) return (To)(i64)value;
+    else return (To)value;
+}
+
+template <class T> DEVICE unsigned narrow_pair(float low, float high) {
+    return same_type<T, f16> ? floats_to_halves(low, high) : floats_to_bfloats(low, high);
+}
+
+template <class T> DEVICE void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    if constexpr (same_type<T, f16>) mma_f16(d, a, b0, b1);
+    else if constexpr (same_type<T, bf16>) mma_bf16(d, a, b0, b1);
+    else mma_tf32(d, a, b0, b1);
+}
+
+// N adjacent items that move as one access. Sixteen-bit items are kept in pairs, so that they share registers.
+template <class T, int N, bool PAIRED = (same_type<T, f16> || same_type<T, bf16>) && N % 2 == 0>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    T items[N];
+    DEVICE T operator[](int i) const { return items[i]; }
+    template <class From> DEVICE void fill(const From (&values)[N]) {
+        UNROLLED for (int i = 0; i < N; i++) items[i] = convert<T>(values[i]);
+    }
+};
+
+template <class T, int N> struct alignas(N < 8 ? 2 * N : 16) Pack<T, N, true> {
+    unsigned pairs[N / 2];
+    DEVICE T operator[](int i) const { return T{(unsigned short)(pairs[i / 2] >> i % 2 * 16)}; }
+    template <class From> DEVICE void fill(const From (&values)[N]) {
+        UNROLLED for (int i = 0; i < N; i += 2) {
+            pairs[i / 2] = narrow_pair<T>(convert<float>(values[i]), convert<float>(values[i + 1]));
+        }
+    }
+};
+
+template <int N, class T> DEVICE Pack<T, N> load(const T* address) { return *(const Pack<T, N>*)address; }
+
+template <int N, class T, class From> DEVICE void store(T* address, const From (&values)[N]) {
+    Pack<T, N> pack;
+    pack.fill(values);
+    *(Pack<T, N>*)address = pack;
+}
+
+template <class T> DEVICE T* shared_at(int offset) { return (T*)(shared_memory + offset); }
+
+// Divides numbers from 0 to 2^31 - 1 with a multiplication and a shift, which the host works out.
+struct Divisor {
+    int value;
+    unsigned multiplier, shift;
+    DEVICE int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+    DEVICE int remainder(int n) const { return n - quotient(n) * value; }
+    // Returns n % value and leaves n / value in n: one digit of a mixed-radix number.
+    DEVICE int take(int& n) const {
+        const int rest = quotient(n), digit = n - rest * value;
+        n = rest;
+        return digit;
+    }
+};
+
+// Describes a tensor to the bulk copy engine; only the driver knows the layout.
+struct alignas(64) TensorMap { unsigned long long words[16]; };
+
+DEVICE bool inside(int position, int size) { return (unsigned)position < (unsigned)size; }
+
+template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
+
+// Combines `value` over each aligned group of LANES threads; all get the result. A group wider than a warp must be
+// the whole block, and uses the first LANES / 32 items of shared memory.
+template <int LANES, class T, class Combine> DEVICE T across_lanes(T value, Combine combine) {
+    UNROLLED for (int mask = smaller(LANES, 32) / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+    if constexpr (LANES > 32) {
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) shared_at<T>(0)[threadIdx.x / 32] = value;
+        __syncthreads();
+        value = across_lanes<LANES / 32>(shared_at<T>(0)[threadIdx.x % (LANES / 32)], combine);
+    }
+    return value;
+}
+
+template <int LANES, class T> DEVICE T sum_across(T value) {
+    return across_lanes<LANES>(value, [](T a, T b) { return a + b; });
+}
+
+template <int LANES, class T> DEVICE T max_across(T value) {
+    return across_lanes<LANES>(value, [](T a, T b) { return fmax(a, b); });
+}

@@ -1,0 +1,32 @@
+// Copies between any two layouts and types. A thread writes V adjacent items of PACK_AXIS, and zeros for those from
+// `filled` on, which is how channels get padded. The host orders the axes so that neighbours read adjacent memory.
+
+KERNEL(THREADS, 1) copy(const Args p) {
+    int rest = blockIdx.x * THREADS + threadIdx.x, first = 0;
+    const bool live = rest < p.items;
+    i64 from = 0, to = 0;
+    UNROLLED for (int axis = RANK - 1; axis >= 0; axis--) {
+        int at = axis == 0 ? rest : p.shape[axis].take(rest);
+        if (axis == PACK_AXIS) first = at *= V;
+        from += (i64)at * p.x_strides[axis], to += (i64)at * p.out_strides[axis];
+    }
+
+    await_inputs();
+    if (!live) return;
+    X values[V];
+    if (PACKED_READS) {
+        Pack<X, V> pack = {};
+        if (first < p.filled) pack = load<V>(p.x + from);
+        UNROLLED for (int j = 0; j < V; j++) values[j] = pack[j];
+    } else {
+        UNROLLED for (int j = 0; j < V; j++) values[j] = first + j < p.filled ? p.x[from + (i64)j * p.x_strides[PACK_AXIS]] : X{0};
+    }
+    UNROLLED for (int j = 0; j < V; j++) values[j] = saturated<Out>(values[j]);
+#if ROUND_TO_TF32
+    // Tensor cores cut the low bits off, which would shrink every weight a little.
+    UNROLLED for (int j = 0; j < V; j++) {
+        if (op_abs(values[j]) < 3e38f) values[j] = __uint_as_float((__float_as_uint(values[j]) + 0x1000) & ~0x1fff);
+    }
+#endif
+    store(p.out + to, values);
+}

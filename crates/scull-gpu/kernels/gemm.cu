@@ -1,0 +1,320 @@
+// Matrix products and convolutions (implicit GEMM): out[row, column] = sum over k of a[row, k] * b[column, k].
+//
+// A block computes a TILE_ROWS x TILE_COLUMNS tile. It streams both operands through a ring of STAGES slots in shared
+// memory, 128 bytes of k per step. The 16-byte chunks of a row are swizzled by the row's number, the one layout that
+// all three engines read without bank conflicts. The blocks of a cluster split k and add their tiles in rank order.
+//
+// ENGINE     0 plain arithmetic, 1 warp products (mma.sync), 2 warpgroup products (wgmma)
+// WINDOW     0 `a` is a matrix, 1 its rows are windows of an image, 2 those of a transposed convolution
+// SCATTER    a column is a (tap, channel) of a transposed convolution whose windows do not overlap
+// A_BYTES    the width of one load of `a`; channel counts and strides are multiples of it
+// IN_FLIGHT  how many steps of warpgroup products may be unfinished when the next begins
+
+constexpr int STEP = 128 / sizeof(T);
+constexpr int A_SLOT = TILE_ROWS * 128, SLOT = A_SLOT + TILE_COLUMNS * 128;
+constexpr int AHEAD = STAGES - 1 - IN_FLIGHT;
+
+DEVICE int swizzled(int row, int byte) { return row * 128 + (byte ^ (row & 7) << 4); }
+
+// Loads one operand's rows. Rows past the end repeat the last one: their results are never stored.
+template <int ROWS, int BYTES> struct MatrixLoader {
+    static constexpr int LANES = 128 / BYTES, PASS = THREADS / LANES, PASSES = divide_up(ROWS, PASS);
+    const T* base;
+    int offsets[PASSES];
+
+    DEVICE MatrixLoader(const T* matrix, int stride, int first, int count) : base(matrix + (i64)first * stride) {
+        UNROLLED for (int i = 0; i < PASSES; i++) {
+            offsets[i] = smaller<int>(threadIdx.x / LANES + i * PASS, count - 1 - first) * stride;
+        }
+    }
+
+    DEVICE void load(const Args& p, int step, int slot) const {
+        const int byte = threadIdx.x % LANES * BYTES, k = step * STEP + byte / (int)sizeof(T);
+        UNROLLED for (int i = 0; i < PASSES; i++) {
+            const int row = threadIdx.x / LANES + i * PASS;
+            if (ROWS % PASS == 0 || row < ROWS) {
+                copy_async<BYTES>(slot + swizzled(row, byte), base + (offsets[i] + k), k < p.depth);
+            }
+        }
+    }
+};
+
+#if WINDOW
+// Loads rows of the im2col matrix without building it: k counts taps, and channels within a tap.
+struct WindowLoader {
+    static constexpr int LANES = 128 / A_BYTES, PASS = THREADS / LANES, PASSES = TILE_ROWS / PASS;
+    const T* base;
+    int origin[PASSES], z[PASSES], y[PASSES], x[PASSES];
+
+    DEVICE WindowLoader(const Args& p, const T* image, int first) : base(image) {
+        UNROLLED for (int i = 0; i < PASSES; i++) {
+            int rest = smaller<int>(first + threadIdx.x / LANES + i * PASS, p.rows - 1);
+            x[i] = p.out_x.take(rest), y[i] = p.out_y.take(rest), z[i] = VOLUME ? p.out_z.take(rest) : 0;
+            if (WINDOW == 1) {
+                x[i] = x[i] * p.stride_x.value - p.pad_x, y[i] = y[i] * p.stride_y.value - p.pad_y;
+                z[i] = VOLUME ? z[i] * p.stride_z.value - p.pad_z : 0;
+                origin[i] = (((rest * p.in_z + z[i]) * p.in_y + y[i]) * p.in_x + x[i]) * p.a_stride;
+            } else {
+                x[i] += p.pad_x, y[i] += p.pad_y, z[i] += p.pad_z;
+                origin[i] = rest;
+            }
+        }
+    }
+
+    // The input position that a transposed convolution sends to `position`, or -1.
+    static DEVICE int source(int position, const Divisor& stride) {
+        return position < 0 || stride.take(position) != 0 ? -1 : position;
+    }
+
+    DEVICE void load(const Args& p, int step, int slot) const {
+        const int byte = threadIdx.x % LANES * A_BYTES, k = step * STEP + byte / (int)sizeof(T);
+        int tap = k;
+        const int channel = p.channels.take(tap), dx = p.taps_x.take(tap) * p.dilation_x;
+        const int dy = (VOLUME ? p.taps_y.take(tap) : tap) * p.dilation_y, dz = VOLUME ? tap * p.dilation_z : 0;
+        const int shift = ((dz * p.in_y + dy) * p.in_x + dx) * p.a_stride + channel;
+        UNROLLED for (int i = 0; i < PASSES; i++) {
+            int at_x = x[i] + dx, at_y = y[i] + dy, at_z = z[i] + dz, offset = origin[i] + shift;
+            if (WINDOW == 2) {
+                at_x = source(x[i] - dx, p.stride_x), at_y = source(y[i] - dy, p.stride_y);
+                at_z = source(z[i] - dz, p.stride_z);
+                offset = (((origin[i] * p.in_z + at_z) * p.in_y + at_y) * p.in_x + at_x) * p.a_stride + channel;
+            }
+            const bool valid = (k < p.depth) & inside(at_x, p.in_x) & inside(at_y, p.in_y) & (!VOLUME || inside(at_z, p.in_z));
+            copy_async<A_BYTES>(slot + swizzled(threadIdx.x / LANES + i * PASS, byte), base + offset, valid);
+        }
+    }
+};
+#endif
+
+// The finished tile passes through shared memory, so that the epilogue sees V adjacent columns per thread. Swapping
+// the halves of every other run of 32 columns keeps its reads free of bank conflicts.
+constexpr int SUMS_STRIDE = TILE_COLUMNS + 8;
+DEVICE int sum_index(int row, int column) { return row * SUMS_STRIDE + (column ^ (column >> 3 & 4)); }
+
+#if ENGINE == 0
+struct Engine {
+    static constexpr int ACROSS = 16, DOWN = THREADS / ACROSS, N = 16 / sizeof(T);
+    static constexpr int ROWS = TILE_ROWS / DOWN, COLUMNS = TILE_COLUMNS / ACROSS;
+    real sums[ROWS][COLUMNS] = {};
+
+    DEVICE void multiply(int slot) {
+        _Pragma("unroll 2") for (int byte = 0; byte < 128; byte += 16) {
+            Pack<T, N> b[COLUMNS];
+            UNROLLED for (int j = 0; j < COLUMNS; j++) {
+                b[j] = load<N>(shared_at<T>(slot + A_SLOT + swizzled(threadIdx.x % ACROSS + j * ACROSS, byte)));
+            }
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                const Pack<T, N> a = load<N>(shared_at<T>(slot + swizzled(threadIdx.x / ACROSS + i * DOWN, byte)));
+                UNROLLED for (int k = 0; k < N; k++) {
+                    UNROLLED for (int j = 0; j < COLUMNS; j++) sums[i][j] += convert<real>(a[k]) * convert<real>(b[j][k]);
+                }
+            }
+        }
+    }
+
+    template <int PENDING> DEVICE void await() {}
+
+    DEVICE void spill() {
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            UNROLLED for (int j = 0; j < COLUMNS; j++) {
+                shared_at<real>(0)[sum_index(threadIdx.x / ACROSS + i * DOWN, threadIdx.x % ACROSS + j * ACROSS)] = sums[i][j];
+            }
+        }
+    }
+};
+#else
+struct Engine {
+    // Warps form a grid over the tile; each holds ROWS x COLUMNS fragments of 16 x 8.
+    static constexpr int ACROSS = ENGINE == 2 ? 1 : 2, DOWN = THREADS / 32 / ACROSS;
+    static constexpr int ROWS = TILE_ROWS / DOWN / 16, COLUMNS = TILE_COLUMNS / ACROSS / 8;
+    const int lane = threadIdx.x % 32;
+    const int first_row = threadIdx.x / 32 / ACROSS * ROWS * 16, first_column = threadIdx.x / 32 % ACROSS * COLUMNS * 8;
+    float sums[ROWS][COLUMNS * 4] = {};
+
+#if ENGINE == 1
+    DEVICE void multiply(int slot) {
+        UNROLLED for (int byte = 0; byte < 128; byte += 32) {
+            unsigned a[ROWS][4], b[4];
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                load_matrices(a[i], slot + swizzled(first_row + i * 16 + lane % 16, byte + lane / 16 * 16));
+            }
+            UNROLLED for (int j = 0; j < COLUMNS; j += 2) {
+                const int column = first_column + j * 8 + lane / 16 * 8 + lane % 8;
+                load_matrices(b, slot + A_SLOT + swizzled(column, byte + lane / 8 % 2 * 16));
+                UNROLLED for (int i = 0; i < ROWS; i++) {
+                    mma<T>(sums[i] + j * 4, a[i], b[0], b[1]);
+                    mma<T>(sums[i] + j * 4 + 4, a[i], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    template <int PENDING> DEVICE void await() {}
+#else
+    DEVICE void multiply(int slot) {
+        const unsigned long long a = tile_descriptor(slot + first_row / 64 * 64 * 128), b = tile_descriptor(slot + A_SLOT);
+        warpgroup_fence();
+        UNROLLED for (int chunk = 0; chunk < 8; chunk += 2) warpgroup_multiply<T>(sums[0], a + chunk, b + chunk, true);
+        warpgroup_commit();
+    }
+
+    template <int PENDING> DEVICE void await() {
+        warpgroup_await<PENDING>();
+        if (PENDING == 0) {
+            UNROLLED for (int i = 0; i < COLUMNS * 4; i++) pin_register(sums[0][i]);
+        }
+    }
+#endif
+
+    DEVICE void spill() {
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            UNROLLED for (int j = 0; j < COLUMNS * 2; j++) {
+                const int row = first_row + i * 16 + j % 2 * 8 + lane / 4, column = first_column + j / 2 * 8 + lane % 4 * 2;
+                const float pair[2] = {sums[i][j * 2], sums[i][j * 2 + 1]};
+                store(shared_at<float>(0) + sum_index(row, column), pair);
+            }
+        }
+    }
+};
+#endif
+
+// Runs the epilogue over this block's share of the tile's rows. A thread keeps its V columns and walks down.
+struct Finisher {
+    static constexpr int LANES = TILE_COLUMNS / V, PASS = THREADS / LANES, BATCH = smaller(divide_up(TILE_ROWS, PASS), 4);
+    static constexpr int PIECE = V < 4 ? V : 4;
+    Epilogue epilogue;
+    Epilogue::Row operands[BATCH];
+    int tile_column, column, tap, begin, end, first_row;
+
+    DEVICE Finisher(const Args& p, int batch, int tile_row, int first_column, int rank) {
+        tile_column = threadIdx.x % LANES * V, column = first_column + tile_column;
+        const int share = p.split.quotient(TILE_ROWS + p.split.value - 1);
+        const bool live = threadIdx.x < PASS * LANES && column < p.columns;
+        begin = rank * share + threadIdx.x / LANES;
+        end = live ? smaller(smaller(rank * share + share, TILE_ROWS), p.rows - tile_row) : 0;
+        first_row = tile_row + batch * p.batch_rows, column += batch * p.batch_columns;
+#if SCATTER
+        tap = column, column = p.out_channels.take(tap);
+        const int tap_x = p.taps_x.take(tap);
+        tap = tap * p.in_x.value * p.taps_x.value + tap_x;
+#endif
+        if (live) epilogue.load_columns(p, column);
+    }
+
+    DEVICE int output_row(const Args& p, int row) const {
+        row += first_row;
+#if SCATTER
+        const int x = p.in_x.take(row);
+        return (row * p.taps_y * p.in_x.value + x) * p.taps_x.value + tap;
+#else
+        return row;
+#endif
+    }
+
+    DEVICE void fetch(const Args& p, int row) {
+        UNROLLED for (int i = 0; i < BATCH; i++) {
+            if (row + i * PASS < end) operands[i] = Epilogue::load_row(p, output_row(p, row + i * PASS), column);
+        }
+    }
+
+    DEVICE void add_sums(real (&values)[V], const unsigned char* memory, int row) const {
+        UNROLLED for (int i = 0; i < V; i += PIECE) {
+            const Pack<real, PIECE> piece = load<PIECE>((const real*)memory + sum_index(row, tile_column + i));
+            UNROLLED for (int j = 0; j < PIECE; j++) values[i + j] += piece[j];
+        }
+    }
+
+    // The first batch of operands has been fetched.
+    DEVICE void finish(const Args& p) {
+        _Pragma("unroll 1") for (int row = begin; row < end; row += BATCH * PASS) {
+            Epilogue::Row ready[BATCH];
+            UNROLLED for (int i = 0; i < BATCH; i++) ready[i] = operands[i];
+            if (BATCH * PASS < TILE_ROWS) fetch(p, row + BATCH * PASS);
+            UNROLLED for (int i = 0; i < BATCH; i++) {
+                if (row + i * PASS >= end) break;
+                real values[V];
+                UNROLLED for (int j = 0; j < V; j++) values[j] = -0.0f;
+                if (!CLUSTERS || p.split.value == 1) add_sums(values, shared_memory, row + i * PASS);
+#if CLUSTERS
+                else {
+                    _Pragma("unroll 4") for (int rank = 0; rank < p.split.value; rank++) {
+                        add_sums(values, cluster_memory(rank), row + i * PASS);
+                    }
+                }
+#endif
+                epilogue.apply(p, ready[i], values);
+                Epilogue::write(p, output_row(p, row + i * PASS), column, values);
+            }
+        }
+    }
+};
+
+KERNEL(THREADS, BLOCKS) gemm(const Args p) {
+    int batch = blockIdx.x;
+    const int rank = p.split.take(batch);
+    const int first_column = p.column_tiles.take(batch) * TILE_COLUMNS, first_row = p.row_tiles.take(batch) * TILE_ROWS;
+    const int all_steps = divide_up(p.depth, STEP), first = p.split.quotient(rank * all_steps);
+    const int steps = p.split.quotient((rank + 1) * all_steps) - first;
+
+    const T* weights = p.b + (i64)batch * p.b_batch;
+    const MatrixLoader<TILE_COLUMNS, 16> b(weights, p.b_stride, first_column, p.columns);
+    if (!p.b_constant) await_inputs();
+    _Pragma("unroll 1") for (int step = 0; step < smaller(AHEAD, steps); step++) b.load(p, first + step, step * SLOT + A_SLOT);
+    if (first_row == 0) {
+        // Weights that do not fit the ring at least reach L2 while the previous kernel finishes.
+        _Pragma("unroll 1") for (int i = AHEAD * TILE_COLUMNS + threadIdx.x; i < steps * TILE_COLUMNS; i += THREADS) {
+            const int column = smaller(first_column + i % TILE_COLUMNS, p.columns - 1);
+            prefetch_to_l2(weights + (i64)column * p.b_stride + (first + i / TILE_COLUMNS) * STEP);
+        }
+    }
+#if WINDOW
+    const WindowLoader a(p, p.a + (i64)batch * p.a_batch, first_row);
+#else
+    const MatrixLoader<TILE_ROWS, A_BYTES> a(p.a + (i64)batch * p.a_batch, p.a_stride, first_row, p.rows);
+#endif
+    Finisher finisher(p, batch, first_row, first_column, rank);
+    Engine engine;
+
+    if (p.b_constant) await_inputs();
+    _Pragma("unroll 1") for (int step = 0; step < AHEAD; step++) {
+        if (step < steps) a.load(p, first + step, step * SLOT);
+        commit_copies();
+    }
+    // Small tiles have the registers to fetch the epilogue's operands behind the product.
+    constexpr bool EARLY = TILE_ROWS * TILE_COLUMNS / THREADS <= 48;
+    if (EARLY) finisher.fetch(p, finisher.begin);
+
+    int reading = 0, writing = AHEAD * SLOT;
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+        await_copies<AHEAD - 1>();
+#if ENGINE == 2
+        fence_async_proxy();
+#endif
+        __syncthreads();
+        if (ENGINE == 2) engine.multiply(reading);
+        if (step + AHEAD < steps) {
+            a.load(p, first + step + AHEAD, writing);
+            b.load(p, first + step + AHEAD, writing + A_SLOT);
+        }
+        commit_copies();
+        if (ENGINE != 2) engine.multiply(reading);
+        engine.await<IN_FLIGHT>();
+        reading = reading == (STAGES - 1) * SLOT ? 0 : reading + SLOT;
+        writing = writing == (STAGES - 1) * SLOT ? 0 : writing + SLOT;
+    }
+    engine.await<0>();
+
+    __syncthreads();
+    engine.spill();
+    if (!EARLY) finisher.fetch(p, finisher.begin);
+#if CLUSTERS
+    if (p.split.value > 1) cluster_arrive(), cluster_wait();
+    else __syncthreads();
+    finisher.finish(p);
+    // No block may leave while another still reads its sums.
+    if (p.split.value > 1) __syncwarp(), cluster_arrive_relaxed(), cluster_wait();
+#else
+    __syncthreads();
+    finisher.finish(p);
+#endif
+}

@@ -1,0 +1,155 @@
+// Large matrix products and 2-D convolutions on Hopper: one block per multiprocessor walks over the tiles.
+//
+// One thread feeds a ring of STAGES slots through the bulk copy engine. Two warpgroups take whole tiles in turns, so
+// that one runs its epilogue while the other keeps the tensor cores busy. With WINDOW the copy engine gathers `a` from
+// an image, a tap at a time; channels past the end arrive as zeros and cancel the next tap's weights.
+
+constexpr int STEP = 128 / sizeof(T);
+constexpr int A_SLOT = TILE_ROWS * 128, SLOT = A_SLOT + TILE_COLUMNS * 128;
+constexpr int HALVES = TILE_ROWS / 64, STRIPS = TILE_COLUMNS / 64;
+
+// After the ring: a patch of 16 x 64 sums for each of the eight warps, then the barriers.
+constexpr int PATCHES = STAGES * SLOT, PATCH = 16 * 64 * 4;
+constexpr int FULL = PATCHES + 8 * PATCH, EMPTY = FULL + 8 * STAGES, TURN = EMPTY + 8 * STAGES;
+
+struct Ring {
+    int slot = 0, parity = 0;
+    DEVICE void advance(int steps) {
+        slot += steps;
+        parity ^= slot / STAGES & 1;
+        slot %= STAGES;
+    }
+};
+
+DEVICE void produce(const Args& p) {
+    Ring ring;
+    for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+        int row = tile;
+        const int column = p.column_tiles.take(row) * TILE_COLUMNS;
+        row *= TILE_ROWS;
+#if WINDOW
+        const int x = p.out_x.take(row) * p.stride_x - p.pad_x, y = p.out_y.take(row) * p.stride_y - p.pad_y;
+#endif
+        for (int step = 0; step < p.steps; step++, ring.advance(1)) {
+            const int full = FULL + 8 * ring.slot, slot = ring.slot * SLOT;
+            barrier_await(EMPTY + 8 * ring.slot, ring.parity ^ 1);
+            barrier_arrive_expecting(full, SLOT);
+#if WINDOW
+            int tap = step;
+            const int channel = p.steps_per_tap.take(tap) * STEP, k = tap * p.channels + channel, dx = p.taps_x.take(tap);
+            copy_windows(slot, &p.a, full, channel, x, y, row, dx * p.dilation_x, tap * p.dilation_y);
+#else
+            const int k = step * STEP;
+            copy_box(slot, &p.a, full, k, row);
+#endif
+            copy_box(slot + A_SLOT, &p.b, full, k, column);
+        }
+    }
+}
+
+// A patch's 16-byte chunks are swizzled so that neither its fragments nor its rows meet bank conflicts.
+DEVICE int patch_offset(int row, int column) {
+    return row * 256 + (column * 4 ^ (row & 3) << 5 ^ (column >> 5) << 4);
+}
+
+// One warp's part of a tile: sixteen rows of each half, finished patch by patch. Lanes form 4 rows of 8 columns.
+struct Finisher {
+    static constexpr int COUNT = HALVES * STRIPS, AHEAD = smaller(COUNT, TILE_ROWS * TILE_COLUMNS > 128 * 128 ? 1 : 2);
+    const int lane = threadIdx.x % 32, patch = PATCHES + (threadIdx.x / 32 - 4) * PATCH;
+    int first_row, first_column;
+    Epilogue::Row operands[COUNT][4];
+
+    DEVICE int row_of(int index, int i) const { return first_row + index % HALVES * 64 + i * 4; }
+    DEVICE int column_of(int index) const { return first_column + index / HALVES * 64; }
+
+    DEVICE void fetch(const Args& p, int index) {
+        UNROLLED for (int i = 0; i < 4; i++) {
+            operands[index][i] = Epilogue::load_row(p, smaller(row_of(index, i), p.rows - 1), smaller(column_of(index), p.columns - 8));
+        }
+    }
+
+    DEVICE Finisher(const Args& p, int tile) {
+        first_column = p.column_tiles.take(tile) * TILE_COLUMNS + lane % 8 * 8;
+        first_row = tile * TILE_ROWS + threadIdx.x / 32 % 4 * 16 + lane / 8;
+        UNROLLED for (int index = 0; index < AHEAD; index++) fetch(p, index);
+    }
+
+    DEVICE void finish(const Args& p, float (&sums)[HALVES][TILE_COLUMNS / 2]) {
+        Epilogue epilogue;
+        UNROLLED for (int index = 0; index < COUNT; index++) {
+            const int column = column_of(index);
+            if (index % HALVES == 0) epilogue.load_columns(p, smaller(column, p.columns - 8));
+            __syncwarp();
+            UNROLLED for (int j = 0; j < 16; j++) {
+                const float* from = sums[index % HALVES] + index / HALVES * 32 + j * 2;
+                const float pair[2] = {from[0], from[1]};
+                store(shared_at<float>(patch + patch_offset(j % 2 * 8 + lane / 4, j / 2 * 8 + lane % 4 * 2)), pair);
+            }
+            if (index + AHEAD < COUNT) fetch(p, index + AHEAD);
+            __syncwarp();
+            UNROLLED for (int i = 0; i < 4; i++) {
+                real values[8];
+                UNROLLED for (int j = 0; j < 8; j += 4) {
+                    const Pack<float, 4> piece = load<4>(shared_at<float>(patch + patch_offset(i * 4 + lane / 8, lane % 8 * 8 + j)));
+                    UNROLLED for (int k = 0; k < 4; k++) values[j + k] = piece[k];
+                }
+                epilogue.apply(p, operands[index][i], values);
+                if (row_of(index, i) < p.rows && column < p.columns) Epilogue::write(p, row_of(index, i), column, values);
+            }
+        }
+    }
+};
+
+DEVICE void consume(const Args& p, int group) {
+    const bool leader = threadIdx.x % 32 == 0;
+    Ring ring;
+    ring.advance(group * p.steps);
+    int turn = group ^ 1;
+    for (int tile = blockIdx.x + group * gridDim.x; tile < p.tiles; tile += 2 * gridDim.x, turn ^= 1) {
+        Finisher finisher(p, tile);
+        float sums[HALVES][TILE_COLUMNS / 2];
+        // Taking turns also keeps a group from mistaking an earlier phase of a slot for its own.
+        barrier_await(TURN + 8 * group, turn);
+        int previous = 0;
+        _Pragma("unroll 1") for (int step = 0; step < p.steps; step++, ring.advance(1)) {
+            barrier_await(FULL + 8 * ring.slot, ring.parity);
+            const unsigned long long a = tile_descriptor(ring.slot * SLOT), b = tile_descriptor(ring.slot * SLOT + A_SLOT);
+            warpgroup_fence();
+            UNROLLED for (int chunk = 0; chunk < 8; chunk += 2) {
+                UNROLLED for (int half = 0; half < HALVES; half++) {
+                    warpgroup_multiply<T>(sums[half], a + half * 512 + chunk, b + chunk, step > 0 || chunk > 0);
+                }
+            }
+            warpgroup_commit();
+            warpgroup_await<1>();
+            if (step > 0 && leader) barrier_arrive(EMPTY + 8 * previous);
+            previous = ring.slot;
+        }
+        if (leader) barrier_arrive(TURN + 8 * (group ^ 1));
+        warpgroup_await<0>();
+        if (leader) barrier_arrive(EMPTY + 8 * previous);
+        UNROLLED for (int half = 0; half < HALVES; half++) {
+            UNROLLED for (int i = 0; i < TILE_COLUMNS / 2; i++) pin_register(sums[half][i]);
+        }
+        ring.advance(p.steps);
+        finisher.finish(p, sums);
+    }
+}
+
+KERNEL(384, 1) gemm_persistent(const __grid_constant__ Args p) {
+    if (threadIdx.x == 0) {
+        prefetch_map(&p.a), prefetch_map(&p.b);
+        for (int slot = 0; slot < STAGES; slot++) barrier_init(FULL + 8 * slot, 1), barrier_init(EMPTY + 8 * slot, 4);
+        barrier_init(TURN, 4), barrier_init(TURN + 8, 4);
+        fence_async_proxy();
+    }
+    __syncthreads();
+    await_inputs();
+    if (threadIdx.x < 128) {
+        give_up_registers<24>();
+        if (threadIdx.x == 0) produce(p);
+    } else {
+        claim_registers<240>();
+        consume(p, threadIdx.x / 128 - 1);
+    }
+}

@@ -1,0 +1,203 @@
+// Every line of inline PTX that the kernels share. The host emulator replaces this file and nothing else.
+#ifndef SCULL_EMULATED
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+DEVICE float half_to_float(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// Both pair conversions put `low` in the low sixteen bits.
+DEVICE unsigned floats_to_halves(float low, float high) {
+    unsigned pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair) : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+DEVICE unsigned floats_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto narrow = [](float value) {
+        const unsigned bits = __float_as_uint(value);
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+#endif
+}
+
+// Unlike fmaxf and fminf, these pass NaN on.
+DEVICE float strict_max(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+DEVICE float strict_min(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// A kernel may start before the previous one has finished. Until it has called this it may read constants only, and
+// write nothing. The next kernel is let in afterwards, so that at most two share the chip.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Shared memory is addressed by byte offsets from the start of the block's dynamic allocation.
+DEVICE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_to_shared(shared_memory) + offset; }
+
+// Copies BYTES (4, 8 or 16) to shared memory, or zeros when `valid` is false, in which case `source` is not read.
+template <int BYTES> DEVICE void copy_async(int offset, const void* source, bool valid) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     ::"r"(shared_address(offset)), "l"(source), "r"(valid ? 16 : 0) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     ::"r"(shared_address(offset)), "l"(source), "n"(BYTES), "r"(valid ? BYTES : 0) : "memory");
+    }
+#else
+    struct alignas(BYTES) Words { unsigned words[BYTES / 4]; };
+    *(Words*)(shared_memory + offset) = valid ? *(const Words*)source : Words{};
+#endif
+}
+
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Four 8x8 matrices of 16-bit items; lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void load_matrices(unsigned (&r)[4], int offset) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)) : "memory");
+}
+
+DEVICE void load_matrices_transposed(unsigned (&r)[4], int offset) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)) : "memory");
+}
+
+// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes], by one warp.
+#define DEFINE_MMA(name, instruction)                                                                      \
+    DEVICE void name(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {                         \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                               \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                               \
+    }
+DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
+// For a barrier that only keeps shared memory alive: it does not wait for earlier stores.
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+// The shared memory of block `rank` of this cluster.
+DEVICE unsigned char* cluster_memory(int rank) {
+    unsigned char* mapped;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared_memory), "r"(rank));
+    return mapped;
+}
+
+// Makes this thread's writes to shared memory visible to warpgroup products.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void warpgroup_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void warpgroup_await() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of an accumulator across a wait.
+DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Describes rows of 128 bytes whose 16-byte chunks are swizzled by the row number, in groups of eight rows.
+DEVICE unsigned long long tile_descriptor(int offset) {
+    return (shared_address(offset) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Barriers in shared memory. A phase ends when `count` threads have arrived and all expected bytes have landed.
+DEVICE void barrier_init(int barrier, int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+}
+
+DEVICE void barrier_arrive(int barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(int barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Waits for the end of the phase with this parity. A fresh barrier counts as having ended an odd one.
+DEVICE void barrier_await(int barrier, int parity) {
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+                 ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+// Bulk copies of one box of a tensor map to shared memory. What lies outside the tensor arrives as zeros.
+DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+                 ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row) : "memory");
+}
+
+DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y),
+                 "r"(image), "h"((unsigned short)dx), "h"((unsigned short)dy) : "memory");
+}
+#endif
+
+#endif

@@ -1,0 +1,103 @@
+// The elementwise functions of the operator set, for float, double and, where they apply, integers.
+// Under FAST_MATH results are about to be rounded to sixteen bits, so float may use the approximate instructions.
+
+template <class T> constexpr bool is_quick = FAST_MATH && same_type<T, float>;
+
+template <class T> DEVICE T op_add(T a, T b) {
+    if constexpr (is_real<T>) return a + b;
+    else return (T)((u64)a + (u64)b);
+}
+template <class T> DEVICE T op_sub(T a, T b) {
+    if constexpr (is_real<T>) return a - b;
+    else return (T)((u64)a - (u64)b);
+}
+template <class T> DEVICE T op_mul(T a, T b) {
+    if constexpr (is_real<T>) return a * b;
+    else return (T)((u64)a * (u64)b);
+}
+template <class T> DEVICE T op_neg(T x) {
+    if constexpr (is_real<T>) return -x;
+    else return op_sub<T>(0, x);
+}
+template <class T> DEVICE T op_div(T a, T b) {
+    if constexpr (is_real<T>) return a / b;
+    else return b == 0 ? 0 : b < 0 && b == (T)-1 ? op_neg(a) : a / b;
+}
+template <class T> DEVICE T op_rem(T a, T b) {
+    if constexpr (is_real<T>) return fmod(a, b);
+    else return b == 0 || (b < 0 && b == (T)-1) ? 0 : a % b;
+}
+template <class T> DEVICE T op_pow(T base, T exponent) {
+    if constexpr (is_real<T>) return pow(base, exponent);
+    else {
+        if (exponent < 0) return base == 1 || (base < 0 && base == (T)-1) ? (exponent & 1 ? base : 1) : 0;
+        T result = 1;
+        for (; exponent > 0; exponent >>= 1, base = op_mul(base, base)) {
+            if (exponent & 1) result = op_mul(result, base);
+        }
+        return result;
+    }
+}
+template <class T> DEVICE T op_min(T a, T b) {
+    if constexpr (same_type<T, float>) return strict_min(a, b);
+    else return a < b || a != a ? a : b;
+}
+template <class T> DEVICE T op_max(T a, T b) {
+    if constexpr (same_type<T, float>) return strict_max(a, b);
+    else return a > b || a != a ? a : b;
+}
+template <class T> DEVICE T op_equal(T a, T b) { return a == b; }
+template <class T> DEVICE T op_less(T a, T b) { return a < b; }
+template <class T> DEVICE T op_less_or_equal(T a, T b) { return a <= b; }
+template <class T> DEVICE T op_and(T a, T b) { return a != 0 && b != 0; }
+template <class T> DEVICE T op_or(T a, T b) { return a != 0 || b != 0; }
+template <class T> DEVICE T op_not(T x) { return x == 0; }
+template <class T> DEVICE T op_is_nan(T x) { return x != x; }
+template <class T> DEVICE T op_abs(T x) { return x <= 0 ? op_sub<T>(0, x) : x; }
+template <class T> DEVICE T op_sign(T x) { return x > 0 ? (T)1 : x < 0 ? (T)-1 : x; }
+
+template <class T> DEVICE T op_floor(T x) { return floor(x); }
+template <class T> DEVICE T op_ceil(T x) { return ceil(x); }
+template <class T> DEVICE T op_round(T x) { return rint(x); }
+template <class T> DEVICE T op_sqrt(T x) { return sqrt(x); }
+template <class T> DEVICE T op_log(T x) { return log(x); }
+template <class T> DEVICE T op_sin(T x) { return sin(x); }
+template <class T> DEVICE T op_cos(T x) { return cos(x); }
+template <class T> DEVICE T op_tanh(T x) { return tanh(x); }
+template <class T> DEVICE T op_erf(T x) { return erf(x); }
+template <class T> DEVICE T op_reciprocal(T x) {
+    if constexpr (is_quick<T>) return quick_reciprocal(x);
+    else return 1 / x;
+}
+template <class T> DEVICE T op_exp(T x) {
+    if constexpr (is_quick<T>) return quick_exp2(x * LOG2_E);
+    else return exp(x);
+}
+
+template <class T> DEVICE T op_relu(T x) { return op_max<T>(x, 0); }
+template <class T> DEVICE T op_leaky_relu(T x, T slope) { return x < 0 ? x * slope : x; }
+template <class T> DEVICE T op_clip(T x, T low, T high) { return op_min(op_max(x, low), high); }
+template <class T> DEVICE T op_hard_sigmoid(T x, T slope, T offset) { return op_clip<T>(x * slope + offset, 0, 1); }
+template <class T> DEVICE T op_hard_swish(T x) {
+    if constexpr (same_type<T, float>) return x * __saturatef(x * (1.0f / 6) + 0.5f);
+    else return x * op_hard_sigmoid<T>(x, 1.0 / 6, 0.5);
+}
+template <class T> DEVICE T op_sigmoid(T x) { return op_reciprocal(1 + op_exp(-x)); }
+template <class T> DEVICE T op_swish(T x) { return x * op_sigmoid(x); }
+template <class T> DEVICE T op_softplus(T x) { return (x > 0 ? x : 0) + log1p(exp(-op_abs(x))); }
+template <class T> DEVICE T op_gelu_tanh(T x) { return x * op_sigmoid((T)1.5957691216057308 * (x + (T)0.044715 * x * x * x)); }
+template <class T> DEVICE T op_gelu(T x) {
+    if constexpr (is_quick<T>) {
+        // x * sigmoid(an odd quintic), a minimax fit that stays within 3e-5 of the erf form.
+        const float square = fminf(x * x, 50.0f);
+        return x * quick_reciprocal(1 + quick_exp2(x * (-2.30112134f + square * (-0.106775726f + square * 0.0010142633f))));
+    } else return x / 2 * (1 + erf(x * (T)0.7071067811865476));
+}
+
+// Keeps a finite value finite when it is stored as To. Masks are often the most negative float.
+template <class To, class T> DEVICE T saturated(T x) {
+    if constexpr (is_real<T> && (same_type<To, f16> || same_type<To, bf16>)) {
+        constexpr float LIMIT = same_type<To, f16> ? 65504.0f : 3.3895313892515355e38f;
+        return op_abs(x) == INFINITE ? x : op_clip<T>(x, -LIMIT, LIMIT);
+    } else return x;
+}

@@ -1,0 +1,20 @@
+// Pads every axis with a constant (MODE 0), by mirroring (1) or by repeating the edge (2).
+
+KERNEL(THREADS, 1) pad(const Args p) {
+    int rest = blockIdx.x * THREADS + threadIdx.x;
+    const bool live = rest < p.items;
+    bool within = true;
+    i64 from = 0, to = 0;
+    UNROLLED for (int axis = RANK - 1; axis >= 0; axis--) {
+        const int position = p.shape[axis].take(rest), last = p.in_sizes[axis] - 1;
+        int at = position - p.before[axis];
+        within &= inside(at, last + 1);
+        if (MODE == 1) at = at < 0 ? -at : at > last ? 2 * last - at : at;
+        if (MODE == 2) at = larger(smaller(at, last), 0);
+        from += (i64)at * p.x_strides[axis], to += (i64)position * p.out_strides[axis];
+    }
+
+    await_inputs();
+    if (!live) return;
+    p.out[to] = MODE == 0 && !within ? convert<Out>(saturated<Out>(p.value)) : convert<Out>(p.x[from]);
+}

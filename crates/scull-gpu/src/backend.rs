@@ -1,0 +1,99 @@
+//! The backend's face, and the state that all its models' segments share.
+
+use std::sync::Arc;
+
+use scull_compile::backend::{Backend, Executable, Peaks};
+use scull_compile::schedule::Schedule;
+use scull_device::{Compiler, Device, Function, Libraries};
+use scull_ir::{DType, Graph, Node, Result, ensure};
+
+use crate::executable::Loaded;
+use crate::kernel::Source;
+use crate::plan::Target;
+use crate::tuner::Tuner;
+use crate::{GpuOptions, OnDevice, lower};
+
+pub struct GpuBackend(pub(crate) Arc<Gpu>);
+
+pub(crate) struct Gpu {
+    pub device: Device,
+    pub target: Target,
+    pub options: GpuOptions,
+    pub tuner: Tuner,
+    compiler: Compiler,
+}
+
+/// NVRTC's options. Everything in a kernel's file is device code.
+pub(crate) const COMPILER_OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-execution-space"];
+
+impl GpuBackend {
+    /// Fails if the GPU cannot be used, saying what is missing. cuBLASLt and cuDNN are optional and loaded later.
+    pub fn new(options: GpuOptions) -> Result<Self> {
+        Self::with_libraries(&Libraries::shared(), options)
+    }
+
+    pub(crate) fn with_libraries(libraries: &Arc<Libraries>, options: GpuOptions) -> Result<Self> {
+        ensure!(
+            !(options.deterministic && options.exhaustive_search),
+            Option,
+            "cudnn_deterministic and cudnn_exhaustive_search cannot both be set: timing does not always pick one winner"
+        );
+        let device = Device::open(libraries, options.ordinal).on_device()?;
+        let (target, tuner) = (Target::new(device.info(), &options), Tuner::new(&options));
+        Ok(Self(Arc::new(Gpu { device, target, options, tuner, compiler: Compiler::new(libraries) })))
+    }
+
+    /// What `flash_attn_available` reports: whether the device has the kernel and it is not turned off.
+    pub fn flash_attention_available(&self) -> bool {
+        self.0.target.flash_attention
+    }
+
+    /// What `mem_efficient_attn_available` reports.
+    pub fn memory_efficient_attention_available(&self) -> bool {
+        self.0.target.efficient_attention
+    }
+
+    /// Writes new tuning results to the files that ask for it. That also happens after each tuned shape, where a
+    /// failure is only a warning.
+    pub fn save_tuning(&self) -> Result<()> {
+        self.0.tuner.save()
+    }
+}
+
+impl Backend for GpuBackend {
+    fn description(&self) -> String {
+        let info = self.0.device.info();
+        format!("gpu:{} ({})", info.ordinal, info.name)
+    }
+
+    fn storage(&self) -> DType {
+        self.0.target.storage()
+    }
+
+    fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
+        lower::refusal(&self.0.target, graph, node)
+    }
+
+    fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Loaded::new(&self.0, lower::lower(schedule, &self.0.target)?)?))
+    }
+
+    fn peaks(&self) -> Result<Peaks> {
+        crate::peaks::measure(self)
+    }
+}
+
+impl Gpu {
+    pub fn compile(&self, source: &Source) -> Result<Function> {
+        let (name, text) = (source.template.name(), source.text(self.target.fast_math()));
+        let build = || {
+            let cubin = self.compiler.compile(&text, &self.target.architecture(), &COMPILER_OPTIONS)?;
+            let function = self.device.load_module(&cubin)?.function(name)?;
+            function.set_max_shared_bytes(self.target.shared_bytes as u32)?;
+            // Kernels that divide on-chip memory differently cannot share a multiprocessor, and so cannot overlap.
+            function.set_shared_carveout(100)?;
+            Ok(function)
+        };
+        build().on_device().map_err(|error| error.at(format_args!("the {name} kernel")))
+    }
+}

@@ -1,0 +1,263 @@
+//! One launch, for any shape: which kernel, the generated lines before it, and its arguments.
+//!
+//! A kernel takes one `Args` structure. Its declaration and its bytes come from the same list of fields, so the two
+//! cannot disagree.
+
+use std::fmt::{Display, Write};
+
+use scull_device::Element;
+use scull_ir::DType;
+
+use crate::size::Size;
+
+const PRELUDE: &str = concat!(
+    include_str!("../kernels/intrinsics.cuh"),
+    include_str!("../kernels/common.cuh"),
+    include_str!("../kernels/math.cuh")
+);
+
+/// A file in `kernels/`, which defines the kernel of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Template {
+    AttentionEfficient,
+    AttentionFlash,
+    Copy,
+    Depthwise,
+    Elementwise,
+    Gather,
+    Gemm,
+    GemmPersistent,
+    Gemv,
+    Map,
+    Normalize,
+    Pad,
+    Pool,
+    Reduce,
+    Resize,
+    Sequence,
+}
+
+impl Template {
+    fn name_and_text(self) -> (&'static str, &'static str) {
+        macro_rules! file {
+            ($name:literal) => {
+                ($name, include_str!(concat!("../kernels/", $name, ".cu")))
+            };
+        }
+        match self {
+            Self::AttentionEfficient => file!("attention_efficient"),
+            Self::AttentionFlash => file!("attention_flash"),
+            Self::Copy => file!("copy"),
+            Self::Depthwise => file!("depthwise"),
+            Self::Elementwise => file!("elementwise"),
+            Self::Gather => file!("gather"),
+            Self::Gemm => file!("gemm"),
+            Self::GemmPersistent => file!("gemm_persistent"),
+            Self::Gemv => file!("gemv"),
+            Self::Map => file!("map"),
+            Self::Normalize => file!("normalize"),
+            Self::Pad => file!("pad"),
+            Self::Pool => file!("pool"),
+            Self::Reduce => file!("reduce"),
+            Self::Resize => file!("resize"),
+            Self::Sequence => file!("sequence"),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.name_and_text().0
+    }
+}
+
+/// What gets compiled. Launches with equal sources share one kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub template: Template,
+    pub generated: String,
+}
+
+impl Source {
+    pub fn text(&self, fast_math: bool) -> String {
+        format!("#define FAST_MATH {fast_math}\n{PRELUDE}\n{}\n{}", self.generated, self.template.name_and_text().1)
+    }
+}
+
+/// An element of one of the plan's buffers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub buffer: usize,
+    pub dtype: DType,
+    pub offset: Size,
+}
+
+/// A tensor for the bulk copy engine, innermost axis first, copied in rows of 128 bytes.
+#[derive(Clone, Debug)]
+pub struct Mapped {
+    pub element: Element,
+    pub address: Address,
+    pub shape: Vec<Size>,
+    /// In elements, for all axes but the innermost.
+    pub strides: Vec<Size>,
+    pub rows: u32,
+    /// For the windows of a convolution: the lower corner, the upper corner and the strides, each as x and y.
+    pub windows: Option<[[i32; 2]; 3]>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Argument {
+    Pointer(Address),
+    /// The caller's counters, which are zero between kernels.
+    Counters,
+    /// Where a kernel reports a bad index to the host.
+    Fault,
+    Int(Size),
+    Long(Size),
+    Divisor(Size),
+    Float(f32),
+    Double(f64),
+    Map(Box<Mapped>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    template: Template,
+    definitions: String,
+    fields: String,
+    code: String,
+    pub arguments: Vec<Argument>,
+    pub threads: i64,
+    pub blocks: Size,
+    pub shared_bytes: Size,
+}
+
+pub fn c_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::F64 => "double",
+        DType::F16 => "f16",
+        DType::BF16 => "bf16",
+        DType::I8 => "signed char",
+        DType::I16 => "short",
+        DType::I32 => "int",
+        DType::I64 => "i64",
+        DType::U8 => "unsigned char",
+        DType::U16 => "unsigned short",
+        DType::U32 => "unsigned",
+        DType::U64 => "u64",
+        DType::Bool => "bool",
+    }
+}
+
+/// The type in which values stored as `dtype` are computed.
+pub fn computed(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}
+
+impl Kernel {
+    pub fn new(template: Template, threads: i64) -> Self {
+        let (definitions, fields, code, arguments) = Default::default();
+        let (blocks, shared_bytes) = (Size::ONE, Size::ZERO);
+        let mut kernel = Self { template, definitions, fields, code, arguments, threads, blocks, shared_bytes };
+        kernel.define("THREADS", threads);
+        kernel
+    }
+
+    /// With enough blocks for one thread per item.
+    pub fn for_items(template: Template, items: &Size) -> Self {
+        const THREADS: i64 = 256;
+        Self { blocks: items.divide_up(THREADS), ..Self::new(template, THREADS) }
+    }
+
+    pub fn source(&self) -> Source {
+        let generated = format!("{}struct Args {{\n{}}};\n{}", self.definitions, self.fields, self.code);
+        Source { template: self.template, generated }
+    }
+
+    pub fn define(&mut self, name: &str, value: impl Display) -> &mut Self {
+        _ = writeln!(self.definitions, "#define {name} {value}");
+        self
+    }
+
+    pub fn define_type(&mut self, name: &str, dtype: DType) -> &mut Self {
+        _ = writeln!(self.definitions, "typedef {} {name};", c_type(dtype));
+        self
+    }
+
+    /// Adds code that may refer to `Args`.
+    pub fn code(&mut self, code: &str) -> &mut Self {
+        self.code.push_str(code);
+        self
+    }
+
+    pub fn field(&mut self, name: &str, argument: Argument) -> &mut Self {
+        self.declare(&argument, name, "const ");
+        self.arguments.push(argument);
+        self
+    }
+
+    /// An array, which must not be empty, of arguments of one kind.
+    pub fn array(&mut self, name: &str, arguments: impl IntoIterator<Item = Argument>) -> &mut Self {
+        let arguments: Vec<_> = arguments.into_iter().collect();
+        self.declare(&arguments[0], &format!("{name}[{}]", arguments.len()), "const ");
+        self.arguments.extend(arguments);
+        self
+    }
+
+    pub fn input(&mut self, name: &str, address: &Address) -> &mut Self {
+        self.field(name, Argument::Pointer(address.clone()))
+    }
+
+    pub fn output(&mut self, name: &str, address: &Address) -> &mut Self {
+        let argument = Argument::Pointer(address.clone());
+        self.declare(&argument, name, "");
+        self.arguments.push(argument);
+        self
+    }
+
+    pub fn int(&mut self, name: &str, size: impl Into<Size>) -> &mut Self {
+        self.field(name, Argument::Int(size.into()))
+    }
+
+    pub fn ints(&mut self, name: &str, sizes: &[Size]) -> &mut Self {
+        self.array(name, sizes.iter().cloned().map(Argument::Int))
+    }
+
+    pub fn divisor(&mut self, name: &str, size: impl Into<Size>) -> &mut Self {
+        self.field(name, Argument::Divisor(size.into()))
+    }
+
+    pub fn divisors(&mut self, name: &str, sizes: &[Size]) -> &mut Self {
+        self.array(name, sizes.iter().cloned().map(Argument::Divisor))
+    }
+
+    /// A field that is compiled in if it is fixed.
+    pub fn baked(&mut self, name: &str, size: &Size) -> &mut Self {
+        let Some(value) = size.fixed().and_then(|value| i32::try_from(value).ok()) else { return self.int(name, size) };
+        _ = writeln!(self.fields, "    static constexpr int {name} = {value};");
+        self
+    }
+
+    /// The buffers that the arguments point into.
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        self.arguments.iter().filter_map(|argument| match argument {
+            Argument::Pointer(address) => Some(address.buffer),
+            Argument::Map(mapped) => Some(mapped.address.buffer),
+            _ => None,
+        })
+    }
+
+    fn declare(&mut self, argument: &Argument, name: &str, qualifier: &str) {
+        let kind = match argument {
+            Argument::Pointer(address) => &format!("{qualifier}{}*", c_type(address.dtype)),
+            Argument::Counters => "unsigned*",
+            Argument::Fault => "i64*",
+            Argument::Int(_) => "int",
+            Argument::Long(_) => "i64",
+            Argument::Divisor(_) => "Divisor",
+            Argument::Float(_) => "float",
+            Argument::Double(_) => "double",
+            Argument::Map(_) => "TensorMap",
+        };
+        _ = writeln!(self.fields, "    {kind} {name};");
+    }
+}

@@ -1,0 +1,251 @@
+//! Puts convolutions, products and attention to cuDNN and cuBLASLt, as candidates for tuning.
+
+use std::sync::Arc;
+
+use scull_device::blas::{self, Activation, Algorithm, Blas, MatmulOperands, MatmulPlan};
+use scull_device::dnn::{self, Binding, Dnn, Filter, Layout, Operands, OperationGraph};
+use scull_device::{Element, Stream};
+use scull_ir::{Result, ensure, error};
+
+use crate::OnDevice;
+use crate::kernel::Address;
+use crate::launch::{Binder, Launch};
+use crate::lower::{Matrix, Strided, Window};
+use crate::plan::Variant;
+use crate::size::Size;
+
+#[derive(Clone)]
+pub enum Operation {
+    /// `b` is `[columns, depth]`.
+    Matmul { a: Matrix, b: Matrix, output: Matrix },
+    /// `x` has one group's channels, and the weights are dense.
+    Convolution { x: Matrix, weights: Address, output: Matrix, window: Window, groups: i64 },
+    /// Queries, keys, values and output.
+    Attention { tensors: [Strided; 4], scale: f32 },
+}
+
+/// An operation with what the library adds to it, for any shape.
+pub struct Problem {
+    pub element: Element,
+    pub operation: Operation,
+    pub bias: Option<Address>,
+    pub residual: Option<Matrix>,
+    pub relu: bool,
+    /// Runs the epilogue afterwards, in place.
+    pub finish: Option<Variant>,
+}
+
+/// The libraries that could be loaded and are allowed.
+#[derive(Default)]
+pub struct Vendor {
+    pub blas: Option<Blas>,
+    pub dnn: Option<Dnn>,
+}
+
+/// A problem of one shape, described to its library.
+pub enum Described {
+    Blas(Arc<MatmulPlan>),
+    Dnn(OperationGraph),
+}
+
+/// One of a library's ways to solve a problem, for any addresses.
+#[derive(Clone)]
+pub enum Method {
+    Blas(Arc<MatmulPlan>, Algorithm),
+    Dnn(dnn::Plan),
+}
+
+pub enum LibraryCall {
+    Blas(Arc<MatmulPlan>, Algorithm, MatmulOperands),
+    Dnn(Binding),
+}
+
+impl Problem {
+    pub fn bare(element: Element, operation: Operation) -> Self {
+        Self { element, operation, bias: None, residual: None, relu: false, finish: None }
+    }
+
+    /// Tells a task's problems apart, in tuning files too.
+    pub fn name(&self) -> String {
+        let library = if let Operation::Matmul { .. } = self.operation { "cublaslt" } else { "cudnn" };
+        format!("{library}{}", if self.finish.is_some() { "+map" } else { "" })
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        self.addresses().into_iter().map(|address| address.buffer)
+    }
+
+    fn addresses(&self) -> Vec<&Address> {
+        let mut addresses = match &self.operation {
+            Operation::Matmul { a, b, output } => vec![&a.address, &b.address, &output.address],
+            Operation::Convolution { x, weights, output, .. } => vec![&x.address, weights, &output.address],
+            Operation::Attention { tensors, .. } => tensors.iter().map(|tensor| &tensor.address).collect(),
+        };
+        addresses.extend(self.bias.iter().chain(self.residual.iter().map(|residual| &residual.address)));
+        addresses
+    }
+
+    /// The largest power of two, up to 16, that divides every address.
+    fn alignment(&self, binder: &Binder) -> usize {
+        1 << self.addresses().iter().fold(16, |bits, address| bits | binder.address(address)).trailing_zeros()
+    }
+
+    /// What a method depends on beyond its task's problem: the strides and the alignment.
+    pub fn layout(&self, binder: &Binder) -> String {
+        let mut strides = match &self.operation {
+            Operation::Matmul { output, .. } | Operation::Convolution { output, .. } => vec![&output.stride],
+            Operation::Attention { tensors, .. } => tensors.iter().flat_map(|tensor| &tensor.strides).collect(),
+        };
+        strides.extend(self.residual.iter().map(|residual| &residual.stride));
+        let strides: Vec<i64> = strides.into_iter().map(|stride| binder.scope.get(stride)).collect();
+        format!("{strides:?} {} {}", self.alignment(binder), self.bias.is_some())
+    }
+
+    /// `None` if its library is not there.
+    pub fn describe(&self, binder: &Binder, vendor: &Vendor) -> Option<Result<Described>> {
+        let count = |size: &Size| binder.scope.count(size);
+        let (element, bias, alignment) = (self.element, self.bias.is_some(), self.alignment(binder));
+        let described = match &self.operation {
+            Operation::Matmul { a, b, output } => {
+                let matrix = |matrix: &Matrix| blas::Matrix { leading: count(&matrix.stride), batch_stride: 0 };
+                let problem = blas::Matmul {
+                    a: matrix(a),
+                    b: matrix(b),
+                    transpose_b: true,
+                    output: matrix(output),
+                    residual: self.residual.as_ref().map(matrix),
+                    bias,
+                    activation: self.relu.then_some(Activation::Relu),
+                    alignment,
+                    ..blas::Matmul::dense(element, count(&a.rows), count(&b.rows), count(&b.columns))
+                };
+                vendor.blas.as_ref()?.plan(&problem).map(|plan| Described::Blas(Arc::new(plan)))
+            }
+            Operation::Convolution { x, output, window, groups, .. } => {
+                let axes = |sizes: &[Size; 3]| sizes[3 - window.axes..].iter().map(count).collect::<Vec<_>>();
+                let image = |matrix: &Matrix, channels: usize, spatial: &[Size; 3]| {
+                    let dims = |channels| [vec![count(&window.images), channels], axes(spatial)].concat();
+                    Layout { dims: dims(channels), ..Layout::channels_last(&dims(count(&matrix.stride))) }
+                };
+                let (filters, channels) = (count(&output.columns), count(&x.columns));
+                let problem = dnn::Convolution {
+                    element,
+                    transposed: false,
+                    input: image(x, channels * *groups as usize, &window.input),
+                    weights: Layout::channels_last(
+                        &[vec![filters, channels], axes(&window.taps.map(Size::Fixed))].concat(),
+                    ),
+                    output: image(output, filters, &window.output),
+                    strides: axes(&window.strides.map(Size::Fixed)),
+                    dilations: axes(&window.dilations.map(Size::Fixed)),
+                    padding_before: axes(&window.before),
+                    padding_after: axes(&window.after),
+                    residual: self.residual.as_ref().map(|residual| image(residual, filters, &window.output)),
+                    bias,
+                    relu: self.relu,
+                    alignment,
+                };
+                vendor.dnn.as_ref()?.convolution(&problem).map(Described::Dnn)
+            }
+            Operation::Attention { tensors, .. } => {
+                let [query, key, value, output] = tensors.each_ref().map(|tensor| {
+                    let dims = [0, 2, 1, 3].map(|axis| count(&tensor.shape[axis]));
+                    // An axis of size 1 has stride 0 here, which cuDNN does not accept.
+                    let strides = [0, 2, 1, 3]
+                        .map(|axis| count(&tensor.strides[axis]))
+                        .map(|stride| if stride == 0 { 8 } else { stride });
+                    Layout { dims: dims.into(), strides: strides.into() }
+                });
+                vendor
+                    .dnn
+                    .as_ref()?
+                    .attention(&dnn::Attention { element, query, key, value, output, alignment })
+                    .map(Described::Dnn)
+            }
+        };
+        Some(described.on_device())
+    }
+
+    /// The library's call, and our kernel after it if there is one.
+    pub fn launches(&self, binder: &Binder, method: &Method, workspace: u64) -> Result<Vec<Launch>> {
+        let at: Vec<u64> = self.addresses().into_iter().map(|address| binder.address(address)).collect();
+        let bias = self.bias.as_ref().map_or(0, |bias| binder.address(bias));
+        let residual = self.residual.as_ref().map_or(0, |residual| binder.address(&residual.address));
+        let call = match method {
+            Method::Blas(plan, algorithm) => {
+                let operands =
+                    MatmulOperands { alpha: 1.0, a: at[0], b: at[1], output: at[2], residual, bias, workspace };
+                LibraryCall::Blas(plan.clone(), *algorithm, operands)
+            }
+            Method::Dnn(plan) => {
+                let operands = match self.operation {
+                    Operation::Attention { scale, .. } => {
+                        Operands::Attention { query: at[0], key: at[1], value: at[2], output: at[3], scale }
+                    }
+                    _ => Operands::Convolution { input: at[0], weights: at[1], output: at[2], residual, bias },
+                };
+                LibraryCall::Dnn(plan.bind(&operands, workspace).on_device()?)
+            }
+        };
+        let finish = self.finish.iter().map(|finish| binder.launch(finish, 1));
+        [Ok(Launch::Library(Box::new(call)))].into_iter().chain(finish).collect()
+    }
+}
+
+impl Described {
+    /// Up to `count` methods that pass the filter, the library's best guess first, each with its text for `restore`.
+    pub fn methods(
+        &self,
+        filter: &Filter,
+        count: usize,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<(String, Method)>> {
+        match self {
+            Self::Blas(plan) => {
+                let algorithms = plan.algorithms(filter.workspace_limit, count).on_device()?.into_iter();
+                Ok(algorithms.map(|algorithm| (algorithm.identity(), Method::Blas(plan.clone(), algorithm))).collect())
+            }
+            Self::Dnn(graph) => {
+                let configs = graph.configs().on_device()?.into_iter().take_while(|_| !cancelled());
+                let built = configs
+                    .filter_map(|config| Some((config.choice().to_string(), Method::Dnn(config.build(filter).ok()?))));
+                Ok(built.take(count).collect())
+            }
+        }
+    }
+
+    pub fn restore(&self, text: &str, filter: &Filter) -> Result<Method> {
+        let method = match self {
+            Self::Blas(plan) => Method::Blas(plan.clone(), plan.restore(text).on_device()?),
+            Self::Dnn(graph) => {
+                let choice = text.parse().map_err(|_| error!(Option, "'{text}' does not name a cuDNN engine"))?;
+                Method::Dnn(graph.restore(&choice).and_then(|config| config.build(filter)).on_device()?)
+            }
+        };
+        ensure!(method.workspace_bytes() <= filter.workspace_limit, Option, "its workspace is over the limit");
+        Ok(method)
+    }
+}
+
+impl Method {
+    pub fn workspace_bytes(&self) -> usize {
+        match self {
+            Self::Blas(_, algorithm) => algorithm.workspace_bytes(),
+            Self::Dnn(plan) => plan.workspace_bytes(),
+        }
+    }
+}
+
+impl LibraryCall {
+    /// # Safety
+    /// As for [`Launch::queue`].
+    pub unsafe fn queue(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self {
+                Self::Blas(plan, algorithm, operands) => plan.execute(stream, algorithm, operands).on_device(),
+                Self::Dnn(binding) => binding.execute(stream).on_device(),
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Attention: flash on tensor cores where the type and the head allow, and the memory-efficient kernel otherwise.
+
+use scull_compile::schedule::Step;
+use scull_ir::{Attention, DType, Dim};
+
+use super::{Lowering, Strided};
+use crate::kernel::{Argument, Kernel, Template, computed};
+use crate::library::{Operation, Problem};
+use crate::plan::{Cost, Family, Target, Tunable, Variant};
+use crate::size::Size;
+
+/// How the warps of `attention_flash.cu` share a block's work.
+#[derive(Clone, Copy)]
+struct Grid {
+    query_warps: i64,
+    fragments: i64,
+    key_warps: i64,
+    keys: i64,
+}
+
+/// From the most blocks to the most reuse. The first and the fourth serve shapes at first sight.
+const GRIDS: [Grid; 7] = [
+    Grid { query_warps: 1, fragments: 1, key_warps: 4, keys: 32 },
+    Grid { query_warps: 1, fragments: 1, key_warps: 8, keys: 16 },
+    Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 32 },
+    Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 32 },
+    Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 64 },
+    Grid { query_warps: 8, fragments: 1, key_warps: 1, keys: 64 },
+    Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 64 },
+];
+
+/// The padded head size, if the flash kernel can take this attention.
+pub fn flash_head(target: &Target, attention: &Attention, dtype: DType, head: Dim, value_head: Dim) -> Option<i64> {
+    let takes = target.flash_attention && dtype.size() == 2 && head == value_head && attention.scale > 0.0;
+    head.fixed().filter(|head| takes && (1..=128).contains(head)).map(|head| (head + 15) / 16 * 16)
+}
+
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, step: &Step, attention: &Attention) {
+        let tensors = [&step.inputs[0], &step.inputs[1], &step.inputs[2], &step.output].map(|view| self.strided(view));
+        let [q, k, v, _] = &tensors;
+        let (dtype, aligned) = (q.address.dtype, tensors.iter().all(|tensor| tensor.width() == 8));
+        let head = flash_head(self.target, attention, dtype, step.inputs[0].shape[3], step.inputs[2].shape[3]);
+        let variants = match head {
+            Some(head) => self.flash_variants(step, attention, &tensors, head, aligned),
+            None => vec![self.efficient_variant(step, attention, &tensors)],
+        };
+        let sizes = [&q.shape[..], &k.shape[1..2], &v.shape[3..], &q.strides[1..2], &k.strides[1..2]].concat();
+        let description = format!("attention {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
+        let plain = head.is_some() && aligned && !attention.causal && step.inputs.len() == 3;
+        let operation = Operation::Attention { tensors, scale: attention.scale };
+        let libraries = Vec::from_iter(plain.then(|| Problem::bare(self.target.element(dtype), operation)));
+        self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, libraries }));
+    }
+
+    fn flash_variants(
+        &mut self,
+        step: &Step,
+        attention: &Attention,
+        tensors: &[Strided; 4],
+        head: i64,
+        aligned: bool,
+    ) -> Vec<Variant> {
+        let q = &tensors[0];
+        let heads = &q.shape[0] * &q.shape[2];
+        let mut variants = Vec::new();
+        for (index, Grid { query_warps, fragments, key_warps, keys }) in GRIDS.into_iter().enumerate() {
+            let queries = query_warps * fragments * 16;
+            let shared_bytes =
+                ((queries + 4 * key_warps * keys) * (head * 2 + 16)).max(key_warps * queries * (head + 8) * 4);
+            if shared_bytes > self.target.shared_bytes || fragments * head > 128 {
+                continue;
+            }
+            let mut kernel = Kernel::new(Template::AttentionFlash, query_warps * key_warps * 32);
+            let tiles = q.shape[1].divide_up(queries);
+            (kernel.blocks, kernel.shared_bytes) = (&heads * &tiles, Size::Fixed(shared_bytes));
+            let registers = if key_warps > 1 || fragments * head > 64 { 256 } else { 128 };
+            kernel.define("QUERY_WARPS", query_warps).define("FRAGMENTS", fragments).define("KEY_WARPS", key_warps);
+            kernel.define("KEYS", keys).define("HEAD", head).define("ALIGNED", aligned).divisor("query_tiles", tiles);
+            kernel.define("BLOCKS", 65536 / registers / (query_warps * key_warps * 32));
+            self.attention_arguments(&mut kernel, step, attention, tensors);
+            let few_blocks = 2 * self.target.multiprocessors;
+            let cost = if key_warps > 1 { Cost::UpTo(kernel.blocks.clone(), few_blocks) } else { Cost::Default };
+            let name = format!("flash-{query_warps}x{fragments}-{key_warps}x{keys}");
+            variants.push(self.variant(name, kernel, index == 0 || index == 3, cost));
+        }
+        variants
+    }
+
+    fn efficient_variant(&mut self, step: &Step, attention: &Attention, tensors: &[Strided; 4]) -> Variant {
+        let [q, _, v, _] = tensors;
+        let real = computed(q.address.dtype);
+        let spans = if v.shape[3].fixed().is_some_and(|head| head <= 32) { 1 } else { 2 };
+        let (query_tiles, column_tiles) = (q.shape[1].divide_up(16), v.shape[3].divide_up(32 * spans));
+        let mut kernel = Kernel::new(Template::AttentionEfficient, 128);
+        kernel.blocks =
+            Size::product(&[q.shape[0].clone(), q.shape[2].clone(), query_tiles.clone(), column_tiles.clone()]);
+        kernel.shared_bytes = Size::Fixed((80 * 32 * spans + 32 * 20) * real.size() as i64);
+        kernel.define("SPANS", spans).define_type("real", real).int("value_head", &v.shape[3]);
+        kernel.divisor("query_tiles", query_tiles).divisor("column_tiles", column_tiles);
+        self.attention_arguments(&mut kernel, step, attention, tensors);
+        self.only_variant(kernel)
+    }
+
+    fn attention_arguments(&self, kernel: &mut Kernel, step: &Step, attention: &Attention, tensors: &[Strided; 4]) {
+        let [q, k, v, output] = tensors;
+        kernel
+            .define("CAUSAL", attention.causal)
+            .define("MASKED", step.inputs.len() == 4)
+            .define_type("T", q.address.dtype);
+        kernel.input("q", &q.address).input("k", &k.address).input("v", &v.address).output("out", &output.address);
+        for (name, tensor) in ["q", "k", "v", "out"].into_iter().zip(tensors) {
+            for (axis, stride) in ["batch", "row", "head"].into_iter().zip(&tensor.strides) {
+                kernel.int(&format!("{name}_{axis}"), stride);
+            }
+        }
+        kernel
+            .int("queries", &q.shape[1])
+            .int("keys", &k.shape[1])
+            .divisor("heads", &q.shape[2])
+            .baked("head", &q.shape[3]);
+        kernel.field("scale", Argument::Float(attention.scale));
+        kernel.int("zero_masked_rows", i64::from(attention.zero_masked_rows));
+        if let Some(mask) = step.inputs.get(3).map(|mask| self.strided(mask)) {
+            kernel.define("MASK_PER_QUERY", mask.strides[2] != Size::ZERO).input("mask", &mask.address);
+            for (axis, stride) in ["batch", "head", "row", "key"].into_iter().zip(&mask.strides) {
+                kernel.int(&format!("mask_{axis}"), stride);
+            }
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Convolutions: depthwise ones directly, and all others as products.
+
+use scull_compile::schedule::{Action, Place, Step};
+use scull_ir::Conv;
+
+use super::image::{three_axes, window_axes};
+use super::movement::Staging;
+use super::product::Product;
+use super::{Lowering, Matrix, Strided, uses, widest};
+use crate::kernel::{Kernel, Mapped, Template};
+use crate::library::Operation;
+use crate::plan::{Cost, Family, Tunable, Variant};
+use crate::size::Size;
+
+const AXES: [&str; 3] = ["z", "y", "x"];
+
+/// A convolution's geometry, with every list as z, y and x.
+#[derive(Clone)]
+pub struct Window {
+    pub axes: usize,
+    pub images: Size,
+    pub input: [Size; 3],
+    pub output: [Size; 3],
+    pub taps: [i64; 3],
+    pub strides: [i64; 3],
+    pub dilations: [i64; 3],
+    pub before: [Size; 3],
+    pub after: [Size; 3],
+    pub transposed: bool,
+    /// Whether it is transposed and each output pixel comes from exactly one input pixel and tap.
+    pub scatters: bool,
+}
+
+impl Window {
+    /// What tells two problems of one name apart.
+    pub fn sizes(&self) -> Vec<Size> {
+        let fixed = [self.strides, self.dilations].into_iter().flatten().map(Size::Fixed);
+        let lists: Vec<Size> =
+            [&self.input, &self.before, &self.after].into_iter().flatten().cloned().chain(fixed).collect();
+        lists.chunks(3).flat_map(|list| &list[3 - self.axes..]).cloned().collect()
+    }
+
+    fn is_unpadded(&self) -> bool {
+        self.before.iter().chain(&self.after).all(|pad| *pad == Size::ZERO)
+    }
+
+    /// For `gemm.cu`.
+    pub(super) fn add_arguments(&self, kernel: &mut Kernel, channels: &Size, out_channels: &Size) {
+        kernel.divisor("taps_x", self.taps[2]);
+        if self.scatters {
+            kernel.divisor("in_x", &self.input[2]).divisor("out_channels", out_channels).int("taps_y", self.taps[1]);
+            return;
+        }
+        kernel.define("VOLUME", self.axes == 3).divisor("channels", channels).divisor("taps_y", self.taps[1]);
+        for (axis, name) in AXES.into_iter().enumerate() {
+            kernel.int(&format!("in_{name}"), &self.input[axis]).divisor(&format!("out_{name}"), &self.output[axis]);
+            kernel
+                .int(&format!("pad_{name}"), &self.before[axis])
+                .divisor(&format!("stride_{name}"), self.strides[axis]);
+            kernel.int(&format!("dilation_{name}"), self.dilations[axis]);
+        }
+    }
+
+    /// For `gemm_persistent.cu`: turns the map of the image's pixels into one of its windows, and gives the number of
+    /// taps. `None` if the copy engine cannot walk these windows, or would mostly copy zeros.
+    pub(super) fn add_bulk_arguments(&self, kernel: &mut Kernel, map: &mut Mapped) -> Option<i64> {
+        let channel_bytes = map.shape[0].fixed()? * map.element.bytes() as i64;
+        if self.transposed || self.axes == 3 || channel_bytes < 64 || self.strides.iter().any(|&stride| stride > 8) {
+            return None;
+        }
+        let mut windows = [[0; 2]; 3];
+        for (index, axis) in [2, 1].into_iter().enumerate() {
+            let (name, reach) = (AXES[axis], (self.taps[axis] - 1) * self.dilations[axis]);
+            let values = [
+                -self.before[axis].fixed()?,
+                self.after[axis].fixed()? - i8::try_from(reach).ok().map(i64::from)?,
+                self.strides[axis],
+            ];
+            for (list, value) in windows.iter_mut().zip(values) {
+                list[index] = i8::try_from(value).ok()?.into();
+            }
+            kernel.divisor(&format!("out_{name}"), &self.output[axis]).int(&format!("pad_{name}"), &self.before[axis]);
+            kernel
+                .int(&format!("stride_{name}"), self.strides[axis])
+                .int(&format!("dilation_{name}"), self.dilations[axis]);
+        }
+        kernel.divisor("taps_x", self.taps[2]);
+        let [_, height, width] = self.input.clone();
+        let line = &map.strides[0] * &width;
+        map.strides.extend([line.clone(), &line * &height]);
+        map.shape = vec![map.shape[0].clone(), width, height, self.images.clone()];
+        map.windows = Some(windows);
+        Some(self.taps.iter().product())
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn convolution(&mut self, step: &Step, conv: &Conv, transposed: bool) {
+        let (weights, groups, dtype) = (self.strided(&step.inputs[1]), conv.groups as i64, step.inputs[0].dtype);
+        let mut window = self.window(step, conv, transposed);
+        let (filters, channels) = (weights.shape[0].clone(), weights.shape[weights.shape.len() - 1].clone());
+        let taps: i64 = window.taps.iter().product();
+        let weights = Strided::dense(weights.address, vec![filters.clone(), taps.into(), channels.clone()]);
+        if groups > 1 && !transposed && filters == Size::Fixed(groups) && channels == Size::ONE {
+            return self.depthwise(step, &window, &weights);
+        }
+        let is_constant = self.is_constant(&weights.address) && weights.address.offset.fixed().is_some();
+        let pointwise = taps == 1 && window.strides == [1; 3] && window.is_unpadded();
+        let tiles_exactly = window.taps == window.strides && window.dilations == [1; 3] && window.is_unpadded();
+        window.scatters = transposed && tiles_exactly && groups == 1 && window.axes < 3;
+
+        // Weights that change are padded by a copy, which knows nothing of the taps and so needs whole packs.
+        let least_bytes = if !is_constant || window.scatters {
+            16
+        } else if pointwise {
+            4
+        } else {
+            8
+        };
+        let a = self.loadable_image(step, groups, &channels, least_bytes);
+        let columns = filters.divide_up(groups);
+        let staging = |is_weights| Staging { dtype, columns: a.columns.clone(), is_weights };
+        let b = if window.scatters {
+            let staged = self.stage(&weights.permuted(&[1, 0, 2]), staging(true));
+            Matrix {
+                address: staged.address,
+                rows: &filters * taps,
+                columns: a.columns.clone(),
+                stride: a.columns.clone(),
+            }
+        } else {
+            let staged = self.stage(&weights, staging(true));
+            Matrix {
+                address: staged.address,
+                rows: columns.clone(),
+                columns: &a.columns * taps,
+                stride: staged.strides[0].clone(),
+            }
+        };
+
+        let (output, mut operations) = (self.matrix(&step.output), Vec::new());
+        if pointwise && groups == 1 {
+            operations.push(Operation::Matmul { a: a.clone(), b: b.clone(), output: output.clone() });
+        }
+        if !transposed {
+            // cuDNN wants no gaps between filters, which only very narrow ones have.
+            let weights =
+                if b.stride == b.columns { b.address.clone() } else { self.stage(&weights, staging(false)).address };
+            operations.push(Operation::Convolution {
+                x: a.clone(),
+                weights,
+                output: output.clone(),
+                window: window.clone(),
+                groups,
+            });
+        }
+        let batch_steps = [a.columns.clone(), &columns * &b.stride, Size::ZERO, columns];
+        let rows = if window.scatters { a.rows.clone() } else { output.rows };
+        let product =
+            Product { a, b, rows, batches: groups.into(), batch_steps, window: (!pointwise).then_some(window) };
+        self.product(step, &product, Family::Convolution, operations);
+    }
+
+    fn window(&self, step: &Step, conv: &Conv, transposed: bool) -> Window {
+        let kernel = &step.inputs[1].shape[1..=conv.strides.len()];
+        Window {
+            axes: conv.strides.len(),
+            images: self.size(step.output.shape[0]),
+            input: three_axes(self.spatial(&step.inputs[0]), Size::ONE),
+            output: three_axes(self.spatial(&step.output), Size::ONE),
+            taps: three_axes(kernel.iter().filter_map(|taps| taps.fixed()), 1),
+            strides: window_axes(&conv.strides),
+            dilations: window_axes(&conv.dilations),
+            before: three_axes(conv.pads.iter().map(|pad| self.size(pad.0)), Size::ZERO),
+            after: three_axes(conv.pads.iter().map(|pad| self.size(pad.1)), Size::ZERO),
+            transposed,
+            scatters: false,
+        }
+    }
+
+    /// The first group of the step's input, with channels padded if it could not be loaded `least_bytes` at a time.
+    fn loadable_image(&mut self, step: &Step, groups: i64, channels: &Size, least_bytes: i64) -> Matrix {
+        let x = Matrix { columns: channels.clone(), ..self.matrix(&step.inputs[0]) };
+        let (dtype, item_bytes) = (x.address.dtype, x.address.dtype.size() as i64);
+        if x.width() * item_bytes >= least_bytes && !(channels.fixed() == Some(3) && item_bytes == 4) {
+            return x;
+        }
+        let narrow = least_bytes <= 8 && channels.fixed().is_some_and(|channels| channels * item_bytes <= 8);
+        let columns = channels.round_up(if narrow { 8 / item_bytes } else { widest(dtype) });
+        let source = (groups == 1).then(|| self.take_over_copy(step)).flatten().unwrap_or_else(|| Strided {
+            address: x.address.clone(),
+            shape: vec![x.rows.clone(), groups.into(), channels.clone()],
+            strides: vec![x.stride.clone(), channels.clone(), Size::ONE],
+        });
+        let staged = self.stage(&source, Staging { dtype, columns: columns.clone(), is_weights: false });
+        Matrix { address: staged.address, rows: x.rows, stride: &columns * groups, columns }
+    }
+
+    /// If the last task only copied this step's input into place, removes it and gives what it read. So an image
+    /// changes its layout, type and channel count in one pass.
+    fn take_over_copy(&mut self, step: &Step) -> Option<Strided> {
+        let (last, input) = (self.plan.tasks.last()?, &step.inputs[0]);
+        let is_private =
+            uses(self.schedule, input) == 2 && matches!(self.schedule.buffers[input.buffer.0].place, Place::Arena);
+        let source = (last.step.action == Action::Copy && last.step.output == *input && is_private)
+            .then(|| self.strided(&last.step.inputs[0]))?;
+        self.plan.tasks.pop();
+        Some(source)
+    }
+
+    /// `weights` are `[channels, taps, 1]`.
+    fn depthwise(&mut self, step: &Step, window: &Window, weights: &Strided) {
+        let x = Matrix { columns: weights.shape[0].clone(), ..self.matrix(&step.inputs[0]) };
+        let staging = Staging { dtype: x.address.dtype, columns: x.columns.clone(), is_weights: false };
+        let weights = self.stage(&weights.permuted(&[1, 0]), staging);
+        let widest = self.epilogue_width(step, x.width());
+        let results = Size::product(&self.sizes(&step.output.shape));
+        let long_runs = window.dilations[2] == 1 && window.strides[2] <= 2 && window.taps[2] <= 9;
+        let mut variants: Vec<Variant> = Vec::new();
+        for (width, run, eager) in
+            [(4, 1, true), (4, 4, true), (2, 1, false), (2, 2, false), (2, 4, false), (4, 2, false), (8, 2, false)]
+        {
+            let (width, run) = (widest.min(width), if long_runs { run } else { 1 });
+            let name = format!("depthwise-{width}x{run}");
+            if variants.iter().any(|variant| variant.name == name) {
+                continue;
+            }
+            let (packs, runs) = (x.columns.divide_up(width), window.output[2].divide_up(run));
+            let items = Size::product(&[
+                window.images.clone(),
+                window.output[0].clone(),
+                window.output[1].clone(),
+                runs.clone(),
+                packs.clone(),
+            ]);
+            let mut kernel = Kernel::new(Template::Depthwise, 128);
+            kernel.blocks = items.divide_up(kernel.threads);
+            kernel.define("RUN", run).define("VOLUME", window.axes == 3).define_type("T", x.address.dtype);
+            kernel.define("TAPS_Z", window.taps[0]).define("TAPS_Y", window.taps[1]).define("TAPS_X", window.taps[2]);
+            kernel.define("STRIDE_X", window.strides[2]).define("DILATION_X", window.dilations[2]);
+            kernel.define("CONSTANT_WEIGHTS", self.is_constant(&weights.address));
+            kernel
+                .input("x", &x.address)
+                .int("x_stride", &x.stride)
+                .input("weights", &weights.address)
+                .int("channels", &x.columns);
+            kernel.int("items", items).divisor("packs", packs).divisor("runs", runs).int("out_x", &window.output[2]);
+            for (axis, name) in AXES.into_iter().enumerate() {
+                kernel
+                    .int(&format!("in_{name}"), &window.input[axis])
+                    .int(&format!("pad_{name}"), &window.before[axis]);
+                if axis < 2 {
+                    kernel
+                        .divisor(&format!("out_{name}"), &window.output[axis])
+                        .int(&format!("stride_{name}"), window.strides[axis]);
+                    kernel.int(&format!("dilation_{name}"), window.dilations[axis]);
+                }
+            }
+            self.add_epilogue(&mut kernel, step, width);
+            let cost =
+                if run == 1 { Cost::UpTo(results.clone(), 1500 * self.target.multiprocessors) } else { Cost::Default };
+            variants.push(self.variant(name, kernel, eager, cost));
+        }
+        let sizes = [vec![window.images.clone(), x.columns.clone()], window.sizes()].concat();
+        let description = format!("{} {}", step.name(), x.address.dtype);
+        self.push(variants, Some(Tunable { family: Family::Convolution, description, sizes, libraries: Vec::new() }));
+    }
+}

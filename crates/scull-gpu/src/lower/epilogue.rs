@@ -1,0 +1,229 @@
+//! Generates `Epilogue`, through which every kernel with rows of results finishes and stores V adjacent ones.
+//!
+//! - `load_columns(p, column)` reads the constants that depend on the column alone, before the inputs are ready.
+//! - `load_row(p, row, column)` reads all other operands into a `Row`.
+//! - `apply(p, row_operands, values)` runs the chain in place, and `write(p, row, column, values)` stores.
+//!
+//! Numbers are arguments, so that layers which differ only in them share a kernel.
+
+use std::fmt::Write;
+
+use scull_compile::schedule::{Operand, Step};
+use scull_ir::{Binary, Dim, Term, Unary};
+
+use super::{Lowering, Matrix, widest};
+use crate::kernel::{Argument, Kernel, Template, c_type, computed};
+use crate::plan::Cost;
+use crate::size::Size;
+
+/// An epilogue of the form `relu(result + bias + residual)`, which libraries can fuse.
+#[derive(Default)]
+pub struct SimpleEpilogue<'a> {
+    pub bias: Option<&'a Operand>,
+    pub residual: Option<&'a Operand>,
+    pub relu: bool,
+}
+
+/// The function in `math.cuh`, and the numbers that follow its argument.
+pub fn unary_function(function: Unary) -> (&'static str, Vec<f32>) {
+    let name = match function {
+        Unary::LeakyRelu { slope } => return ("op_leaky_relu", vec![slope]),
+        Unary::Clip { low, high } => return ("op_clip", vec![low, high]),
+        Unary::HardSigmoid { slope, offset } => return ("op_hard_sigmoid", vec![slope, offset]),
+        Unary::Neg => "op_neg",
+        Unary::Abs => "op_abs",
+        Unary::Sign => "op_sign",
+        Unary::Floor => "op_floor",
+        Unary::Ceil => "op_ceil",
+        Unary::Round => "op_round",
+        Unary::Sqrt => "op_sqrt",
+        Unary::Reciprocal => "op_reciprocal",
+        Unary::Exp => "op_exp",
+        Unary::Log => "op_log",
+        Unary::Sin => "op_sin",
+        Unary::Cos => "op_cos",
+        Unary::Tanh => "op_tanh",
+        Unary::Erf => "op_erf",
+        Unary::Sigmoid => "op_sigmoid",
+        Unary::Softplus => "op_softplus",
+        Unary::Relu => "op_relu",
+        Unary::HardSwish => "op_hard_swish",
+        Unary::Swish => "op_swish",
+        Unary::Gelu => "op_gelu",
+        Unary::GeluTanh => "op_gelu_tanh",
+        Unary::IsNan => "op_is_nan",
+        Unary::Not => "op_not",
+    };
+    (name, Vec::new())
+}
+
+pub fn binary_function(function: Binary) -> &'static str {
+    match function {
+        Binary::Add => "op_add",
+        Binary::Sub => "op_sub",
+        Binary::Mul => "op_mul",
+        Binary::Div => "op_div",
+        Binary::Rem => "op_rem",
+        Binary::Pow => "op_pow",
+        Binary::Min => "op_min",
+        Binary::Max => "op_max",
+        Binary::Equal => "op_equal",
+        Binary::Less => "op_less",
+        Binary::LessOrEqual => "op_less_or_equal",
+        Binary::And => "op_and",
+        Binary::Or => "op_or",
+    }
+}
+
+/// A call of a unary function on `argument`, whose parameters become fields named after `prefix`.
+pub fn unary_call(kernel: &mut Kernel, function: Unary, kind: &str, argument: &str, prefix: &str) -> String {
+    let (name, parameters) = unary_function(function);
+    let mut call = format!("{name}<{kind}>({argument}");
+    for (index, value) in parameters.into_iter().enumerate() {
+        kernel.field(&format!("{prefix}_{index}"), Argument::Float(value));
+        _ = write!(call, ", p.{prefix}_{index}");
+    }
+    call + ")"
+}
+
+impl Lowering<'_> {
+    /// The most adjacent results, up to `limit`, that the step's output and operands let a thread take.
+    pub(super) fn epilogue_width(&self, step: &Step, limit: i64) -> i64 {
+        let Matrix { address, columns, stride, .. } = self.matrix(&step.output);
+        let operands = step.operands.iter().filter(|operand| operand.per_column);
+        let sizes = operands.flat_map(|operand| [operand.view.offset, operand.stride]).map(|dim| self.size(dim));
+        sizes.chain([address.offset, columns, stride]).map(|size| size.alignment()).fold(limit, i64::min)
+    }
+
+    /// Defines `V`, `real`, `Out` and `Epilogue`.
+    pub(super) fn add_epilogue(&self, kernel: &mut Kernel, step: &Step, width: i64) {
+        let output = self.matrix(&step.output);
+        kernel
+            .define("V", width)
+            .define_type("real", computed(step.output.dtype))
+            .define_type("Out", step.output.dtype);
+        kernel.output("out", &output.address).int("out_stride", output.stride);
+        // Members and loads, for the column's constants and for the row.
+        let mut parts: [[String; 2]; 2] = Default::default();
+        let mut reads = Vec::new();
+        for (index, operand) in step.operands.iter().enumerate() {
+            let (name, address) = (format!("operand_{index}"), self.address(&operand.view));
+            let in_row = operand.modulo != Dim::ONE || !self.is_constant(&address);
+            let owner = if in_row { "own." } else { "" };
+            let (items, item) = if operand.per_column { ("V", "j") } else { ("1", "0") };
+            kernel.input(&name, &address);
+            let offset = self.operand_offset(kernel, &name, operand);
+            let [members, loads] = &mut parts[usize::from(in_row)];
+            _ = write!(members, " Pack<{}, {items}> {name};", c_type(address.dtype));
+            _ = writeln!(loads, "        {owner}{name} = load<{items}>(p.{name}{offset});");
+            reads.push(format!("convert<real>({owner}{name}[{item}])"));
+        }
+        let chain = chain(kernel, &step.epilogue.terms, &reads);
+        let [[column_members, column_loads], [row_members, row_loads]] = parts;
+        kernel.code(&format!(
+            "struct Epilogue {{
+    struct Row {{{row_members} }};
+   {column_members}
+    DEVICE void load_columns(const Args& p, int column) {{
+{column_loads}    }}
+    static DEVICE Row load_row(const Args& p, int row, int column) {{
+        Row own;
+{row_loads}        return own;
+    }}
+    DEVICE void apply(const Args& p, const Row& own, real (&values)[V]) const {{
+        UNROLLED for (int j = 0; j < V; j++) {{
+{chain}        }}
+    }}
+    static DEVICE void write(const Args& p, int row, int column, const real (&values)[V]) {{
+        store(p.out + (row * p.out_stride + column), values);
+    }}
+}};
+"
+        ));
+    }
+
+    fn operand_offset(&self, kernel: &mut Kernel, name: &str, operand: &Operand) -> String {
+        let column = if operand.per_column { "column" } else { "0" };
+        if operand.modulo == Dim::ONE {
+            return format!(" + {column}");
+        }
+        kernel.int(&format!("{name}_stride"), self.size(operand.stride));
+        if operand.every_row {
+            return format!(" + (row * p.{name}_stride + {column})");
+        }
+        kernel.divisor(&format!("{name}_divisor"), self.size(operand.divisor));
+        kernel.divisor(&format!("{name}_modulo"), self.size(operand.modulo));
+        format!(" + (p.{name}_modulo.remainder(p.{name}_divisor.quotient(row)) * p.{name}_stride + {column})")
+    }
+
+    pub(super) fn simple_epilogue<'s>(&self, step: &'s Step) -> Option<SimpleEpilogue<'s>> {
+        let (terms, mut simple) = (&step.epilogue.terms, SimpleEpilogue::default());
+        let Some(mut at) = terms.len().checked_sub(1) else { return Some(simple) };
+        if let Term::Unary(Unary::Relu, argument) = terms[at] {
+            (simple.relu, at) = (true, argument);
+        }
+        while at != 0 {
+            let Term::Binary(Binary::Add, a, b) = terms[at] else { return None };
+            let ((Term::Operand(operand), _, rest, _) | (_, Term::Operand(operand), _, rest)) =
+                (terms[a], terms[b], b, a)
+            else {
+                return None;
+            };
+            let operand = &step.operands[operand];
+            let is_bias = operand.modulo == Dim::ONE && self.is_constant(&self.address(&operand.view));
+            let is_residual = operand.every_row && operand.view.dtype == step.output.dtype;
+            let slot = if is_bias { &mut simple.bias } else { &mut simple.residual };
+            if !operand.per_column || !(is_bias || is_residual) || slot.replace(operand).is_some() {
+                return None;
+            }
+            at = rest;
+        }
+        Some(simple)
+    }
+
+    pub(super) fn map(&mut self, step: &Step) {
+        let elements = Size::product(&self.sizes(&step.output.shape));
+        let small = self.map_kernel(step, 1, false);
+        let small = self.variant("map", small, true, Cost::UpTo(elements, 1 << 22));
+        let large = self.map_kernel(step, 2, false);
+        let large = self.variant("map-2", large, true, Cost::Default);
+        self.push(vec![small, large], None);
+    }
+
+    /// The step's epilogue alone. With `in_place` it applies to what the output already holds.
+    pub(super) fn map_kernel(&self, step: &Step, items: i64, in_place: bool) -> Kernel {
+        let output = self.matrix(&step.output);
+        let width = self.epilogue_width(step, widest(self.target.storage()));
+        let packs = output.columns.divide_up(width);
+        let mut kernel = Kernel::for_items(Template::Map, &(&output.rows * &packs).divide_up(items));
+        kernel.define("ITEMS", items).define("FROM_INPUT", in_place).int("rows", output.rows).divisor("packs", packs);
+        if in_place {
+            kernel.input("x", &output.address).int("x_stride", output.stride);
+        }
+        self.add_epilogue(&mut kernel, step, width);
+        kernel
+    }
+}
+
+fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String]) -> String {
+    let mut code = String::new();
+    for (index, term) in terms.iter().enumerate() {
+        let number = format!("number_{index}");
+        let value = match *term {
+            Term::Result => "values[j]".into(),
+            Term::Operand(operand) => reads[operand].clone(),
+            Term::Scalar(value) => {
+                kernel.field(&number, Argument::Float(value));
+                format!("p.{number}")
+            }
+            Term::Unary(function, x) => unary_call(kernel, function, "real", &format!("t{x}"), &number),
+            Term::Binary(function, a, b) => format!("{}(t{a}, t{b})", binary_function(function)),
+            Term::Select(condition, a, b) => format!("t{condition} != 0 ? t{a} : t{b}"),
+        };
+        _ = writeln!(code, "            const real t{index} = {value};");
+    }
+    if let Some(last) = terms.len().checked_sub(1) {
+        _ = writeln!(code, "            values[j] = t{last};");
+    }
+    code
+}

@@ -1,0 +1,81 @@
+//! Pooling and resizing.
+
+use scull_compile::schedule::{Step, View};
+use scull_ir::{DType, Mapping, Pool, PoolKind, Resize, Sampling};
+
+use super::Lowering;
+use crate::kernel::{Argument, Kernel, Template};
+use crate::size::Size;
+
+/// One to three values per spatial axis as z, y and x, with `missing` for the axes that are not there.
+pub fn three_axes<T: Clone>(values: impl IntoIterator<Item = T>, missing: T) -> [T; 3] {
+    let values: Vec<T> = values.into_iter().collect();
+    std::array::from_fn(|axis| (axis + values.len()).checked_sub(3).map_or(&missing, |index| &values[index]).clone())
+}
+
+/// A window's sizes, strides or dilations as z, y and x.
+pub fn window_axes(values: &[usize]) -> [i64; 3] {
+    three_axes(values.iter().map(|&value| value as i64), 1)
+}
+
+impl Lowering<'_> {
+    pub(super) fn spatial(&self, view: &View) -> Vec<Size> {
+        self.sizes(&view.shape[1..view.shape.len() - 1])
+    }
+
+    /// A kernel with one thread for each pack of each output pixel.
+    fn pixel_kernel(&self, template: Template, step: &Step) -> Kernel {
+        let (x, output) = (self.matrix(&step.inputs[0]), self.matrix(&step.output));
+        let width = self.epilogue_width(step, x.width());
+        let packs = output.columns.divide_up(width);
+        let mut kernel = Kernel::for_items(template, &(&output.rows * &packs));
+        kernel.define_type("X", x.address.dtype).input("x", &x.address).int("x_stride", x.stride);
+        kernel.int("rows", output.rows).divisor("packs", packs);
+        self.add_epilogue(&mut kernel, step, width);
+        kernel
+    }
+
+    /// Adaptive if `window` is `None`.
+    pub(super) fn pool(&mut self, step: &Step, kind: PoolKind, window: Option<&Pool>) {
+        let mut kernel = self.pixel_kernel(Template::Pool, step);
+        let lowest =
+            if step.inputs[0].dtype == DType::F64 { format!("{:e}", f64::MIN) } else { format!("{:e}f", f32::MIN) };
+        kernel
+            .define("ADAPTIVE", window.is_none())
+            .define("AVERAGE", kind == PoolKind::Average)
+            .define("LOWEST_FINITE", lowest);
+        kernel.ints("in_sizes", &three_axes(self.spatial(&step.inputs[0]), Size::ONE));
+        kernel.divisors("out_sizes", &three_axes(self.spatial(&step.output), Size::ONE));
+        let [z, y, x] = window_axes(window.map_or(&[], |pool| &pool.kernel));
+        kernel.define("TAPS_Z", z).define("TAPS_Y", y).define("TAPS_X", x);
+        if let Some(pool) = window {
+            kernel.ints("strides", &window_axes(&pool.strides).map(Size::Fixed));
+            kernel.ints("dilations", &window_axes(&pool.dilations).map(Size::Fixed));
+            kernel.ints("before", &three_axes(pool.pads.iter().map(|pad| self.size(pad.0)), Size::ZERO));
+            kernel.ints("after", &three_axes(pool.pads.iter().map(|pad| self.size(pad.1)), Size::ZERO));
+            kernel.int("count_padding", i64::from(pool.count_padding));
+        }
+        self.push_kernel(kernel);
+    }
+
+    pub(super) fn resize(&mut self, step: &Step, resize: &Resize) {
+        let sampling = match resize.sampling {
+            Sampling::Linear => 0,
+            Sampling::Floor => 1,
+            Sampling::Ceil => 2,
+            Sampling::RoundDown => 3,
+            Sampling::RoundUp => 4,
+        };
+        let mapping = match resize.mapping {
+            Mapping::Asymmetric => 0,
+            Mapping::HalfPixel => 1,
+            Mapping::HalfPixelOrZero => 2,
+            Mapping::AlignCorners => 3,
+        };
+        let mut kernel = self.pixel_kernel(Template::Resize, step);
+        kernel.define("AXES", resize.scales.len()).define("SAMPLING", sampling).define("MAPPING", mapping);
+        kernel.ints("in_sizes", &self.spatial(&step.inputs[0])).divisors("out_sizes", &self.spatial(&step.output));
+        kernel.array("scales", resize.scales.iter().map(|scale| Argument::Float(scale.unwrap_or(0.0))));
+        self.push_kernel(kernel);
+    }
+}

@@ -1,0 +1,245 @@
+//! Turns a schedule's steps into kernel launches.
+
+mod attention;
+mod convolution;
+mod epilogue;
+mod image;
+mod movement;
+mod outputs;
+mod product;
+mod rows;
+mod tiles;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use scull_compile::schedule::{Action, Place, Schedule, Step, View};
+use scull_ir::{DType, Dim, Graph, Node, Op, Result, bail};
+
+pub use convolution::Window;
+pub use rows::MOST_COUNTERS;
+pub use tiles::ProductCost;
+
+use crate::kernel::{Address, Kernel, Source};
+use crate::plan::{Buffer, Cost, Home, Plan, Target, Task, Tunable, Variant};
+use crate::size::Size;
+
+/// `Sizes` travel as kernel arguments, of which there may be 4 KiB.
+const MOST_LISTED_SIZES: usize = 256;
+
+/// Why a node has no kernel, if it has none.
+pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
+    let dtype = node.inputs.first().map_or(DType::F32, |&input| graph[input].dtype);
+    match &node.op {
+        Op::MatMul | Op::Pool(_) | Op::Resize(_) if !dtype.is_float() => {
+            Some(format!("{} of {dtype} has no GPU kernel", node.op.name()))
+        }
+        Op::Sizes(values) if values.len() > MOST_LISTED_SIZES => Some(format!("it lists {} sizes", values.len())),
+        Op::Attention(attention) if !target.efficient_attention => {
+            let stored = if dtype == DType::F32 { target.storage() } else { dtype };
+            let [head, value_head] = [0, 2].map(|input| graph[node.inputs[input]].shape[3]);
+            attention::flash_head(target, attention, stored, head, value_head)
+                .is_none()
+                .then(|| "flash attention cannot take it, and memory-efficient attention is turned off".into())
+        }
+        _ => None,
+    }
+}
+
+pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
+    outputs::write_outputs_directly(&mut schedule);
+    let Some(first) = schedule.steps.first() else { return Ok(Plan::default()) };
+    let (plan, source_ids, packed) = Default::default();
+    let step = Arc::new(first.clone());
+    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, packed, step };
+    for buffer in &schedule.buffers {
+        let home = match &buffer.place {
+            Place::Input(index) => Home::Input(*index),
+            Place::Output(index) => Home::Output(*index),
+            Place::Constant(tensor) => Home::Constant(Some(tensor.clone())),
+            Place::Arena => Home::Arena,
+        };
+        lowering.buffer(buffer.dtype, lowering.size(buffer.elements), home);
+    }
+    for step in &schedule.steps {
+        lowering.step = Arc::new(step.clone());
+        lowering.lower_step(step).map_err(|error| error.at(&step.origin))?;
+    }
+    let mut plan = lowering.plan;
+    for (index, task) in plan.tasks.iter().enumerate() {
+        let own = task.variants.iter().flat_map(|variant| variant.kernel.buffers());
+        let libraries = task.tunable.iter().flat_map(|tunable| &tunable.libraries);
+        for buffer in own.chain(libraries.flat_map(|problem| problem.buffers())) {
+            plan.buffers[buffer].lifetime.get_or_insert((index, index)).1 = index;
+        }
+    }
+    Ok(plan)
+}
+
+/// A view whose sizes lowering can compute with.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Strided {
+    pub address: Address,
+    pub shape: Vec<Size>,
+    /// Zero for an axis of size 1, so that it broadcasts.
+    pub strides: Vec<Size>,
+}
+
+/// Evenly spaced rows with unit stride.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Matrix {
+    pub address: Address,
+    pub rows: Size,
+    pub columns: Size,
+    pub stride: Size,
+}
+
+impl Strided {
+    fn dense(address: Address, shape: Vec<Size>) -> Self {
+        let strides = (1..=shape.len()).map(|axis| Size::product(&shape[axis..])).collect();
+        Self { address, shape, strides }
+    }
+
+    fn permuted(&self, axes: &[usize]) -> Self {
+        let pick = |from: &[Size]| axes.iter().map(|&axis| from[axis].clone()).collect();
+        Self { address: self.address.clone(), shape: pick(&self.shape), strides: pick(&self.strides) }
+    }
+
+    /// How many items of the last axis may move as one access.
+    fn width(&self) -> i64 {
+        let (Some(columns), Some((last, outer))) = (self.shape.last(), self.strides.split_last()) else { return 1 };
+        let sizes = outer.iter().chain([columns, &self.address.offset]);
+        if *last == Size::ONE { sizes.map(Size::alignment).fold(widest(self.address.dtype), i64::min) } else { 1 }
+    }
+}
+
+impl Matrix {
+    fn strided(&self) -> Strided {
+        let (shape, strides) = (vec![self.rows.clone(), self.columns.clone()], vec![self.stride.clone(), Size::ONE]);
+        Strided { address: self.address.clone(), shape, strides }
+    }
+
+    /// How many adjacent items may move as one access.
+    pub fn width(&self) -> i64 {
+        self.strided().width()
+    }
+}
+
+/// The items in the widest access, which is 16 bytes.
+fn widest(dtype: DType) -> i64 {
+    16 / dtype.size() as i64
+}
+
+struct Lowering<'a> {
+    schedule: &'a Schedule,
+    target: &'a Target,
+    plan: Plan,
+    source_ids: HashMap<Source, usize>,
+    /// Each packed constant after its source, so that steps which share weights share the copy.
+    packed: Vec<(Strided, Strided)>,
+    step: Arc<Step>,
+}
+
+impl Lowering<'_> {
+    fn lower_step(&mut self, step: &Step) -> Result<()> {
+        let Action::Op(op) = &step.action else {
+            self.copy_step(step);
+            return Ok(());
+        };
+        match op {
+            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => self.elementwise(step, op),
+            Op::Map(_) => self.map(step),
+            Op::Conv(conv) => self.convolution(step, conv, false),
+            Op::ConvTranspose(conv) => self.convolution(step, conv, true),
+            Op::MatMul => self.matmul(step),
+            Op::Attention(attention) => self.attention(step, attention),
+            Op::Pool(pool) => self.pool(step, pool.kind, Some(pool)),
+            Op::AdaptivePool { kind, .. } => self.pool(step, *kind, None),
+            Op::Resize(resize) => self.resize(step, resize),
+            Op::Norm { kind, epsilon } => self.normalize(step, Some(*kind), *epsilon),
+            Op::Softmax => self.normalize(step, None, 0.0),
+            Op::Reduce { kind, first, end } => self.reduce(step, rows::Reduction::Value(*kind), *first..*end),
+            Op::ArgReduce { largest, axis } => {
+                self.reduce(step, rows::Reduction::Index { largest: *largest }, *axis..axis + 1)
+            }
+            Op::Pad { pads, mode } => self.pad(step, pads, *mode),
+            Op::Gather { axis } => self.gather(step, *axis, false),
+            Op::GatherElements { axis } => self.gather(step, *axis, true),
+            Op::Iota(_) => self.sequence(step, &[]),
+            Op::Sizes(values) => self.sequence(step, values),
+            Op::Reshape(_)
+            | Op::Transpose(_)
+            | Op::Slice(_)
+            | Op::Expand(_)
+            | Op::Concat { .. }
+            | Op::ReadSizes(_)
+            | Op::NonZero { .. }
+            | Op::If { .. }
+            | Op::While { .. } => bail!(Unsupported, "{} cannot be a step on the GPU", op.name()),
+        }
+        Ok(())
+    }
+
+    fn size(&self, dim: Dim) -> Size {
+        let factor = || [16, 8, 4, 2].into_iter().find(|&factor| self.schedule.is_multiple_of(dim, factor));
+        dim.fixed().map_or_else(|| Size::Symbolic(dim, factor().unwrap_or(1) as i64), Size::Fixed)
+    }
+
+    fn sizes(&self, dims: &[Dim]) -> Vec<Size> {
+        dims.iter().map(|&dim| self.size(dim)).collect()
+    }
+
+    fn address(&self, view: &View) -> Address {
+        Address { buffer: view.buffer.0, dtype: view.dtype, offset: self.size(view.offset) }
+    }
+
+    fn strided(&self, view: &View) -> Strided {
+        let stride = |(&size, &stride)| if size == Dim::ONE { Size::ZERO } else { self.size(stride) };
+        let strides = view.shape.iter().zip(&view.strides).map(stride).collect();
+        Strided { address: self.address(view), shape: self.sizes(&view.shape), strides }
+    }
+
+    /// A view that the schedule promises to be rows.
+    fn matrix(&self, view: &View) -> Matrix {
+        let rows = Size::product(&self.sizes(&view.shape[..view.shape.len().saturating_sub(1)]));
+        let stride = self.size(view.row_stride.unwrap_or(view.columns()));
+        Matrix { address: self.address(view), rows, columns: self.size(view.columns()), stride }
+    }
+
+    fn is_constant(&self, address: &Address) -> bool {
+        self.plan.buffers[address.buffer].is_constant()
+    }
+
+    fn buffer(&mut self, dtype: DType, elements: Size, home: Home) -> Address {
+        self.plan.buffers.push(Buffer { dtype, elements, home, lifetime: None });
+        Address { buffer: self.plan.buffers.len() - 1, dtype, offset: Size::ZERO }
+    }
+
+    fn variant(&mut self, name: impl Into<String>, kernel: Kernel, eager: bool, cost: Cost) -> Variant {
+        let source = *self.source_ids.entry(kernel.source()).or_insert_with_key(|source| {
+            self.plan.sources.push(source.clone());
+            self.plan.sources.len() - 1
+        });
+        Variant { name: name.into(), kernel, source, eager, cost }
+    }
+
+    fn only_variant(&mut self, kernel: Kernel) -> Variant {
+        self.variant(kernel.source().template.name(), kernel, true, Cost::Default)
+    }
+
+    /// Adds the current step's main task.
+    fn push(&mut self, variants: Vec<Variant>, tunable: Option<Tunable>) {
+        let outputs = Size::product(&self.sizes(&self.step.output.shape));
+        self.plan.tasks.push(Task { step: self.step.clone(), is_staging: false, outputs, variants, tunable });
+    }
+
+    fn push_kernel(&mut self, kernel: Kernel) {
+        let variant = self.only_variant(kernel);
+        self.push(vec![variant], None);
+    }
+}
+
+/// How many times the schedule names a buffer.
+fn uses(schedule: &Schedule, view: &View) -> usize {
+    schedule.steps.iter().flat_map(Step::views).filter(|other| other.buffer == view.buffer).count()
+}

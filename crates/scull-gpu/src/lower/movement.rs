@@ -1,0 +1,184 @@
+//! Steps that move or combine single elements, and the copies that put operands in the form a kernel needs.
+
+use scull_compile::schedule::{Step, View};
+use scull_device::Element;
+use scull_ir::{DType, Dim, Op, PadMode};
+
+use super::epilogue::{binary_function, unary_call};
+use super::{Lowering, Strided, widest};
+use crate::kernel::{Argument, Kernel, Template, computed};
+use crate::plan::{Home, Task};
+use crate::size::Size;
+
+/// The layout of a staged copy: dense, with the last axis padded with zeros to `columns`.
+pub struct Staging {
+    pub dtype: DType,
+    pub columns: Size,
+    /// Whether it is the weights of a product. Each entry of the first axis then starts on 16 bytes, with zeros in
+    /// between if it is constant.
+    pub is_weights: bool,
+}
+
+impl Lowering<'_> {
+    pub(super) fn copy_step(&mut self, step: &Step) {
+        let views = [&step.inputs[0], &step.output];
+        let [source, target] = if views.iter().all(|view| view.dense) {
+            views.map(|view| Strided::dense(self.address(view), vec![Size::product(&self.sizes(&view.shape))]))
+        } else if views.iter().all(|view| view.row_stride.is_some()) {
+            views.map(|view| self.matrix(view).strided())
+        } else {
+            views.map(|view| self.strided(view))
+        };
+        self.push_kernel(copy_kernel(&source, &target, false));
+    }
+
+    /// A copy of `source`, made once at load if it is constant, and otherwise just before the current step.
+    pub(super) fn stage(&mut self, source: &Strided, staging: Staging) -> Strided {
+        let mut sizes = source.shape.iter().chain(&source.strides).chain([&source.address.offset]);
+        let is_constant = self.is_constant(&source.address) && sizes.all(|size| size.fixed().is_some());
+        let mut shape = source.shape.clone();
+        shape.pop();
+        shape.push(staging.columns);
+        let mut target = Strided::dense(source.address.clone(), shape);
+        if staging.is_weights {
+            target.strides[0] = target.strides[0].round_up(widest(staging.dtype));
+        }
+        let is_same = |(from, to): &&(Strided, Strided)| {
+            from == source
+                && (to.address.dtype, &to.shape, &to.strides) == (staging.dtype, &target.shape, &target.strides)
+        };
+        if let Some((_, known)) = self.packed.iter().find(is_same) {
+            return known.clone();
+        }
+        let elements = &target.shape[0] * &target.strides[0];
+        target.address =
+            self.buffer(staging.dtype, elements.clone(), if is_constant { Home::Packed } else { Home::Arena });
+        let rounds = staging.is_weights && self.target.element(staging.dtype) == Element::Tf32;
+        let variant = self.only_variant(copy_kernel(source, &target, rounds));
+        if is_constant {
+            self.plan.packing.push(variant);
+            self.packed.push((source.clone(), target.clone()));
+        } else {
+            let (step, variants) = (self.step.clone(), vec![variant]);
+            self.plan.tasks.push(Task { step, is_staging: true, outputs: elements, variants, tunable: None });
+        }
+        target
+    }
+
+    /// A view of any rank as one of rank 1 or more.
+    fn strided_or_single(&self, view: &View) -> Strided {
+        let strided = self.strided(view);
+        if view.shape.is_empty() { Strided::dense(strided.address, vec![Size::ONE]) } else { strided }
+    }
+
+    pub(super) fn elementwise(&mut self, step: &Step, op: &Op) {
+        let output = self.strided_or_single(&step.output);
+        let mut kernel = strided_kernel(Template::Elementwise, &output.shape, &output);
+        let last = step.operands.len() - 1;
+        for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
+            let operand = self.strided_or_single(&step.operands[index.min(last)].view);
+            kernel.input(name, &operand.address).ints(&format!("{name}_strides"), &operand.strides);
+        }
+        let function = match op {
+            Op::Unary(function) => unary_call(&mut kernel, *function, "A", "a", "number"),
+            Op::Binary(function) => format!("{}(a, b)", binary_function(*function)),
+            Op::Select => "(B)(a ? b : c)".into(),
+            _ => "a".into(),
+        };
+        let [a, b] = [0, last].map(|index| computed(step.operands[index].view.dtype));
+        kernel.define("FUNCTION", function).define_type("A", a).define_type("B", b);
+        self.push_kernel(kernel);
+    }
+
+    pub(super) fn pad(&mut self, step: &Step, pads: &[(Dim, Dim)], mode: PadMode) {
+        let (x, output) = (self.strided_or_single(&step.inputs[0]), self.strided_or_single(&step.output));
+        let mut before: Vec<Size> = pads.iter().map(|&(before, _)| self.size(before)).collect();
+        before.resize(x.shape.len(), Size::ZERO);
+        let (mode, value) = match mode {
+            PadMode::Constant(value) => (0, value),
+            PadMode::Reflect => (1, 0.0),
+            PadMode::Edge => (2, 0.0),
+        };
+        let mut kernel = strided_kernel(Template::Pad, &output.shape, &output);
+        kernel.define("MODE", mode).input("x", &x.address).ints("x_strides", &x.strides).ints("in_sizes", &x.shape);
+        kernel.ints("before", &before).field("value", Argument::Double(value));
+        self.push_kernel(kernel);
+    }
+
+    pub(super) fn gather(&mut self, step: &Step, axis: usize, by_element: bool) {
+        let (mut data, indices) = (self.strided(&step.inputs[0]), self.strided(&step.inputs[1]));
+        let (size, mut output) = (data.shape[axis].clone(), self.strided(&step.output));
+        if data.address.dtype != output.address.dtype {
+            let columns = data.shape[data.shape.len() - 1].clone();
+            data = self.stage(&data, Staging { dtype: output.address.dtype, columns, is_weights: false });
+        }
+        let (stride, mut lookups) = (data.strides[axis].clone(), indices.strides);
+        let mut width = 1;
+        if by_element {
+            data.strides[axis] = Size::ZERO;
+        } else {
+            // All three are dense, so the axes before, of and after the indices each merge into one.
+            let [outer, count, inner] =
+                [&data.shape[..axis], &indices.shape, &data.shape[axis + 1..]].map(Size::product);
+            data.strides = vec![&size * &inner, Size::ZERO, Size::ONE];
+            (output, lookups) =
+                (Strided::dense(output.address, vec![outer, count, inner]), vec![Size::ZERO, Size::ONE, Size::ZERO]);
+            width = output.width().min(data.address.offset.alignment());
+        }
+        let mut shape = output.shape.clone();
+        let packs = shape.pop().map(|columns| columns.divide_up(width));
+        shape.extend(packs);
+        let mut kernel = strided_kernel(Template::Gather, &shape, &output);
+        kernel.define("V", width).define_type("X", data.address.dtype);
+        kernel.input("x", &data.address).ints("x_strides", &data.strides).int("size", size).int("stride", stride);
+        kernel.input("indices", &indices.address).ints("index_strides", &lookups);
+        kernel.field("fault", Argument::Fault).int("step", self.plan.tasks.len() as i64);
+        self.push_kernel(kernel);
+    }
+
+    /// Counts up from zero unless `values` lists the elements.
+    pub(super) fn sequence(&mut self, step: &Step, values: &[Dim]) {
+        let items = self.size(step.output.columns());
+        let mut kernel = Kernel::for_items(Template::Sequence, &items);
+        kernel.define("LISTED", !values.is_empty()).output("out", &self.address(&step.output)).int("items", items);
+        if !values.is_empty() {
+            kernel.array("values", self.sizes(values).into_iter().map(Argument::Long));
+        }
+        self.push_kernel(kernel);
+    }
+}
+
+/// A kernel with one thread for each position in `shape`.
+fn strided_kernel(template: Template, shape: &[Size], output: &Strided) -> Kernel {
+    let items = Size::product(shape);
+    let mut kernel = Kernel::for_items(template, &items);
+    kernel.define("RANK", shape.len()).define_type("Out", output.address.dtype).int("items", items);
+    kernel.divisors("shape", shape).output("out", &output.address).ints("out_strides", &output.strides);
+    kernel
+}
+
+/// The two have one shape, but for the last axis, where `target` may be longer and gets zeros.
+fn copy_kernel(source: &Strided, target: &Strided, round_to_tf32: bool) -> Kernel {
+    let last = target.shape.len() - 1;
+    let mut axes: Vec<usize> = (0..last).filter(|&axis| target.shape[axis] != Size::ONE).collect();
+    // A lone item is no axis to pack along.
+    axes.extend((target.shape[last] != Size::ONE || axes.is_empty()).then_some(last));
+    let (source, target) = (source.permuted(&axes), target.permuted(&axes));
+    let (last, width) = (axes.len() - 1, target.width());
+    let packed_reads =
+        source.width() >= width.min(widest(source.address.dtype)) && source.shape[last].alignment() >= width;
+
+    let mut order: Vec<usize> = (0..=last).collect();
+    if let Some(adjacent) = source.strides.iter().rposition(|stride| *stride == Size::ONE) {
+        order[adjacent..].rotate_left(1);
+    }
+    let mut packs = target.clone();
+    packs.shape[last] = target.shape[last].divide_up(width);
+    let packs = packs.permuted(&order);
+    let mut kernel = strided_kernel(Template::Copy, &packs.shape, &packs);
+    kernel.define("V", width).define("PACKED_READS", packed_reads).define("ROUND_TO_TF32", round_to_tf32);
+    kernel.define("PACK_AXIS", order.iter().position(|&axis| axis == last).unwrap_or(last));
+    kernel.define_type("X", source.address.dtype).input("x", &source.address);
+    kernel.ints("x_strides", &source.permuted(&order).strides).int("filled", &source.shape[last]);
+    kernel
+}

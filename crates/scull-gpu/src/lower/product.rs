@@ -1,0 +1,255 @@
+//! Matrix products, and the kernel variants that they share with convolutions.
+
+use scull_compile::schedule::Step;
+use scull_device::Element;
+use scull_ir::DType;
+
+use super::convolution::Window;
+use super::movement::Staging;
+use super::tiles::{Engine, ProductCost, Tile, tiles};
+use super::{Lowering, Matrix, Strided, widest};
+use crate::kernel::{Argument, Kernel, Mapped, Template};
+use crate::library::{Operation, Problem};
+use crate::plan::{Cost, Family, Tunable, Variant};
+use crate::size::Size;
+
+/// `batches` products of `a [rows, depth]` and `b [columns, depth]`.
+pub struct Product {
+    /// One batch's matrix, or with a window its image as `[pixels, channels]`.
+    pub a: Matrix,
+    /// One batch's weights. Rows start on 16 bytes and are padded with zeros up to there.
+    pub b: Matrix,
+    pub rows: Size,
+    pub batches: Size,
+    /// From one batch to the next: the elements of `a` and of `b`, and the rows and the columns of the output.
+    pub batch_steps: [Size; 4],
+    pub window: Option<Window>,
+}
+
+impl Product {
+    pub fn single(a: Matrix, b: Matrix) -> Self {
+        Self { rows: a.rows.clone(), a, b, batches: Size::ONE, batch_steps: [Size::ZERO; 4], window: None }
+    }
+
+    fn gathers(&self) -> Option<&Window> {
+        self.window.as_ref().filter(|window| !window.scatters)
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn matmul(&mut self, step: &Step) {
+        let (dtype, b) = (step.inputs[0].dtype, self.strided(&step.inputs[1]));
+        if b.shape.len() > 2 {
+            return self.batched_matmul(step, b);
+        }
+        let mut a = self.matrix(&step.inputs[0]);
+        let padded = a.columns.round_up(widest(dtype));
+        if a.width() * (dtype.size() as i64) < 4 {
+            let staged = self.stage(&a.strided(), Staging { dtype, columns: padded.clone(), is_weights: false });
+            a = Matrix { address: staged.address, rows: a.rows, columns: padded.clone(), stride: padded.clone() };
+        }
+        let weights = self.stage(&b.permuted(&[1, 0]), Staging { dtype, columns: padded.clone(), is_weights: true });
+        let b =
+            Matrix { address: weights.address, rows: b.shape[1].clone(), columns: a.columns.clone(), stride: padded };
+        let operation = Operation::Matmul { a: a.clone(), b: b.clone(), output: self.matrix(&step.output) };
+        self.product(step, &Product::single(a, b), Family::Matmul, vec![operation]);
+    }
+
+    /// Both operands become dense, with their broadcast axes written out.
+    fn batched_matmul(&mut self, step: &Step, b: Strided) {
+        let (mut a, dtype, rank) = (self.strided(&step.inputs[0]), step.inputs[0].dtype, b.shape.len());
+        let batch = self.sizes(&step.output.shape[..rank - 2]);
+        let (rows, columns, depth) =
+            (a.shape[rank - 2].clone(), b.shape[rank - 1].clone(), a.shape[rank - 1].round_up(widest(dtype)));
+        let mut b = b.permuted(&(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>());
+        if !(step.inputs[0].dense && a.shape[..rank - 2] == batch && a.width() == widest(dtype)) {
+            a.shape[..rank - 2].clone_from_slice(&batch);
+            a = self.stage(&a, Staging { dtype, columns: depth.clone(), is_weights: false });
+        }
+        b.shape[..rank - 2].clone_from_slice(&batch);
+        let b = self.stage(&b, Staging { dtype, columns: depth.clone(), is_weights: true });
+        let batch_steps = [&rows * &depth, &columns * &depth, rows.clone(), Size::ZERO];
+        let matrix = |address, rows| Matrix { address, rows, columns: depth.clone(), stride: depth.clone() };
+        let product = Product::single(matrix(a.address, rows), matrix(b.address, columns));
+        self.product(
+            step,
+            &Product { batches: Size::product(&batch), batch_steps, ..product },
+            Family::Matmul,
+            Vec::new(),
+        );
+    }
+
+    /// Adds a product's task. `operations` are the ways to put it to a library.
+    pub(super) fn product(&mut self, step: &Step, product: &Product, family: Family, operations: Vec<Operation>) {
+        let Product { a, b, rows, batches, window, .. } = product;
+        let element = self.target.element(a.address.dtype);
+        let width = self.epilogue_width(step, b.rows.alignment().min(8));
+        let mut variants = Vec::from_iter(self.gemv_variant(step, product));
+        // When the only row count is a small one, no other kernel needs compiling at load.
+        let only_gemv = !variants.is_empty() && rows.fixed().is_some_and(|rows| rows <= 2);
+        for (tile, eager) in tiles(self.target, element, &b.rows) {
+            let kernel = match tile.engine {
+                Engine::Persistent => self.persistent_kernel(step, product, tile, width),
+                _ => Some(self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4)))),
+            };
+            if let Some(kernel) = kernel {
+                let tiles =
+                    Size::product(&[rows.divide_up(tile.rows), b.rows.divide_up(tile.columns), batches.clone()]);
+                let steps = b.columns.divide_up(128 / element.bytes() as i64);
+                let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes.clone(), element };
+                variants.push(self.variant(tile.name(), kernel, eager && !only_gemv, Cost::Product(cost)));
+            }
+        }
+        let mut sizes = vec![rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone(), a.stride.clone()];
+        sizes.extend(window.iter().flat_map(Window::sizes));
+        let description = format!("{} {element:?} into {}", step.name(), step.output.dtype);
+        let libraries =
+            operations.into_iter().flat_map(|operation| self.library_problems(step, element, operation)).collect();
+        self.push(variants, Some(Tunable { family, description, sizes, libraries }));
+    }
+
+    /// The operation with the epilogue fused, where a library can, and bare with our own kernel after it.
+    fn library_problems(&mut self, step: &Step, element: Element, operation: Operation) -> Vec<Problem> {
+        let dtype = step.inputs[0].dtype;
+        let mut bare = Problem::bare(element, operation);
+        if step.output.dtype != dtype {
+            return Vec::new();
+        } else if step.epilogue.is_empty() {
+            return vec![bare];
+        }
+        let mut problems = Vec::new();
+        if let Some(simple) = self.simple_epilogue(step) {
+            let output = self.matrix(&step.output);
+            let bias = simple.bias.map(|bias| {
+                let source = Strided::dense(self.address(&bias.view), vec![output.columns.clone()]);
+                self.stage(&source, Staging { dtype, columns: output.columns.clone(), is_weights: false }).address
+            });
+            let residual = simple.residual.map(|residual| Matrix {
+                address: self.address(&residual.view),
+                stride: self.size(residual.stride),
+                ..output.clone()
+            });
+            problems.push(Problem {
+                bias,
+                residual,
+                relu: simple.relu,
+                ..Problem::bare(element, bare.operation.clone())
+            });
+        }
+        let finish = self.map_kernel(step, 2, true);
+        bare.finish = Some(self.variant("map", finish, false, Cost::Default));
+        problems.push(bare);
+        problems
+    }
+
+    fn gemv_variant(&mut self, step: &Step, product: &Product) -> Option<Variant> {
+        let Product { a, b, rows, .. } = product;
+        let width = a.width();
+        let items = b.columns.divide_up(32 * width).fixed().filter(|items| (1..=16).contains(items))?;
+        // Only the batch may count the rows, or they will hardly ever be few.
+        let counts_batch = step.output.shape.iter().rev().skip(1).filter(|size| size.fixed() != Some(1)).count() <= 1;
+        let plain = product.window.is_none() && product.batches == Size::ONE && self.is_constant(&b.address);
+        if !(plain && counts_batch && rows.fixed().is_none_or(|rows| rows <= 64)) {
+            return None;
+        }
+        let mut kernel = Kernel::new(Template::Gemv, 128);
+        let results = rows * &b.rows;
+        kernel.blocks = results.divide_up(4);
+        kernel.define("WIDTH", width).define("ITEMS", items).define_type("T", a.address.dtype);
+        kernel.input("a", &a.address).int("a_stride", &a.stride).input("b", &b.address).int("b_stride", &b.stride);
+        kernel.int("rows", rows).divisor("columns", &b.rows).int("depth", &b.columns);
+        self.add_epilogue(&mut kernel, step, 1);
+        let limit = b.rows.fixed().map_or(0, |columns| (32 * self.target.multiprocessors / columns.max(1)).max(2));
+        Some(self.variant("gemv", kernel, true, Cost::OnlyUpTo(rows.clone(), limit)))
+    }
+
+    fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Kernel {
+        let Product { a, b, rows, batches, batch_steps, window } = product;
+        let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
+        let (row_tiles, column_tiles) = (rows.divide_up(tile.rows), b.rows.divide_up(tile.columns));
+        let slots = b.columns.divide_up(128 / dtype.size() as i64).divide_up(Size::Split).min(tile.stages);
+        let mut kernel = Kernel::new(Template::Gemm, tile.threads());
+        kernel.blocks = Size::product(&[row_tiles.clone(), column_tiles.clone(), batches.clone(), Size::Split]);
+        kernel.shared_bytes = (&slots * tile.ring_bytes(1)).max(tile.sums_bytes(element));
+        define_tile(&mut kernel, tile, dtype);
+        kernel.define("ENGINE", tile.engine as u8).define("BLOCKS", tile.blocks(element));
+        kernel.define(
+            "IN_FLIGHT",
+            u8::from(tile.engine == Engine::Warpgroup && (tile.stages > 4 || tile.blocks(element) == 1)),
+        );
+        kernel.define("CLUSTERS", self.target.has_clusters()).define("A_BYTES", a.width() * dtype.size() as i64);
+        kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
+        kernel.define("SCATTER", window.as_ref().is_some_and(|window| window.scatters));
+        kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
+        kernel.int("b_constant", i64::from(self.is_constant(&b.address)));
+        kernel.int("rows", rows).int("columns", &b.rows).int("depth", &b.columns).divisor("split", Size::Split);
+        kernel.divisor("row_tiles", row_tiles).divisor("column_tiles", column_tiles);
+        for (name, size) in ["a_batch", "b_batch", "batch_rows", "batch_columns"].into_iter().zip(batch_steps) {
+            kernel.int(name, size);
+        }
+        if let Some(window) = window {
+            window.add_arguments(&mut kernel, &a.columns, &self.size(step.output.columns()));
+        }
+        self.add_epilogue(&mut kernel, step, width);
+        kernel
+    }
+
+    fn persistent_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
+        let Product { a, b, rows, batches, window, .. } = product;
+        let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
+        if *batches != Size::ONE || width != 8 || a.width() != widest(dtype) || b.columns.fixed()? == 0 {
+            return None;
+        }
+        let mapped = |matrix: &Matrix, rows: i64| {
+            let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
+            Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
+        };
+        let mut kernel = Kernel::new(Template::GemmPersistent, tile.threads());
+        let (mut a_map, column_tiles) = (mapped(a, tile.rows), b.rows.divide_up(tile.columns));
+        let (tiles, mut steps) =
+            (&rows.divide_up(tile.rows) * &column_tiles, a.columns.divide_up(128 / dtype.size() as i64));
+        kernel.blocks = tiles.min(self.target.multiprocessors);
+        kernel.shared_bytes = Size::Fixed(tile.ring_bytes(tile.stages) + 8 * 16 * 64 * 4 + 16 * tile.stages + 16);
+        define_tile(&mut kernel, tile, dtype);
+        if let Some(window) = window {
+            kernel.divisor("steps_per_tap", &steps).int("channels", &a.columns);
+            steps = &steps * window.add_bulk_arguments(&mut kernel, &mut a_map)?;
+        }
+        kernel.define("WINDOW", window.is_some()).int("rows", rows).int("columns", &b.rows).int("steps", steps);
+        kernel.int("tiles", tiles).divisor("column_tiles", column_tiles);
+        kernel.field("a", Argument::Map(Box::new(a_map))).field("b", Argument::Map(Box::new(mapped(b, tile.columns))));
+        self.add_epilogue(&mut kernel, step, width);
+        Some(kernel)
+    }
+}
+
+fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
+    kernel.define("TILE_ROWS", tile.rows).define("TILE_COLUMNS", tile.columns).define("STAGES", tile.stages);
+    kernel.define_type("T", dtype);
+    if matches!(tile.engine, Engine::Warpgroup | Engine::Persistent) {
+        kernel.code(&warpgroup_multiply(tile.columns, dtype));
+    }
+}
+
+/// `d[64 x columns] (+)= a[64 x 32 bytes] * b[columns x 32 bytes]`. The instruction lists every accumulator.
+fn warpgroup_multiply(columns: i64, dtype: DType) -> String {
+    let count = columns / 2;
+    let list = |item: &dyn Fn(i64) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
+    let (registers, constraints) = (list(&|i| format!("%{i}")), list(&|i| format!("\"+f\"(d[{i}])")));
+    let (depth, kind, transposes) = match dtype {
+        DType::F16 => (16, "f16", ", 0, 0"),
+        DType::BF16 => (16, "bf16", ", 0, 0"),
+        _ => (8, "tf32", ""),
+    };
+    let [a, b, accumulate] = [count, count + 1, count + 2];
+    format!(
+        r#"#ifndef SCULL_EMULATED
+template <class> DEVICE void warpgroup_multiply(float (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+    asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{accumulate}, 0;"
+        "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{registers}}}, %{a}, %{b}, keep, 1, 1{transposes}; }}"
+        : {constraints} : "l"(a), "l"(b), "r"((int)accumulate));
+}}
+#endif
+"#
+    )
+}

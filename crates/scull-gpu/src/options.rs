@@ -1,0 +1,44 @@
+//! What a user can choose about the GPU backend.
+
+use scull_compile::tuning::Settings;
+use scull_ir::Precision;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GpuOptions {
+    pub ordinal: usize,
+    pub precision: Precision,
+    /// `conv_workspace_size_limit`: the most MiB of scratch memory that a library plan may use. Negative means what
+    /// is free.
+    pub workspace_limit_mib: i64,
+    /// `cudnn_exhaustive_search`: time every candidate that fits at a shape's first run, which waits for it.
+    pub exhaustive_search: bool,
+    /// `cudnn_deterministic`: never tune, so that a shape gives the same bits in every run and process.
+    pub deterministic: bool,
+    /// `enable_cudnn_frontend`: whether cuDNN's plans are candidates.
+    pub cudnn: bool,
+    /// `flash_attn_available`: false turns the flash attention kernel off.
+    pub flash_attention: bool,
+    /// `mem_efficient_attn_available`: false turns the memory-efficient attention kernel off.
+    pub memory_efficient_attention: bool,
+    pub convolution_tuning: Settings,
+    /// Covers attention too.
+    pub matmul_tuning: Settings,
+}
+
+impl Default for GpuOptions {
+    fn default() -> Self {
+        let tuning = Settings { level: 1, ..Settings::default() };
+        Self {
+            ordinal: 0,
+            precision: Precision::default(),
+            workspace_limit_mib: 512,
+            exhaustive_search: false,
+            deterministic: false,
+            cudnn: true,
+            flash_attention: true,
+            memory_efficient_attention: true,
+            convolution_tuning: tuning.clone(),
+            matmul_tuning: tuning,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A schedule lowered to kernels, still for any shape. Making one needs no GPU.
+
+use std::sync::Arc;
+
+use scull_compile::schedule::Step;
+use scull_device::{DeviceInfo, Element};
+use scull_ir::{DType, Precision, Tensor};
+
+use crate::kernel::{Kernel, Source};
+use crate::library::Problem;
+use crate::lower::ProductCost;
+use crate::size::{Scope, Size};
+
+/// All that lowering knows of the device and the options.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// 90 for compute capability 9.0.
+    pub capability: u32,
+    pub multiprocessors: i64,
+    pub shared_bytes: i64,
+    pub precision: Precision,
+    pub flash_attention: bool,
+    pub efficient_attention: bool,
+}
+
+impl Target {
+    pub fn new(info: &DeviceInfo, options: &crate::GpuOptions) -> Self {
+        let capability = info.compute_capability.0 * 10 + info.compute_capability.1;
+        Self {
+            capability,
+            multiprocessors: info.multiprocessors.into(),
+            shared_bytes: info.shared_bytes_per_block.into(),
+            precision: options.precision,
+            flash_attention: options.flash_attention && capability >= 80,
+            efficient_attention: options.memory_efficient_attention,
+        }
+    }
+
+    pub fn architecture(&self) -> String {
+        format!("sm_{}{}", self.capability, if self.has_warpgroups() { "a" } else { "" })
+    }
+
+    /// Whether kernels may form clusters and start before their predecessor ends.
+    pub fn has_clusters(&self) -> bool {
+        self.capability >= 90
+    }
+
+    pub fn has_warpgroups(&self) -> bool {
+        self.capability == 90
+    }
+
+    pub fn storage(&self) -> DType {
+        match self.precision {
+            Precision::F16 => DType::F16,
+            Precision::Bf16 => DType::BF16,
+            _ => DType::F32,
+        }
+    }
+
+    pub fn fast_math(&self) -> bool {
+        self.storage() != DType::F32
+    }
+
+    /// How products of a float type are computed.
+    pub fn element(&self, dtype: DType) -> Element {
+        match dtype {
+            DType::F16 => Element::F16,
+            DType::BF16 => Element::Bf16,
+            DType::F64 => Element::F64,
+            _ if self.precision == Precision::Tf32 && self.capability >= 80 => Element::Tf32,
+            _ => Element::F32,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// The schedule's buffers, then those that lowering added.
+    pub buffers: Vec<Buffer>,
+    pub sources: Vec<Source>,
+    /// Copies that pack constants, run once at load. Each reads one constant and writes one packed buffer.
+    pub packing: Vec<Variant>,
+    pub tasks: Vec<Task>,
+}
+
+pub struct Buffer {
+    pub dtype: DType,
+    pub elements: Size,
+    pub home: Home,
+    /// The first and last task that use it.
+    pub lifetime: Option<(usize, usize)>,
+}
+
+pub enum Home {
+    Input(usize),
+    Output(usize),
+    Arena,
+    /// The data is dropped once it is on the device.
+    Constant(Option<Tensor>),
+    Packed,
+}
+
+impl Buffer {
+    pub fn is_constant(&self) -> bool {
+        matches!(self.home, Home::Constant(_) | Home::Packed)
+    }
+}
+
+/// One launch of a run, with the ways to do it.
+pub struct Task {
+    /// The step that it serves.
+    pub step: Arc<Step>,
+    /// Whether it only rearranges an operand for the step's main task.
+    pub is_staging: bool,
+    /// It is skipped when this is zero.
+    pub outputs: Size,
+    pub variants: Vec<Variant>,
+    pub tunable: Option<Tunable>,
+}
+
+/// Which tuning settings apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Convolution,
+    /// Attention too.
+    Matmul,
+}
+
+pub struct Tunable {
+    pub family: Family,
+    /// Together these two identify the problem.
+    pub description: String,
+    pub sizes: Vec<Size>,
+    pub libraries: Vec<Problem>,
+}
+
+pub struct Variant {
+    /// Unique within its task, and stored in tuning files.
+    pub name: String,
+    pub kernel: Kernel,
+    /// An index into [`Plan::sources`].
+    pub source: usize,
+    /// Compiled at load, and so able to serve a shape at first sight.
+    pub eager: bool,
+    pub cost: Cost,
+}
+
+/// Ranks a task's variants for a shape.
+pub enum Cost {
+    /// The first choice while the size is at most the limit, and a late one otherwise.
+    UpTo(Size, i64),
+    /// As `UpTo`, but of no use beyond the limit.
+    OnlyUpTo(Size, i64),
+    /// After any variant within its limit, and in the order of the list.
+    Default,
+    Product(ProductCost),
+}
+
+/// One of a task's own kernels, as it would be launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub variant: usize,
+    pub split: i64,
+}
+
+impl Task {
+    /// Visits the choices that suit a shape, each with an estimate that is only good for ranking them.
+    fn estimate(&self, scope: Scope, target: &Target, eager_only: bool, mut visit: impl FnMut(Choice, f64)) {
+        for (variant, Variant { cost, .. }) in self.variants.iter().enumerate().filter(|(_, v)| v.eager || !eager_only)
+        {
+            let whole = Choice { variant, split: 1 };
+            match cost {
+                Cost::UpTo(size, limit) | Cost::OnlyUpTo(size, limit) if scope.get(size) <= *limit => visit(whole, 0.0),
+                Cost::UpTo(..) => visit(whole, 2.0),
+                Cost::OnlyUpTo(..) => {}
+                Cost::Default => visit(whole, 1.0),
+                Cost::Product(cost) => {
+                    cost.estimate(scope, target, |split, cycles| visit(Choice { variant, split }, cycles))
+                }
+            }
+        }
+    }
+
+    /// What runs at the first sight of a shape. It depends on nothing but the shape and the target.
+    pub fn first_choice(&self, scope: Scope, target: &Target) -> Choice {
+        let mut best = (Choice { variant: 0, split: 1 }, f64::INFINITY);
+        self.estimate(scope, target, true, |choice, cost| {
+            if cost < best.1 {
+                best = (choice, cost);
+            }
+        });
+        best.0
+    }
+
+    /// Every choice for a shape, the most promising first.
+    pub fn choices(&self, scope: Scope, target: &Target) -> Vec<Choice> {
+        let mut all = Vec::new();
+        self.estimate(scope, target, false, |choice, cost| all.push((choice, cost)));
+        all.sort_by(|a, b| a.1.total_cmp(&b.1));
+        all.into_iter().map(|(choice, _)| choice).collect()
+    }
+
+    pub fn name_of(&self, choice: Choice) -> String {
+        let name = &self.variants[choice.variant].name;
+        if choice.split == 1 { name.clone() } else { format!("{name}/{}", choice.split) }
+    }
+}

@@ -1,0 +1,180 @@
+//! Arithmetic over a schedule's symbolic sizes, worked out when a shape arrives.
+
+use std::ops::{Add, Mul};
+use std::sync::Arc;
+
+use scull_ir::{Dim, Sizes};
+
+/// The most adjacent items that a thread ever moves at once.
+const WIDEST: i64 = 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Size {
+    Fixed(i64),
+    /// With a number that is known to divide it.
+    Symbolic(Dim, i64),
+    /// The number of blocks that share one tile's sum, which is chosen together with the kernel.
+    Split,
+    Apply(Function, Arc<[Size; 2]>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Function {
+    Add,
+    Mul,
+    DivideUp,
+    Min,
+    Max,
+}
+
+/// What a [`Size`] is evaluated with.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub sizes: &'a Sizes,
+    pub split: i64,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(sizes: &'a Sizes) -> Self {
+        Self { sizes, split: 1 }
+    }
+
+    /// Saturates, which a launch then refuses as too large.
+    pub fn get(&self, size: &Size) -> i64 {
+        match size {
+            Size::Fixed(value) => *value,
+            Size::Symbolic(dim, _) => self.sizes.get(*dim),
+            Size::Split => self.split,
+            Size::Apply(function, operands) => function.apply(self.get(&operands[0]), self.get(&operands[1])),
+        }
+    }
+
+    pub fn count(&self, size: &Size) -> usize {
+        self.get(size).max(0) as usize
+    }
+}
+
+impl Function {
+    fn apply(self, a: i64, b: i64) -> i64 {
+        match self {
+            Self::Add => a.saturating_add(b),
+            Self::Mul => a.saturating_mul(b),
+            Self::DivideUp => a.saturating_add(b.max(1) - 1) / b.max(1),
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+        }
+    }
+}
+
+impl Size {
+    pub const ZERO: Self = Self::Fixed(0);
+    pub const ONE: Self = Self::Fixed(1);
+
+    pub fn fixed(&self) -> Option<i64> {
+        if let Self::Fixed(value) = self { Some(*value) } else { None }
+    }
+
+    /// The largest power of two, up to 16, that is known to divide this.
+    pub fn alignment(&self) -> i64 {
+        match self {
+            Self::Fixed(multiple) | Self::Symbolic(_, multiple) => 1 << (multiple | WIDEST).trailing_zeros(),
+            Self::Split | Self::Apply(Function::DivideUp, _) => 1,
+            Self::Apply(Function::Mul, operands) => (operands[0].alignment() * operands[1].alignment()).min(WIDEST),
+            Self::Apply(_, operands) => operands[0].alignment().min(operands[1].alignment()),
+        }
+    }
+
+    pub fn divide_up(&self, divisor: impl Into<Self>) -> Self {
+        self.apply(Function::DivideUp, divisor.into())
+    }
+
+    pub fn round_up(&self, step: i64) -> Self {
+        if self.alignment() % step == 0 { self.clone() } else { &self.divide_up(step) * step }
+    }
+
+    pub fn min(&self, other: impl Into<Self>) -> Self {
+        self.apply(Function::Min, other.into())
+    }
+
+    pub fn max(&self, other: impl Into<Self>) -> Self {
+        self.apply(Function::Max, other.into())
+    }
+
+    pub fn product(sizes: &[Self]) -> Self {
+        sizes.iter().fold(Self::ONE, |product, size| &product * size)
+    }
+
+    fn apply(&self, function: Function, other: Self) -> Self {
+        match (function, self, &other) {
+            (_, Self::Fixed(a), Self::Fixed(b)) => Self::Fixed(function.apply(*a, *b)),
+            (Function::Mul, Self::Fixed(1), _) | (Function::Add, Self::Fixed(0), _) => other,
+            (Function::Mul | Function::DivideUp, _, Self::Fixed(1)) | (Function::Add, _, Self::Fixed(0)) => {
+                self.clone()
+            }
+            _ => Self::Apply(function, Arc::new([self.clone(), other])),
+        }
+    }
+}
+
+impl From<i64> for Size {
+    fn from(value: i64) -> Self {
+        Self::Fixed(value)
+    }
+}
+
+impl From<&Size> for Size {
+    fn from(size: &Size) -> Self {
+        size.clone()
+    }
+}
+
+impl<T: Into<Size>> Add<T> for &Size {
+    type Output = Size;
+
+    fn add(self, other: T) -> Size {
+        self.apply(Function::Add, other.into())
+    }
+}
+
+impl<T: Into<Size>> Mul<T> for &Size {
+    type Output = Size;
+
+    fn mul(self, other: T) -> Size {
+        self.apply(Function::Mul, other.into())
+    }
+}
+
+/// The multiplier and shift of `Divisor` in `common.cuh`, for a divisor from 1 to 2^31 - 1.
+pub fn division_constants(divisor: u32) -> [u32; 2] {
+    let shift = divisor.next_power_of_two().trailing_zeros();
+    let excess = (1u64 << shift) - u64::from(divisor);
+    [((excess << 32) / u64::from(divisor) + 1) as u32, shift]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn multiplying_and_shifting_divides_exactly() {
+        let mut random = fastrand::Rng::with_seed(0);
+        for _ in 0..20_000 {
+            let divisor = (random.u32(..1 << 31) >> random.u32(..31)).max(1);
+            let [multiplier, shift] = division_constants(divisor);
+            let multiple = random.u32(..1 << 31) / divisor * divisor;
+            for n in [0, multiple, multiple.saturating_sub(1), i32::MAX as u32] {
+                let high = ((u64::from(n) * u64::from(multiplier)) >> 32) as u32;
+                assert_eq!((high + n) >> shift, n / divisor, "{n} / {divisor}");
+            }
+        }
+    }
+
+    #[test]
+    fn alignment_is_only_what_can_be_shown() {
+        let even = Size::Symbolic(scull_ir::Dims::default().symbol("n"), 6);
+        assert_eq!(
+            [&even * 12, &even + 8, even.divide_up(2), even.round_up(8)].map(|size| size.alignment()),
+            [8, 2, 1, 8]
+        );
+    }
+}

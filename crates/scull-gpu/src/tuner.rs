@@ -1,0 +1,308 @@
+//! Times a shape's candidates against each other, and remembers the winner of each problem.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use scull_compile::tuning::{Entry, Key, Settings, Store};
+use scull_device::blas::Blas;
+use scull_device::dnn::{Dnn, Filter};
+use scull_device::{Component, DeviceBuffer, Priority, Stream};
+use scull_ir::{Result, error};
+
+use crate::backend::Gpu;
+use crate::launch::{Binder, Launch, queue_all};
+use crate::library::{Method, Vendor};
+use crate::plan::{Choice, Family, Task, Tunable};
+use crate::{GpuOptions, OnDevice};
+
+/// Changes whenever a stored choice could mean another kernel than it did.
+const KERNELS_VERSION: u32 = 1;
+/// Level 1 leaves the libraries out when our kernel needs less than this, since theirs cannot overlap with the last.
+const SHORT_MICROSECONDS: f32 = 8.0;
+/// Our candidates cost little to try, so level 1 takes this many for each that it takes from a library.
+const OWN_SHARE: usize = 3;
+
+pub struct Tuner {
+    convolution: Store,
+    matmul: Store,
+    vendor: OnceLock<Vendor>,
+    /// Two searches at once would disturb each other's times.
+    searching: Mutex<()>,
+}
+
+/// How a task is carried out.
+#[derive(Clone)]
+pub enum Pick {
+    Own(Choice),
+    /// An index into the task's library problems.
+    Library(usize, Method),
+}
+
+/// A pick with the name under which it is stored.
+pub type Named = (String, Pick);
+
+impl Pick {
+    pub fn workspace_bytes(&self) -> usize {
+        if let Self::Library(_, method) = self { method.workspace_bytes() } else { 0 }
+    }
+
+    pub fn launches(&self, binder: &Binder, task: &Task, workspace: u64) -> Result<Vec<Launch>> {
+        match (self, &task.tunable) {
+            (Self::Own(choice), _) => Ok(vec![binder.own(task, *choice)?]),
+            (Self::Library(index, method), Some(tunable)) => {
+                tunable.libraries[*index].launches(binder, method, workspace)
+            }
+            (Self::Library(..), None) => Err(error!(Device, "a library was picked for a task that has none")),
+        }
+    }
+}
+
+impl Tuner {
+    pub fn new(options: &GpuOptions) -> Self {
+        let open = |settings: &Settings| {
+            let level = if options.exhaustive_search { settings.level.max(2) } else { settings.level };
+            Store::open(Settings { level, ..settings.clone() })
+        };
+        let (convolution, matmul) = (open(&options.convolution_tuning), open(&options.matmul_tuning));
+        Self { convolution, matmul, vendor: OnceLock::new(), searching: Mutex::new(()) }
+    }
+
+    /// Whether a search or a file could replace any first choice.
+    pub fn has_work(&self, options: &GpuOptions) -> bool {
+        let has_work = |store: &Store| store.settings().level > 0 || store.settings().path.is_some();
+        !options.deterministic && (has_work(&self.convolution) || has_work(&self.matmul))
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.convolution.save().and(self.matmul.save()).map_err(|message| error!(Option, "{message}"))
+    }
+
+    fn store(&self, family: Family) -> &Store {
+        match family {
+            Family::Convolution => &self.convolution,
+            Family::Matmul => &self.matmul,
+        }
+    }
+}
+
+impl Gpu {
+    fn vendor(&self) -> &Vendor {
+        fn optional<T>(library: scull_device::Result<T>) -> Option<T> {
+            library.inspect_err(|error| tracing::info!("tuning goes on without a library: {error}")).ok()
+        }
+        self.tuner.vendor.get_or_init(|| Vendor {
+            blas: optional(Blas::new(&self.device)),
+            dnn: self.options.cudnn.then(|| optional(Dnn::new(&self.device))).flatten(),
+        })
+    }
+
+    /// What a stored choice is valid for.
+    fn versions(&self) -> String {
+        let mut text = format!("kernels {KERNELS_VERSION}");
+        for component in [Component::CublasLt, Component::Cudnn] {
+            if let Some(Ok(version)) = (component != Component::Cudnn || self.options.cudnn)
+                .then(|| self.device.libraries().version(component))
+            {
+                _ = write!(text, ", {component} {version}");
+            }
+        }
+        text
+    }
+}
+
+/// The typical time of one repetition in microseconds, when many follow each other in a graph.
+///
+/// # Safety
+/// As for [`Launch::queue`].
+pub unsafe fn time(stream: &Stream, launches: &[Launch], samples: usize) -> Result<f32> {
+    let [start, end] = [stream.device().event().on_device()?, stream.device().event().on_device()?];
+    let timed = |queue: &dyn Fn() -> Result<()>| {
+        let queued =
+            stream.record(&start).on_device().and_then(|()| queue()).and_then(|()| stream.record(&end).on_device());
+        queued.and(stream.synchronize().on_device())?;
+        Ok::<_, scull_ir::Error>(end.milliseconds_since(&start).on_device()? * 1e3)
+    };
+    // SAFETY: passed on to the caller, here and below. `timed` waits for all that it queues.
+    let once = || unsafe { queue_all(launches, stream) };
+    timed(&once)?;
+    let repeats = (600.0 / timed(&once)?).clamp(2.0, 32.0) as usize;
+    let graph = crate::promotion::capture(stream, || (0..repeats).try_for_each(|_| once()))?;
+    // SAFETY: as above.
+    let replay = || unsafe { graph.launch(stream) }.on_device();
+    let mut times = (0..samples.max(1)).map(|_| timed(&replay)).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f32::total_cmp);
+    Ok(times[times.len() / 4] / repeats as f32)
+}
+
+/// One shape's search. Candidates run in an arena of their own, so that requests go on meanwhile.
+pub struct Search<'a> {
+    binder: Binder<'a>,
+    stream: Stream,
+    filter: Filter,
+    workspace: Option<DeviceBuffer>,
+    cancelled: &'a (dyn Fn() -> bool + Sync),
+}
+
+impl<'a> Search<'a> {
+    /// # Safety
+    /// The binder's arena must be the search's alone, and outlive it.
+    pub unsafe fn new(binder: Binder<'a>, cancelled: &'a (dyn Fn() -> bool + Sync)) -> Result<Self> {
+        let Gpu { device, options, .. } = &*binder.resident.gpu;
+        let workspace_limit = match usize::try_from(options.workspace_limit_mib) {
+            Ok(limit) => limit.saturating_mul(1 << 20),
+            Err(_) => device.memory().on_device()?.0 / 100 * 95,
+        };
+        let filter = Filter { workspace_limit, deterministic: false, runtime_compilation: true };
+        Ok(Self { binder, stream: device.stream(Priority::Normal).on_device()?, filter, workspace: None, cancelled })
+    }
+
+    /// The winner for each task that has one, by the task's index.
+    pub fn run(&mut self) -> Result<HashMap<usize, Named>> {
+        let (binder, gpu) = (self.binder, &*self.binder.resident.gpu);
+        let _alone = gpu.tuner.searching.lock().unwrap_or_else(PoisonError::into_inner);
+        let (device, library) = (gpu.device.info().name.clone(), gpu.versions());
+        let mut problems = Vec::new();
+        let mut sources = Vec::new();
+        for (index, task, tunable) in
+            binder.tasks().filter_map(|(index, task)| Some((index, task, task.tunable.as_ref()?)))
+        {
+            let sizes: Vec<String> = tunable.sizes.iter().map(|size| binder.scope.get(size).to_string()).collect();
+            let key = Key {
+                problem: format!("{} {}", tunable.description, sizes.join(",")),
+                device: device.clone(),
+                library: library.clone(),
+            };
+            let store = gpu.tuner.store(tunable.family);
+            let choices = match store.get(&key) {
+                Some(entry) => Vec::from_iter(self.own_named(task, &entry.choice)),
+                None => self.own_choices(task, store.settings()),
+            };
+            sources.extend(choices.iter().map(|choice| task.variants[choice.variant].source));
+            problems.push((index, task, tunable, key));
+        }
+        // A kernel that does not compile loses when its turn comes.
+        _ = binder.resident.compile(sources, self.cancelled);
+
+        let (mut picks, mut built) = (HashMap::new(), HashMap::new());
+        for (index, task, tunable, key) in problems {
+            let store = gpu.tuner.store(tunable.family);
+            let stored = store.get(&key).and_then(|entry| self.restore(task, tunable, entry.choice, &mut built, &key));
+            let winner = stored.or_else(|| {
+                let (named, microseconds) = self.fastest(task, tunable, store.settings(), &key)?;
+                store.insert(key, Entry { choice: named.0.clone(), microseconds });
+                Some(named)
+            });
+            picks.extend(winner.map(|winner| (index, winner)));
+        }
+        // The store has already warned of a failure.
+        _ = gpu.tuner.save();
+        Ok(picks)
+    }
+
+    fn own_choices(&self, task: &Task, settings: &Settings) -> Vec<Choice> {
+        let mut choices = task.choices(self.binder.scope, &self.binder.resident.gpu.target);
+        choices.truncate(settings.candidates_to_time().saturating_mul(OWN_SHARE));
+        let first = self.binder.first_choice(task);
+        choices.extend((settings.level > 0 && !choices.contains(&first)).then_some(first));
+        choices
+    }
+
+    fn own_named(&self, task: &Task, name: &str) -> Option<Choice> {
+        let choices = task.choices(self.binder.scope, &self.binder.resident.gpu.target);
+        choices.into_iter().find(|&choice| task.name_of(choice) == name)
+    }
+
+    /// A stored choice, if it is valid here and runs. `built` keeps library plans for the problem's other tasks.
+    fn restore(
+        &mut self,
+        task: &Task,
+        tunable: &Tunable,
+        name: String,
+        built: &mut HashMap<String, Method>,
+        key: &Key,
+    ) -> Option<Named> {
+        let pick = match name.split_once(' ') {
+            None => Pick::Own(self.own_named(task, &name)?),
+            Some((library, text)) => {
+                let index = tunable.libraries.iter().position(|problem| problem.name() == library)?;
+                let problem = &tunable.libraries[index];
+                let identity = format!("{} {name} {}", key.problem, problem.layout(&self.binder));
+                if !built.contains_key(&identity) {
+                    let described = problem.describe(&self.binder, self.binder.resident.gpu.vendor())?.ok()?;
+                    built.insert(identity.clone(), described.restore(text, &self.filter).ok()?);
+                }
+                Pick::Library(index, built[&identity].clone())
+            }
+        };
+        // A library may load kernels at a plan's first run, which it cannot do inside a capture.
+        let launches = self.launches(task, &pick).ok()?;
+        // SAFETY: the arena and the workspace are the search's own, and the wait follows at once.
+        let queued = unsafe { queue_all(&launches, &self.stream) };
+        queued.and(self.stream.synchronize().on_device()).ok().map(|()| (name, pick))
+    }
+
+    /// The libraries' candidates: the best `count` of each problem.
+    pub fn library_picks(&self, tunable: &Tunable, count: usize) -> Vec<Named> {
+        let mut picks = Vec::new();
+        let mut served = Vec::new();
+        for (index, problem) in tunable.libraries.iter().enumerate() {
+            // Short of a full search, an operation that a library fuses is not also tried bare.
+            let operation = std::mem::discriminant(&problem.operation);
+            if count != usize::MAX && served.contains(&operation) {
+                continue;
+            }
+            let Some(described) = problem.describe(&self.binder, self.binder.resident.gpu.vendor()) else { continue };
+            let methods = described.and_then(|described| described.methods(&self.filter, count, self.cancelled));
+            let methods =
+                methods.inspect_err(|error| tracing::debug!("{}: {error}", problem.name())).unwrap_or_default();
+            served.extend((!methods.is_empty()).then_some(operation));
+            picks.extend(
+                methods
+                    .into_iter()
+                    .map(|(text, method)| (format!("{} {text}", problem.name()), Pick::Library(index, method))),
+            );
+        }
+        picks
+    }
+
+    /// `None` if nothing was timed or the search was cancelled.
+    fn fastest(&mut self, task: &Task, tunable: &Tunable, settings: &Settings, key: &Key) -> Option<(Named, f32)> {
+        let own = self.own_choices(task, settings).into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice)));
+        let mut best = self.race(task, own.collect(), None, key);
+        if settings.level > 1 || best.as_ref().is_some_and(|(_, microseconds)| *microseconds > SHORT_MICROSECONDS) {
+            best = self.race(task, self.library_picks(tunable, settings.candidates_to_time()), best, key);
+        }
+        best.filter(|_| !(self.cancelled)())
+    }
+
+    fn race(
+        &mut self,
+        task: &Task,
+        candidates: Vec<Named>,
+        mut best: Option<(Named, f32)>,
+        key: &Key,
+    ) -> Option<(Named, f32)> {
+        let cancelled = self.cancelled;
+        for named in candidates.into_iter().take_while(|_| !cancelled()) {
+            // SAFETY: the arena and the workspace are the search's own, and `time` waits for what it queues.
+            let timed = self.launches(task, &named.1).and_then(|launches| unsafe { time(&self.stream, &launches, 5) });
+            tracing::debug!("{}: {} takes {timed:?} us", key.problem, named.0);
+            // A later candidate needs a clear lead, as the earlier ones are the likelier and need less workspace.
+            if let Some(microseconds) =
+                timed.ok().filter(|time| best.as_ref().is_none_or(|(_, best)| *time < 0.99 * best))
+            {
+                best = Some((named, microseconds));
+            }
+        }
+        best
+    }
+
+    fn launches(&mut self, task: &Task, pick: &Pick) -> Result<Vec<Launch>> {
+        if pick.workspace_bytes() > self.workspace.as_ref().map_or(0, DeviceBuffer::bytes) {
+            self.workspace = None;
+            self.workspace = Some(self.stream.device().alloc(pick.workspace_bytes()).on_device()?);
+        }
+        pick.launches(&self.binder, task, self.workspace.as_ref().map_or(0, DeviceBuffer::address))
+    }
+}

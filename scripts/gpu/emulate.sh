@@ -1,0 +1,28 @@
+#!/bin/bash
+# Runs a command against a GPU emulated on the host, which finds indexing, barrier and lowering faults on a machine
+# without a GPU. A pass here is not a GPU pass. Needs x86-64 and g++.
+#
+#   emulate.sh COMMAND...                 kernels are compiled by g++ and run
+#   emulate.sh --compile-only COMMAND...  kernels are compiled by the real NVRTC and skipped
+#
+# SCULL_EMULATED_CAPABILITY (default 90) and SCULL_EMULATED_MULTIPROCESSORS (default 132) choose the card.
+set -euo pipefail
+sources=$(cd "$(dirname "$0")/emulator" && pwd)
+build=$(realpath -m "$sources/../../../target/gpu-emulator/$(cat "$sources"/* | cksum | cut -d' ' -f1)")
+
+if [ ! -e "$build/compiler/libnvrtc.so.13" ]; then
+    mkdir -p "$build/compiler"
+    compile=(g++ -std=c++20 -O2 -fPIC -shared)
+    "${compile[@]}" -mavx2 -mf16c -Wl,-soname,libcuda.so.1 "$sources"/{driver,threads}.cpp -o "$build/libcuda.so.1"
+    "${compile[@]}" -x c++ /dev/null -o "$build/compiler/libnvrtc-builtins.so.13.0"
+    "${compile[@]}" -DSOURCES="\"$sources\"" -DBUILD="\"$build\"" "$sources/compiler.cpp" -o "$build/compiler/libnvrtc.so.13"
+fi
+
+export LD_LIBRARY_PATH=$build${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+if [ "$1" = --compile-only ]; then
+    shift
+else
+    export FLAGS_cuda_dir=$build/compiler SCULL_CACHE_DIR=$build/cache
+    unset PYTHONPATH
+fi
+exec "$@"

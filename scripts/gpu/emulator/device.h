@@ -1,0 +1,124 @@
+// CUDA's built-ins and kernels/intrinsics.cuh, for a kernel that runs as host C++.
+#include "shared.h"
+
+#define SCULL_EMULATED
+#define DEVICE inline
+#define KERNEL(threads, blocks) static void
+#define __grid_constant__
+#define threadIdx emulated->thread
+#define blockIdx emulated->block
+#define gridDim emulated->grid
+#define shared_memory emulated->shared
+
+#define UNARY(name)                                            \
+    inline float name(float x) { return __builtin_##name##f(x); } \
+    inline double name(double x) { return __builtin_##name(x); }
+#define BINARY(name)                                                         \
+    inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
+    inline double name(double a, double b) { return __builtin_##name(a, b); }
+namespace host_math {
+UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(sqrt) UNARY(floor) UNARY(ceil)
+UNARY(rint) BINARY(fmin) BINARY(fmax) BINARY(fmod) BINARY(pow)
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+inline float fmaxf(float a, float b) { return fmax(a, b); }
+inline float fminf(float a, float b) { return fmin(a, b); }
+}
+using namespace host_math;
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline float __saturatef(float x) { return fmin(fmax(x, 0.0f), 1.0f); }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline void __threadfence() {}
+inline void __syncwarp() { emulated_arrive(WARP), emulated_wait(WARP); }
+inline int __syncthreads_or(int value) { return emulated_vote(value), emulated_arrive(BLOCK), emulated_wait(BLOCK); }
+inline void __syncthreads() { __syncthreads_or(0); }
+inline unsigned atomicInc(unsigned* counter, unsigned last) {
+    const unsigned old = *counter;
+    *counter = old >= last ? 0 : old + 1;
+    return old;
+}
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
+    __builtin_memcpy(&value, emulated_exchange(&value, sizeof value)[threadIdx.x % 32 ^ mask], sizeof value);
+    return value;
+}
+
+inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned floats_to_halves(float low, float high) {
+    return __builtin_bit_cast(unsigned short, (_Float16)low) | (unsigned)__builtin_bit_cast(unsigned short, (_Float16)high) << 16;
+}
+inline unsigned floats_to_bfloats(float low, float high) {
+    auto narrow = [](float value) {
+        const unsigned bits = __builtin_bit_cast(unsigned, value);
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+}
+inline float strict_max(float a, float b) { return a > b || a != a ? a : b; }
+inline float strict_min(float a, float b) { return a < b || a != a ? a : b; }
+inline float quick_exp2(float x) { return __builtin_exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline void await_inputs() {}
+inline void prefetch_to_l2(const void*) {}
+template <int BYTES> void copy_async(int offset, const void* source, bool valid) { emulated_copy(offset, source, BYTES, valid); }
+inline void commit_copies() { emulated_commit(); }
+template <int PENDING> void await_copies() { emulated_await(PENDING); }
+
+inline void load_matrices(unsigned (&r)[4], int offset) {
+    const auto offsets = emulated_exchange(&offset, 4);
+    const int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; i++) r[i] = ((unsigned*)(shared_memory + offsets[i * 8 + lane / 4][0]))[lane % 4];
+}
+inline void load_matrices_transposed(unsigned (&r)[4], int offset) {
+    const auto offsets = emulated_exchange(&offset, 4);
+    const int lane = threadIdx.x % 32;
+    auto item = [&](int row) -> unsigned { return ((unsigned short*)(shared_memory + offsets[row][0]))[lane / 4]; };
+    for (int i = 0; i < 4; i++) r[i] = item(i * 8 + lane % 4 * 2) | item(i * 8 + lane % 4 * 2 + 1) << 16;
+}
+inline void mma_f16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(0, d, a, b0, b1); }
+inline void mma_bf16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(1, d, a, b0, b1); }
+inline void mma_tf32(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(2, d, a, b0, b1); }
+
+inline void cluster_arrive() { emulated_arrive(CLUSTER); }
+inline void cluster_arrive_relaxed() { emulated_arrive(CLUSTER); }
+inline void cluster_wait() { emulated_wait(CLUSTER); }
+inline unsigned char* cluster_memory(int rank) { return emulated_cluster_memory(rank); }
+inline void fence_async_proxy() {}
+inline void warpgroup_fence() {}
+inline void warpgroup_commit() { __syncwarp(); }
+template <int PENDING> void warpgroup_await() {}
+inline void pin_register(float&) {}
+inline unsigned long long tile_descriptor(int offset) { return offset >> 4; }
+struct f16;
+template <class T, int N> void warpgroup_multiply(float (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
+    emulated_wgmma(sizeof(T) == 4 ? 2 : !__is_same(T, f16), d, N * 2, a << 4, b << 4, accumulate);
+}
+template <int COUNT> void give_up_registers() {}
+template <int COUNT> void claim_registers() {}
+
+// Bulk copies finish at once, so a barrier's expected bytes can be counted as arrivals still to come.
+struct EmulatedBarrier { int pending; short count, parity; };
+inline void barrier_count(int barrier, int arrivals) {
+    EmulatedBarrier& state = *(EmulatedBarrier*)(shared_memory + barrier);
+    if ((state.pending -= arrivals) == 0) state.pending = state.count, state.parity ^= 1;
+}
+inline void barrier_init(int barrier, int count) { *(EmulatedBarrier*)(shared_memory + barrier) = {count, (short)count, 0}; }
+inline void barrier_arrive(int barrier) { barrier_count(barrier, 1); }
+inline void barrier_arrive_expecting(int barrier, int bytes) { barrier_count(barrier, 1 - bytes); }
+inline void barrier_await(int barrier, int parity) {
+    while (((EmulatedBarrier*)(shared_memory + barrier))->parity == parity) emulated_yield();
+}
+inline void prefetch_map(const void*) {}
+inline void copy_box(int offset, const void* map, int barrier, int k, int row) {
+    const int at[] = {k, row};
+    emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false);
+    barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);
+}
+inline void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {
+    const int at[] = {channel, x, y, image};
+    emulated_copy_box(offset, (const EmulatedMap*)map, at, dx, dy, true);
+    barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);
+}

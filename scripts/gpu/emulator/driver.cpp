@@ -1,0 +1,170 @@
+// A stand-in for libcuda that runs kernels on the host, at once and in order. Device memory starts as NaNs and ends at
+// a protected page. Real cubins load too, and are skipped when launched.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <elf.h>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "shared.h"
+
+void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, unsigned threads, unsigned cluster, int shared);
+
+namespace {
+
+using Work = std::vector<std::function<void()>>;
+using Time = std::chrono::steady_clock::time_point;
+struct Stream { Work* capture = nullptr; };
+struct Kernel { void (*entry)(const void*); int argument_bytes, shared_limit; };
+struct Attribute { int id, padding; unsigned value[16]; };
+struct Launch { unsigned grid[3], block[3], shared; Stream* stream; Attribute* attributes; unsigned attribute_count; };
+
+constexpr size_t MEMORY = 8ull << 30;
+constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200;
+std::recursive_mutex lock;
+std::map<char*, size_t> allocations;
+size_t allocated;
+thread_local void* context;
+
+int capability() { return atoi(getenv("SCULL_EMULATED_CAPABILITY") ?: "90"); }
+int shared_limit() { return capability() >= 90 ? 227 << 10 : capability() >= 80 ? 99 << 10 : 64 << 10; }
+size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
+
+int queue(Stream* stream, std::function<void()> work) {
+    const std::lock_guard guard(lock);
+    if (stream->capture) stream->capture->push_back(work);
+    else work();
+    return 0;
+}
+
+int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides) {
+    *map = {};
+    map->address = address, map->item_bytes = type == 6 || type == 9 ? 2 : 4;
+    for (unsigned axis = 0; axis < rank; axis++) {
+        map->dims[axis] = dims[axis], map->strides[axis] = axis ? strides[axis - 1] : 0;
+        if (dims[axis] == 0 || map->strides[axis] % 16) return INVALID_VALUE;
+    }
+    return (size_t)address % 16 ? INVALID_VALUE : 0;
+}
+
+}
+
+#define ACCEPT(name) int name() { return 0; }
+
+extern "C" {
+ACCEPT(cuInit) ACCEPT(cuDevicePrimaryCtxRelease_v2) ACCEPT(cuCtxGetStreamPriorityRange) ACCEPT(cuStreamSynchronize)
+ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventQuery) ACCEPT(cuEventSynchronize) ACCEPT(cuModuleUnload) ACCEPT(cuGraphUpload)
+ACCEPT(cuFuncGetAttribute) ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+
+int cuGetErrorName(int, const char** text) { return *text = "emulated", 0; }
+int cuGetErrorString(int, const char** text) { return *text = "the emulator refused", 0; }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* device, int) { return *device = 0; }
+int cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "Emulated GPU"), 0; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = MEMORY, 0; }
+int cuDeviceGetAttribute(int* value, int which, int) {
+    const int multiprocessors = atoi(getenv("SCULL_EMULATED_MULTIPROCESSORS") ?: "132");
+    std::map<int, int> values = {{1, 1024}, {13, 1000000}, {16, multiprocessors}, {36, 1000000}, {37, 512}, {38, 50 << 20}, {39, 2048},
+        {75, capability() / 10}, {76, capability() % 10}, {81, shared_limit() + 1024}, {97, shared_limit()}};
+    return *value = values[which], 0;
+}
+int cuDevicePrimaryCtxRetain(void** handle, int) { return *handle = &lock, 0; }
+int cuCtxGetCurrent(void** handle) { return *handle = context, 0; }
+int cuCtxPushCurrent_v2(void* handle) { return context = handle, 0; }
+int cuCtxPopCurrent_v2(void**) { return context = nullptr, 0; }
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = MEMORY - allocated, *total = MEMORY, 0; }
+int cuMemAlloc_v2(char** address, size_t bytes) {
+    const std::lock_guard guard(lock);
+    if (bytes > MEMORY - allocated) return OUT_OF_MEMORY;
+    bytes = round_up(bytes, 256);
+    const size_t pages = round_up(bytes, 4096);
+    char* start = (char*)mmap(nullptr, pages + 8192, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;
+    mprotect(start, pages, PROT_READ | PROT_WRITE), memset(start, 0xff, pages);
+    allocated += allocations[*address = start + pages - bytes] = bytes;
+    return 0;
+}
+int cuMemFree_v2(char* address) {
+    const std::lock_guard guard(lock);
+    const size_t bytes = allocations.extract(address).mapped(), pages = round_up(bytes, 4096);
+    return allocated -= bytes, munmap(address + bytes - pages - 4096, pages + 8192);
+}
+int cuMemHostAlloc(void** address, size_t bytes, unsigned) { return *address = aligned_alloc(256, round_up(bytes, 256)), 0; }
+int cuMemFreeHost(void* address) { return free(address), 0; }
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return queue(stream, [=] { memcpy(to, from, bytes); }); }
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return cuMemcpyDtoDAsync_v2(to, from, bytes, stream); }
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return cuMemcpyDtoDAsync_v2(to, from, bytes, stream); }
+int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) { return queue(stream, [=] { memset(to, value, bytes); }); }
+
+int cuStreamCreateWithPriority(Stream** stream, unsigned, int) { return *stream = new Stream, 0; }
+int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
+int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Work, 0; }
+int cuStreamEndCapture(Stream* stream, Work** graph) { return *graph = stream->capture, stream->capture = nullptr, 0; }
+int cuGraphInstantiateWithFlags(Work** executable, Work* graph, size_t) { return *executable = new Work(*graph), 0; }
+int cuGraphDestroy(Work* graph) { return delete graph, 0; }
+int cuGraphExecDestroy(Work* graph) { return delete graph, 0; }
+int cuGraphLaunch(Work* graph, Stream* stream) {
+    return queue(stream, [=] {
+        for (auto& work : *graph) work();
+    });
+}
+int cuEventCreate(Time** event, unsigned) { return *event = new Time, 0; }
+int cuEventDestroy_v2(Time* event) { return delete event, 0; }
+int cuEventRecord(Time* event, Stream* stream) { return queue(stream, [=] { *event = std::chrono::steady_clock::now(); }); }
+int cuEventElapsedTime(float* ms, Time* start, Time* end) { return *ms = std::chrono::duration<float, std::milli>(*end - *start).count(), 0; }
+
+int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
+    if (image->e_machine == EM_CUDA) return *module = nullptr, 0;
+    static int serial;
+    const std::lock_guard guard(lock);
+    // The loader knows a library by its path, so no path is used twice.
+    const std::string path = "/tmp/scull-kernel-" + std::to_string(getpid()) + "-" + std::to_string(serial++);
+    FILE* file = fopen(path.c_str(), "wbx");
+    if (!file) return INVALID_IMAGE;
+    fwrite(image, 1, image->e_shoff + image->e_shnum * image->e_shentsize, file), fclose(file);
+    *module = dlopen(path.c_str(), RTLD_NOW);
+    unlink(path.c_str());
+    return *module ? 0 : (fprintf(stderr, "%s\n", dlerror()), INVALID_IMAGE);
+}
+int cuModuleGetFunction(Kernel** kernel, void* module, const char*) {
+    *kernel = new Kernel{nullptr, 0, 48 << 10};
+    if (module) (*kernel)->entry = (void (*)(const void*))dlsym(module, "entry"), (*kernel)->argument_bytes = *(int*)dlsym(module, "argument_bytes");
+    return 0;
+}
+int cuFuncSetAttribute(Kernel* kernel, int which, int value) {
+    if (which == 8) kernel->shared_limit = value;
+    return kernel->shared_limit > shared_limit() ? INVALID_VALUE : 0;
+}
+int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void**) {
+    const Launch launch = *given;
+    unsigned cluster = 1;
+    for (unsigned i = 0; i < launch.attribute_count; i++) {
+        if (launch.attributes[i].id == 4) cluster = launch.attributes[i].value[0];
+    }
+    if ((int)launch.shared > kernel->shared_limit || cluster > 8 || (launch.attribute_count && capability() < 90)) return INVALID_VALUE;
+    if (!kernel->entry) return 0;
+    const std::vector<char> bytes(arguments[0], arguments[0] + kernel->argument_bytes);
+    return queue(launch.stream, [=] { run_grid(kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared); });
+}
+
+int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides, const unsigned* box) {
+    const int status = encode(map, type, rank, address, dims, strides);
+    return map->box[0] = box[0], map->box[1] = box[1], status;
+}
+int cuTensorMapEncodeIm2col(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides,
+                            const int* lower, const int* upper, unsigned channels, unsigned pixels, const unsigned* steps) {
+    const int status = encode(map, type, rank, address, dims, strides);
+    for (int i = 0; i < 2; i++) map->lower[i] = lower[i], map->upper[i] = upper[i], map->steps[i] = steps[i + 1];
+    return map->box[0] = channels, map->box[1] = pixels, status;
+}
+}
