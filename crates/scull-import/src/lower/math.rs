@@ -1,0 +1,272 @@
+//! Arithmetic, activations, products, reductions and norms.
+
+use scull_ir::{
+    Binary, Broadcasting, DType, Dim, NormKind, Op, ReduceKind, Result, Shape, Unary, ValueId, bail, ensure,
+};
+
+use super::Builder;
+
+impl Builder {
+    /// `x * scale + offset`, without the steps that change nothing.
+    pub fn affine(&mut self, x: ValueId, scale: f64, offset: f64) -> Result<ValueId> {
+        let x = if scale == 1.0 { x } else { self.binary_with(Binary::Mul, x, scale)? };
+        if offset == 0.0 { Ok(x) } else { self.binary_with(Binary::Add, x, offset) }
+    }
+
+    /// Applies the functions in order.
+    pub fn compose(&mut self, functions: &[Unary], x: ValueId) -> Result<ValueId> {
+        functions.iter().try_fold(x, |x, &function| self.unary(function, x))
+    }
+
+    /// `x * functions(x)`.
+    pub fn gated(&mut self, functions: &[Unary], x: ValueId) -> Result<ValueId> {
+        let gate = self.compose(functions, x)?;
+        self.binary(Binary::Mul, x, gate)
+    }
+
+    /// Rounds floats, and leaves integers as they are.
+    pub fn round(&mut self, function: Unary, x: ValueId) -> Result<ValueId> {
+        if self.dtype(x).is_float() { self.unary(function, x) } else { Ok(x) }
+    }
+
+    pub fn not_equal(&mut self, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let equal = self.binary(Binary::Equal, a, b)?;
+        self.unary(Unary::Not, equal)
+    }
+
+    /// The result has the base's type.
+    pub fn power(&mut self, base: ValueId, exponent: ValueId) -> Result<ValueId> {
+        let own = self.dtype(base);
+        let common = if own.is_integer() && self.dtype(exponent).is_float() { DType::F64 } else { own };
+        let (base, exponent) = (self.cast(base, common)?, self.cast(exponent, common)?);
+        let result = self.binary(Binary::Pow, base, exponent)?;
+        self.cast(result, own)
+    }
+
+    /// The remainder with the divisor's sign.
+    pub fn floor_mod(&mut self, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let (remainder, wrong_sign) = self.truncation(a, b)?;
+        let shifted = self.binary(Binary::Add, remainder, b)?;
+        self.select(wrong_sign, shifted, remainder)
+    }
+
+    pub fn floor_div(&mut self, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let quotient = self.binary(Binary::Div, a, b)?;
+        if self.dtype(a).is_float() {
+            return self.unary(Unary::Floor, quotient);
+        }
+        let (_, rounded_up) = self.truncation(a, b)?;
+        let excess = self.cast(rounded_up, self.dtype(a))?;
+        self.binary(Binary::Sub, quotient, excess)
+    }
+
+    /// The remainder of truncating division, and whether that division rounded up.
+    fn truncation(&mut self, a: ValueId, b: ValueId) -> Result<(ValueId, ValueId)> {
+        let remainder = self.binary(Binary::Rem, a, b)?;
+        let (a_negative, b_negative) =
+            (self.binary_with(Binary::Less, a, 0.0)?, self.binary_with(Binary::Less, b, 0.0)?);
+        let (signs_differ, inexact) = (self.not_equal(a_negative, b_negative)?, self.cast(remainder, DType::Bool)?);
+        Ok((remainder, self.binary(Binary::And, signs_differ, inexact)?))
+    }
+
+    pub fn relu(&mut self, x: ValueId) -> Result<ValueId> {
+        if self.dtype(x).is_float() { self.unary(Unary::Relu, x) } else { self.binary_with(Binary::Max, x, 0.0) }
+    }
+
+    /// Each bound holds one element.
+    pub fn clip(&mut self, mut x: ValueId, low: Option<ValueId>, high: Option<ValueId>) -> Result<ValueId> {
+        let number =
+            |bound: Option<ValueId>, absent| bound.map_or(Some(absent), |bound| self.graph.scalar_value(bound));
+        if let (DType::F32, Some(low), Some(high)) =
+            (self.dtype(x), number(low, f64::NEG_INFINITY), number(high, f64::INFINITY))
+        {
+            return self.unary(Unary::Clip { low: low as f32, high: high as f32 }, x);
+        }
+        for (function, bound) in [(Binary::Max, low), (Binary::Min, high)] {
+            if let Some(bound) = bound {
+                let bound = self.reshape(bound, Shape::new())?;
+                let bound = self.cast(bound, self.dtype(x))?;
+                x = self.binary(function, x, bound)?;
+            }
+        }
+        Ok(x)
+    }
+
+    /// `x` where it is positive, and `x * slope` elsewhere.
+    pub fn parametric_relu(&mut self, x: ValueId, slope: ValueId) -> Result<ValueId> {
+        if let (DType::F32, Some(slope)) = (self.dtype(x), self.graph.scalar_value(slope)) {
+            return self.unary(Unary::LeakyRelu { slope: slope as f32 }, x);
+        }
+        let (positive, negative) = (self.relu(x)?, self.binary_with(Binary::Min, x, 0.0)?);
+        let scaled = self.binary(Binary::Mul, negative, slope)?;
+        self.binary(Binary::Add, positive, scaled)
+    }
+
+    /// `x` where it is positive, and `alpha * (exp(x / width) - 1)` elsewhere.
+    pub fn exponential_relu(&mut self, x: ValueId, alpha: f64, width: f64) -> Result<ValueId> {
+        let (positive, negative) = (self.relu(x)?, self.binary_with(Binary::Min, x, 0.0)?);
+        let negative = self.affine(negative, 1.0 / width, 0.0)?;
+        let curve = self.unary(Unary::Exp, negative)?;
+        let curve = self.affine(curve, alpha, -alpha)?;
+        self.binary(Binary::Add, positive, curve)
+    }
+
+    /// `x` where it is above the threshold, and `otherwise` elsewhere.
+    pub fn threshold(&mut self, x: ValueId, threshold: f64, otherwise: f64) -> Result<ValueId> {
+        let (below, otherwise) =
+            (self.binary_with(Binary::LessOrEqual, x, threshold)?, self.scalar(self.dtype(x), otherwise)?);
+        self.select(below, otherwise, x)
+    }
+
+    pub fn softsign(&mut self, x: ValueId) -> Result<ValueId> {
+        let magnitude = self.unary(Unary::Abs, x)?;
+        let divisor = self.affine(magnitude, 1.0, 1.0)?;
+        self.binary(Binary::Div, x, divisor)
+    }
+
+    pub fn tangent(&mut self, x: ValueId) -> Result<ValueId> {
+        let (sine, cosine) = (self.unary(Unary::Sin, x)?, self.unary(Unary::Cos, x)?);
+        self.binary(Binary::Div, sine, cosine)
+    }
+
+    /// NumPy's `matmul`: vectors count as a row or a column, and leading axes broadcast.
+    pub fn matmul(&mut self, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let (a_rank, b_rank) = (self.rank(a), self.rank(b));
+        ensure!(a_rank > 0 && b_rank > 0, Model, "a matrix product cannot take a scalar");
+        let a = self.raise_rank(a, 2)?;
+        let b = if b_rank == 1 { self.align(b, 0, 2)? } else { b };
+        let operands = if b_rank <= 2 { vec![a, b] } else { self.broadcast(&[a, b], 2)? };
+        let product = self.add(Op::MatMul, &operands)?;
+        let rank = self.rank(product);
+        let added = [(a_rank == 1).then_some(rank - 2), (b_rank == 1).then_some(rank - 1)];
+        self.squeeze(product, &added.into_iter().flatten().collect::<Vec<_>>())
+    }
+
+    /// Swaps the last two axes if asked to, and if there are two.
+    pub fn matrix_transposed(&mut self, x: ValueId, transposed: bool) -> Result<ValueId> {
+        let rank = self.rank(x);
+        if transposed && rank >= 2 { self.move_axis(x, rank - 1, rank - 2) } else { Ok(x) }
+    }
+
+    pub fn reduce(&mut self, kind: ReduceKind, x: ValueId, axes: &[usize], keep: bool) -> Result<ValueId> {
+        let mut axes = axes.to_vec();
+        axes.sort();
+        let mut result = x;
+        for run in axes.chunk_by(|a, b| a + 1 == *b).rev() {
+            result = self.add(Op::Reduce { kind, first: run[0], end: run[0] + run.len() }, &[result])?;
+        }
+        if keep { Ok(result) } else { self.squeeze(result, &axes) }
+    }
+
+    pub fn log_sum_exp(&mut self, x: ValueId, axes: &[usize], keep: bool) -> Result<ValueId> {
+        let peak = self.reduce(ReduceKind::Max, x, axes, true)?;
+        // An infinite peak would turn the differences into NaN.
+        let limit = if self.dtype(x) == DType::F64 { f64::MAX } else { f32::MAX.into() };
+        let (low, high) = (self.scalar(self.dtype(x), -limit)?, self.scalar(self.dtype(x), limit)?);
+        let peak = self.clip(peak, Some(low), Some(high))?;
+        let shifted = self.binary(Binary::Sub, x, peak)?;
+        let terms = self.unary(Unary::Exp, shifted)?;
+        let sum = self.reduce(ReduceKind::Sum, terms, axes, true)?;
+        let logarithm = self.unary(Unary::Log, sum)?;
+        let result = self.binary(Binary::Add, logarithm, peak)?;
+        if keep { Ok(result) } else { self.squeeze(result, axes) }
+    }
+
+    /// The sum of magnitudes (order 1) or the Euclidean length (order 2).
+    pub fn vector_norm(&mut self, x: ValueId, order: f64, axes: &[usize], keep: bool) -> Result<ValueId> {
+        let terms = match order {
+            1.0 => self.unary(Unary::Abs, x)?,
+            2.0 => self.binary(Binary::Mul, x, x)?,
+            _ => bail!(Unsupported, "a norm of order {order} is not supported"),
+        };
+        let sum = self.reduce(ReduceKind::Sum, terms, axes, keep)?;
+        if order == 1.0 { Ok(sum) } else { self.unary(Unary::Sqrt, sum) }
+    }
+
+    pub fn arg_reduce(&mut self, x: ValueId, largest: bool, axis: usize, keep: bool) -> Result<ValueId> {
+        let index = self.add(Op::ArgReduce { largest, axis }, &[x])?;
+        if keep { Ok(index) } else { self.squeeze(index, &[axis]) }
+    }
+
+    pub fn softmax(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let last = self.rank(x) - 1;
+        let x = self.move_axis(x, axis, last)?;
+        let y = self.add(Op::Softmax, &[x])?;
+        self.move_axis(y, last, axis)
+    }
+
+    pub fn log_softmax(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        // Taking the peak off first keeps the digits of small results when the inputs are large.
+        let peak = self.reduce(ReduceKind::Max, x, &[axis], true)?;
+        let shifted = self.binary(Binary::Sub, x, peak)?;
+        let terms = self.unary(Unary::Exp, shifted)?;
+        let sum = self.reduce(ReduceKind::Sum, terms, &[axis], true)?;
+        let logarithm = self.unary(Unary::Log, sum)?;
+        self.binary(Binary::Sub, shifted, logarithm)
+    }
+
+    /// Makes an additive mask fit the scores of `[B, S, H, D]` queries and keys.
+    pub fn attention_mask(&mut self, mask: ValueId, query: ValueId, key: ValueId) -> Result<ValueId> {
+        let ([batch, queries, heads, _], [_, keys, _, _]) = (self.image_sizes(query)?, self.image_sizes(key)?);
+        let mask = self.raise_rank(mask, 4)?;
+        if self.graph.broadcasting == Broadcasting::AssumeEqual {
+            return Ok(mask);
+        }
+        let sizes = self.shape(mask).into_iter().zip([batch, heads, queries, keys]);
+        self.expand(mask, sizes.map(|(own, full)| if own == Dim::ONE { own } else { full }).collect())
+    }
+
+    /// Normalises over all axes from `axis` on.
+    pub fn normalise(&mut self, kind: NormKind, x: ValueId, axis: usize, epsilon: f64) -> Result<ValueId> {
+        let shape = self.shape(x);
+        let rows = self.flatten(x, axis, shape.len())?;
+        let rows = self.add(Op::Norm { kind, epsilon: epsilon as f32 }, &[rows])?;
+        self.reshape(rows, shape)
+    }
+
+    /// Normalises each of `groups` runs of channels of `[N, C, ..]` over all its elements.
+    pub fn group_norm(&mut self, x: ValueId, groups: Dim, epsilon: f64) -> Result<ValueId> {
+        let shape = self.shape(x);
+        ensure!(shape.len() >= 2, Model, "expected rank 2 or more, found {}", shape.len());
+        ensure!(groups.fixed().is_none_or(|groups| groups > 0), Model, "the number of groups must be positive");
+        let members = self.graph.dims.floor_div(shape[1], groups);
+        let grouped = self.reshape(x, [&[shape[0], groups, members], &shape[2..]].concat())?;
+        let grouped = self.normalise(NormKind::Layer, grouped, 2, epsilon)?;
+        self.reshape(grouped, shape)
+    }
+
+    /// `x * scale + bias`, where both line up with `x` from `axis` on.
+    pub fn scale_and_shift(&mut self, mut x: ValueId, axis: usize, operands: [Option<ValueId>; 2]) -> Result<ValueId> {
+        for (function, operand) in [Binary::Mul, Binary::Add].into_iter().zip(operands) {
+            if let Some(operand) = operand {
+                let operand = self.cast(operand, self.dtype(x))?;
+                let operand = self.align(operand, axis, self.rank(x))?;
+                x = self.binary(function, x, operand)?;
+            }
+        }
+        Ok(x)
+    }
+
+    /// Batch norm by stored `[mean, variance]` and optional `[scale, bias]`, as one multiplication and one addition.
+    pub fn batch_norm(
+        &mut self,
+        x: ValueId,
+        axis: usize,
+        [mean, variance]: [ValueId; 2],
+        [scale, bias]: [Option<ValueId>; 2],
+        epsilon: f64,
+    ) -> Result<ValueId> {
+        let variance = self.binary_with(Binary::Add, variance, epsilon)?;
+        let deviation = self.unary(Unary::Sqrt, variance)?;
+        let factor = match scale {
+            Some(scale) => self.binary(Binary::Div, scale, deviation)?,
+            None => self.unary(Unary::Reciprocal, deviation)?,
+        };
+        let centre = self.binary(Binary::Mul, mean, factor)?;
+        let offset = match bias {
+            Some(bias) => self.binary(Binary::Sub, bias, centre)?,
+            None => self.unary(Unary::Neg, centre)?,
+        };
+        self.scale_and_shift(x, axis, [Some(factor), Some(offset)])
+    }
+}

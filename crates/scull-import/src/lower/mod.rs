@@ -1,0 +1,195 @@
+//! Lowerings that no model format owns: the operators that formats have in common, spelled in the IR's operator set.
+
+mod control;
+mod grid;
+mod index;
+mod math;
+mod shape;
+mod spatial;
+mod symbolic;
+
+use std::collections::HashMap;
+
+use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
+use scull_ir::{ensure, error};
+
+pub use index::Bounds;
+pub use spatial::{Layout, Padding, Rounding, TransposedSize, Window};
+
+/// How many of a model's nodes one import may lower. A loop's body can be lowered more than once.
+const MAX_NODES: usize = 2_000_000;
+
+/// A graph under construction. Its methods mirror the graph's own, but keep small constants folded and shape
+/// arithmetic symbolic, so that either can become an operator's attribute.
+pub struct Builder {
+    pub graph: Graph,
+    /// The elements of small tensors that depend on the input shapes alone.
+    symbolic: HashMap<ValueId, Vec<Dim>>,
+    depth: usize,
+    nodes_left: usize,
+}
+
+/// The type that a model's type is computed in. Narrowing is the precision policy's choice, not the file's.
+pub fn computed_type(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}
+
+/// An axis that may count from the end.
+pub fn axis(index: i64, rank: usize) -> Result<usize> {
+    let position = if index < 0 { index + rank as i64 } else { index };
+    let position = usize::try_from(position).ok().filter(|&position| position < rank);
+    position.ok_or_else(|| error!(Model, "axis {index} is outside a tensor of rank {rank}"))
+}
+
+/// Distinct axes that may count from the end, in the order given.
+pub fn axes(indices: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut positions = Vec::new();
+    for &index in indices {
+        let position = axis(index, rank)?;
+        ensure!(!positions.contains(&position), Model, "axis {index} is listed twice");
+        positions.push(position);
+    }
+    Ok(positions)
+}
+
+/// A number of axes or parts.
+pub fn count(number: i64) -> Result<usize> {
+    usize::try_from(number).map_err(|_| error!(Model, "expected a count, found {number}"))
+}
+
+pub fn fixed(values: &[i64]) -> Vec<Dim> {
+    values.iter().map(|&value| Dim::Fixed(value)).collect()
+}
+
+/// Fails with one line that names each unsupported operator once.
+pub fn refuse_operators(mut names: Vec<String>) -> Result<()> {
+    names.sort();
+    names.dedup();
+    let plural = if names.len() == 1 { "" } else { "s" };
+    ensure!(names.is_empty(), Unsupported, "unsupported operator{plural}: {}", names.join(", "));
+    Ok(())
+}
+
+impl Builder {
+    pub fn new(broadcasting: Broadcasting) -> Self {
+        let mut graph = Graph::default();
+        graph.broadcasting = broadcasting;
+        Self { graph, symbolic: HashMap::new(), depth: 0, nodes_left: MAX_NODES }
+    }
+
+    pub fn finish(mut self) -> Graph {
+        self.graph.remove_dead_nodes();
+        self.graph
+    }
+
+    /// Lowers one of the model's nodes, so that what it adds and any error bear its name.
+    pub fn node<T>(&mut self, operator: &str, name: &str, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        ensure!(self.nodes_left > 0, Unsupported, "the model is over the limit of {MAX_NODES} nodes");
+        self.nodes_left -= 1;
+        let origin: std::sync::Arc<str> = format!("{operator} '{name}'").into();
+        self.graph.origin = origin.clone();
+        lower(self).map_err(|error| {
+            let escaped = Error::new(error.kind(), &origin).to_string();
+            if error.to_string().starts_with(&escaped) { error } else { error.at(origin) }
+        })
+    }
+
+    /// Records which of the model's tensors a computed float value is. The first name stays.
+    pub fn label(&mut self, value: ValueId, name: &str) {
+        let known = &self.graph[value];
+        if known.dtype.is_float() && known.producer.is_some() && known.label.is_none() {
+            self.graph.set_label(value, Label { name: name.into(), axes: None });
+        }
+    }
+
+    /// A negative size is dynamic, and gets a symbol of its own.
+    pub fn input(&mut self, name: &str, dtype: DType, sizes: &[i64]) -> Result<ValueId> {
+        ensure!(self.graph.inputs.iter().all(|port| port.name != name), Model, "two inputs are named '{name}'");
+        let size = |(axis, &size): (usize, &i64)| match size {
+            ..0 => self.graph.dims.symbol(&format!("{name}.{axis}")),
+            _ => Dim::Fixed(size),
+        };
+        let shape = sizes.iter().enumerate().map(size).collect();
+        let value = self.graph.add_input(name, dtype, shape)?;
+        self.node("input", name, |b| b.cast(value, computed_type(dtype)))
+    }
+
+    pub fn output(&mut self, name: &str, value: ValueId, declared: Option<DType>) -> Result<()> {
+        let dtype = declared.filter(|&dtype| computed_type(dtype) == self.dtype(value)).unwrap_or(self.dtype(value));
+        let value = self.node("output", name, |b| b.cast(value, dtype))?;
+        self.graph.add_output(name, value);
+        Ok(())
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> Result<ValueId> {
+        let dtype = computed_type(tensor.dtype());
+        let value = self.graph.constant(tensor);
+        self.cast(value, dtype)
+    }
+
+    pub fn scalar(&mut self, dtype: DType, number: f64) -> Result<ValueId> {
+        self.graph.scalar(dtype, number)
+    }
+
+    pub fn shape(&self, value: ValueId) -> Shape {
+        self.graph[value].shape.clone()
+    }
+
+    pub fn rank(&self, value: ValueId) -> usize {
+        self.graph.rank(value)
+    }
+
+    pub fn dtype(&self, value: ValueId) -> DType {
+        self.graph[value].dtype
+    }
+
+    pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        let value = self.graph.add(op, inputs)?;
+        self.simplify(value)
+    }
+
+    pub fn unary(&mut self, function: Unary, x: ValueId) -> Result<ValueId> {
+        self.add(Op::Unary(function), &[x])
+    }
+
+    pub fn binary(&mut self, function: Binary, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let operands = self.broadcast(&[a, b], 0)?;
+        self.add(Op::Binary(function), &operands)
+    }
+
+    /// `function(x, number)`.
+    pub fn binary_with(&mut self, function: Binary, x: ValueId, number: f64) -> Result<ValueId> {
+        let number = self.scalar(self.dtype(x), number)?;
+        self.binary(function, x, number)
+    }
+
+    pub fn select(&mut self, condition: ValueId, a: ValueId, b: ValueId) -> Result<ValueId> {
+        let operands = self.broadcast(&[condition, a, b], 0)?;
+        self.add(Op::Select, &operands)
+    }
+
+    pub fn cast(&mut self, x: ValueId, dtype: DType) -> Result<ValueId> {
+        if self.dtype(x) == dtype { Ok(x) } else { self.add(Op::Cast(dtype), &[x]) }
+    }
+
+    pub fn reshape(&mut self, x: ValueId, shape: Shape) -> Result<ValueId> {
+        let value = self.graph.reshape(x, shape)?;
+        if value == x { Ok(x) } else { self.simplify(value) }
+    }
+
+    pub fn transpose(&mut self, x: ValueId, order: &[usize]) -> Result<ValueId> {
+        let value = self.graph.transpose(x, order)?;
+        if value == x { Ok(x) } else { self.simplify(value) }
+    }
+
+    pub fn raise_rank(&mut self, x: ValueId, rank: usize) -> Result<ValueId> {
+        let ones = vec![Dim::ONE; rank.saturating_sub(self.rank(x))];
+        self.reshape(x, [ones, self.shape(x)].concat())
+    }
+
+    fn broadcast(&mut self, values: &[ValueId], own_axes: usize) -> Result<Vec<ValueId>> {
+        let rank = values.iter().map(|&value| self.rank(value)).max().unwrap_or(0);
+        let values = values.iter().map(|&value| self.raise_rank(value, rank)).collect::<Result<Vec<_>>>()?;
+        self.graph.broadcast(&values, own_axes)
+    }
+}

@@ -1,0 +1,211 @@
+//! Operators that rearrange, repeat or join whole tensors.
+
+use scull_ir::{DType, Dim, Op, PadMode, Range, Relation, Result, Shape, ValueId, bail, ensure};
+
+use super::Builder;
+
+impl Builder {
+    /// A reshape in which one -1 is inferred and, if `zero_copies`, 0 keeps the input's size on that axis.
+    pub fn reshape_inferring(&mut self, x: ValueId, target: &[Dim], zero_copies: bool) -> Result<ValueId> {
+        let input = self.shape(x);
+        ensure!(target.len() <= scull_ir::MAX_RANK, Unsupported, "rank {} is over the limit", target.len());
+        // Each axis as (1 if it is inferred, its size or else 1).
+        let mut parts = Vec::new();
+        for (axis, &size) in target.iter().enumerate() {
+            parts.push(match (size, input.get(axis)) {
+                (Dim::Fixed(-1), _) => (Dim::ONE, Dim::ONE),
+                (Dim::ZERO, Some(&kept)) if zero_copies => (Dim::ZERO, kept),
+                (Dim::ZERO, None) if zero_copies => bail!(Model, "the input has no axis {axis} to copy"),
+                _ if size.fixed().is_some() || self.graph.dims.is_nonnegative(size) => (Dim::ZERO, size),
+                (_, kept) => {
+                    let (inferred, zero) = (self.is_equal(size, Dim::Fixed(-1)), self.is_equal(size, Dim::ZERO));
+                    let size = kept.filter(|_| zero_copies).map_or(size, |&kept| self.choose(zero, kept, size));
+                    (inferred, self.choose(inferred, Dim::ONE, size))
+                }
+            });
+        }
+        let (inferred, mut shape): (Vec<Dim>, Shape) = parts.into_iter().unzip();
+        ensure!(inferred.iter().filter(|&&flag| flag == Dim::ONE).count() <= 1, Model, "only one size can be -1");
+        if inferred.iter().any(|&flag| flag != Dim::ZERO) {
+            let dims = &mut self.graph.dims;
+            let (total, given) = (dims.product(&input), dims.product(&shape));
+            let rest = dims.exact_div(total, given).unwrap_or_else(|| {
+                let divisor = dims.max(given, Dim::ONE);
+                dims.floor_div(total, divisor)
+            });
+            shape = shape.into_iter().zip(inferred).map(|(size, flag)| self.choose(flag, rest, size)).collect();
+        }
+        self.reshape(x, shape)
+    }
+
+    /// Merges the axes `first..end` into one.
+    pub fn flatten(&mut self, x: ValueId, first: usize, end: usize) -> Result<ValueId> {
+        let shape = self.shape(x);
+        ensure!(first <= end && end <= shape.len(), Model, "cannot flatten axes {first}..{end}");
+        let merged = self.graph.dims.product(&shape[first..end]);
+        self.reshape(x, [&shape[..first], &[merged], &shape[end..]].concat())
+    }
+
+    /// A matrix whose columns are the axes from `axis` on.
+    pub fn as_matrix(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let shape = self.shape(x);
+        ensure!(axis <= shape.len(), Model, "axis {axis} is outside a tensor of rank {}", shape.len());
+        let sizes = [&shape[..axis], &shape[axis..]].map(|part| self.graph.dims.product(part));
+        self.reshape(x, sizes.to_vec())
+    }
+
+    /// Drops axes, each of which must have size 1.
+    pub fn squeeze(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let mut shape = Shape::new();
+        for (axis, size) in self.shape(x).into_iter().enumerate() {
+            if axes.contains(&axis) {
+                self.graph.require(size, Relation::Equal, Dim::ONE, "the sizes of a squeezed axis")?;
+            } else {
+                shape.push(size);
+            }
+        }
+        self.reshape(x, shape)
+    }
+
+    /// Drops those of the axes that have size 1. A rank cannot change at run time, so a dynamic size must not be 1.
+    pub fn squeeze_ones(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let shape = self.shape(x);
+        for &axis in axes.iter().filter(|&&axis| shape[axis].fixed().is_none()) {
+            self.graph.require(shape[axis], Relation::AtLeast, Dim::Fixed(2), "a dynamic size that a squeeze keeps")?;
+        }
+        self.squeeze(x, &axes.iter().copied().filter(|&axis| shape[axis] == Dim::ONE).collect::<Vec<_>>())
+    }
+
+    /// Inserts axes of size 1 at these positions of the result.
+    pub fn unsqueeze(&mut self, x: ValueId, positions: &[i64]) -> Result<ValueId> {
+        let mut shape = self.shape(x);
+        let mut positions = super::axes(positions, shape.len() + positions.len())?;
+        positions.sort();
+        positions.into_iter().for_each(|axis| shape.insert(axis, Dim::ONE));
+        self.reshape(x, shape)
+    }
+
+    pub fn move_axis(&mut self, x: ValueId, from: usize, to: usize) -> Result<ValueId> {
+        let rank = self.rank(x);
+        ensure!(from.max(to) < rank, Model, "axis {} is outside a tensor of rank {rank}", from.max(to));
+        let mut order: Vec<usize> = (0..rank).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        self.transpose(x, &order)
+    }
+
+    /// Lines a value's axes up with those of a tensor of rank `rank`, from `axis` on.
+    pub fn align(&mut self, x: ValueId, axis: usize, rank: usize) -> Result<ValueId> {
+        let own = self.shape(x);
+        ensure!(axis + own.len() <= rank, Model, "rank {} does not fit in rank {rank} from axis {axis}", own.len());
+        let mut shape = [vec![Dim::ONE; axis], own].concat();
+        shape.resize(rank, Dim::ONE);
+        self.reshape(x, shape)
+    }
+
+    /// Broadcasts a value to exactly this shape.
+    pub fn expand(&mut self, x: ValueId, shape: Shape) -> Result<ValueId> {
+        let x = self.raise_rank(x, shape.len())?;
+        if self.graph[x].shape == shape { Ok(x) } else { self.add(Op::Expand(shape), &[x]) }
+    }
+
+    /// A tensor filled with a value of one element.
+    pub fn fill(&mut self, value: ValueId, shape: Shape) -> Result<ValueId> {
+        let scalar = self.reshape(value, Shape::new())?;
+        self.expand(scalar, shape)
+    }
+
+    pub fn tile(&mut self, x: ValueId, repeats: &[Dim]) -> Result<ValueId> {
+        let input = self.shape(x);
+        ensure!(repeats.len() == input.len(), Model, "expected {} repeats, found {}", input.len(), repeats.len());
+        let (mut spaced, mut repeated, mut merged) = (Shape::new(), Shape::new(), Shape::new());
+        for (&size, &count) in input.iter().zip(repeats) {
+            if count != Dim::ONE {
+                spaced.push(Dim::ONE);
+                repeated.push(count);
+            }
+            if count == Dim::ONE || size != Dim::ONE {
+                spaced.push(size);
+                repeated.push(size);
+            }
+            merged.push(self.graph.dims.mul(size, count));
+        }
+        let x = self.reshape(x, spaced)?;
+        let x = self.expand(x, repeated)?;
+        self.reshape(x, merged)
+    }
+
+    pub fn concat(&mut self, parts: &[ValueId], axis: i64) -> Result<ValueId> {
+        let Some(&first) = parts.first() else { bail!(Model, "there is nothing to join") };
+        let axis = super::axis(axis, self.rank(first))?;
+        let mut parts = parts.to_vec();
+        parts.retain(|&part| self.graph[part].shape.get(axis) != Some(&Dim::ZERO));
+        match parts[..] {
+            [] => Ok(first),
+            [only] => Ok(only),
+            _ => self.add(Op::Concat { axis }, &parts),
+        }
+    }
+
+    /// Negative amounts crop.
+    pub fn pad(&mut self, x: ValueId, amounts: &[(Dim, Dim)], mode: PadMode) -> Result<ValueId> {
+        let shape = self.shape(x);
+        ensure!(amounts.len() == shape.len(), Model, "expected pads for {} axes, found {}", shape.len(), amounts.len());
+        let (mut ranges, mut pads) = (Vec::new(), Vec::new());
+        for (&size, &(before, after)) in shape.iter().zip(amounts) {
+            let dims = &mut self.graph.dims;
+            let added = (dims.max(before, Dim::ZERO), dims.max(after, Dim::ZERO));
+            let (start, cut) = (dims.sub(added.0, before), dims.sub(added.1, after));
+            let lost = dims.add(start, cut);
+            ranges.push(Range { start, step: 1, length: dims.sub(size, lost) });
+            pads.push(added);
+        }
+        let x = self.take_ranges(x, ranges)?;
+        if pads.iter().all(|&pair| pair == (Dim::ZERO, Dim::ZERO)) {
+            return Ok(x);
+        }
+        self.add(Op::Pad { pads, mode }, &[x])
+    }
+
+    /// Moves blocks of channels of an NCHW image into its height and width. `channel_first` says that the output's
+    /// channel varies slowest among the input's channels.
+    pub fn depth_to_space(&mut self, x: ValueId, block: i64, channel_first: bool) -> Result<ValueId> {
+        let ([batch, depth, height, width], block) = (self.image_sizes(x)?, positive(block)?);
+        let area = self.graph.dims.mul(block, block);
+        let channels = self.graph.dims.floor_div(depth, area);
+        let (parts, order) = match channel_first {
+            true => ([batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
+            false => ([batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]),
+        };
+        let x = self.reshape(x, parts.to_vec())?;
+        let x = self.transpose(x, &order)?;
+        let [height, width] = [height, width].map(|size| self.graph.dims.mul(size, block));
+        self.reshape(x, vec![batch, channels, height, width])
+    }
+
+    /// The inverse of [`Builder::depth_to_space`].
+    pub fn space_to_depth(&mut self, x: ValueId, block: i64, channel_first: bool) -> Result<ValueId> {
+        let ([batch, channels, height, width], block) = (self.image_sizes(x)?, positive(block)?);
+        let [height, width] = [height, width].map(|size| self.graph.dims.floor_div(size, block));
+        let x = self.reshape(x, vec![batch, channels, height, block, width, block])?;
+        let x = self.transpose(x, if channel_first { &[0, 1, 3, 5, 2, 4] } else { &[0, 3, 5, 1, 2, 4] })?;
+        let depth = self.graph.dims.product(&[channels, block, block]);
+        self.reshape(x, vec![batch, depth, height, width])
+    }
+
+    pub(super) fn image_sizes(&self, x: ValueId) -> Result<[Dim; 4]> {
+        let Ok(sizes) = self.shape(x).try_into() else { bail!(Model, "expected rank 4, found {}", self.rank(x)) };
+        Ok(sizes)
+    }
+
+    /// The number of elements, as an i64 scalar.
+    pub fn element_count(&mut self, x: ValueId) -> Result<ValueId> {
+        let shape = self.shape(x);
+        let count = self.graph.dims.product(&shape);
+        self.tensor_of(DType::I64, &[], vec![count])
+    }
+}
+
+fn positive(block: i64) -> Result<Dim> {
+    ensure!(block > 0, Model, "the block size must be positive, found {block}");
+    Ok(Dim::Fixed(block))
+}

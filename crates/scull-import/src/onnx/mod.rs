@@ -1,0 +1,152 @@
+//! The ONNX importer.
+
+mod call;
+mod control;
+mod math;
+mod network;
+pub mod proto;
+mod shape;
+mod spatial;
+mod tensor;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use prost::Message;
+use scull_ir::{Broadcasting, Graph, Result, Tensor, ValueId, bail, ensure, error};
+
+use crate::files::Folder;
+use crate::lower::{Builder, refuse_operators};
+use call::Call;
+
+/// Earlier opsets broadcast by other rules.
+const OLDEST_OPSET: i64 = 7;
+
+#[derive(Clone, Copy)]
+enum Lowering {
+    One(fn(&mut Builder, &Call) -> Result<ValueId>),
+    Many(fn(&mut Builder, &Call) -> Result<Vec<ValueId>>),
+}
+
+type Table = &'static [(&'static str, Lowering)];
+
+static OPERATORS: LazyLock<HashMap<&str, Lowering>> = LazyLock::new(|| {
+    let tables = [control::OPERATORS, math::OPERATORS, network::OPERATORS, shape::OPERATORS, spatial::OPERATORS];
+    tables.into_iter().flatten().copied().collect()
+});
+
+/// Values by name. An optional result that was not computed holds the error for reading it.
+type Scope<'a> = HashMap<&'a str, Result<ValueId>>;
+
+/// What all of a model's graphs share.
+struct Importer<'a> {
+    opset: i64,
+    folder: &'a Folder,
+}
+
+pub fn operator_names() -> Vec<&'static str> {
+    OPERATORS.keys().copied().collect()
+}
+
+pub fn import(bytes: Bytes, folder: &Folder, broadcasting: Broadcasting) -> Result<Graph> {
+    let model = proto::Model::decode(bytes).map_err(|cause| crate::sniff::damaged("ONNX model", cause))?;
+    let Some(graph) = &model.graph else { bail!(Model, "the ONNX model is truncated or damaged: it has no graph") };
+    let mut unsupported = Vec::new();
+    graph.visit(&mut |graph| {
+        unsupported.extend(graph.nodes.iter().filter(|node| lowering(node).is_none()).map(|node| {
+            if is_standard(&node.domain) { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
+        }));
+    });
+    refuse_operators(unsupported)?;
+    let Some(opset) = model.opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) else {
+        bail!(Model, "the ONNX model is truncated or damaged: it names no opset");
+    };
+    ensure!(opset >= OLDEST_OPSET, Unsupported, "opset {opset} is not supported: the oldest is {OLDEST_OPSET}");
+    ensure!(!graph.outputs.is_empty(), Model, "the model has no outputs");
+
+    let (mut builder, mut scope) = (Builder::new(broadcasting), Scope::new());
+    // Old files list their weights among the inputs too.
+    let weights: std::collections::HashSet<&str> = graph.initializers.iter().map(|tensor| &*tensor.name).collect();
+    for input in graph.inputs.iter().filter(|input| !weights.contains(&*input.name)) {
+        scope.insert(&input.name, Ok(declare_input(&mut builder, input)?));
+    }
+    let results = Importer { opset, folder }.lower_graph(&mut builder, graph, scope)?;
+    for (output, value) in graph.outputs.iter().zip(results) {
+        let declared = output.tensor_type().and_then(|declared| tensor::dtype(declared.element.into()).ok());
+        builder.output(&output.name, value, declared)?;
+    }
+    Ok(builder.finish())
+}
+
+/// The external data files that a model names, each once.
+pub fn external_files(bytes: &[u8]) -> Vec<String> {
+    let mut files = Vec::new();
+    if let Ok(proto::Model { graph: Some(graph), .. }) = proto::Model::decode(bytes) {
+        graph.visit(&mut |graph| {
+            let attributes = graph.nodes.iter().flat_map(|node| &node.attributes);
+            let tensors =
+                graph.initializers.iter().chain(attributes.filter_map(|attribute| attribute.tensor.as_deref()));
+            files.extend(tensors.filter_map(proto::Tensor::location).map(String::from));
+        });
+    }
+    files.sort();
+    files.dedup();
+    files
+}
+
+pub fn read_tensor(bytes: Bytes) -> Result<Tensor> {
+    proto::Tensor::decode(bytes).map_err(|cause| crate::sniff::damaged("ONNX tensor", cause))?.load(&Folder::new(None))
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+fn lowering(node: &proto::Node) -> Option<Lowering> {
+    OPERATORS.get(&*node.op_type).filter(|_| is_standard(&node.domain)).copied()
+}
+
+fn declare_input(builder: &mut Builder, input: &proto::ValueInfo) -> Result<ValueId> {
+    let name = &input.name;
+    let Some(declared) = input.tensor_type() else { bail!(Unsupported, "input '{name}' is not a tensor") };
+    let Some(shape) = &declared.shape else { bail!(Unsupported, "input '{name}' has no declared rank") };
+    let dtype = tensor::dtype(declared.element.into()).map_err(|error| error.at(format_args!("input '{name}'")))?;
+    builder.input(name, dtype, &shape.sizes.iter().map(|size| size.value.unwrap_or(-1)).collect::<Vec<_>>())
+}
+
+fn look_up(scope: &Scope, name: &str) -> Result<ValueId> {
+    scope.get(name).cloned().unwrap_or_else(|| Err(error!(Model, "'{name}' is read before anything defines it")))
+}
+
+impl Importer<'_> {
+    /// Gives the graph's outputs. `scope` holds its inputs and whatever it reads from outside.
+    fn lower_graph<'a>(&self, b: &mut Builder, graph: &'a proto::Graph, mut scope: Scope<'a>) -> Result<Vec<ValueId>> {
+        ensure!(graph.sparse_initializers.is_empty(), Unsupported, "sparse initializers are not supported");
+        for stored in &graph.initializers {
+            let value = b.node("initializer", &stored.name, |b| b.constant(stored.load(self.folder)?))?;
+            scope.insert(&stored.name, Ok(value));
+        }
+        for node in &graph.nodes {
+            let first = node.outputs.first().map_or("", String::as_str);
+            let results = b.node(&node.op_type, first, |b| self.lower_node(b, node, &scope))?;
+            for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+                let missing = || error!(Unsupported, "output {index} of {} '{first}' is not supported", node.op_type);
+                let result = results.get(index).copied().ok_or_else(missing);
+                scope.insert(name, result.inspect(|&value| b.label(value, name)));
+            }
+        }
+        graph.outputs.iter().map(|output| look_up(&scope, &output.name)).collect()
+    }
+
+    fn lower_node(&self, b: &mut Builder, node: &proto::Node, scope: &Scope) -> Result<Vec<ValueId>> {
+        let call = Call::new(self, node, scope)?;
+        let results = match lowering(node) {
+            Some(Lowering::One(lower)) => vec![lower(b, &call)?],
+            Some(Lowering::Many(lower)) => lower(b, &call)?,
+            None => bail!(Unsupported, "the operator is not supported"),
+        };
+        call.refuse_unread_attributes()?;
+        Ok(results)
+    }
+}
