@@ -52,11 +52,7 @@ impl Builder {
         let position = match index {
             Dim::Fixed(FAR..) if unbounded => return high,
             Dim::Fixed(index) if index <= -FAR && unbounded => Dim::Fixed(low),
-            _ => {
-                let negative = self.is_less(index, Dim::ZERO);
-                let offset = self.graph.dims.mul(negative, size);
-                self.graph.dims.add(index, offset)
-            }
+            _ => self.position(index, size),
         };
         let dims = &mut self.graph.dims;
         let raised = if dims.is_nonnegative(position) { position } else { dims.max(position, Dim::Fixed(low)) };
@@ -70,16 +66,38 @@ impl Builder {
         if whole { Ok(x) } else { self.add(Op::Slice(ranges), &[x]) }
     }
 
-    pub fn take_range(&mut self, x: ValueId, axis: usize, start: Dim, length: Dim) -> Result<ValueId> {
+    fn take_range(&mut self, x: ValueId, axis: usize, start: Dim, length: Dim) -> Result<ValueId> {
         let mut ranges: Vec<Range> = self.shape(x).into_iter().map(Range::all).collect();
         ranges[axis] = Range { start, step: 1, length };
         self.take_ranges(x, ranges)
     }
 
+    /// The position of an index that may count from the end.
+    fn position(&mut self, index: Dim, size: Dim) -> Dim {
+        let negative = self.is_less(index, Dim::ZERO);
+        let offset = self.graph.dims.mul(negative, size);
+        self.graph.dims.add(index, offset)
+    }
+
+    /// Element `index` of an axis, which stays as size 1.
+    pub fn take_one(&mut self, x: ValueId, axis: usize, index: Dim) -> Result<ValueId> {
+        let start = self.position(index, self.shape(x)[axis]);
+        self.take_range(x, axis, start, Dim::ONE)
+    }
+
     /// Element `index` of an axis, which is dropped.
     pub fn pick(&mut self, x: ValueId, axis: usize, index: Dim) -> Result<ValueId> {
-        let part = self.take_range(x, axis, index, Dim::ONE)?;
+        let part = self.take_one(x, axis, index)?;
         self.squeeze(part, &[axis])
+    }
+
+    pub fn flip(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let mut ranges: Vec<Range> = self.shape(x).into_iter().map(Range::all).collect();
+        for &axis in axes {
+            ranges[axis] =
+                Range { start: self.graph.dims.sub(ranges[axis].length, Dim::ONE), step: -1, ..ranges[axis] };
+        }
+        self.take_ranges(x, ranges)
     }
 
     pub fn split(&mut self, x: ValueId, axis: usize, lengths: &[Dim]) -> Result<Vec<ValueId>> {
@@ -93,11 +111,9 @@ impl Builder {
     }
 
     pub fn gather(&mut self, x: ValueId, indices: ValueId, axis: usize) -> Result<ValueId> {
-        let size = self.shape(x)[axis];
         // One known index is a slice, which needs no copy.
-        if let (0, Some(&[Dim::Fixed(index)])) = (self.rank(indices), self.elements(indices).as_deref()) {
-            let start = self.graph.dims.add(Dim::Fixed(index), if index < 0 { size } else { Dim::ZERO });
-            return self.pick(x, axis, start);
+        if let (0, Some(&[index])) = (self.rank(indices), self.elements(indices).as_deref()) {
+            return self.pick(x, axis, index);
         }
         self.add(Op::Gather { axis }, &[x, indices])
     }

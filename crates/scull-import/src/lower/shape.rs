@@ -67,13 +67,14 @@ impl Builder {
         self.reshape(x, shape)
     }
 
-    /// Drops those of the axes that have size 1. A rank cannot change at run time, so a dynamic size must not be 1.
-    pub fn squeeze_ones(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
-        let shape = self.shape(x);
-        for &axis in axes.iter().filter(|&&axis| shape[axis].fixed().is_none()) {
-            self.graph.require(shape[axis], Relation::AtLeast, Dim::Fixed(2), "a dynamic size that a squeeze keeps")?;
+    /// Drops every axis of size 1. A rank cannot change at run time, so a dynamic size must not be 1.
+    pub fn squeeze_ones(&mut self, x: ValueId) -> Result<ValueId> {
+        let mut shape = self.shape(x);
+        for &size in shape.iter().filter(|size| size.fixed().is_none()) {
+            self.graph.require(size, Relation::AtLeast, Dim::Fixed(2), "a dynamic size that a squeeze keeps")?;
         }
-        self.squeeze(x, &axes.iter().copied().filter(|&axis| shape[axis] == Dim::ONE).collect::<Vec<_>>())
+        shape.retain(|&size| size != Dim::ONE);
+        self.reshape(x, shape)
     }
 
     /// Inserts axes of size 1 at these positions of the result.

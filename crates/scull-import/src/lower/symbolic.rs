@@ -280,6 +280,12 @@ impl Builder {
         dims.add(a, b)
     }
 
+    /// `size`, or `otherwise` where a negative one stands for it.
+    pub fn unless_negative(&mut self, size: Dim, otherwise: Dim) -> Dim {
+        let negative = self.is_less(size, Dim::ZERO);
+        self.choose(negative, otherwise, size)
+    }
+
     /// The sizes of a value's axes, as a vector.
     pub fn shape_tensor(&mut self, sizes: &[Dim], dtype: DType) -> Result<ValueId> {
         ensure!(dtype.is_integer(), Model, "a shape cannot have type {dtype}");

@@ -1,6 +1,6 @@
 //! Elementwise operators and reductions.
 
-use scull_ir::{Binary, DType, Dim, Op, Range, ReduceKind, Result, Unary, ValueId};
+use scull_ir::{Binary, DType, Dim, ReduceKind, Result, Unary, ValueId};
 
 use super::Lowering::One;
 use super::call::unsupported;
@@ -176,10 +176,8 @@ fn arg_reduce(b: &mut Builder, c: &Call, largest: bool) -> Result<ValueId> {
     if !c.flag("select_last_index", false)? {
         return b.arg_reduce(x, largest, axis, keep);
     }
-    let mut ranges: Vec<Range> = b.shape(x).into_iter().map(Range::all).collect();
-    let last = b.graph.dims.sub(ranges[axis].length, Dim::ONE);
-    ranges[axis] = Range { start: last, step: -1, ..ranges[axis] };
-    let reversed = b.add(Op::Slice(ranges), &[x])?;
+    let (reversed, size) = (b.flip(x, &[axis])?, b.shape(x)[axis]);
+    let last = b.graph.dims.sub(size, Dim::ONE);
     let (from_end, last) = (b.arg_reduce(reversed, largest, axis, keep)?, b.tensor_of(DType::I64, &[], vec![last])?);
     b.binary(Binary::Sub, last, from_end)
 }

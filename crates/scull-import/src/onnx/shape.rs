@@ -169,7 +169,7 @@ fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = c.input(0)?;
     match c.list(b, "axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => b.squeeze(x, &lower::axes(&axes, b.rank(x))?),
-        None => b.squeeze_ones(x, &(0..b.rank(x)).collect::<Vec<_>>()),
+        None => b.squeeze_ones(x),
     }
 }
 

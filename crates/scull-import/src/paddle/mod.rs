@@ -1,25 +1,74 @@
-//! The Paddle importers.
+//! The Paddle importers. `legacy` and `pir` decode a format each, into calls of one table of operators.
 
-use std::path::PathBuf;
+mod call;
+mod json;
+pub mod legacy;
+mod math;
+mod network;
+mod parameters;
+pub mod pir;
+mod proto;
+mod shape;
 
-use crate::files::{Content, Folder};
+use std::collections::HashMap;
 
-#[expect(dead_code)]
-pub enum Parameters<'a> {
-    Combined(&'a Content),
-    Separate(&'a Folder),
-    Missing(Option<PathBuf>),
+use scull_ir::{Result, ValueId};
+
+use crate::lower::Builder;
+use call::Call;
+pub use parameters::Parameters;
+
+/// Lists of names are separated by spaces.
+struct Operator {
+    legacy: &'static str,
+    pir: &'static str,
+    /// The legacy slots that PIR's operands stand for, in order.
+    operands: &'static str,
+    /// The legacy slot of the one result that is computed, which is PIR's first. The rest serve training.
+    result: &'static str,
+    lowering: Lowering,
 }
 
-pub mod legacy {
-    use scull_ir::{Broadcasting, Graph, Result, bail};
+enum Lowering {
+    One(fn(&mut Builder, &Call) -> Result<ValueId>),
+    List(fn(&mut Builder, &Call) -> Result<Vec<ValueId>>),
+}
 
-    pub fn import(_: &[u8], _: &super::Parameters, _: Broadcasting) -> Result<Graph> {
-        bail!(Unsupported, "Paddle models are not supported")
+const fn one(
+    legacy: &'static str,
+    pir: &'static str,
+    operands: &'static str,
+    lower: fn(&mut Builder, &Call) -> Result<ValueId>,
+) -> Operator {
+    Operator { legacy, pir, operands, result: "Out", lowering: Lowering::One(lower) }
+}
+
+const fn list(
+    legacy: &'static str,
+    pir: &'static str,
+    operands: &'static str,
+    lower: fn(&mut Builder, &Call) -> Result<Vec<ValueId>>,
+) -> Operator {
+    Operator { legacy, pir, operands, result: "Out", lowering: Lowering::List(lower) }
+}
+
+impl Operator {
+    const fn giving(self, result: &'static str) -> Self {
+        Self { result, ..self }
     }
 
-    pub fn operator_names() -> Vec<&'static str> {
-        Vec::new()
+    fn lower(&self, b: &mut Builder, call: &Call) -> Result<Vec<ValueId>> {
+        match self.lowering {
+            Lowering::One(lower) => Ok(vec![lower(b, call)?]),
+            Lowering::List(lower) => lower(b, call),
+        }
     }
 }
-pub use legacy as pir;
+
+type Index = HashMap<&'static str, &'static Operator>;
+
+/// The operators by one format's names.
+fn index(names: fn(&Operator) -> &'static str) -> Index {
+    let operators = [math::OPERATORS, network::OPERATORS, shape::OPERATORS].into_iter().flatten();
+    operators.flat_map(|operator| names(operator).split_whitespace().map(move |name| (name, operator))).collect()
+}

@@ -1,0 +1,199 @@
+//! One node's operands and attributes, in a form that hides which format they came from.
+//!
+//! Where the formats or their versions name a thing differently, a lowering lists the names with spaces between.
+
+use scull_ir::{DType, Dim, Error, Result, ValueId, bail, error};
+
+use crate::lower::{self, Builder, Layout, computed_type};
+
+/// Versions differ in widths, and in whether a number is alone or in a list, so those are not kept.
+pub enum Attribute<'a> {
+    Ints(Vec<i64>),
+    Floats(Vec<f64>),
+    Text(&'a str),
+}
+
+#[derive(Default)]
+pub struct Call<'a> {
+    /// Each slot holds a tensor or a list of them. An empty one is absent.
+    pub operands: Vec<(&'a str, Vec<ValueId>)>,
+    pub attributes: Vec<(&'a str, Attribute<'a>)>,
+}
+
+/// An element type by its number, which legacy graphs and all parameter files use.
+pub fn dtype_of_code(code: i64) -> Result<DType> {
+    Ok(match code {
+        0 => DType::Bool,
+        1 => DType::I16,
+        2 => DType::I32,
+        3 => DType::I64,
+        4 => DType::F16,
+        5 => DType::F32,
+        6 => DType::F64,
+        20 => DType::U8,
+        21 => DType::I8,
+        22 => DType::BF16,
+        36 => DType::U16,
+        37 => DType::U32,
+        38 => DType::U64,
+        _ => bail!(Unsupported, "element type {code} is not supported"),
+    })
+}
+
+/// An element type as PIR names it, in attributes or in types.
+pub fn dtype_of_name(name: &str) -> Result<DType> {
+    Ok(match name.strip_prefix("0.t_").unwrap_or(name) {
+        "bool" => DType::Bool,
+        "int8" | "i8" => DType::I8,
+        "int16" | "i16" => DType::I16,
+        "int32" | "i32" => DType::I32,
+        "int64" | "i64" | "index" => DType::I64,
+        "uint8" | "ui8" => DType::U8,
+        "float16" | "f16" => DType::F16,
+        "bfloat16" | "bf16" => DType::BF16,
+        "float32" | "f32" => DType::F32,
+        "float64" | "f64" => DType::F64,
+        other => bail!(Unsupported, "element type {other} is not supported"),
+    })
+}
+
+pub fn missing(names: &str) -> Error {
+    error!(Model, "'{}' is missing", first(names))
+}
+
+pub fn unsupported(names: &str, value: impl std::fmt::Display) -> Error {
+    error!(Unsupported, "{} = {value} is not supported", first(names))
+}
+
+fn wrong_type(names: &str) -> Error {
+    error!(Model, "attribute '{}' has the wrong type", first(names))
+}
+
+fn first(names: &str) -> &str {
+    names.split(' ').next().unwrap_or_default()
+}
+
+fn single<T: Copy>(values: Option<Vec<T>>, names: &str) -> Result<Option<T>> {
+    match values.as_deref() {
+        None | Some([]) => Ok(None),
+        Some(&[value]) => Ok(Some(value)),
+        Some(values) => bail!(Model, "'{}' must be one number, found {}", first(names), values.len()),
+    }
+}
+
+impl<'a> Call<'a> {
+    /// The tensors in the first of the slots that has any.
+    pub fn list(&self, slots: &str) -> &[ValueId] {
+        let filled = |slot| self.operands.iter().find(|(name, values)| *name == slot && !values.is_empty());
+        slots.split(' ').find_map(filled).map_or(&[], |(_, values)| values)
+    }
+
+    pub fn optional(&self, slots: &str) -> Option<ValueId> {
+        self.list(slots).first().copied()
+    }
+
+    pub fn input(&self, slots: &str) -> Result<ValueId> {
+        self.optional(slots).ok_or_else(|| missing(slots))
+    }
+
+    /// The main operand.
+    pub fn x(&self) -> Result<ValueId> {
+        self.input("X Input")
+    }
+
+    pub fn attribute(&self, names: &str) -> Option<&Attribute<'a>> {
+        names.split(' ').find_map(|name| self.attributes.iter().find(|found| found.0 == name)).map(|found| &found.1)
+    }
+
+    pub fn ints(&self, names: &str) -> Result<Option<Vec<i64>>> {
+        match self.attribute(names) {
+            None => Ok(None),
+            Some(Attribute::Ints(values)) => Ok(Some(values.clone())),
+            Some(Attribute::Floats(values)) => Ok(Some(values.iter().map(|&value| value as i64).collect())),
+            Some(Attribute::Text(_)) => Err(wrong_type(names)),
+        }
+    }
+
+    pub fn floats(&self, names: &str) -> Result<Option<Vec<f64>>> {
+        match self.attribute(names) {
+            Some(Attribute::Floats(values)) => Ok(Some(values.clone())),
+            _ => Ok(self.ints(names)?.map(|values| values.into_iter().map(|value| value as f64).collect())),
+        }
+    }
+
+    pub fn int(&self, names: &str, default: i64) -> Result<i64> {
+        Ok(single(self.ints(names)?, names)?.unwrap_or(default))
+    }
+
+    pub fn flag(&self, names: &str, default: bool) -> Result<bool> {
+        Ok(self.int(names, default.into())? != 0)
+    }
+
+    pub fn float(&self, names: &str, default: f64) -> Result<f64> {
+        Ok(single(self.floats(names)?, names)?.unwrap_or(default))
+    }
+
+    pub fn text(&self, names: &str, default: &'a str) -> Result<&'a str> {
+        match self.attribute(names) {
+            None => Ok(default),
+            Some(Attribute::Text(text)) => Ok(text),
+            Some(_) => Err(wrong_type(names)),
+        }
+    }
+
+    /// The type to compute in, unless the attribute leaves it open.
+    pub fn dtype(&self, names: &str) -> Result<Option<DType>> {
+        let declared = match self.attribute(names) {
+            Some(Attribute::Text(name)) if name.starts_with("Undefined") => None,
+            Some(Attribute::Text(name)) => Some(dtype_of_name(name)?),
+            _ => Some(self.int(names, -1)?).filter(|&code| code >= 0).map(dtype_of_code).transpose()?,
+        };
+        Ok(declared.map(computed_type))
+    }
+
+    pub fn layout(&self) -> Result<Layout> {
+        match self.text("data_format data_layout", "NCHW")? {
+            "NHWC" | "NDHWC" | "NWC" | "NLC" => Ok(Layout::ChannelsLast),
+            "NCHW" | "NCDHW" | "NCW" | "NCL" | "NC" | "AnyLayout" => Ok(Layout::ChannelsFirst),
+            other => Err(unsupported("data_format", other)),
+        }
+    }
+
+    /// Integers from the first of `names` that is a filled slot, or else from the attribute of one of those names.
+    pub fn sizes(&self, b: &mut Builder, names: &str) -> Result<Option<Vec<Dim>>> {
+        match self.list(names) {
+            [] => Ok(self.ints(names)?.map(|values| lower::fixed(&values))),
+            parts => Ok(Some(parts.iter().map(|&part| b.sizes(part)).collect::<Result<Vec<_>>>()?.concat())),
+        }
+    }
+
+    pub fn required_sizes(&self, b: &mut Builder, names: &str) -> Result<Vec<Dim>> {
+        self.sizes(b, names)?.ok_or_else(|| missing(names))
+    }
+
+    /// As [`Call::sizes`], for integers that must be known at load. Absent is empty.
+    pub fn constants(&self, b: &Builder, names: &str) -> Result<Vec<i64>> {
+        match self.list(names) {
+            [] => Ok(self.ints(names)?.unwrap_or_default()),
+            parts => Ok(parts.iter().map(|&part| b.integers(part, first(names))).collect::<Result<Vec<_>>>()?.concat()),
+        }
+    }
+
+    pub fn constant(&self, b: &Builder, names: &str, default: i64) -> Result<i64> {
+        Ok(single(Some(self.constants(b, names)?), names)?.unwrap_or(default))
+    }
+
+    /// An axis of the main operand.
+    pub fn axis(&self, b: &Builder, names: &str, default: i64) -> Result<usize> {
+        lower::axis(self.constant(b, names, default)?, b.rank(self.x()?))
+    }
+
+    /// A scalar of type `dtype`, from a slot or else an attribute.
+    pub fn scalar(&self, b: &mut Builder, names: &str, dtype: DType) -> Result<Option<ValueId>> {
+        let Some(value) = self.optional(names) else {
+            return single(self.floats(names)?, names)?.map(|number| b.scalar(dtype, number)).transpose();
+        };
+        let value = b.reshape(value, Vec::new())?;
+        b.cast(value, dtype).map(Some)
+    }
+}

@@ -1,0 +1,232 @@
+//! Elementwise operators and reductions.
+
+use scull_ir::{Binary, DType, ReduceKind, Result, Unary, ValueId};
+
+use super::call::{missing, unsupported};
+use super::{Call, Operator, one};
+use crate::lower::{self, Builder};
+
+pub const OPERATORS: &[Operator] = &[
+    one("abs", "abs", "X", |b, c| b.unary(Unary::Abs, c.x()?)),
+    one("ceil", "ceil", "X", |b, c| b.round(Unary::Ceil, c.x()?)),
+    one("cos", "cos", "X", |b, c| b.unary(Unary::Cos, c.x()?)),
+    one("erf", "erf", "X", |b, c| b.unary(Unary::Erf, c.x()?)),
+    one("exp", "exp", "X", |b, c| b.unary(Unary::Exp, c.x()?)),
+    one("floor", "floor", "X", |b, c| b.round(Unary::Floor, c.x()?)),
+    one("isnan_v2", "isnan", "X", |b, c| b.unary(Unary::IsNan, c.x()?)),
+    one("log", "log", "X", |b, c| b.unary(Unary::Log, c.x()?)),
+    one("reciprocal", "reciprocal", "X", |b, c| b.unary(Unary::Reciprocal, c.x()?)),
+    one("rsqrt", "rsqrt", "X", |b, c| b.compose(&[Unary::Sqrt, Unary::Reciprocal], c.x()?)),
+    one("sign", "sign", "X", |b, c| b.unary(Unary::Sign, c.x()?)),
+    one("sin", "sin", "X", |b, c| b.unary(Unary::Sin, c.x()?)),
+    one("sqrt", "sqrt", "X", |b, c| b.unary(Unary::Sqrt, c.x()?)),
+    one("square", "square", "X", |b, c| b.gated(&[], c.x()?)),
+    one("tan", "tan", "X", |b, c| b.tangent(c.x()?)),
+    one("cast", "cast", "X", |b, c| b.cast(c.x()?, c.dtype("out_dtype dtype")?.ok_or_else(|| missing("dtype"))?)),
+    one("clip", "clip", "X Min Max", clip),
+    one("pow", "pow", "X FactorTensor", power),
+    one("scale", "scale", "X ScaleTensor", scale),
+    one("increment", "increment", "X", |b, c| b.affine(c.x()?, 1.0, c.float("step value", 1.0)?)),
+    // Activations.
+    one("brelu", "hardtanh", "X", |b, c| clamp(b, c, c.float("t_min", 0.0)?, c.float("t_max", 24.0)?)),
+    one("celu", "celu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?)),
+    one("elu", "elu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, 1.0)),
+    one("gelu", "gelu", "X", gelu),
+    one("hard_sigmoid", "hardsigmoid", "X", hard_sigmoid),
+    one("hard_swish", "hardswish", "X", |b, c| b.unary(Unary::HardSwish, c.x()?)),
+    one("leaky_relu", "leaky_relu", "X", leaky_relu),
+    one("logsigmoid", "logsigmoid", "X", |b, c| b.compose(&[Unary::Neg, Unary::Softplus, Unary::Neg], c.x()?)),
+    one("mish", "mish", "X", |b, c| b.gated(&[Unary::Softplus, Unary::Tanh], c.x()?)),
+    one("prelu", "prelu", "X Alpha", parametric_relu),
+    one("relu", "relu", "X", |b, c| b.relu(c.x()?)),
+    one("relu6", "relu6", "X", |b, c| clamp(b, c, 0.0, 6.0)),
+    one("selu", "selu", "X", selu),
+    one("sigmoid", "sigmoid", "X", |b, c| b.unary(Unary::Sigmoid, c.x()?)),
+    one("softplus", "softplus", "X", softplus),
+    one("softsign", "softsign", "X", |b, c| b.softsign(c.x()?)),
+    one("swish silu", "swish silu", "X", |b, c| b.unary(Unary::Swish, c.x()?)),
+    one("tanh", "tanh", "X", |b, c| b.unary(Unary::Tanh, c.x()?)),
+    one("thresholded_relu", "thresholded_relu", "X", thresholded_relu),
+    // Two operands or more.
+    one("elementwise_add", "add", "X Y", |b, c| binary(b, c, Binary::Add)),
+    one("elementwise_sub", "subtract", "X Y", |b, c| binary(b, c, Binary::Sub)),
+    one("elementwise_mul", "multiply", "X Y", |b, c| binary(b, c, Binary::Mul)),
+    one("elementwise_div", "divide", "X Y", |b, c| binary(b, c, Binary::Div)),
+    one("elementwise_max", "maximum", "X Y", |b, c| binary(b, c, Binary::Max)),
+    one("elementwise_min", "minimum", "X Y", |b, c| binary(b, c, Binary::Min)),
+    one("elementwise_pow", "elementwise_pow", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.power(x, y))),
+    one("elementwise_mod", "remainder", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.floor_mod(x, y))),
+    one("elementwise_floordiv", "floor_divide", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.floor_div(x, y))),
+    one("equal", "equal", "X Y", |b, c| binary(b, c, Binary::Equal)),
+    one("not_equal", "not_equal", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.not_equal(x, y))),
+    one("less_than", "less_than", "X Y", |b, c| binary(b, c, Binary::Less)),
+    one("less_equal", "less_equal", "X Y", |b, c| binary(b, c, Binary::LessOrEqual)),
+    one("greater_than", "greater_than", "X Y", |b, c| mirrored(b, c, Binary::Less)),
+    one("greater_equal", "greater_equal", "X Y", |b, c| mirrored(b, c, Binary::LessOrEqual)),
+    one("logical_and", "logical_and", "X Y", |b, c| truths(b, c).and_then(|(x, y)| b.binary(Binary::And, x, y))),
+    one("logical_or", "logical_or", "X Y", |b, c| truths(b, c).and_then(|(x, y)| b.binary(Binary::Or, x, y))),
+    one("logical_xor", "logical_xor", "X Y", |b, c| truths(b, c).and_then(|(x, y)| b.not_equal(x, y))),
+    one("logical_not", "logical_not", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| b.unary(Unary::Not, x))),
+    // The IR takes only booleans for these, and refuses integers.
+    one("bitwise_and", "bitwise_and", "X Y", |b, c| binary(b, c, Binary::And)),
+    one("bitwise_or", "bitwise_or", "X Y", |b, c| binary(b, c, Binary::Or)),
+    one("bitwise_not", "bitwise_not", "X", |b, c| b.unary(Unary::Not, c.x()?)),
+    one("sum", "add_n", "X", |b, c| c.list("X").iter().skip(1).try_fold(c.x()?, |x, &y| b.binary(Binary::Add, x, y))),
+    one("where", "where", "Condition X Y", |b, c| b.select(c.input("Condition")?, c.x()?, c.input("Y")?)),
+    // Reductions.
+    one("reduce_sum", "sum", "X dim", sum),
+    one("reduce_mean mean", "mean", "X dim", |b, c| reduce(b, c, ReduceKind::Mean, c.x()?)),
+    one("reduce_prod", "prod", "X dim", |b, c| reduce(b, c, ReduceKind::Product, c.x()?)),
+    one("reduce_max", "max", "X dim", |b, c| reduce(b, c, ReduceKind::Max, c.x()?)),
+    one("reduce_min", "min", "X dim", |b, c| reduce(b, c, ReduceKind::Min, c.x()?)),
+    one("reduce_any", "any", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Max, x))),
+    one("reduce_all", "all", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Min, x))),
+    one("logsumexp", "logsumexp", "X", |b, c| b.log_sum_exp(c.x()?, &reduced_axes(b, c)?, keeps_axes(c)?)),
+    one("p_norm", "p_norm", "X", vector_norm),
+    one("arg_max", "argmax", "X axis", |b, c| arg_reduce(b, c, true)),
+    one("arg_min", "argmin", "X axis", |b, c| arg_reduce(b, c, false)),
+    one("cumsum", "cumsum", "X axis", cumulative_sum),
+];
+
+fn clamp(b: &mut Builder, c: &Call, low: f64, high: f64) -> Result<ValueId> {
+    b.unary(Unary::Clip { low: low as f32, high: high as f32 }, c.x()?)
+}
+
+fn clip(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let dtype = b.dtype(c.x()?);
+    let (low, high) = (c.scalar(b, "Min min", dtype)?, c.scalar(b, "Max max", dtype)?);
+    b.clip(c.x()?, low, high)
+}
+
+fn power(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let exponent = c.scalar(b, "FactorTensor factor y", b.dtype(c.x()?))?.ok_or_else(|| missing("factor"))?;
+    b.power(c.x()?, exponent)
+}
+
+fn scale(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, bias) = (c.x()?, c.float("bias", 0.0)?);
+    let (before, after) = if c.flag("bias_after_scale", true)? { (0.0, bias) } else { (bias, 0.0) };
+    let mut y = b.affine(x, 1.0, before)?;
+    let factor = c.scalar(b, "ScaleTensor scale", b.dtype(x))?;
+    if let Some(factor) = factor.filter(|&factor| b.graph.scalar_value(factor) != Some(1.0)) {
+        y = b.binary(Binary::Mul, y, factor)?;
+    }
+    b.affine(y, 1.0, after)
+}
+
+fn gelu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.unary(if c.flag("approximate", false)? { Unary::GeluTanh } else { Unary::Gelu }, c.x()?)
+}
+
+fn hard_sigmoid(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.unary(Unary::HardSigmoid { slope: c.float("slope", 0.2)? as f32, offset: c.float("offset", 0.5)? as f32 }, c.x()?)
+}
+
+fn leaky_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.unary(Unary::LeakyRelu { slope: c.float("alpha negative_slope", 0.02)? as f32 }, c.x()?)
+}
+
+fn parametric_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, slope) = (c.x()?, c.input("Alpha")?);
+    let rank = b.rank(x);
+    let slope = match c.text("mode", "all")? {
+        "all" => b.reshape(slope, Vec::new())?,
+        "channel" => {
+            let slope = b.flatten(slope, 0, b.rank(slope))?;
+            b.align(slope, c.layout()?.channel_axis(rank), rank)?
+        }
+        "element" => slope,
+        other => return Err(unsupported("mode", other)),
+    };
+    b.parametric_relu(x, slope)
+}
+
+fn selu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let curve = b.exponential_relu(c.x()?, c.float("alpha", 1.673_263_242_354_377_2)?, 1.0)?;
+    b.affine(curve, c.float("scale", 1.050_700_987_355_480_5)?, 0.0)
+}
+
+fn softplus(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, beta, threshold) = (c.x()?, c.float("beta", 1.0)?, c.float("threshold", 20.0)?);
+    let scaled = b.affine(x, beta, 0.0)?;
+    let curve = b.unary(Unary::Softplus, scaled)?;
+    let curve = b.affine(curve, 1.0 / beta, 0.0)?;
+    // Past the usual threshold the curve and the line are the same f32.
+    if threshold >= 20.0 {
+        return Ok(curve);
+    }
+    let curved = b.binary_with(Binary::LessOrEqual, scaled, threshold)?;
+    b.select(curved, curve, x)
+}
+
+fn thresholded_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.threshold(c.x()?, c.float("threshold", 1.0)?, c.float("value", 0.0)?)
+}
+
+/// Both operands, with the one of lower rank lined up from the legacy attribute `axis`.
+fn pair(b: &mut Builder, c: &Call) -> Result<(ValueId, ValueId)> {
+    let (x, y, axis) = (c.x()?, c.input("Y")?, c.int("axis", -1)?);
+    let rank = b.rank(x).max(b.rank(y));
+    let mut line_up = |operand| match b.rank(operand) < rank && axis != -1 {
+        true => b.align(operand, lower::count(axis)?, rank),
+        false => Ok(operand),
+    };
+    Ok((line_up(x)?, line_up(y)?))
+}
+
+fn binary(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
+    let (x, y) = pair(b, c)?;
+    b.binary(function, x, y)
+}
+
+fn mirrored(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
+    let (x, y) = pair(b, c)?;
+    b.binary(function, y, x)
+}
+
+fn truths(b: &mut Builder, c: &Call) -> Result<(ValueId, ValueId)> {
+    Ok((b.cast(c.x()?, DType::Bool)?, b.cast(c.input("Y")?, DType::Bool)?))
+}
+
+fn keeps_axes(c: &Call) -> Result<bool> {
+    c.flag("keep_dim keepdim keepdims", false)
+}
+
+fn reduced_axes(b: &Builder, c: &Call) -> Result<Vec<usize>> {
+    let (rank, listed) = (b.rank(c.x()?), c.constants(b, "dim axis")?);
+    let everything = listed.is_empty() || rank == 0 || c.flag("reduce_all asvector", false)?;
+    if everything { Ok((0..rank).collect()) } else { lower::axes(&listed, rank) }
+}
+
+fn reduce(b: &mut Builder, c: &Call, kind: ReduceKind, x: ValueId) -> Result<ValueId> {
+    b.reduce(kind, x, &reduced_axes(b, c)?, keeps_axes(c)?)
+}
+
+fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let own = b.dtype(c.x()?);
+    let widened = if matches!(own, DType::Bool | DType::I32) { DType::I64 } else { own };
+    let x = b.cast(c.x()?, c.dtype("out_dtype dtype")?.unwrap_or(widened))?;
+    reduce(b, c, ReduceKind::Sum, x)
+}
+
+fn vector_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.vector_norm(c.x()?, c.float("porder", 2.0)?, &reduced_axes(b, c)?, keeps_axes(c)?)
+}
+
+/// The operand and the axis, after the flattening that the node may ask for.
+fn along_axis(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> {
+    let x = c.x()?;
+    if c.flag("flatten", false)? { Ok((b.flatten(x, 0, b.rank(x))?, 0)) } else { Ok((x, c.axis(b, "axis", -1)?)) }
+}
+
+fn arg_reduce(b: &mut Builder, c: &Call, largest: bool) -> Result<ValueId> {
+    let ((x, axis), keep) = (along_axis(b, c)?, keeps_axes(c)?);
+    let index = b.arg_reduce(x, largest, axis, keep)?;
+    let index = if keep { b.raise_rank(index, b.rank(c.x()?))? } else { index };
+    b.cast(index, c.dtype("dtype")?.unwrap_or(DType::I64))
+}
+
+fn cumulative_sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, axis) = along_axis(b, c)?;
+    b.cumulative_sum(x, axis, c.flag("exclusive", false)?, c.flag("reverse", false)?)
+}

@@ -1,0 +1,85 @@
+//! Parameter files: unnamed records back to back, in the bytewise order of the parameters' names.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use scull_ir::{DType, Result, Tensor, bail, ensure, error};
+
+use super::call::dtype_of_code;
+use super::proto::TensorType;
+use crate::files::{self, Content, Folder};
+
+/// Where a graph's parameters are.
+pub enum Parameters<'a> {
+    Combined(&'a Content),
+    /// A file each, named after the parameter.
+    Separate(&'a Folder),
+    /// Not at the path that was tried, if one was. A graph without parameters does not mind.
+    Missing(Option<PathBuf>),
+}
+
+/// The type and sizes that a graph gives each parameter.
+pub type Declarations<'a> = BTreeMap<&'a str, (DType, Vec<i64>)>;
+
+impl Parameters<'_> {
+    pub(super) fn load<'a>(&self, declared: &Declarations<'a>) -> Result<BTreeMap<&'a str, Tensor>> {
+        match self {
+            Self::Combined(content) => {
+                let view = content.view()?;
+                read_file(view.bytes.clone(), declared).map_err(|error| content.blame(error))
+            }
+            Self::Separate(folder) => {
+                let mut tensors = BTreeMap::new();
+                for (&name, declaration) in declared {
+                    tensors.extend(read_file(folder.read(name)?, &BTreeMap::from([(name, declaration.clone())]))?);
+                }
+                Ok(tensors)
+            }
+            Self::Missing(_) if declared.is_empty() => Ok(BTreeMap::new()),
+            Self::Missing(Some(path)) => {
+                bail!(Model, "the parameters file is missing: looked for '{}'", path.display())
+            }
+            Self::Missing(None) => bail!(Model, "the graph has {} parameters, and none were given", declared.len()),
+        }
+    }
+}
+
+fn read_file<'a>(mut rest: Bytes, declared: &Declarations<'a>) -> Result<BTreeMap<&'a str, Tensor>> {
+    let mut tensors = BTreeMap::new();
+    for (&name, (dtype, sizes)) in declared {
+        let tensor =
+            read_record(&mut rest, *dtype, sizes).map_err(|error| error.at(format_args!("parameter '{name}'")))?;
+        tensors.insert(name, tensor);
+    }
+    let extra = rest.len();
+    ensure!(extra == 0, Model, "{extra} bytes follow the graph's last parameter: is the file from another model?");
+    Ok(tensors)
+}
+
+fn take(rest: &mut Bytes, length: u64) -> Result<Bytes> {
+    let length = usize::try_from(length).ok().filter(|&length| length <= rest.len());
+    Ok(rest.split_to(length.ok_or_else(|| error!(Model, "the parameters file is truncated"))?))
+}
+
+fn read_record(rest: &mut Bytes, dtype: DType, sizes: &[i64]) -> Result<Tensor> {
+    let damaged = || error!(Model, "the parameters file is damaged");
+    let version = take(rest, 4)?.get_u32_le();
+    // Sequence offsets, which no parameter uses.
+    for _ in 0..take(rest, 8)?.get_u64_le() {
+        let length = take(rest, 8)?.get_u64_le();
+        take(rest, length)?;
+    }
+    if (version, take(rest, 4)?.get_u32_le()) != (0, 0) {
+        return Err(damaged());
+    }
+    let length = take(rest, 4)?.get_u32_le();
+    let stored = TensorType::decode(take(rest, length.into())?).map_err(|_| damaged())?;
+    let (found, shape) = (dtype_of_code(stored.dtype.into())?, files::stored_shape(&stored.dims)?);
+    let fits = sizes.len() == shape.len() && sizes.iter().zip(&stored.dims).all(|(&a, &b)| a == b || a < 0);
+    // Scalars were vectors of one element before Paddle 2.5.
+    let fits = found == dtype && (fits || sizes.iter().chain(&stored.dims).all(|&size| size == 1));
+    ensure!(fits, Model, "the graph has {dtype}{sizes:?} and the file {found}{shape:?}: is it from another model?");
+    files::stored_tensor(dtype, &shape, take(rest, files::stored_size(dtype, &shape)? as u64)?)
+}

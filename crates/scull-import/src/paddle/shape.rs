@@ -1,0 +1,323 @@
+//! Constants, shapes and operators that move elements.
+
+use scull_ir::{Binary, DType, Dim, Op, PadMode, Result, Tensor, ValueId, bail, ensure, error};
+
+use super::call::{Attribute, missing, unsupported};
+use super::{Call, Operator, list, one};
+use crate::files;
+use crate::lower::{self, Bounds, Builder, Layout};
+
+/// More parts than any model splits into, since each is a node.
+const MAX_PARTS: usize = 1 << 16;
+
+pub const OPERATORS: &[Operator] = &[
+    one("assign share_data", "assign assign_out share_data", "X Output", |_, c| c.x()),
+    one("assign_value", "assign_value", "Output", assign_value),
+    one("", "full_int_array", "", integer_array),
+    one("fill_constant", "full full_with_tensor", "ValueTensor ShapeTensor", full),
+    one("fill_any_like fill_zeros_like", "full_like", "X ValueTensor", full_like),
+    one("fill_constant_batch_size_like", "full_batch_size_like", "Input", full_with_batch),
+    one("range", "arange", "Start End Step", arange),
+    one("shape", "shape", "Input", |b, c| b.shape_tensor(&b.shape(c.x()?), DType::I32)),
+    one("", "shape64", "Input", |b, c| b.shape_tensor(&b.shape(c.x()?), DType::I64)),
+    one("size", "numel", "Input", |b, c| b.element_count(c.x()?)),
+    one("reshape reshape2", "reshape", "X Shape", reshape),
+    one("squeeze squeeze2", "squeeze", "X axes", squeeze),
+    one("unsqueeze unsqueeze2", "unsqueeze", "X axes", unsqueeze),
+    one("flatten_contiguous_range", "flatten", "X", flatten),
+    one("flatten flatten2", "", "", |b, c| b.as_matrix(c.x()?, lower::count(c.int("axis", 1)?)?)),
+    one("transpose transpose2", "transpose", "X", transpose),
+    one("expand_v2", "expand", "X Shape", expand),
+    one("expand_as_v2", "expand_as", "X Y", expand_as),
+    one("tile", "tile", "X RepeatTimes", tile),
+    one("concat", "concat", "X axis", concat),
+    one("stack", "stack", "X", stack).giving("Y"),
+    list("split", "split", "X sections axis", split),
+    list("", "split_with_num", "X axis", split),
+    list("unstack", "unstack", "X", unstack).giving("Y"),
+    list("unbind", "unbind", "X", unstack),
+    list("meshgrid", "meshgrid", "X", meshgrid),
+    one("slice strided_slice", "slice strided_slice", "Input starts ends strides", slice),
+    one("flip", "flip", "X", flip),
+    one("pad", "pad", "X pad_value", pad),
+    one("pad3d", "pad3d", "X Paddings", pad_volume),
+    one("pixel_shuffle", "pixel_shuffle", "X", |b, c| shuffle(b, c, "upscale_factor", Builder::depth_to_space)),
+    one("pixel_unshuffle", "pixel_unshuffle", "X", |b, c| shuffle(b, c, "downscale_factor", Builder::space_to_depth)),
+    one("gather index_select", "gather index_select", "X Index axis", gather),
+    one("gather_nd", "gather_nd", "X Index", |b, c| b.gather_nd(c.x()?, c.input("Index")?, 0)),
+    one("index_sample", "index_sample", "X Index", |b, c| gather_elements(b, c, 1)),
+    one("take_along_axis", "take_along_axis", "Input Index", |b, c| gather_elements(b, c, 0)).giving("Result"),
+    one("lookup_table_v2", "embedding", "Ids W", embedding),
+    one("one_hot_v2", "one_hot", "X depth", one_hot),
+    one("tril_triu", "", "", |b, c| triangle(b, c, !c.flag("lower", false)?)),
+    one("", "tril", "X", |b, c| triangle(b, c, false)),
+    one("", "triu", "X", |b, c| triangle(b, c, true)),
+    one("where_index", "nonzero", "Condition", non_zero),
+];
+
+fn result_type(c: &Call) -> Result<DType> {
+    Ok(c.dtype("dtype")?.unwrap_or(DType::F32))
+}
+
+fn tensor_from(attribute: &Attribute, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    match attribute {
+        Attribute::Ints(values) => Tensor::from_i64(dtype, shape, values),
+        Attribute::Floats(values) => Tensor::from_f64(dtype, shape, values),
+        Attribute::Text(text) => {
+            let number = text.parse().map(|whole| Attribute::Ints(vec![whole]));
+            let number = number.or_else(|_| text.parse().map(|real| Attribute::Floats(vec![real])));
+            tensor_from(&number.map_err(|_| error!(Model, "'{text}' is not a number"))?, dtype, shape)
+        }
+    }
+}
+
+/// The first of the attributes that is not empty. Old graphs carry all of them.
+fn filled<'a>(c: &'a Call, names: &str) -> Option<&'a Attribute<'a>> {
+    names.split(' ').filter_map(|name| c.attribute(name)).find(|attribute| match attribute {
+        Attribute::Ints(values) => !values.is_empty(),
+        Attribute::Floats(values) => !values.is_empty(),
+        Attribute::Text(text) => !text.is_empty(),
+    })
+}
+
+fn assign_value(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let shape = files::stored_shape(&c.ints("shape")?.ok_or_else(|| missing("shape"))?)?;
+    let values = filled(c, "values fp32_values fp64_values int32_values int64_values bool_values");
+    b.constant(tensor_from(values.unwrap_or(&Attribute::Ints(Vec::new())), result_type(c)?, &shape)?)
+}
+
+fn integer_array(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let values = c.ints("value")?.ok_or_else(|| missing("value"))?;
+    b.constant(Tensor::from_i64(c.dtype("dtype")?.unwrap_or(DType::I64), &[values.len()], &values)?)
+}
+
+fn fill(b: &mut Builder, c: &Call, dtype: DType, shape: Vec<Dim>) -> Result<ValueId> {
+    let value = match (c.optional("ValueTensor"), filled(c, "str_value value")) {
+        (Some(value), _) => b.cast(value, dtype)?,
+        (None, Some(number)) => b.constant(tensor_from(number, dtype, &[])?)?,
+        (None, None) => b.scalar(dtype, 0.0)?,
+    };
+    b.fill(value, shape)
+}
+
+fn full(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let shape = c.required_sizes(b, "ShapeTensor ShapeTensorList shape")?;
+    fill(b, c, result_type(c)?, shape)
+}
+
+fn full_like(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let x = c.x()?;
+    fill(b, c, c.dtype("dtype")?.unwrap_or(b.dtype(x)), b.shape(x))
+}
+
+fn full_with_batch(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let mut shape = c.required_sizes(b, "shape")?;
+    let axis = lower::axis(c.int("output_dim_idx", 0)?, shape.len())?;
+    shape[axis] = b.shape(c.x()?)[c.axis(b, "input_dim_idx", 0)?];
+    fill(b, c, result_type(c)?, shape)
+}
+
+fn arange(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let start = c.input("Start")?;
+    let dtype = c.dtype("dtype")?.unwrap_or(b.dtype(start));
+    let (start, end, step) = (b.cast(start, dtype)?, b.cast(c.input("End")?, dtype)?, b.cast(c.input("Step")?, dtype)?);
+    b.arange(start, end, step)
+}
+
+fn reshape(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let target = c.required_sizes(b, "ShapeTensor Shape shape")?;
+    b.reshape_inferring(c.x()?, &target, true)
+}
+
+/// A listed axis stays if its size is known not to be 1. Paddle plans the rest of the graph on the same rule.
+fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, listed) = (c.x()?, c.constants(b, "axes")?);
+    let shape = b.shape(x);
+    if listed.is_empty() || shape.is_empty() {
+        return b.squeeze_ones(x);
+    }
+    let mut axes = listed.iter().map(|&axis| lower::axis(axis, shape.len())).collect::<Result<Vec<_>>>()?;
+    axes.retain(|&axis| shape[axis].fixed().is_none_or(|size| size == 1));
+    b.squeeze(x, &axes)
+}
+
+/// Each position counts in the result of the insertions before it.
+fn unsqueeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let mut shape = b.shape(c.x()?);
+    for position in c.constants(b, "AxesTensorList AxesTensor axes")?.into_iter().take(scull_ir::MAX_RANK + 1) {
+        shape.insert(lower::axis(position, shape.len() + 1)?, Dim::ONE);
+    }
+    b.reshape(c.x()?, shape)
+}
+
+fn flatten(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let x = b.raise_rank(c.x()?, 1)?;
+    let (first, last) = (c.int("start_axis", 1)?, c.int("stop_axis", 1)?);
+    b.flatten(x, lower::axis(first, b.rank(x))?, lower::axis(last, b.rank(x))? + 1)
+}
+
+fn transpose(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.transpose(c.x()?, &lower::axes(&c.constants(b, "perm axis")?, b.rank(c.x()?))?)
+}
+
+/// A size of -1 keeps the input's.
+fn expand(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let target = c.required_sizes(b, "Shape expand_shapes_tensor shape")?;
+    let x = b.raise_rank(c.x()?, target.len())?;
+    let shape = target.into_iter().zip(b.shape(x)).map(|(size, own)| b.unless_negative(size, own)).collect();
+    b.expand(x, shape)
+}
+
+fn expand_as(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let shape = c.optional("Y").map(|like| b.shape(like)).map_or_else(|| c.required_sizes(b, "target_shape"), Ok)?;
+    b.expand(c.x()?, shape)
+}
+
+fn tile(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let repeats = c.required_sizes(b, "RepeatTimes repeat_times_tensor repeat_times")?;
+    let x = b.raise_rank(c.x()?, repeats.len())?;
+    b.tile(x, &[vec![Dim::ONE; b.rank(x) - repeats.len()], repeats].concat())
+}
+
+fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    // Old graphs were written when scalars were vectors of one element.
+    let parts = c.list("X").iter().map(|&part| b.raise_rank(part, 1)).collect::<Result<Vec<_>>>()?;
+    b.concat(&parts, c.constant(b, "AxisTensor axis", 0)?)
+}
+
+fn stack(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (axis, rank) = (c.int("axis", 0)?, c.list("X").iter().map(|&part| b.rank(part)).max().unwrap_or(0));
+    // As in `concat`, a scalar may stand beside vectors of one element.
+    let part = |&part: &ValueId| b.raise_rank(part, rank).and_then(|part| b.unsqueeze(part, &[axis]));
+    let parts = c.list("X").iter().map(part).collect::<Result<Vec<_>>>()?;
+    b.concat(&parts, axis)
+}
+
+fn part_count(count: Option<usize>) -> Result<usize> {
+    let count = count.filter(|&count| count <= MAX_PARTS);
+    count.ok_or_else(|| error!(Unsupported, "the number of parts must be fixed and at most {MAX_PARTS}"))
+}
+
+fn split(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let (x, axis) = (c.x()?, c.axis(b, "AxisTensor axis", 0)?);
+    let (size, count) = (b.shape(x)[axis], part_count(Dim::Fixed(c.int("num", 0)?).size())?);
+    if count > 0 {
+        let length = b.graph.dims.floor_div(size, count.into());
+        return b.split(x, axis, &vec![length; count]);
+    }
+    // One section may be -1, and takes what the others leave.
+    let sections = c.required_sizes(b, "SectionsTensorList sections")?;
+    let rest = sections.iter().fold(size, |rest, &section| {
+        let taken = b.unless_negative(section, Dim::ZERO);
+        b.graph.dims.sub(rest, taken)
+    });
+    let lengths: Vec<Dim> = sections.into_iter().map(|section| b.unless_negative(section, rest)).collect();
+    b.split(x, axis, &lengths)
+}
+
+fn unstack(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let (x, axis) = (c.x()?, c.axis(b, "axis", 0)?);
+    let stated = Dim::Fixed(c.int("num", 0)?).size().filter(|&count| count > 0);
+    let parts = b.split(x, axis, &vec![Dim::ONE; part_count(stated.or(b.shape(x)[axis].size()))?])?;
+    parts.into_iter().map(|part| b.squeeze(part, &[axis])).collect()
+}
+
+fn meshgrid(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let lines = c.list("X").iter().map(|&line| b.flatten(line, 0, b.rank(line))).collect::<Result<Vec<_>>>()?;
+    let shape: Vec<Dim> = lines.iter().map(|&line| b.shape(line)[0]).collect();
+    let grid = |(axis, line)| b.align(line, axis, shape.len()).and_then(|line| b.expand(line, shape.clone()));
+    lines.into_iter().enumerate().map(grid).collect()
+}
+
+fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let x = c.x()?;
+    let axes = lower::axes(&c.constants(b, "axes")?, b.rank(x))?;
+    let starts = c.required_sizes(b, "StartsTensor StartsTensorList starts")?;
+    let ends = c.required_sizes(b, "EndsTensor EndsTensorList ends")?;
+    let steps = Some(c.constants(b, "StridesTensor StridesTensorList strides")?).filter(|steps| !steps.is_empty());
+    let bounds = Bounds::zip(&axes, &starts, &ends, &steps.unwrap_or_else(|| vec![1; axes.len()]))?;
+    // A dropped axis was written `x[i]`, and its end, `i + 1`, means nothing when `i` is -1.
+    let dropped = lower::axes(&c.constants(b, "decrease_axis")?, b.rank(x))?;
+    let (indexed, ranged): (Vec<Bounds>, Vec<Bounds>) =
+        bounds.iter().partition(|bounds| dropped.contains(&bounds.axis));
+    let y = indexed.iter().try_fold(x, |y, bounds| b.take_one(y, bounds.axis, bounds.start))?;
+    let y = b.slice(y, &ranged)?;
+    b.squeeze(y, &dropped)
+}
+
+fn flip(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    b.flip(c.x()?, &lower::axes(&c.constants(b, "axis")?, b.rank(c.x()?))?)
+}
+
+fn pad_value(b: &mut Builder, c: &Call) -> Result<PadMode> {
+    let Some(value) = c.scalar(b, "pad_value value", DType::F64)? else { return Ok(PadMode::Constant(0.0)) };
+    Ok(PadMode::Constant(b.floats(value, "pad_value")?[0]))
+}
+
+fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (amounts, mode) = (c.required_sizes(b, "paddings")?, pad_value(b, c)?);
+    b.pad(c.x()?, &amounts.chunks_exact(2).map(|two| (two[0], two[1])).collect::<Vec<_>>(), mode)
+}
+
+fn pad_volume(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let [left, right, top, bottom, front, back] = c.required_sizes(b, "Paddings paddings")?[..] else {
+        bail!(Model, "expected 6 paddings");
+    };
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO), (front, back), (top, bottom), (left, right)];
+    amounts.insert(c.layout()?.channel_axis(5), (Dim::ZERO, Dim::ZERO));
+    let mode = match c.text("mode", "constant")? {
+        "constant" => pad_value(b, c)?,
+        "reflect" => PadMode::Reflect,
+        "replicate" => PadMode::Edge,
+        other => return Err(unsupported("mode", other)),
+    };
+    b.pad(c.x()?, &amounts, mode)
+}
+
+type Shuffle = fn(&mut Builder, ValueId, i64, bool) -> Result<ValueId>;
+
+fn shuffle(b: &mut Builder, c: &Call, factor: &str, rearrange: Shuffle) -> Result<ValueId> {
+    let channels = if c.layout()? == Layout::ChannelsFirst { 1 } else { 3 };
+    let x = b.move_axis(c.x()?, channels, 1)?;
+    let y = rearrange(b, x, c.int(factor, 1)?, true)?;
+    b.move_axis(y, 1, channels)
+}
+
+fn gather(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let index = c.input("Index")?;
+    // A column of indices counts as a vector.
+    let index = if b.rank(index) == 2 { b.squeeze(index, &[1])? } else { index };
+    b.gather(c.x()?, index, c.axis(b, "Axis axis dim", 0)?)
+}
+
+fn gather_elements(b: &mut Builder, c: &Call, default_axis: i64) -> Result<ValueId> {
+    b.add(Op::GatherElements { axis: c.axis(b, "Axis axis", default_axis)? }, &[c.x()?, c.input("Index")?])
+}
+
+fn embedding(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (ids, table, padding) = (c.input("Ids")?, c.input("W")?, c.int("padding_idx", -1)?);
+    ensure!(b.rank(table) == 2, Model, "the table must be a matrix");
+    let rows = b.gather(table, ids, 0)?;
+    if padding == -1 {
+        return Ok(rows);
+    }
+    let is_padding = b.binary_with(Binary::Equal, ids, padding as f64)?;
+    let (is_padding, zero) = (b.unsqueeze(is_padding, &[-1])?, b.scalar(b.dtype(table), 0.0)?);
+    b.select(is_padding, zero, rows)
+}
+
+fn one_hot(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let [depth] = c.required_sizes(b, "depth_tensor depth")?[..] else { bail!(Model, "'depth' must be one number") };
+    let hot = b.one_hot(c.x()?, depth, b.rank(c.x()?))?;
+    b.cast(hot, result_type(c)?)
+}
+
+fn triangle(b: &mut Builder, c: &Call, upper: bool) -> Result<ValueId> {
+    let diagonal = b.scalar(DType::I64, c.float("diagonal", 0.0)?)?;
+    b.triangle(c.x()?, diagonal, upper)
+}
+
+fn non_zero(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let coordinates = b.non_zero(c.input("Condition")?)?;
+    b.transpose(coordinates, &[1, 0])
+}
