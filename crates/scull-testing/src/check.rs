@@ -1,0 +1,102 @@
+//! Runs cases on a backend, and says what went wrong.
+
+use std::any::Any;
+use std::fmt::Write;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use scull_compile::{Backend, Program, passes};
+use scull_ir::{Graph, Op, Precision, Tensor};
+
+use crate::{Case, cases, compare};
+
+/// Later failures are listed without their graphs, which keeps the report readable when everything fails.
+const FAILURES_IN_FULL: usize = 5;
+
+/// Optimises and loads a case, runs its feeds in order on one execution, and compares each output with what the
+/// reference gives for the graph as it was built. A panic is a failure, and so is a node that falls back to the
+/// reference. The error's first line says what failed; the optimised graph follows.
+pub fn check_case(case: &Case, backend: &dyn Backend, precision: Precision) -> Result<(), String> {
+    check(case, backend, precision, &[])
+}
+
+/// Checks a family's cases for each seed as [`check_case`] does, and panics with a list of all that fail.
+///
+/// A node may fall back if its operator's name or the backend's reason contains an entry of `may_fall_back`, so `""`
+/// allows them all.
+#[track_caller]
+pub fn check_family(
+    family: &str,
+    seeds: Range<u64>,
+    backend: &dyn Backend,
+    precision: Precision,
+    may_fall_back: &[&str],
+) {
+    let results =
+        seeds.flat_map(|seed| cases(family, seed)).map(|case| check(&case, backend, precision, may_fall_back));
+    let results: Vec<_> = results.collect();
+    assert!(!results.is_empty(), "the range of seeds is empty");
+    let failures = results.iter().filter_map(|result| result.as_ref().err()).enumerate();
+    let failures: Vec<&str> = failures
+        .map(|(index, text)| if index < FAILURES_IN_FULL { text } else { text.lines().next().unwrap_or(text) })
+        .collect();
+    let (failed, total, device) = (failures.len(), results.len(), backend.description());
+    assert!(failures.is_empty(), "{failed} of {total} cases fail on {device} in {precision}:\n{}", failures.join("\n"));
+}
+
+fn check(case: &Case, backend: &dyn Backend, precision: Precision, may_fall_back: &[&str]) -> Result<(), String> {
+    let mut listing = String::new();
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let graph = passes::optimise(case.graph.clone()).map_err(|error| format!("optimising: {error}"))?;
+        listing = describe(&graph);
+        graph.verify().map_err(|error| format!("the optimised graph is invalid: {error}"))?;
+        let program = Program::load(graph, backend).map_err(|error| format!("loading: {error}"))?;
+        run_feeds(case, &program, precision)?;
+        let fallbacks = program.summary().fallbacks.iter().map(|node| format!("{} ({})", node.origin, node.reason));
+        let refused: Vec<_> = fallbacks.filter(|text| !may_fall_back.iter().any(|part| text.contains(part))).collect();
+        if refused.is_empty() { Ok(()) } else { Err(format!("fell back to the reference: {}", refused.join(", "))) }
+    }));
+    let outcome = outcome.unwrap_or_else(|payload| Err(format!("panicked: {}", panic_message(&*payload))));
+    outcome.map_err(|failure| format!("{}: {failure}\n{listing}", case.name))
+}
+
+fn run_feeds(case: &Case, program: &Program, precision: Precision) -> Result<(), String> {
+    let mut execution = program.start().map_err(|error| format!("starting: {error}"))?;
+    let mut answers: Vec<Vec<Tensor>> = Vec::new();
+    for (index, feed) in case.feeds.iter().enumerate() {
+        let inputs: Vec<&Tensor> = feed.iter().collect();
+        let shapes: Vec<&[usize]> = feed.iter().map(Tensor::shape).collect();
+        let place = format!("feed {index} {shapes:?}");
+        let expected = match case.feeds[..index].iter().position(|earlier| earlier == feed) {
+            Some(earlier) => answers[earlier].clone(),
+            None => {
+                scull_reference::run(&case.graph, &inputs).map_err(|error| format!("{place}: reference: {error}"))?
+            }
+        };
+        let actual = execution.run(&inputs).map_err(|error| format!("{place}: {error}"))?;
+        if actual.len() != expected.len() {
+            return Err(format!("{place}: expected {} outputs, found {}", expected.len(), actual.len()));
+        }
+        for (output, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
+            compare(expected, actual, precision).map_err(|error| format!("{place}, output {output}: {error}"))?;
+        }
+        answers.push(expected);
+    }
+    Ok(())
+}
+
+/// The printed graph, and the attributes that printing leaves out.
+fn describe(graph: &Graph) -> String {
+    let mut text: String = graph.to_string().lines().flat_map(|line| ["    ", line, "\n"]).collect();
+    for op in graph.nodes().iter().map(|node| &node.op) {
+        if !op.parameters().is_empty() || matches!(op, Op::Resize(_) | Op::Attention(_)) {
+            writeln!(text, "    where {op:?}").expect("writing to a string cannot fail");
+        }
+    }
+    text
+}
+
+fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
