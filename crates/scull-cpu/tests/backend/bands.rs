@@ -1,0 +1,100 @@
+//! Bands and threads change where and when lines are computed, and must never change a bit of them.
+
+use scull_cpu::{CpuBackend, InstructionSet};
+use scull_ir::{Binary, Op, PoolKind, Precision, Sampling, Unary, ValueId};
+
+use crate::network::{Network, uniform};
+use crate::{options, start};
+
+/// A layer that keeps the image's size.
+fn layer(net: &mut Network, x: ValueId, filters: usize) -> ValueId {
+    let (channels, kernel) = (net.channels(x), net.pick(&[2, 3, 3, 5, 7]));
+    let y = match net.random.usize(..6) {
+        0 => net.conv(x, filters, [3, 1, 1], 1),
+        1 => net.conv(x, filters, [2, 1, 2], 1),
+        2 => net.conv(x, filters, [1; 3], 1),
+        3 => {
+            let kind = net.pick(&[PoolKind::Max, PoolKind::Average]);
+            let pooled = net.pool(x, kind);
+            net.conv(pooled, filters, [1; 3], 1)
+        }
+        _ => {
+            let filtered = net.conv(x, channels, [kernel, 1, 1], channels);
+            let filtered = net.unary(Unary::HardSwish, filtered);
+            net.conv(filtered, filters, [1; 3], 1)
+        }
+    };
+    let activation = net.pick(&[Unary::Relu, Unary::HardSwish, Unary::Gelu]);
+    net.unary(activation, y)
+}
+
+fn block(net: &mut Network, x: ValueId, may_grow: bool) -> ValueId {
+    let (channels, filters) = (net.channels(x), net.pick(&[5, 16, 20, 24]));
+    match net.random.usize(..8) {
+        0 => {
+            let inner = layer(net, x, filters);
+            let y = layer(net, inner, channels);
+            net.binary(Binary::Add, y, x)
+        }
+        1 => {
+            let branches = [layer(net, x, filters), layer(net, x, 8)];
+            let joined = net.graph.add(Op::Concat { axis: 3 }, &branches).unwrap();
+            layer(net, joined, filters)
+        }
+        2 => {
+            let (groups, sampling) = (net.pick(&[1, channels]), net.pick(&[Sampling::Linear, Sampling::Floor]));
+            let small = net.conv(x, channels, [3, 2, 1], groups);
+            let large = net.resize_like(small, x, sampling);
+            net.binary(Binary::Add, large, x)
+        }
+        3 => net.squeeze_and_excite(x),
+        4 => {
+            let kernel = net.pick(&[1, 3]);
+            net.conv(x, filters, [kernel, 2, 1], 1)
+        }
+        5 if may_grow => {
+            let (kernel, stride) = net.pick(&[(2, 2), (3, 2), (3, 1), (3, 3)]);
+            net.transposed(x, filters, kernel, stride)
+        }
+        _ => layer(net, x, filters),
+    }
+}
+
+#[test]
+fn random_networks_give_the_same_bits_however_they_are_cut() {
+    let sets: Vec<_> = InstructionSet::available().collect();
+    let mut banded_steps = [0; 2];
+    for seed in 0..90 {
+        let (mut net, mut x) = Network::new(seed, [3, 16][seed as usize % 2]);
+        for index in 0..4 {
+            x = block(&mut net, x, index == 2);
+            if index == 3 || net.random.usize(..6) == 0 {
+                net.output(x);
+            }
+        }
+        let shape = [
+            net.random.usize(1..=2),
+            net.random.usize(30..120),
+            net.random.usize(9..40),
+            net.channels(net.graph.inputs[0].value),
+        ];
+        let (input, set) = (uniform(&mut net.random, &shape, 1.7), sets[seed as usize % sets.len()]);
+        let run = |threads, cache| start(&net.graph, &CpuBackend::with_cache(options(threads), set, cache).unwrap());
+
+        let whole = run(1, 1 << 30).run(&[&input]).unwrap();
+        if seed < 12 {
+            for (expected, actual) in scull_reference::run(&net.graph, &[&input]).unwrap().iter().zip(&whole) {
+                assert_eq!(scull_testing::compare(expected, actual, Precision::F32), Ok(()), "seed {seed}");
+            }
+        }
+        for (threads, cache) in
+            [(1, 16 << 10), (1, 64 << 10), (1, 200 << 10), (2, 64 << 10), (3, 32 << 10), (7, 1 << 30)]
+        {
+            let mut execution = run(threads, cache);
+            assert!(execution.run(&[&input]).unwrap() == whole, "seed {seed}, {threads} threads, a cache of {cache}");
+            let steps = execution.profile(&[&input], 1).unwrap();
+            banded_steps[usize::from(threads > 1)] += steps.iter().filter(|step| step.name.contains("band")).count();
+        }
+    }
+    assert!(banded_steps.iter().all(|&count| count > 200), "too few steps ran in bands: {banded_steps:?}");
+}

@@ -1,0 +1,42 @@
+//! The vector forms of transcendental functions, element by element over their whole range.
+
+use scull_cpu::InstructionSet;
+use scull_ir::{DType, Graph, Tensor, Unary};
+
+use crate::{backend, start};
+
+#[test]
+fn transcendental_functions_are_accurate_everywhere() {
+    let near = (-12_000..12_000).map(|step| step as f32 / 1000.0);
+    let far = (-1000..1000).map(|step| step as f32 * 0.0937);
+    let extreme = (-30..38).flat_map(|power| [10f32.powi(power), -10f32.powi(power)]);
+    let values: Vec<f32> = near.chain(far).chain(extreme).chain([f32::NAN, f32::INFINITY, 88.7]).collect();
+    let input = Tensor::from_slice(&[values.len()], &values).unwrap();
+    // Each is within 8 roundings of its own size, beside a floor. Results near denormal flush to zero; GELU's left tail
+    // is a difference from one, times up to 5.5; and its tanh form's exponent carries the rounding of a cube.
+    let functions = [
+        (Unary::Exp, 1e-37),
+        (Unary::Sigmoid, 1e-37),
+        (Unary::Swish, 1e-35),
+        (Unary::Tanh, 0.0),
+        (Unary::Erf, 0.0),
+        (Unary::Gelu, 1.5e-6),
+        (Unary::GeluTanh, 1e-7),
+    ];
+    for (function, floor) in functions {
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::F32, vec![values.len().into()]).unwrap();
+        let y = graph.unary(function, x).unwrap();
+        graph.add_output("y", y);
+        let expected = scull_reference::run(&graph, &[&input]).unwrap()[0].to_f64();
+        for set in InstructionSet::available() {
+            let actual = start(&graph, &backend(set, 1)).run(&[&input]).unwrap()[0].to_f64();
+            for ((x, expected), actual) in values.iter().zip(&expected).zip(actual) {
+                let allowed = floor + expected.abs() * 8.0 / f64::from(1 << 24);
+                let is_close = expected.is_finite() && (actual - expected).abs() <= allowed;
+                let agrees = is_close || actual == *expected || (actual.is_nan() && expected.is_nan());
+                assert!(agrees, "{function:?}({x}) on {set}: expected {expected}, found {actual}");
+            }
+        }
+    }
+}

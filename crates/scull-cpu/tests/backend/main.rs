@@ -1,0 +1,66 @@
+//! Checks the CPU backend against the reference interpreter, on every instruction set that this CPU has.
+
+mod bands;
+mod functions;
+mod network;
+mod products;
+mod running;
+
+use scull_compile::{Execution, Program};
+use scull_cpu::{CpuBackend, CpuOptions, InstructionSet};
+use scull_ir::{Graph, Precision};
+
+fn options(threads: usize) -> CpuOptions {
+    CpuOptions { threads: Some(threads), precision: Precision::F32 }
+}
+
+fn backend(set: InstructionSet, threads: usize) -> CpuBackend {
+    CpuBackend::with_instruction_set(options(threads), set).unwrap()
+}
+
+fn start(graph: &Graph, backend: &CpuBackend) -> Execution {
+    Program::compile(graph.clone(), backend).unwrap().start().unwrap()
+}
+
+fn check_family(family: &str, may_fall_back: &[&str]) {
+    for set in InstructionSet::available() {
+        for (seed, threads) in [(0, 1), (1, 3)] {
+            scull_testing::check_family(family, seed..seed + 1, &backend(set, threads), Precision::F32, may_fall_back);
+        }
+    }
+}
+
+macro_rules! families {
+    ($($family:ident $may_fall_back:expr,)*) => {
+        $(#[test]
+        fn $family() {
+            check_family(stringify!($family), &$may_fall_back);
+        })*
+
+        #[test]
+        fn every_family_is_checked() {
+            assert_eq!(scull_testing::FAMILIES, [$(stringify!($family)),*]);
+        }
+    };
+}
+
+families! {
+    conv ["constant weights"],
+    depthwise ["constant weights"],
+    conv_transpose ["constant weights"],
+    matmul ["for i"],
+    attention [],
+    norm [],
+    softmax [],
+    pool ["for i", "for u"],
+    resize ["for i", "for u"],
+    reduce ["for i", "for u", "for bool"],
+    elementwise [],
+    movement [],
+    epilogues [],
+    blocks [],
+    control ["for i"],
+    empty [],
+    f64 ["for f64"],
+    random [],
+}

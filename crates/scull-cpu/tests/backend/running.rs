@@ -1,0 +1,79 @@
+//! What a runner promises beyond right answers: flat memory, sharing, and errors that leave it usable.
+
+use scull_compile::{Backend, Program};
+use scull_cpu::CpuBackend;
+use scull_ir::{DType, ErrorKind, Graph, Op, Tensor, Unary};
+
+use crate::network::{Network, uniform};
+use crate::{options, start};
+
+fn small_network() -> Network {
+    let (mut net, x) = Network::new(0, 3);
+    let x = net.conv(x, 16, [3, 2, 1], 1);
+    let x = net.unary(Unary::Relu, x);
+    let x = net.squeeze_and_excite(x);
+    let x = net.conv(x, 16, [3, 1, 1], 1);
+    net.output(x);
+    net
+}
+
+#[test]
+fn memory_stays_flat_over_many_shapes() {
+    let mut net = small_network();
+    let mut execution = start(&net.graph, &CpuBackend::new(options(2)).unwrap());
+    let largest = uniform(&mut net.random, &[1, 32, 120, 3], 1.0);
+    let first = execution.run(&[&largest]).unwrap();
+    let bytes = execution.arena_bytes();
+    for width in 1..120 {
+        execution.run(&[&uniform(&mut net.random, &[1, 32, width, 3], 1.0)]).unwrap();
+    }
+    assert_eq!(execution.arena_bytes(), bytes);
+    assert!(execution.run(&[&largest]).unwrap() == first, "a plan that was dropped and made again differs");
+}
+
+#[test]
+fn callers_share_a_program_and_its_pool() {
+    let mut net = small_network();
+    let program = Program::compile(net.graph.clone(), &CpuBackend::new(options(3)).unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        for width in [40, 77, 130] {
+            let (input, mut execution) = (uniform(&mut net.random, &[2, 48, width, 3], 1.0), program.start().unwrap());
+            let expected = start(&net.graph, &CpuBackend::new(options(1)).unwrap()).run(&[&input]).unwrap();
+            scope.spawn(move || (0..40).for_each(|_| assert!(execution.run(&[&input]).unwrap() == expected)));
+        }
+    });
+}
+
+#[test]
+fn a_bad_index_is_an_error_and_the_next_run_works() {
+    let mut graph = Graph::default();
+    graph.origin = "lookup".into();
+    let indices = graph.add_input("ids", DType::I64, vec![2.into()]).unwrap();
+    let table = graph.constant(Tensor::from_slice(&[3], &[10f32, 20.0, 30.0]).unwrap());
+    let picked = graph.add(Op::Gather { axis: 0 }, &[table, indices]).unwrap();
+    graph.add_output("y", picked);
+    let mut execution = start(&graph, &CpuBackend::new(options(1)).unwrap());
+    let mut run = |indices: [i64; 2]| execution.run(&[&Tensor::from_slice(&[2], &indices).unwrap()]);
+    for index in [3, -4, i64::MIN] {
+        let error = run([0, index]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Input);
+        assert_eq!(error.to_string(), format!("lookup: index {index} is out of range for an axis of size 3"));
+    }
+    assert_eq!(run([-1, 1]).unwrap()[0].as_slice::<f32>().unwrap(), [30.0, 20.0]);
+}
+
+#[test]
+fn weights_are_held_once() {
+    let (mut net, x) = Network::new(0, 256);
+    let y = net.conv(x, 512, [1; 3], 1);
+    net.output(y);
+    let program = Program::compile(net.graph, &CpuBackend::new(options(1)).unwrap()).unwrap();
+    let original = 256 * 512 * 4;
+    assert!((original..original + original / 50).contains(&program.summary().weight_bytes));
+}
+
+#[test]
+fn peaks_are_measured() {
+    let peaks = CpuBackend::new(options(2)).unwrap().peaks().unwrap();
+    assert!([peaks.flops_per_second, peaks.bytes_per_second].iter().all(|rate| rate.is_finite() && *rate > 0.0));
+}
