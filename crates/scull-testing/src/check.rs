@@ -100,3 +100,93 @@ fn panic_message(payload: &(dyn Any + Send)) -> &str {
     let formatted = payload.downcast_ref::<String>().map(String::as_str);
     formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_compile::backend::{Call, Executable, Peaks, Runner, StepTime};
+    use scull_compile::schedule::Schedule;
+    use scull_ir::{DType, Node, Result, error};
+
+    use super::*;
+
+    #[derive(Clone, Copy, PartialEq)]
+    enum Faulty {
+        RefusesAll,
+        WritesNothing,
+        Panics,
+    }
+
+    impl Backend for Faulty {
+        fn description(&self) -> String {
+            "a faulty device".into()
+        }
+
+        fn storage(&self) -> DType {
+            DType::F32
+        }
+
+        fn refusal(&self, _: &Graph, _: &Node) -> Option<String> {
+            (*self == Self::RefusesAll).then(|| "no kernel".into())
+        }
+
+        fn load(&self, _: Schedule) -> Result<Box<dyn Executable>> {
+            Ok(Box::new(*self))
+        }
+
+        fn peaks(&self) -> Result<Peaks> {
+            Err(error!(Unsupported, "nothing to measure"))
+        }
+    }
+
+    impl Executable for Faulty {
+        fn start(&self) -> Result<Box<dyn Runner>> {
+            Ok(Box::new(*self))
+        }
+
+        fn weight_bytes(&self) -> usize {
+            0
+        }
+    }
+
+    impl Runner for Faulty {
+        fn run(&mut self, _: Call<'_>) -> Result<()> {
+            assert!(*self != Self::Panics, "out of bounds");
+            Ok(())
+        }
+
+        fn profile(&mut self, _: Call<'_>, _: usize) -> Result<Vec<StepTime>> {
+            Ok(Vec::new())
+        }
+
+        fn arena_bytes(&self) -> usize {
+            0
+        }
+    }
+
+    #[test]
+    fn each_kind_of_fault_is_reported_with_the_graph() {
+        let case = &cases("softmax", 0)[0];
+        for (backend, expected) in [
+            (Faulty::RefusesAll, "fell back to the reference: Softmax '0' (no kernel)"),
+            (Faulty::WritesNothing, "feed 0 [["),
+            (Faulty::Panics, "panicked: out of bounds"),
+        ] {
+            let report = check_case(case, &backend, Precision::F32).unwrap_err();
+            assert!(report.starts_with(&format!("softmax/rows/0 seed 0: {expected}")), "{report}");
+            assert!(report.contains("= Softmax(x0)"), "{report}");
+        }
+    }
+
+    #[test]
+    fn a_fallback_is_allowed_by_operator_or_reason() {
+        for allowed in ["Softmax", "no kernel"] {
+            assert_eq!(check(&cases("softmax", 0)[0], &Faulty::RefusesAll, Precision::F32, &[allowed]), Ok(()));
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "26 of 26 cases fail on a faulty device in f32")]
+    fn a_family_goes_on_after_a_failure() {
+        check_family("softmax", 0..2, &Faulty::WritesNothing, Precision::F32, &[]);
+    }
+}
