@@ -28,7 +28,7 @@ const IMAGE_STEPS: &[Step] = &[
     reorder,
     as_sequence,
     |b, x, _| b.squeeze_and_excite(x),
-    |b, x, _| b.spelled_norm(varied(b, x), b.channel_axis(x)),
+    |b, x, _| shifted_norm(b, x, b.channel_axis(x)),
     |b, x, _| b.part(x, b.channel_axis(x), b.between(0..=b.channels(x) - 8), 8),
 ];
 
@@ -39,7 +39,7 @@ const SEQUENCE_STEPS: &[Step] = &[
     |b, x, _| b.linear(x, width(b)),
     |b, x, _| b.linear(b.shifted(b.scaled(x, 2), 2), b.length(x, 2)),
     |b, x, _| b.layer_norm(varied(b, x)),
-    |b, x, _| b.spelled_norm(varied(b, x), 2),
+    |b, x, _| shifted_norm(b, x, 2),
     |b, x, _| b.spelled_rms_norm(varied(b, x), 2),
     |b, x, _| b.self_attention(b.unary(Unary::Tanh, x), b.between(1..=3), b.pick(&[8, 15])),
     |b, x, _| b.softmax(b.unary(Unary::Tanh, x), b.between(1..=2)),
@@ -79,6 +79,11 @@ fn sequences(b: &Builder) {
 /// `x` plus noise. A norm would magnify rounding errors without bound on a row that is nearly flat.
 fn varied(b: &Builder, x: ValueId) -> ValueId {
     b.add(b.unary(Unary::Tanh, x), b.input_like(x))
+}
+
+/// Without the shift, a later mean along the centred axis would be nothing but rounding error.
+fn shifted_norm(b: &Builder, x: ValueId, axis: usize) -> ValueId {
+    b.shifted(b.spelled_norm(varied(b, x), axis), axis)
 }
 
 fn smallest_side(b: &Builder, x: ValueId) -> usize {
