@@ -1,0 +1,168 @@
+//! Inputs from the command line: `.npy` files, or shapes to fill with made-up data.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use clap::Args;
+use scull::{Model, Result, Tensor, TensorInfo, internal};
+use scull_ir::{bail, ensure, error};
+
+#[derive(Args)]
+pub struct InputArgs {
+    /// An input from a file. NAME= may be left out if the model has one input
+    #[arg(long = "input", value_name = "NAME=FILE.npy")]
+    files: Vec<String>,
+    /// An input of seeded random floats, or of ones if it holds integers. bench and tune also take ranges of sizes,
+    /// as in 1x3x48x100..800/4
+    #[arg(long = "shape", value_name = "NAME=1x3x640x640", value_parser = shape_argument)]
+    shapes: Vec<(Option<String>, Vec<SizeRange>)>,
+}
+
+/// `low, low + step, ..`, up to and including `high`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct SizeRange {
+    low: usize,
+    high: usize,
+    step: usize,
+}
+
+fn shape_argument(text: &str) -> Result<(Option<String>, Vec<SizeRange>), &'static str> {
+    let (name, shape) = text.rsplit_once('=').map_or((None, text), |(name, shape)| (Some(name.into()), shape));
+    let range = |size: &str| {
+        let (bounds, step) = size.split_once('/').unwrap_or((size, "1"));
+        let (low, high) = bounds.split_once("..").unwrap_or((bounds, bounds));
+        let range = SizeRange { low: low.parse().ok()?, high: high.parse().ok()?, step: step.parse().ok()? };
+        (range.low <= range.high && range.step > 0).then_some(range)
+    };
+    let ranges: Option<_> = shape.split_terminator(['x', 'X', ',']).map(range).collect();
+    Ok((name, ranges.ok_or("expected sizes such as 1x3x640x640, or ranges such as 1x3x48x100..800/4")?))
+}
+
+/// One run's inputs.
+pub struct Feed(Vec<(String, Tensor)>);
+
+impl Feed {
+    pub fn named(&self) -> Vec<(&str, &Tensor)> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect()
+    }
+}
+
+/// A size for every axis of every `--shape`.
+pub type Draw = Vec<Vec<usize>>;
+
+impl InputArgs {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty() && self.shapes.is_empty()
+    }
+
+    pub fn has_ranges(&self) -> bool {
+        self.shapes.iter().flat_map(|(_, ranges)| ranges).any(|range| range.low != range.high)
+    }
+
+    /// Up to `count` different draws from the ranges, in a seeded order. Inputs that have the same range on the same
+    /// axis get the same size there, as token ids and their mask must.
+    pub fn draws(&self, count: usize) -> Vec<Draw> {
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut draw = || -> Draw {
+            let mut chosen = HashMap::new();
+            let mut size = |(axis, &range): (usize, &SizeRange)| {
+                let SizeRange { low, high, step } = range;
+                *chosen.entry((axis, range)).or_insert_with(|| low + random.usize(..=(high - low) / step) * step)
+            };
+            self.shapes.iter().map(|(_, ranges)| ranges.iter().enumerate().map(&mut size).collect()).collect()
+        };
+        let mut seen = HashSet::new();
+        (0..count.saturating_mul(20)).map(|_| draw()).filter(|draw| seen.insert(draw.clone())).take(count).collect()
+    }
+
+    /// The inputs of a command that runs one shape.
+    pub fn feed(&self, model: &Model) -> Result<Feed> {
+        ensure!(!self.has_ranges(), Input, "only bench and tune take ranges of sizes");
+        self.feed_for(model, &self.draws(1)[0])
+    }
+
+    /// An input of fixed shape that is not mentioned is made up too.
+    pub fn feed_for(&self, model: &Model, draw: &Draw) -> Result<Feed> {
+        let mut feed = read_files(model, &self.files)?;
+        for ((name, _), shape) in self.shapes.iter().zip(draw) {
+            let input = find_input(model, name.as_deref())?;
+            feed.0.push((input.name.clone(), made_up(input, shape)?));
+        }
+        for input in model.inputs() {
+            if feed.0.iter().all(|(name, _)| *name != input.name) {
+                let Some(shape) = input.shape.iter().copied().collect::<Option<Vec<usize>>>() else {
+                    bail!(Input, "input '{}' is {}: give its --shape or an --input", input.name, describe(input));
+                };
+                feed.0.push((input.name.clone(), made_up(input, &shape)?));
+            }
+        }
+        Ok(feed)
+    }
+}
+
+/// Reads `NAME=FILE` arguments. Both a name and a path may hold `=`, so the model's own names decide where one ends.
+pub fn read_files(model: &Model, arguments: &[String]) -> Result<Feed> {
+    let read = |argument: &String| {
+        let is_input = |name: &str| model.inputs().iter().any(|input| input.name == name);
+        let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], &argument[at + 1..]));
+        let guess = || argument.split_once('=').filter(|_| !PathBuf::from(argument).is_file());
+        let split = splits.rfind(|(name, _)| is_input(name)).or_else(guess);
+        let input = find_input(model, split.map(|(name, _)| name))?;
+        let tensor = crate::npy::read(split.map_or(argument.as_str(), |(_, path)| path).as_ref())?;
+        Ok((input.name.clone(), internal::wrap(tensor)))
+    };
+    arguments.iter().map(read).collect::<Result<_>>().map(Feed)
+}
+
+fn find_input<'a>(model: &'a Model, name: Option<&str>) -> Result<&'a TensorInfo> {
+    let names = || model.inputs().iter().map(|input| format!("'{}'", input.name)).collect::<Vec<_>>().join(", ");
+    match (name, model.inputs()) {
+        (None, [only]) => Ok(only),
+        (None, _) => bail!(Input, "say which input is meant, with NAME=: the model takes {}", names()),
+        (Some(name), inputs) => {
+            let found = inputs.iter().find(|input| input.name == name);
+            found.ok_or_else(|| error!(Input, "the model has no input '{name}': it takes {}", names()))
+        }
+    }
+}
+
+/// Ones are valid as token ids, segment ids and masks alike.
+fn made_up(input: &TensorInfo, shape: &[usize]) -> Result<Tensor> {
+    let mut tensor = scull_ir::Tensor::zeros(input.dtype, shape)?;
+    let mut random = fastrand::Rng::with_seed(0);
+    let value = |_| if input.dtype.is_float() { random.f64() * 2.0 - 1.0 } else { 1.0 };
+    // A prime period, so that no row of an image repeats the one before.
+    let period: Vec<f64> = (0..tensor.len().clamp(1, 65_521)).map(value).collect();
+    let period = scull_ir::Tensor::from_f64(input.dtype, &[period.len()], &period)?;
+    for part in tensor.bytes_mut().chunks_mut(period.bytes().len()) {
+        part.copy_from_slice(&period.bytes()[..part.len()]);
+    }
+    Ok(internal::wrap(tensor))
+}
+
+/// A type and shape, such as `f32 [?, 3, 48, ?]`.
+pub fn describe(info: &TensorInfo) -> String {
+    let sizes: Vec<String> = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
+    format!("{} [{}]", info.dtype, sizes.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_give_distinct_shapes_that_agree_between_inputs() {
+        let shapes = ["ids=1x8..24/8", "mask=1x8..24/8"].map(|text| shape_argument(text).unwrap()).into();
+        let mut draws = InputArgs { files: vec![], shapes }.draws(10);
+        draws.sort();
+        assert_eq!(draws, [8, 16, 24].map(|length| vec![vec![1, length]; 2]));
+    }
+
+    #[test]
+    fn malformed_shapes_are_refused() {
+        for text in ["x=1xx3", "x=-1x3", "x=9..3", "x=1..3/0", "x=two"] {
+            assert!(shape_argument(text).is_err(), "{text}");
+        }
+        assert_eq!(shape_argument("scalar="), Ok((Some("scalar".into()), vec![])));
+    }
+}

@@ -1,0 +1,110 @@
+//! `scull inspect`.
+
+use std::collections::BTreeMap;
+
+use clap::Args;
+use scull::{Result, TensorInfo, internal};
+use scull_ir::Broadcasting;
+use serde_json::{Value, json};
+
+use crate::inputs::{InputArgs, describe};
+use crate::{ModelArgs, device_name, megabytes, printable};
+
+#[derive(Args)]
+pub struct Inspect {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// With inputs, the model is run once to measure its arena.
+    #[command(flatten)]
+    inputs: InputArgs,
+    /// Print the optimised graph instead
+    #[arg(long, conflicts_with = "json")]
+    graph: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Inspect {
+    pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
+        let model = self.model.load()?;
+        let (source, compiled) = (internal::source(&model), internal::compiled(&model));
+        let mut graph = source.import(Broadcasting::AssumeEqual)?;
+        if self.graph {
+            if compiled.is_some() {
+                graph = scull_compile::passes::optimise(graph)?;
+            }
+            lines.extend(graph.to_string().lines().map(String::from));
+            return Ok(());
+        }
+        let summary = compiled.map(|(_, program)| program.summary().clone()).unwrap_or_default();
+        let operators = counted(graph.nodes().iter().map(|node| node.op.name()));
+        let steps = counted(summary.steps.iter().cloned());
+        let mut arena_mb = None;
+        if !self.inputs.is_empty() {
+            let mut context = model.context()?;
+            context.run(&self.inputs.feed(&model)?.named())?;
+            arena_mb = internal::execution(&mut context).map(|execution| megabytes(execution.arena_bytes()));
+        }
+        let weights_mb = compiled.map(|_| megabytes(summary.weight_bytes));
+
+        if self.json {
+            let ports = |ports: &[TensorInfo]| -> Value {
+                ports
+                    .iter()
+                    .map(|port| json!({"name": port.name, "dtype": port.dtype.to_string(), "shape": port.shape}))
+                    .collect()
+            };
+            let fallbacks =
+                summary.fallbacks.iter().map(|fallback| json!({"node": fallback.origin, "reason": fallback.reason}));
+            let report = json!({
+                "format": source.format(),
+                "device": device_name(&model),
+                "precision": self.model.precision.to_string(),
+                "inputs": ports(model.inputs()),
+                "outputs": ports(model.outputs()),
+                "operators": operators,
+                "steps": steps,
+                "segments": summary.segments,
+                "fallbacks": fallbacks.collect::<Value>(),
+                "weights_mb": weights_mb,
+                "arena_mb": arena_mb,
+            });
+            lines.push(report.to_string());
+            return Ok(());
+        }
+        lines.push(format!("{} model on {} in {}", source.format(), device_name(&model), self.model.precision));
+        let mut section = |title: String, rows: Vec<String>| {
+            lines.extend([String::new(), title]);
+            lines.extend(rows.iter().map(|row| format!("  {}", printable(row))));
+        };
+        let ports =
+            |ports: &[TensorInfo]| ports.iter().map(|port| format!("{}: {}", port.name, describe(port))).collect();
+        let counts =
+            |counts: &BTreeMap<String, usize>| counts.iter().map(|(name, n)| format!("{n:>4} {name}")).collect();
+        section("Inputs".into(), ports(model.inputs()));
+        section("Outputs".into(), ports(model.outputs()));
+        section(format!("Operators as imported: {}", graph.nodes().len()), counts(&operators));
+        if let Some(weights_mb) = weights_mb {
+            section(
+                format!("Steps after fusion: {} (segments: {})", summary.steps.len(), summary.segments),
+                counts(&steps),
+            );
+            let fallbacks =
+                summary.fallbacks.iter().map(|fallback| format!("{}: {}", fallback.origin, fallback.reason));
+            section(
+                format!("Fallbacks to the reference interpreter: {}", summary.fallbacks.len()),
+                fallbacks.collect(),
+            );
+            let arena = arena_mb.map_or("depends on the input: give a --shape".into(), |size| format!("{size} MiB"));
+            section("Memory".into(), vec![format!("weights: {weights_mb} MiB"), format!("arena: {arena}")]);
+        }
+        Ok(())
+    }
+}
+
+fn counted(names: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    names.for_each(|name| *counts.entry(name).or_default() += 1);
+    counts
+}

@@ -1,0 +1,111 @@
+//! `scull profile`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use scull::{Result, internal};
+use scull_compile::backend::{Peaks, StepTime};
+use scull_ir::error;
+use serde_json::{Value, json};
+
+use crate::inputs::InputArgs;
+use crate::{ModelArgs, printable};
+
+#[derive(Args)]
+pub struct Profile {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    inputs: InputArgs,
+    /// Runs to take each step's typical time from
+    #[arg(long, value_name = "N", default_value = "10")]
+    runs: std::num::NonZeroUsize,
+    /// Also write a trace that ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE.json")]
+    trace: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Profile {
+    pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
+        let model = self.model.load()?;
+        let no_steps = || error!(Option, "the reference interpreter has no steps to profile");
+        let (backend, _) = internal::compiled(&model).ok_or_else(no_steps)?;
+        let feed = self.inputs.feed(&model)?;
+        let mut context = model.context()?;
+        context.tune(&feed.named())?;
+        let execution = internal::execution(&mut context).ok_or_else(no_steps)?;
+        let steps = execution.profile(&internal::in_order(&model, &feed.named())?, self.runs.get())?;
+        let peaks = backend.peaks()?;
+        let rows: Vec<Row> = steps.iter().map(|step| Row::new(step, peaks)).collect();
+        let (peak_gflops, peak_gbps) = (peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9);
+        if let Some(path) = &self.trace {
+            let cannot_write = |cause| error!(Option, "cannot write {}: {cause}", path.display());
+            std::fs::write(path, trace(&rows).to_string()).map_err(cannot_write)?;
+        }
+        if self.json {
+            let steps: Value = rows.iter().map(Row::to_json).collect();
+            let device = backend.description();
+            lines.push(
+                json!({"device": device, "peak_gflops": peak_gflops, "peak_gbps": peak_gbps, "steps": steps})
+                    .to_string(),
+            );
+            return Ok(());
+        }
+        let total: f64 = rows.iter().map(|row| row.microseconds).sum();
+        let floor: f64 = rows.iter().map(|row| row.floor_microseconds).sum();
+        lines.push(format!("{}: peaks of {peak_gflops:.0} GFLOP/s and {peak_gbps:.0} GB/s", backend.description()));
+        lines.push(format!("{:>9} {:>6} {:>9} {:>7} {:>9}  step", "µs", "share", "GFLOP/s", "GB/s", "floor µs"));
+        for Row { step, microseconds, gflops, gbps, floor_microseconds } in rows {
+            let (share, name) =
+                (100.0 * microseconds / total, printable(&format!("{}  <- {}", step.name, step.origin)));
+            lines.push(format!(
+                "{microseconds:>9.1} {share:>5.1}% {gflops:>9.1} {gbps:>7.1} {floor_microseconds:>9.1}  {name}"
+            ));
+        }
+        lines.push(format!("{total:>9.1} {:>24} {floor:>9.1}  in all, over {} steps", "", steps.len()));
+        Ok(())
+    }
+}
+
+struct Row<'a> {
+    step: &'a StepTime,
+    microseconds: f64,
+    gflops: f64,
+    gbps: f64,
+    /// The roofline: the longer of the step's arithmetic and its memory traffic, each at the device's peak.
+    floor_microseconds: f64,
+}
+
+impl<'a> Row<'a> {
+    fn new(step: &'a StepTime, peaks: Peaks) -> Self {
+        let nanoseconds = (step.time.as_secs_f64() * 1e9).max(1.0);
+        let floor = (step.work.flops / peaks.flops_per_second).max(step.work.bytes / peaks.bytes_per_second);
+        let (gflops, gbps) = (step.work.flops / nanoseconds, step.work.bytes / nanoseconds);
+        Self { step, microseconds: nanoseconds / 1e3, gflops, gbps, floor_microseconds: floor * 1e6 }
+    }
+
+    fn to_json(&self) -> Value {
+        json!({
+            "name": self.step.name,
+            "node": self.step.origin,
+            "us": self.microseconds,
+            "gflops": self.gflops,
+            "gbps": self.gbps,
+            "floor_us": self.floor_microseconds,
+        })
+    }
+}
+
+/// The steps end to end, as complete events in Chrome's trace format.
+fn trace(rows: &[Row]) -> Value {
+    let mut end = 0.0;
+    let event = |row: &Row| {
+        let start = end;
+        end += row.microseconds;
+        json!({"ph": "X", "pid": 1, "tid": 1, "name": row.step.name, "ts": start, "dur": row.microseconds, "args": row.to_json()})
+    };
+    json!({"traceEvents": rows.iter().map(event).collect::<Value>()})
+}

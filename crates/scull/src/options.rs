@@ -1,0 +1,128 @@
+//! How and where a model is to run.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use scull_compile::Backend;
+use scull_cpu::{CpuBackend, CpuOptions};
+use scull_gpu::{GpuBackend, GpuOptions};
+use scull_ir::{ensure, error};
+
+use crate::{Error, Precision, Result, flags};
+
+/// Where a model runs. Written `cpu`, `gpu`, `gpu:N` or `reference`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's processor.
+    #[default]
+    Cpu,
+    /// The NVIDIA GPU with this ordinal. If it cannot be used, loading fails: nothing falls back to the CPU.
+    Gpu(usize),
+    /// The slow, unoptimised interpreter that the other devices are tested against.
+    Reference,
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "cpu" => Some(Self::Cpu),
+            "gpu" => Some(Self::Gpu(0)),
+            "reference" => Some(Self::Reference),
+            other => other.strip_prefix("gpu:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Gpu),
+        }
+        .ok_or_else(|| error!(Option, "unknown device '{text}': expected cpu, gpu, gpu:N or reference"))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Gpu(ordinal) => write!(f, "gpu:{ordinal}"),
+            Self::Reference => f.write_str("reference"),
+        }
+    }
+}
+
+/// Settings for [`Model::load`](crate::Model::load). The defaults are the CPU, f32 and every core the process may use.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) device: Device,
+    pub(crate) precision: Precision,
+    threads: Option<usize>,
+    pub(crate) params: Option<PathBuf>,
+    flags: Vec<(String, String)>,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where the model runs.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// How f32 arithmetic is carried out. Loading fails if the device does not have this precision.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// The number of CPU threads, the caller's included. It has no effect on other devices.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// A Paddle model's parameters file, if it is not beside the graph under the same name.
+    pub fn params(self, path: impl Into<PathBuf>) -> Self {
+        Self { params: Some(path.into()), ..self }
+    }
+
+    /// Sets a flag such as `cudnn_deterministic`, overriding its `FLAGS_*` variable. The prefix is optional here.
+    /// Loading fails on an unknown name or a bad value.
+    pub fn flag(mut self, name: &str, value: impl ToString) -> Self {
+        self.flags.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// The value that a flag would have under these options and the current environment. `flash_attn_available` and
+    /// `mem_efficient_attn_available` tell whether that kernel can run on the chosen device and is not turned off.
+    pub fn flag_value(&self, name: &str) -> Result<String> {
+        let mut gpu = self.gpu_options()?;
+        if name.ends_with("_attn_available") {
+            let backend = matches!(self.device, Device::Gpu(_)).then(|| GpuBackend::new(gpu.clone())).transpose()?;
+            gpu.flash_attention = backend.as_ref().is_some_and(GpuBackend::flash_attention_available);
+            gpu.memory_efficient_attention =
+                backend.as_ref().is_some_and(GpuBackend::memory_efficient_attention_available);
+        }
+        flags::value(&mut gpu, name)
+    }
+
+    fn gpu_options(&self) -> Result<GpuOptions> {
+        let ordinal = if let Device::Gpu(ordinal) = self.device { ordinal } else { 0 };
+        let flagged = flags::gpu_options(&|name| std::env::var_os(name), &self.flags)?;
+        Ok(GpuOptions { ordinal, precision: self.precision, ..flagged })
+    }
+
+    /// Opens the device. The reference interpreter needs no backend.
+    pub(crate) fn backend(&self) -> Result<Option<Box<dyn Backend>>> {
+        ensure!(self.threads != Some(0), Option, "the number of threads must be at least 1");
+        let Self { precision, threads, .. } = *self;
+        let gpu = self.gpu_options()?;
+        Ok(match self.device {
+            Device::Cpu => Some(Box::new(CpuBackend::new(CpuOptions { threads, precision })?)),
+            Device::Gpu(_) => Some(Box::new(GpuBackend::new(gpu)?)),
+            Device::Reference => {
+                ensure!(precision == Precision::F32, Option, "the reference interpreter does not run in {precision}");
+                None
+            }
+        })
+    }
+}
