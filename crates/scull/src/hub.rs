@@ -99,6 +99,8 @@ impl Hub {
     }
 
     fn new(endpoint: Option<String>, token: Option<String>, cache: PathBuf) -> Self {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but its successor takes minutes to build")]
+        let provider = rustls::crypto::ring::default_provider().into();
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         // ureq drops the token when it follows a redirect, so it never reaches the storage host.
         let config = ureq::Agent::config_builder()
@@ -106,9 +108,7 @@ impl Hub {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_recv_response(Some(Duration::from_secs(300)))
             .user_agent(concat!("scull/", env!("CARGO_PKG_VERSION")))
-            .tls_config(
-                tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into()).build(),
-            );
+            .tls_config(tls.unversioned_rustls_crypto_provider(provider).build());
         Self { endpoint, token, cache, agent: config.build().into() }
     }
 

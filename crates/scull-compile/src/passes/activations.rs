@@ -67,3 +67,46 @@ fn other_operand(r: &Rewriter, value: ValueId, function: Binary, known: ValueId)
     let (a, b) = r.binary_of(value, function)?;
     if a == known { Some(b) } else { (b == known).then_some(a) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn spelled_out_activations_become_one_node() {
+        let s = Sketch::default();
+        let x = s.input("x", &[8]);
+        let clipped = s.unary(Unary::Clip { low: 0.0, high: 6.0 }, s.with(Binary::Add, x, 3.0));
+        let hard_swish = s.with(Binary::Div, s.mul(x, clipped), 6.0);
+        let swish = s.mul(s.unary(Unary::Sigmoid, x), x);
+        let erf = s.unary(Unary::Erf, s.with(Binary::Div, x, std::f32::consts::SQRT_2));
+        let gelu = s.with(Binary::Mul, s.mul(x, s.with(Binary::Add, erf, 1.0)), 0.5);
+        let cubic = s.add(x, s.with(Binary::Mul, s.with(Binary::Pow, x, 3.0), 0.044715));
+        let tanh = s.unary(Unary::Tanh, s.with(Binary::Mul, cubic, 0.797_884_6));
+        let gelu_tanh = s.mul(s.with(Binary::Mul, x, 0.5), s.with(Binary::Add, tanh, 1.0));
+        s.expect(
+            recognise_activations,
+            &[hard_swish, swish, gelu, gelu_tanh],
+            &[
+                "%0: f32[n, 8] = HardSwish(x)",
+                "%1: f32[n, 8] = Swish(x)",
+                "%2: f32[n, 8] = Gelu(x)",
+                "%3: f32[n, 8] = GeluTanh(x)",
+                "return %0, %1, %2, %3",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_different_slope_is_not_hard_swish() {
+        let s = Sketch::default();
+        let x = s.input("x", &[8]);
+        let gated = s.mul(x, s.unary(Unary::HardSigmoid { slope: 0.2, offset: 0.5 }, x));
+        s.expect(
+            recognise_activations,
+            &[gated],
+            &["%0: f32[n, 8] = HardSigmoid{slope:0.2,offset:0.5}(x)", "%1: f32[n, 8] = Mul(x, %0)", "return %1"],
+        );
+    }
+}

@@ -128,3 +128,82 @@ fn take(r: &mut Rewriter, weights: ValueId) -> Result<Tensor> {
 fn not_constant() -> scull_ir::Error {
     error!(Model, "expected a constant of fixed size")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    fn affine(s: &Sketch, x: ValueId, channels: usize) -> ValueId {
+        s.add(s.mul(x, s.constant(&[channels])), s.constant(&[channels]))
+    }
+
+    #[test]
+    fn chains_on_both_sides_fold_into_weights_and_one_bias() {
+        let s = Sketch::default();
+        let x = affine(&s, s.input("x", &[3, 3, 4]), 4);
+        let grouped = s.op(Op::Conv(Sketch::window(0, 2)), &[x, s.constant(&[6, 2, 2, 2])]);
+        let product = s.linear(affine(&s, s.input("z", &[4]), 4), 6);
+        s.expect(
+            fold_affine,
+            &[affine(&s, affine(&s, grouped, 6), 1), affine(&s, product, 6)],
+            &[
+                "%0: f32[n, 2, 2, 6] = Conv(x, const[6, 2, 2, 2])",
+                "%1: f32[n, 2, 2, 6] = Add(%0, const[1, 1, 1, 6])",
+                "%2: f32[n, 6] = MatMul(z, const[4, 6])",
+                "%3: f32[n, 6] = Add(%2, const[1, 6])",
+                "return %1, %3",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_transposed_convolution_is_scaled_by_output_channel() {
+        let s = Sketch::default();
+        let y = s.op(Op::ConvTranspose(Sketch::window(0, 2)), &[s.input("x", &[3, 3, 4]), s.constant(&[4, 2, 2, 2])]);
+        s.expect(
+            fold_affine,
+            &[affine(&s, y, 4)],
+            &[
+                "%0: f32[n, 4, 4, 4] = ConvTranspose(x, const[4, 2, 2, 2])",
+                "%1: f32[n, 4, 4, 4] = Add(%0, const[1, 1, 1, 4])",
+                "return %1",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_shift_does_not_pass_through_padding() {
+        let s = Sketch::default();
+        s.expect(
+            fold_affine,
+            &[s.conv(affine(&s, s.input("x", &[3, 3, 4]), 4), 5, 3)],
+            &[
+                "%0: f32[n, 3, 3, 4] = Mul(x, const[1, 1, 1, 4])",
+                "%1: f32[n, 3, 3, 4] = Add(%0, const[1, 1, 1, 4])",
+                "%2: f32[n, 3, 3, 5] = Conv(%1, const[5, 3, 3, 4])",
+                "return %2",
+            ],
+        );
+    }
+
+    #[test]
+    fn shared_weights_and_results_are_not_changed() {
+        let s = Sketch::default();
+        let weights = s.constant(&[4, 4]);
+        let first = s.op(Op::MatMul, &[s.input("x", &[4]), weights]);
+        let second = s.op(Op::MatMul, &[first, weights]);
+        let [a, b] = [first, second].map(|y| s.with(Binary::Mul, y, 3.0));
+        s.expect(
+            fold_affine,
+            &[b, a, s.op(Op::MatMul, &[b, weights])],
+            &[
+                "%0: f32[n, 4] = MatMul(x, const[4, 4])",
+                "%1: f32[n, 4] = Mul(%0, 3)",
+                "%2: f32[n, 4] = MatMul(%0, const[4, 4])",
+                "%3: f32[n, 4] = MatMul(%2, const[4, 4])",
+                "return %2, %1, %3",
+            ],
+        );
+    }
+}

@@ -86,3 +86,36 @@ fn with_head_axis(r: &mut Rewriter, value: ValueId) -> Result<ValueId> {
     }
     r.reshape(value, shape)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    /// The attention weights, and the values to apply them to.
+    fn weights(s: &Sketch) -> (ValueId, ValueId) {
+        let [q, k, v] = ["q", "k", "v"].map(|name| s.input(name, &[5, 3, 4]));
+        let q = s.with(Binary::Mul, s.transpose(q, &[0, 2, 1, 3]), 0.5);
+        let scores = s.with(Binary::Div, s.op(Op::MatMul, &[q, s.transpose(k, &[0, 2, 3, 1])]), 4.0);
+        (s.op(Op::Softmax, &[s.add(s.input("mask", &[1, 1, 5]), scores)]), s.transpose(v, &[0, 2, 1, 3]))
+    }
+
+    #[test]
+    fn scales_mask_and_guard_become_one_node() {
+        let s = Sketch::default();
+        let (p, v) = weights(&s);
+        let guarded = s.op(Op::Select, &[s.unary(Unary::IsNan, p), s.scalar(4, 0.0), p]);
+        let y = s.transpose(s.op(Op::MatMul, &[guarded, v]), &[0, 2, 1, 3]);
+        s.expect(recognise_attention, &[y], &["%0: f32[n, 5, 3, 4] = Attention[0.125](q, k, v, mask)", "return %0"]);
+        let graph = super::super::optimise(s.finish(&[y])).unwrap();
+        assert!(matches!(graph.nodes()[0].op, Op::Attention(Attention { zero_masked_rows: true, .. })));
+    }
+
+    #[test]
+    fn weights_that_are_an_output_stay() {
+        let s = Sketch::default();
+        let (p, v) = weights(&s);
+        let graph = super::super::optimise(s.finish(&[s.op(Op::MatMul, &[p, v]), p])).unwrap();
+        assert!(graph.to_string().contains("Softmax") && !graph.to_string().contains("Attention"));
+    }
+}

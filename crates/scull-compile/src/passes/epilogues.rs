@@ -160,3 +160,64 @@ fn fused(r: &mut Rewriter, group: &[(Node, ValueId)]) -> Result<Vec<ValueId>> {
     };
     r.graph.add_node(op, inputs, Chain { terms }, &operands)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::{Binary, Unary};
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn each_convolution_of_a_residual_block_keeps_its_own_bias() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 3, 2]);
+        let convs = [s.conv(x, 4, 3), s.conv(x, 4, 1)];
+        let [main, shortcut] = convs.map(|y| s.add(y, s.constant(&[4])));
+        s.expect(
+            fuse_epilogues,
+            &[s.unary(Unary::Relu, s.add(main, shortcut))],
+            &[
+                "%0: f32[n, 3, 3, 4] = Conv(x, const[4, 3, 3, 2]) + Add(const[1, 1, 1, 4])",
+                "%1: f32[n, 3, 3, 4] = Conv(x, const[4, 1, 1, 2]) + Add.Add.Relu(const[1, 1, 1, 4], %0)",
+                "return %1",
+            ],
+        );
+    }
+
+    #[test]
+    fn an_intermediate_that_is_an_output_ends_the_chain() {
+        let s = Sketch::default();
+        let biased = s.linear(s.input("x", &[4]), 3);
+        let relu = s.unary(Unary::Relu, biased);
+        s.expect(
+            fuse_epilogues,
+            &[s.mul(relu, s.unary(Unary::Tanh, relu)), biased],
+            &[
+                "%0: f32[n, 3] = MatMul(x, const[4, 3]) + Add(const[1, 3])",
+                "%1: f32[n, 3] = Map() + Relu.Tanh.Mul(%0)",
+                "return %1, %0",
+            ],
+        );
+    }
+
+    #[test]
+    fn work_on_a_small_operand_is_not_repeated_for_every_element() {
+        let s = Sketch::default();
+        let y = s.mul(s.input("x", &[4]), s.unary(Unary::Exp, s.input("gate", &[1])));
+        s.expect(
+            fuse_epilogues,
+            &[y],
+            &["%0: f32[n, 1] = Map() + Exp(gate)", "%1: f32[n, 4] = Map() + Mul(x, %0)", "return %1"],
+        );
+    }
+
+    #[test]
+    fn a_long_chain_is_cut_at_the_limits() {
+        let s = Sketch::default();
+        let y = (0..40).fold(s.input("x", &[4]), |y, _| s.binary(Binary::Max, y, s.constant(&[4])));
+        let graph = fuse_epilogues(s.finish(&[y])).unwrap();
+        graph.verify().unwrap();
+        assert_eq!(graph.nodes().len(), 40 / (Chain::MAX_OPERANDS - 1));
+    }
+}

@@ -49,3 +49,31 @@ fn mean_before_pointwise(r: &mut Rewriter, mean: &Node, x: ValueId) -> Result<Op
     let product = r.add(op, &[pooled, weights])?;
     biased.map_or(Ok(product), |(_, bias)| r.binary(Binary::Add, product, bias)).map(Some)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::Unary;
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn the_gate_comes_from_the_narrow_side_and_is_applied_once() {
+        let s = Sketch::default();
+        let wide = s.conv(s.input("x", &[3, 3, 2]), 8, 1);
+        let gate = s.unary(Unary::Sigmoid, s.mean(wide, 1, 3));
+        s.expect(
+            cheapen_gating,
+            &[s.add(wide, s.mul(wide, gate))],
+            &[
+                "%0: f32[n, 3, 3, 8] = Conv(x, const[8, 1, 1, 2])",
+                "%1: f32[n, 1, 1, 2] = Reduce[Mean](x)",
+                "%2: f32[n, 1, 1, 8] = Conv(%1, const[8, 1, 1, 2])",
+                "%3: f32[n, 1, 1, 8] = Sigmoid(%2)",
+                "%4: f32[n, 1, 1, 8] = Add(%3, 1)",
+                "%5: f32[n, 3, 3, 8] = Mul(%0, %4)",
+                "return %5",
+            ],
+        );
+    }
+}

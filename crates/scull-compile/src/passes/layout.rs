@@ -78,3 +78,57 @@ fn past_reshape(r: &mut Rewriter, input: ValueId, axes: &[usize], shape: &[Dim])
     let reshaped = r.reshape(source, permuted(shape, &order))?;
     r.transpose(reshaped, &inverse(&order)).map(Some)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::Unary;
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    fn channels_first_conv(s: &Sketch, x: ValueId) -> ValueId {
+        s.transpose(s.conv(s.transpose(x, &[0, 2, 3, 1]), 4, 1), &[0, 3, 1, 2])
+    }
+
+    #[test]
+    fn one_conversion_remains_at_each_end() {
+        let s = Sketch::default();
+        let a = s.add(channels_first_conv(&s, s.input("x", &[3, 5, 6])), s.constant(&[4, 1, 1]));
+        let gated = s.mul(a, s.unary(Unary::Sigmoid, s.mean(a, 2, 4)));
+        s.expect(
+            sink_transposes,
+            &[channels_first_conv(&s, s.op(Op::Concat { axis: 1 }, &[a, gated]))],
+            &[
+                "%0: f32[n, 5, 6, 3] = Transpose[0, 2, 3, 1](x)",
+                "%1: f32[n, 5, 6, 4] = Conv(%0, const[4, 1, 1, 3])",
+                "%2: f32[n, 5, 6, 4] = Add(%1, const[1, 1, 1, 4])",
+                "%3: f32[n, 1, 1, 4] = Reduce[Mean](%2)",
+                "%4: f32[n, 1, 1, 4] = Sigmoid(%3)",
+                "%5: f32[n, 5, 6, 4] = Mul(%2, %4)",
+                "%6: f32[n, 5, 6, 8] = Concat[3](%2, %5)",
+                "%7: f32[n, 5, 6, 4] = Conv(%6, const[4, 1, 1, 8])",
+                "%8: f32[n, 4, 5, 6] = Transpose[0, 3, 1, 2](%7)",
+                "return %8",
+            ],
+        );
+    }
+
+    #[test]
+    fn flattening_pixels_into_a_sequence_costs_nothing() {
+        let s = Sketch::default();
+        let image = channels_first_conv(&s, s.input("x", &[3, 5, 6]));
+        let sequence = s.transpose(s.reshape(image, 1, &[4, 30]), &[0, 2, 1]);
+        s.expect(
+            sink_transposes,
+            &[sequence, s.reshape(image, 1, &[120])],
+            &[
+                "%0: f32[n, 5, 6, 3] = Transpose[0, 2, 3, 1](x)",
+                "%1: f32[n, 5, 6, 4] = Conv(%0, const[4, 1, 1, 3])",
+                "%2: f32[n, 4, 5, 6] = Transpose[0, 3, 1, 2](%1)",
+                "%3: f32[n, 30, 4] = Reshape(%1)",
+                "%4: f32[n, 120] = Reshape(%2)",
+                "return %3, %4",
+            ],
+        );
+    }
+}

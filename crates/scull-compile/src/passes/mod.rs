@@ -13,7 +13,7 @@ mod reshapes;
 mod rewriter;
 mod simplify;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 
 use scull_ir::{Graph, Result};
 

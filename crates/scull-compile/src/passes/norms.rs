@@ -36,3 +36,42 @@ fn mean_of(r: &Rewriter, value: ValueId) -> Option<ValueId> {
     let (Op::Reduce { kind: ReduceKind::Mean, first, .. }, &[x]) = r.made_by(value)? else { return None };
     (first + 1 == r.graph.rank(x)).then_some(x)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    fn normalised(s: &Sketch, x: ValueId, axis: usize) -> ValueId {
+        let variance = s.mean(s.with(Binary::Pow, x, 2.0), axis, axis + 1);
+        s.binary(Binary::Div, x, s.unary(Unary::Sqrt, s.with(Binary::Add, variance, 1e-5)))
+    }
+
+    #[test]
+    fn layer_and_rms_norms_become_one_node() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 8]);
+        let centred = s.binary(Binary::Sub, x, s.mean(x, 2, 3));
+        s.expect(
+            recognise_norms,
+            &[normalised(&s, centred, 2), normalised(&s, x, 2)],
+            &["%0: f32[n, 3, 8] = Norm[Layer](x)", "%1: f32[n, 3, 8] = Norm[Rms](x)", "return %0, %1"],
+        );
+    }
+
+    #[test]
+    fn a_mean_over_another_axis_is_kept() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 8]);
+        s.expect(
+            recognise_norms,
+            &[normalised(&s, s.binary(Binary::Sub, x, s.mean(x, 1, 2)), 2)],
+            &[
+                "%0: f32[n, 1, 8] = Reduce[Mean](x)",
+                "%1: f32[n, 3, 8] = Sub(x, %0)",
+                "%2: f32[n, 3, 8] = Norm[Rms](%1)",
+                "return %2",
+            ],
+        );
+    }
+}

@@ -72,3 +72,36 @@ fn side_by_side<'a>(parts: impl Iterator<Item = &'a Tensor> + Clone) -> Result<T
     }
     Ok(joined)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::Attention;
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn projections_of_one_input_become_one_product() {
+        let s = Sketch::default();
+        let (x, memory) = (s.input("x", &[5, 4]), s.input("memory", &[5, 4]));
+        let inputs = [x, memory, memory].map(|source| s.reshape(s.linear(source, 6), 1, &[5, 2, 3]));
+        let attention = Op::Attention(Attention { scale: 0.5, causal: false, zero_masked_rows: false });
+        s.expect(
+            pack_projections,
+            &[s.op(attention, &inputs)],
+            &[
+                "%0: f32[n, 5, 6] = MatMul(x, const[4, 6])",
+                "%1: f32[n, 5, 6] = Add(%0, const[1, 1, 6])",
+                "%2: f32[n, 5, 2, 3] = Reshape(%1)",
+                "%3: f32[n, 5, 12] = MatMul(memory, const[4, 12])",
+                "%4: f32[n, 5, 12] = Add(%3, const[1, 1, 12])",
+                "%5: f32[n, 5, 6] = Slice(%4)",
+                "%6: f32[n, 5, 2, 3] = Reshape(%5)",
+                "%7: f32[n, 5, 6] = Slice(%4)",
+                "%8: f32[n, 5, 2, 3] = Reshape(%7)",
+                "%9: f32[n, 5, 2, 3] = Attention[0.5](%2, %6, %8)",
+                "return %9",
+            ],
+        );
+    }
+}

@@ -46,3 +46,32 @@ fn past_elementwise(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
     let result = r.add(node.op.clone(), &inputs)?;
     r.reshape(result, after).map(Some)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::Unary;
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn a_residual_follows_the_reshape_but_a_partial_broadcast_does_not() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 4]);
+        let product = s.op(Op::MatMul, &[s.reshape(x, 3, &[4]), s.constant(&[4, 4])]);
+        let y = s.unary(Unary::Relu, s.add(s.reshape(product, 1, &[3, 4]), x));
+        s.expect(
+            sink_reshapes,
+            &[s.add(y, s.constant(&[3, 1]))],
+            &[
+                "%0: f32[3*n, 4] = Reshape(x)",
+                "%1: f32[3*n, 4] = MatMul(%0, const[4, 4])",
+                "%2: f32[3*n, 4] = Add(%1, %0)",
+                "%3: f32[3*n, 4] = Relu(%2)",
+                "%4: f32[n, 3, 4] = Reshape(%3)",
+                "%5: f32[n, 3, 4] = Add(%4, const[1, 3, 1])",
+                "return %5",
+            ],
+        );
+    }
+}

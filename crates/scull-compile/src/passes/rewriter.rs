@@ -5,12 +5,15 @@ use std::collections::HashMap;
 use scull_ir::{Binary, DType, Dim, Graph, Label, Node, Op, Result, Shape, Tensor, Unary, ValueId, error};
 
 /// The graph under construction. Rules look backwards from the node in hand, through what was already rebuilt.
+#[derive(Default)]
 pub(super) struct Rewriter {
     pub graph: Graph,
     /// By new value, the reads of all the old values that it stands for.
     uses: Vec<usize>,
     /// The results so far, by what they read, so that no work is done twice.
     computed: HashMap<Vec<ValueId>, Vec<ValueId>>,
+    /// One constant per type, rank and bits for elementwise operators, so that equal work has equal inputs.
+    scalars: HashMap<(DType, usize, Vec<u8>), ValueId>,
 }
 
 /// Calls `rule` on each node in order. The node's reads are already the new graph's, while its outputs are still the
@@ -31,7 +34,7 @@ pub(super) fn rewrite_nodes(
     mut rule: impl FnMut(&mut Rewriter, Node) -> Result<Vec<ValueId>>,
 ) -> Result<Graph> {
     let old_uses = old.use_counts();
-    let mut rewriter = Rewriter { graph: old.successor(), uses: Vec::new(), computed: HashMap::new() };
+    let mut rewriter = Rewriter { graph: old.successor(), ..Rewriter::default() };
     let mut renamed: Vec<Option<ValueId>> = vec![None; old.value_count()];
     for port in &old.inputs {
         let value = rewriter.graph.add_input(&port.name, old[port.value].dtype, old[port.value].shape.clone())?;
@@ -101,6 +104,8 @@ impl Rewriter {
         if let Some(value) = super::simplify::simplified(self, &op, inputs)? {
             return Ok(value);
         }
+        let shared = |&input: &ValueId| if op.is_elementwise() { self.shared_scalar(input) } else { input };
+        let inputs: &[ValueId] = &inputs.iter().map(shared).collect::<Vec<_>>();
         let mut earlier = self.computed.get(inputs).into_iter().flatten().rev().take(MAX_SIBLINGS);
         if let Some(&value) = earlier.find(|&&value| self.graph.producer(value).is_some_and(|node| node.op == op)) {
             return Ok(value);
@@ -108,6 +113,12 @@ impl Rewriter {
         let value = self.graph.add(op, inputs)?;
         self.computed.entry(inputs.to_vec()).or_default().push(value);
         Ok(value)
+    }
+
+    fn shared_scalar(&mut self, value: ValueId) -> ValueId {
+        let Some(tensor) = self.graph[value].constant.clone().filter(|tensor| tensor.len() == 1) else { return value };
+        let key = (tensor.dtype(), tensor.shape().len(), tensor.bytes().to_vec());
+        *self.scalars.entry(key).or_insert_with(|| self.graph.constant(tensor))
     }
 
     fn folded(&self, value: ValueId) -> Result<Option<Tensor>> {

@@ -131,3 +131,61 @@ fn transpose_of_unmerged(r: &mut Rewriter, value: ValueId) -> Result<Option<Valu
     let axes: Vec<usize> = axes.iter().flat_map(|&axis| groups[axis].0.clone()).collect();
     r.transpose(source, &axes).map(Some)
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::{Pool, PoolKind};
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    #[test]
+    fn views_merge_constants_fold_and_repeats_are_shared() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 4]);
+        let back = s.transpose(s.transpose(x, &[1, 2, 0]), &[2, 0, 1]);
+        let four = s.with(Binary::Add, s.scalar(0, 1.0), 3.0);
+        let [a, b] = [x, back].map(|x| s.binary(Binary::Div, s.with(Binary::Mul, x, 1.0), four));
+        s.expect(
+            simplify,
+            &[s.reshape(s.reshape(s.add(a, b), 1, &[12]), 2, &[6])],
+            &[
+                "%0: f32[n, 3, 4] = Mul(x, 0.25)",
+                "%1: f32[n, 3, 4] = Add(%0, %0)",
+                "%2: f32[2*n, 6] = Reshape(%1)",
+                "return %2",
+            ],
+        );
+    }
+
+    #[test]
+    fn zero_padding_joins_a_convolution_but_not_a_max_pool() {
+        let s = Sketch::default();
+        let pads = [0, 1, 1, 0].map(|pad| (Dim::Fixed(pad), Dim::Fixed(pad))).into();
+        let padded = s.op(Op::Pad { pads, mode: PadMode::Constant(0.0) }, &[s.input("x", &[2, 2, 3])]);
+        let scull_ir::Conv { strides, dilations, pads, .. } = Sketch::window(0, 1);
+        let (kernel, output) = (vec![2, 2], vec![Dim::Fixed(3); 2]);
+        let pool = Pool { kind: PoolKind::Max, kernel, strides, dilations, pads, count_padding: false, output };
+        s.expect(
+            simplify,
+            &[s.conv(padded, 5, 3), s.op(Op::Pool(pool), &[padded])],
+            &[
+                "%0: f32[n, 4, 4, 3] = Pad(x)",
+                "%1: f32[n, 4, 4, 5] = Conv(x, const[5, 3, 3, 3])",
+                "%2: f32[n, 3, 3, 3] = Pool[Max](%0)",
+                "return %1, %2",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_transpose_between_a_merge_and_a_split_moves_nothing_twice() {
+        let s = Sketch::default();
+        let merged = s.reshape(s.input("k", &[3, 5, 4]), 3, &[5, 4]);
+        s.expect(
+            simplify,
+            &[s.reshape(s.transpose(merged, &[0, 2, 1]), 1, &[3, 4, 5])],
+            &["%0: f32[n, 3, 4, 5] = Transpose[0, 1, 3, 2](k)", "return %0"],
+        );
+    }
+}

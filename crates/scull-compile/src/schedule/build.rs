@@ -291,3 +291,56 @@ fn overwrite_dying_operands(schedule: &mut Schedule) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use scull_ir::Unary;
+
+    use super::*;
+    use crate::passes::testing::Sketch;
+
+    /// Each step's name, and the buffers that it reads and writes.
+    fn steps(sketch: &Sketch, outputs: &[ValueId], storage: DType) -> Vec<String> {
+        let graph = crate::passes::optimise(sketch.finish(outputs)).unwrap();
+        let [inputs, outputs] =
+            [&graph.inputs, &graph.outputs].map(|ports| ports.iter().map(|port| port.value).collect::<Vec<_>>());
+        let schedule = build(&graph, &mut graph.dims.clone(), graph.nodes(), (&inputs, &outputs), storage).unwrap();
+        let name = |view: &View| match schedule.buffers[view.buffer.0].place {
+            Place::Input(_) => "input".into(),
+            Place::Output(_) => "output".into(),
+            Place::Constant(_) => "constant".into(),
+            Place::Arena => format!("{}#{}", view.dtype, view.buffer.0),
+        };
+        let line = |step: &Step| format!("{}: {}", step.name(), step.views().map(name).collect::<Vec<_>>().join(" "));
+        schedule.steps.iter().map(line).collect()
+    }
+
+    #[test]
+    fn slices_reshapes_and_concats_copy_nothing() {
+        let s = Sketch::default();
+        let x = s.input("x", &[3, 3, 8]);
+        let mut ranges: Vec<Range> = s.finish(&[])[x].shape.iter().map(|&size| Range::all(size)).collect();
+        ranges[3] = Range { start: Dim::Fixed(2), step: 1, length: Dim::Fixed(4) };
+        let parts = [s.conv(s.op(Op::Slice(ranges), &[x]), 4, 1), s.conv(x, 2, 3)];
+        let y = s.reshape(s.op(Op::Concat { axis: 3 }, &parts), 9, &[6]);
+        assert_eq!(steps(&s, &[y], DType::F32), ["Conv 1x1: input constant output", "Conv 3x3: input constant output"]);
+    }
+
+    #[test]
+    fn half_precision_converts_once_at_each_end() {
+        let s = Sketch::default();
+        let y = s.transpose(s.conv(s.transpose(s.input("x", &[3, 4, 5]), &[0, 2, 3, 1]), 8, 1), &[0, 3, 1, 2]);
+        let expected = ["Copy: input f16#2", "Conv 1x1: f16#2 constant f16#4", "Copy: f16#4 output"];
+        assert_eq!(steps(&s, &[y], DType::F16), expected);
+    }
+
+    #[test]
+    fn a_map_overwrites_only_an_operand_that_is_not_needed_again() {
+        let s = Sketch::default();
+        let softmax = |x| s.op(Op::Softmax, &[x]);
+        let kept = softmax(s.input("x", &[4]));
+        let dying = softmax(s.unary(Unary::Exp, kept));
+        let found = steps(&s, &[softmax(s.unary(Unary::Tanh, dying)), softmax(kept)], DType::F32);
+        assert_eq!([&found[1], &found[3]], ["Map + Exp: f32#3 f32#4", "Map + Tanh: f32#5 f32#5"]);
+    }
+}
