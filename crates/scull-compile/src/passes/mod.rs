@@ -7,6 +7,7 @@ mod attention;
 mod epilogues;
 mod gating;
 mod layout;
+mod lookups;
 mod norms;
 mod projections;
 mod reshapes;
@@ -21,8 +22,9 @@ type Pass = fn(Graph) -> Result<Graph>;
 
 /// Patterns are recognised first, while they still look as exporters wrote them. Fusion comes last, because no other
 /// pass understands epilogues.
-const PASSES: [(&str, Pass); 10] = [
+const PASSES: [(&str, Pass); 11] = [
     ("simplify", simplify::simplify),
+    ("lookups", lookups::fold_lookups),
     ("activations", activations::recognise_activations),
     ("norms", norms::recognise_norms),
     ("attention", attention::recognise_attention),

@@ -179,6 +179,20 @@ mod tests {
     }
 
     #[test]
+    fn only_a_transpose_that_keeps_the_order_vanishes_before_a_product() {
+        let s = Sketch::default();
+        let (x, weights) = (s.input("x", &[4, 4]), s.input("w", &[4, 4]));
+        let products = [[0, 1, 2], [0, 2, 1]].map(|axes| s.op(Op::MatMul, &[x, s.transpose(weights, &axes)]));
+        let printed = [
+            "%0: f32[n, 4, 4] = MatMul(x, w)",
+            "%1: f32[n, 4, 4] = Transpose[0, 2, 1](w)",
+            "%2: f32[n, 4, 4] = MatMul(x, %1)",
+            "return %0, %2",
+        ];
+        s.expect(simplify, &products, &printed);
+    }
+
+    #[test]
     fn a_transpose_between_a_merge_and_a_split_moves_nothing_twice() {
         let s = Sketch::default();
         let merged = s.reshape(s.input("k", &[3, 5, 4]), 3, &[5, 4]);

@@ -28,12 +28,21 @@ impl Sketch {
     }
 
     pub fn constant(&self, shape: &[usize]) -> ValueId {
-        let tensor = self.random(shape);
+        self.tensor(self.random(shape))
+    }
+
+    pub fn tensor(&self, tensor: Tensor) -> ValueId {
         self.graph.borrow_mut().constant(tensor)
     }
 
+    /// The symbol `n`.
+    pub fn batch(&self) -> Dim {
+        let graph = self.graph.borrow();
+        graph[graph.inputs[0].value].shape[0]
+    }
+
     pub fn scalar(&self, rank: usize, value: f32) -> ValueId {
-        self.graph.borrow_mut().constant(Tensor::from_slice(&vec![1; rank], &[value]).unwrap())
+        self.tensor(Tensor::from_slice(&vec![1; rank], &[value]).unwrap())
     }
 
     pub fn op(&self, op: Op, inputs: &[ValueId]) -> ValueId {
@@ -70,11 +79,8 @@ impl Sketch {
 
     /// A reshape to `[n * first, rest..]`.
     pub fn reshape(&self, x: ValueId, first: usize, rest: &[usize]) -> ValueId {
-        let batch = {
-            let graph = &mut *self.graph.borrow_mut();
-            let batch = graph[graph.inputs[0].value].shape[0];
-            graph.dims.mul(batch, first.into())
-        };
+        let batch = self.batch();
+        let batch = self.graph.borrow_mut().dims.mul(batch, first.into());
         self.op(Op::Reshape([batch].into_iter().chain(rest.iter().map(|&size| size.into())).collect()), &[x])
     }
 
