@@ -1,20 +1,16 @@
 // Matrix products and convolutions (implicit GEMM): out[row, column] = sum over k of a[row, k] * b[column, k].
 //
-// A block computes a TILE_ROWS x TILE_COLUMNS tile. It streams both operands through a ring of STAGES slots in shared
-// memory, 128 bytes of k per step. The 16-byte chunks of a row are swizzled by the row's number, the one layout that
-// all three engines read without bank conflicts. The blocks of a cluster split k and add their tiles in rank order.
+// A block computes a TILE_ROWS x TILE_COLUMNS tile. The blocks of a cluster split k, and add their tiles in rank order.
 //
+// BULK       one more warp feeds the ring through the copy engine; otherwise all threads load with cp.async
 // ENGINE     0 plain arithmetic, 1 warp products (mma.sync), 2 warpgroup products (wgmma)
 // WINDOW     0 `a` is a matrix, 1 its rows are windows of an image, 2 those of a transposed convolution
 // SCATTER    a column is a (tap, channel) of a transposed convolution whose windows do not overlap
 // A_BYTES    the width of one load of `a`; channel counts and strides are multiples of it
 // IN_FLIGHT  how many steps of warpgroup products may be unfinished when the next begins
 
-constexpr int STEP = 128 / sizeof(T);
-constexpr int A_SLOT = TILE_ROWS * 128, SLOT = A_SLOT + TILE_COLUMNS * 128;
+#if !BULK
 constexpr int AHEAD = STAGES - 1 - IN_FLIGHT;
-
-DEVICE int swizzled(int row, int byte) { return row * 128 + (byte ^ (row & 7) << 4); }
 
 // Loads one operand's rows. Rows past the end repeat the last one: their results are never stored.
 template <int ROWS, int BYTES> struct MatrixLoader {
@@ -22,7 +18,7 @@ template <int ROWS, int BYTES> struct MatrixLoader {
     const T* base;
     int offsets[PASSES];
 
-    DEVICE MatrixLoader(const T* matrix, int stride, int first, int count) : base(matrix + (i64)first * stride) {
+    DEVICE MatrixLoader(const T* matrix, int stride, int first, int count) : base(opaque(matrix + (i64)first * stride)) {
         UNROLLED for (int i = 0; i < PASSES; i++) {
             offsets[i] = smaller<int>(threadIdx.x / LANES + i * PASS, count - 1 - first) * stride;
         }
@@ -46,7 +42,7 @@ struct WindowLoader {
     const T* base;
     int origin[PASSES], z[PASSES], y[PASSES], x[PASSES];
 
-    DEVICE WindowLoader(const Args& p, const T* image, int first) : base(image) {
+    DEVICE WindowLoader(const Args& p, const T* image, int first) : base(opaque(image)) {
         UNROLLED for (int i = 0; i < PASSES; i++) {
             int rest = smaller<int>(first + threadIdx.x / LANES + i * PASS, p.rows - 1);
             x[i] = p.out_x.take(rest), y[i] = p.out_y.take(rest), z[i] = VOLUME ? p.out_z.take(rest) : 0;
@@ -84,6 +80,7 @@ struct WindowLoader {
         }
     }
 };
+#endif
 #endif
 
 // The finished tile passes through shared memory, so that the epilogue sees V adjacent columns per thread. Swapping
@@ -151,8 +148,11 @@ struct Engine {
 
     template <int PENDING> DEVICE void await() {}
 #else
+    const u64 descriptor = tile_descriptor(0);
+    const int group = TILE_ROWS > 64 ? warp_uniform(threadIdx.x / 128) : 0;
+
     DEVICE void multiply(int slot) {
-        const unsigned long long a = tile_descriptor(slot + first_row / 64 * 64 * 128), b = tile_descriptor(slot + A_SLOT);
+        const u64 a = descriptor + ((slot + group * 64 * 128) >> 4), b = descriptor + ((slot + A_SLOT) >> 4);
         warpgroup_fence();
         UNROLLED for (int chunk = 0; chunk < 8; chunk += 2) warpgroup_multiply<T>(sums[0], a + chunk, b + chunk, true);
         warpgroup_commit();
@@ -249,41 +249,85 @@ struct Finisher {
     }
 };
 
-KERNEL(THREADS, BLOCKS) gemm(const Args p) {
-    int batch = blockIdx.x;
-    const int rank = p.split.take(batch);
-    const int first_column = p.column_tiles.take(batch) * TILE_COLUMNS, first_row = p.row_tiles.take(batch) * TILE_ROWS;
-    const int all_steps = divide_up(p.depth, STEP), first = p.split.quotient(rank * all_steps);
-    const int steps = p.split.quotient((rank + 1) * all_steps) - first;
+// The block's tile, and its share of the steps.
+struct Work {
+    int batch = blockIdx.x, rank, first_column, first_row, first, steps;
 
-    const T* weights = p.b + (i64)batch * p.b_batch;
-    const MatrixLoader<TILE_COLUMNS, 16> b(weights, p.b_stride, first_column, p.columns);
+    DEVICE Work(const Args& p) {
+        rank = p.split.take(batch);
+        first_column = p.column_tiles.take(batch) * TILE_COLUMNS, first_row = p.row_tiles.take(batch) * TILE_ROWS;
+        first = p.split.quotient(rank * p.steps), steps = p.split.quotient((rank + 1) * p.steps) - first;
+    }
+};
+
+// Small tiles have the registers to fetch the epilogue's operands behind the product.
+constexpr bool EARLY = TILE_ROWS * TILE_COLUMNS / THREADS <= 48;
+
+#if BULK
+DEVICE void produce(const Args& p, const Work& work, Ring ring) {
+    const BulkLoader loader(p, work.first_row, work.first_column);
+    const int ahead = work.first + smaller(STAGES, work.steps), end = work.first + work.steps;
+    if (!p.b_constant) await_inputs();
+    Ring early = ring;
+    _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, early.next()) loader.load_b(p, step, early);
+    if (p.b_constant) await_inputs();
+    _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, ring.next()) loader.load_a(p, step, ring);
+    loader.stream(p, ahead, end, ring);
+}
+
+DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
+    Ring ring{p.barriers};
+    if (threadIdx.x == THREADS) ring.init(p, THREADS / 32);
+    __syncthreads();
+    if (warp_uniform(threadIdx.x >= THREADS)) {
+        if (threadIdx.x == THREADS) produce(p, work, ring);
+        __syncwarp();
+        return;
+    }
+    if (work.first_row == 0 && threadIdx.x == 0) {
+        // Weights that do not fit the ring at least reach L2 while the previous kernel finishes.
+        _Pragma("unroll 1") for (int step = STAGES; step < work.steps; step++) {
+            prefetch_box(&p.b, BulkLoader::k_of(p, work.first + step), work.first_column);
+        }
+    }
+    __syncwarp();
+    await_inputs();
+    if (EARLY) finisher.fetch(p, finisher.begin);
+    _Pragma("unroll 1") for (int step = 0, previous = 0; step < work.steps; step++, ring.next()) {
+        barrier_await(ring.full(), ring.parity);
+        engine.multiply(ring.bytes());
+        engine.await<1>();
+        if (step > 0 && threadIdx.x % 32 == 0) barrier_arrive(previous);
+        previous = ring.empty();
+    }
+    engine.await<0>();
+}
+#else
+DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
+    const int first = work.first, steps = work.steps;
+    const T* weights = p.b + (i64)work.batch * p.b_batch;
+    const MatrixLoader<TILE_COLUMNS, 16> b(weights, p.b_stride, work.first_column, p.columns);
     if (!p.b_constant) await_inputs();
     _Pragma("unroll 1") for (int step = 0; step < smaller(AHEAD, steps); step++) b.load(p, first + step, step * SLOT + A_SLOT);
-    if (first_row == 0) {
+    if (work.first_row == 0) {
         // Weights that do not fit the ring at least reach L2 while the previous kernel finishes.
         _Pragma("unroll 1") for (int i = AHEAD * TILE_COLUMNS + threadIdx.x; i < steps * TILE_COLUMNS; i += THREADS) {
-            const int column = smaller(first_column + i % TILE_COLUMNS, p.columns - 1);
+            const int column = smaller(work.first_column + i % TILE_COLUMNS, p.columns - 1);
             prefetch_to_l2(weights + (i64)column * p.b_stride + (first + i / TILE_COLUMNS) * STEP);
         }
     }
 #if WINDOW
-    const WindowLoader a(p, p.a + (i64)batch * p.a_batch, first_row);
+    const WindowLoader a(p, p.a + (i64)work.batch * p.a_batch, work.first_row);
 #else
-    const MatrixLoader<TILE_ROWS, A_BYTES> a(p.a + (i64)batch * p.a_batch, p.a_stride, first_row, p.rows);
+    const MatrixLoader<TILE_ROWS, A_BYTES> a(p.a + (i64)work.batch * p.a_batch, p.a_stride, work.first_row, p.rows);
 #endif
-    Finisher finisher(p, batch, first_row, first_column, rank);
-    Engine engine;
 
     if (p.b_constant) await_inputs();
     _Pragma("unroll 1") for (int step = 0; step < AHEAD; step++) {
         if (step < steps) a.load(p, first + step, step * SLOT);
         commit_copies();
     }
-    // Small tiles have the registers to fetch the epilogue's operands behind the product.
-    constexpr bool EARLY = TILE_ROWS * TILE_COLUMNS / THREADS <= 48;
     if (EARLY) finisher.fetch(p, finisher.begin);
-
     int reading = 0, writing = AHEAD * SLOT;
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
         await_copies<AHEAD - 1>();
@@ -303,16 +347,24 @@ KERNEL(THREADS, BLOCKS) gemm(const Args p) {
         writing = writing == (STAGES - 1) * SLOT ? 0 : writing + SLOT;
     }
     engine.await<0>();
+}
+#endif
+
+KERNEL(THREADS + 32 * BULK, BLOCKS) gemm(const __grid_constant__ Args p) {
+    const Work work(p);
+    Finisher finisher(p, work.batch, work.first_row, work.first_column, work.rank);
+    Engine engine;
+    multiply(p, work, engine, finisher);
 
     __syncthreads();
-    engine.spill();
+    if (!BULK || threadIdx.x < THREADS) engine.spill();
     if (!EARLY) finisher.fetch(p, finisher.begin);
 #if CLUSTERS
-    if (p.split.value > 1) cluster_arrive(), cluster_wait();
+    if (p.split.value > 1) cluster_share();
     else __syncthreads();
     finisher.finish(p);
     // No block may leave while another still reads its sums.
-    if (p.split.value > 1) __syncwarp(), cluster_arrive_relaxed(), cluster_wait();
+    if (p.split.value > 1) __syncwarp(), cluster_meet();
 #else
     __syncthreads();
     finisher.finish(p);

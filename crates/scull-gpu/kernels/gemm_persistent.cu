@@ -1,49 +1,18 @@
 // Large matrix products and 2-D convolutions on Hopper: one block per multiprocessor walks over the tiles.
 //
-// One thread feeds a ring of STAGES slots through the bulk copy engine. Two warpgroups take whole tiles in turns, so
-// that one runs its epilogue while the other keeps the tensor cores busy. With WINDOW the copy engine gathers `a` from
-// an image, a tap at a time; channels past the end arrive as zeros and cancel the next tap's weights.
+// One thread feeds the ring through the copy engine. Two warpgroups take whole tiles in turns, so that one runs its
+// epilogue while the other keeps the tensor cores busy.
 
-constexpr int STEP = 128 / sizeof(T);
-constexpr int A_SLOT = TILE_ROWS * 128, SLOT = A_SLOT + TILE_COLUMNS * 128;
 constexpr int HALVES = TILE_ROWS / 64, STRIPS = TILE_COLUMNS / 64;
-
-// After the ring: a patch of 16 x 64 sums for each of the eight warps, then the barriers.
-constexpr int PATCHES = STAGES * SLOT, PATCH = 16 * 64 * 4;
-constexpr int FULL = PATCHES + 8 * PATCH, EMPTY = FULL + 8 * STAGES, TURN = EMPTY + 8 * STAGES;
-
-struct Ring {
-    int slot = 0, parity = 0;
-    DEVICE void advance(int steps) {
-        slot += steps;
-        parity ^= slot / STAGES & 1;
-        slot %= STAGES;
-    }
-};
+// After the ring: a patch of 16 x 64 sums for each of the eight warps, the ring's barriers, and one for each group's turn.
+constexpr int PATCHES = STAGES * SLOT, PATCH = 16 * 64 * 4, BARRIERS = PATCHES + 8 * PATCH, TURN = BARRIERS + 16 * STAGES;
 
 DEVICE void produce(const Args& p) {
-    Ring ring;
+    Ring ring{BARRIERS};
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
         int row = tile;
-        const int column = p.column_tiles.take(row) * TILE_COLUMNS;
-        row *= TILE_ROWS;
-#if WINDOW
-        const int x = p.out_x.take(row) * p.stride_x - p.pad_x, y = p.out_y.take(row) * p.stride_y - p.pad_y;
-#endif
-        for (int step = 0; step < p.steps; step++, ring.advance(1)) {
-            const int full = FULL + 8 * ring.slot, slot = ring.slot * SLOT;
-            barrier_await(EMPTY + 8 * ring.slot, ring.parity ^ 1);
-            barrier_arrive_expecting(full, SLOT);
-#if WINDOW
-            int tap = step;
-            const int channel = p.steps_per_tap.take(tap) * STEP, k = tap * p.channels + channel, dx = p.taps_x.take(tap);
-            copy_windows(slot, &p.a, full, channel, x, y, row, dx * p.dilation_x, tap * p.dilation_y);
-#else
-            const int k = step * STEP;
-            copy_box(slot, &p.a, full, k, row);
-#endif
-            copy_box(slot + A_SLOT, &p.b, full, k, column);
-        }
+        const int column = p.column_tiles.take(row);
+        BulkLoader(p, row * TILE_ROWS, column * TILE_COLUMNS).stream(p, 0, p.steps, ring);
     }
 }
 
@@ -54,7 +23,7 @@ DEVICE int patch_offset(int row, int column) {
 
 // One warp's part of a tile: sixteen rows of each half, finished patch by patch. Lanes form 4 rows of 8 columns.
 struct Finisher {
-    static constexpr int COUNT = HALVES * STRIPS, AHEAD = smaller(COUNT, TILE_ROWS * TILE_COLUMNS > 128 * 128 ? 1 : 2);
+    static constexpr int COUNT = HALVES * STRIPS, AHEAD = smaller(COUNT, 2);
     const int lane = threadIdx.x % 32, patch = PATCHES + (threadIdx.x / 32 - 4) * PATCH;
     int first_row, first_column;
     Epilogue::Row operands[COUNT][4];
@@ -102,8 +71,9 @@ struct Finisher {
 
 DEVICE void consume(const Args& p, int group) {
     const bool leader = threadIdx.x % 32 == 0;
-    Ring ring;
-    ring.advance(group * p.steps);
+    const u64 descriptor = tile_descriptor(0);
+    Ring ring{BARRIERS};
+    ring.skip(group * p.steps);
     int turn = group ^ 1;
     for (int tile = blockIdx.x + group * gridDim.x; tile < p.tiles; tile += 2 * gridDim.x, turn ^= 1) {
         Finisher finisher(p, tile);
@@ -111,9 +81,9 @@ DEVICE void consume(const Args& p, int group) {
         // Taking turns also keeps a group from mistaking an earlier phase of a slot for its own.
         barrier_await(TURN + 8 * group, turn);
         int previous = 0;
-        _Pragma("unroll 1") for (int step = 0; step < p.steps; step++, ring.advance(1)) {
-            barrier_await(FULL + 8 * ring.slot, ring.parity);
-            const unsigned long long a = tile_descriptor(ring.slot * SLOT), b = tile_descriptor(ring.slot * SLOT + A_SLOT);
+        _Pragma("unroll 1") for (int step = 0; step < p.steps; step++, ring.next()) {
+            barrier_await(ring.full(), ring.parity);
+            const u64 a = descriptor + (ring.bytes() >> 4), b = a + (A_SLOT >> 4);
             warpgroup_fence();
             UNROLLED for (int chunk = 0; chunk < 8; chunk += 2) {
                 UNROLLED for (int half = 0; half < HALVES; half++) {
@@ -122,26 +92,24 @@ DEVICE void consume(const Args& p, int group) {
             }
             warpgroup_commit();
             warpgroup_await<1>();
-            if (step > 0 && leader) barrier_arrive(EMPTY + 8 * previous);
-            previous = ring.slot;
+            if (step > 0 && leader) barrier_arrive(previous);
+            previous = ring.empty();
         }
         if (leader) barrier_arrive(TURN + 8 * (group ^ 1));
         warpgroup_await<0>();
-        if (leader) barrier_arrive(EMPTY + 8 * previous);
+        if (leader) barrier_arrive(previous);
         UNROLLED for (int half = 0; half < HALVES; half++) {
             UNROLLED for (int i = 0; i < TILE_COLUMNS / 2; i++) pin_register(sums[half][i]);
         }
-        ring.advance(p.steps);
+        ring.skip(p.steps);
         finisher.finish(p, sums);
     }
 }
 
 KERNEL(384, 1) gemm_persistent(const __grid_constant__ Args p) {
     if (threadIdx.x == 0) {
-        prefetch_map(&p.a), prefetch_map(&p.b);
-        for (int slot = 0; slot < STAGES; slot++) barrier_init(FULL + 8 * slot, 1), barrier_init(EMPTY + 8 * slot, 4);
         barrier_init(TURN, 4), barrier_init(TURN + 8, 4);
-        fence_async_proxy();
+        Ring{BARRIERS}.init(p, 4);
     }
     __syncthreads();
     await_inputs();
@@ -150,6 +118,6 @@ KERNEL(384, 1) gemm_persistent(const __grid_constant__ Args p) {
         if (threadIdx.x == 0) produce(p);
     } else {
         claim_registers<240>();
-        consume(p, threadIdx.x / 128 - 1);
+        consume(p, warp_uniform(threadIdx.x / 128 - 1));
     }
 }

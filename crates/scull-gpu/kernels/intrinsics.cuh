@@ -76,6 +76,15 @@ DEVICE void await_inputs() {
 #endif
 }
 
+// Hides how a pointer was computed, or the compiler would redo that sum in 64 bits at every use.
+template <class T> DEVICE T* opaque(T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+// Tells the compiler that the whole warp has this value.
+DEVICE int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Shared memory is addressed by byte offsets from the start of the block's dynamic allocation.
@@ -133,10 +142,21 @@ DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 
 #if __CUDA_ARCH__ >= 900
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
-// For a barrier that only keeps shared memory alive: it does not wait for earlier stores.
-DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+// A barrier of the cluster that orders no memory, and so does not wait for earlier stores.
+DEVICE void cluster_meet() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// A barrier of the cluster after which each block sees the others' shared memory.
+DEVICE void cluster_share() {
+#if __CUDACC_VER_MAJOR__ >= 13
+    // A plain release would wait for the whole memory system.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    cluster_meet();
+#else
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
 
 // The shared memory of block `rank` of this cluster.
 DEVICE unsigned char* cluster_memory(int rank) {
@@ -190,6 +210,10 @@ DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0
 DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                  ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row) : "memory");
+}
+
+DEVICE void prefetch_box(const void* map, int k, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(k), "r"(row) : "memory");
 }
 
 DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {

@@ -40,8 +40,8 @@ pub enum Template {
 impl Template {
     fn name_and_text(self) -> (&'static str, &'static str) {
         macro_rules! file {
-            ($name:literal) => {
-                ($name, include_str!(concat!("../kernels/", $name, ".cu")))
+            ($name:literal $(after $header:literal)?) => {
+                ($name, concat!($(include_str!(concat!("../kernels/", $header)),)? include_str!(concat!("../kernels/", $name, ".cu"))))
             };
         }
         match self {
@@ -51,8 +51,8 @@ impl Template {
             Self::Depthwise => file!("depthwise"),
             Self::Elementwise => file!("elementwise"),
             Self::Gather => file!("gather"),
-            Self::Gemm => file!("gemm"),
-            Self::GemmPersistent => file!("gemm_persistent"),
+            Self::Gemm => file!("gemm" after "product.cuh"),
+            Self::GemmPersistent => file!("gemm_persistent" after "product.cuh"),
             Self::Gemv => file!("gemv"),
             Self::Map => file!("map"),
             Self::Normalize => file!("normalize"),

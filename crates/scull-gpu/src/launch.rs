@@ -180,8 +180,6 @@ impl<'a> Binder<'a> {
         let map = match mapped.windows {
             None => device.tiled_map(&tensor, &[step, mapped.rows]),
             Some([lower, upper, [x, y]]) => {
-                // Drivers up to CUDA 13.1 set a wrong bit in the map of a smaller image.
-                ensure!(dims[3] * strides[2] >= 128 << 10, Unsupported, "the image is too small for bulk copies");
                 let tensor = MappedTensor { steps: &[1, x as u32, y as u32, 1], ..tensor };
                 device.im2col_map(&tensor, &lower, &upper, step, mapped.rows)
             }

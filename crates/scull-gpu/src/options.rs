@@ -15,12 +15,12 @@ pub struct GpuOptions {
     /// `cudnn_deterministic`: never tune, so that a shape gives the same bits in every run and process.
     pub deterministic: bool,
     /// `enable_cudnn_frontend`: whether cuDNN's plans are candidates.
-    pub cudnn: bool,
+    pub cudnn_frontend: bool,
     /// `flash_attn_available`: false turns the flash attention kernel off.
     pub flash_attention: bool,
     /// `mem_efficient_attn_available`: false turns the memory-efficient attention kernel off.
     pub memory_efficient_attention: bool,
-    pub convolution_tuning: Settings,
+    pub conv_tuning: Settings,
     /// Covers attention too.
     pub matmul_tuning: Settings,
 }
@@ -34,10 +34,10 @@ impl Default for GpuOptions {
             workspace_limit_mib: 512,
             exhaustive_search: false,
             deterministic: false,
-            cudnn: true,
+            cudnn_frontend: true,
             flash_attention: true,
             memory_efficient_attention: true,
-            convolution_tuning: tuning.clone(),
+            conv_tuning: tuning.clone(),
             matmul_tuning: tuning,
         }
     }

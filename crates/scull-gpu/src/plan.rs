@@ -36,10 +36,6 @@ impl Target {
         }
     }
 
-    pub fn architecture(&self) -> String {
-        format!("sm_{}{}", self.capability, if self.has_warpgroups() { "a" } else { "" })
-    }
-
     /// Whether kernels may form clusters and start before their predecessor ends.
     pub fn has_clusters(&self) -> bool {
         self.capability >= 90

@@ -191,6 +191,14 @@ impl GpuRunner {
         self.evict();
     }
 
+    /// Fills the arena with NaNs, so that a result which is never written cannot pass for the previous run's.
+    #[cfg(test)]
+    pub(crate) fn scribble(&self) {
+        let arena = self.arena.as_ref().unwrap();
+        // SAFETY: the range is the arena, which outlives the wait.
+        unsafe { self.stream.fill(arena.address(), 0xff, arena.bytes()) }.and(self.stream.synchronize()).unwrap();
+    }
+
     /// Queues the latest shape's kernels. The caller must wait for the stream, after a failure too.
     fn queue_kernels(&mut self) -> Result<()> {
         let (stream, Some(shape)) = (&self.stream, self.shapes.get_mut(&self.latest)) else { return Ok(()) };

@@ -21,7 +21,7 @@ const KERNELS_VERSION: u32 = 1;
 /// Level 1 leaves the libraries out when our kernel needs less than this, since theirs cannot overlap with the last.
 const SHORT_MICROSECONDS: f32 = 8.0;
 /// Our candidates cost little to try, so level 1 takes this many for each that it takes from a library.
-const OWN_SHARE: usize = 3;
+const OWN_SHARE: usize = 12;
 
 pub struct Tuner {
     convolution: Store,
@@ -64,7 +64,7 @@ impl Tuner {
             let level = if options.exhaustive_search { settings.level.max(2) } else { settings.level };
             Store::open(Settings { level, ..settings.clone() })
         };
-        let (convolution, matmul) = (open(&options.convolution_tuning), open(&options.matmul_tuning));
+        let (convolution, matmul) = (open(&options.conv_tuning), open(&options.matmul_tuning));
         Self { convolution, matmul, vendor: OnceLock::new(), searching: Mutex::new(()) }
     }
 
@@ -93,7 +93,7 @@ impl Gpu {
         }
         self.tuner.vendor.get_or_init(|| Vendor {
             blas: optional(Blas::new(&self.device)),
-            dnn: self.options.cudnn.then(|| optional(Dnn::new(&self.device))).flatten(),
+            dnn: self.options.cudnn_frontend.then(|| optional(Dnn::new(&self.device))).flatten(),
         })
     }
 
@@ -101,7 +101,7 @@ impl Gpu {
     fn versions(&self) -> String {
         let mut text = format!("kernels {KERNELS_VERSION}");
         for component in [Component::CublasLt, Component::Cudnn] {
-            if let Some(Ok(version)) = (component != Component::Cudnn || self.options.cudnn)
+            if let Some(Ok(version)) = (component != Component::Cudnn || self.options.cudnn_frontend)
                 .then(|| self.device.libraries().version(component))
             {
                 _ = write!(text, ", {component} {version}");
@@ -235,21 +235,24 @@ impl<'a> Search<'a> {
                 Pick::Library(index, built[&identity].clone())
             }
         };
-        // A library may load kernels at a plan's first run, which it cannot do inside a capture.
-        let launches = self.launches(task, &pick).ok()?;
+        self.rehearse(task, &pick).ok().map(|()| (name, pick))
+    }
+
+    /// Runs a pick once. A library may load kernels at a plan's first run, which it cannot do inside a capture.
+    pub fn rehearse(&mut self, task: &Task, pick: &Pick) -> Result<()> {
+        let launches = self.launches(task, pick)?;
         // SAFETY: the arena and the workspace are the search's own, and the wait follows at once.
-        let queued = unsafe { queue_all(&launches, &self.stream) };
-        queued.and(self.stream.synchronize().on_device()).ok().map(|()| (name, pick))
+        unsafe { queue_all(&launches, &self.stream) }.and(self.stream.synchronize().on_device())
     }
 
     /// The libraries' candidates: the best `count` of each problem.
-    pub fn library_picks(&self, tunable: &Tunable, count: usize) -> Vec<Named> {
+    pub fn library_picks(&self, tunable: &Tunable, count: usize, every_form: bool) -> Vec<Named> {
         let mut picks = Vec::new();
         let mut served = Vec::new();
         for (index, problem) in tunable.libraries.iter().enumerate() {
             // Short of a full search, an operation that a library fuses is not also tried bare.
             let operation = std::mem::discriminant(&problem.operation);
-            if count != usize::MAX && served.contains(&operation) {
+            if !every_form && served.contains(&operation) {
                 continue;
             }
             let Some(described) = problem.describe(&self.binder, self.binder.resident.gpu.vendor()) else { continue };
@@ -271,7 +274,12 @@ impl<'a> Search<'a> {
         let own = self.own_choices(task, settings).into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice)));
         let mut best = self.race(task, own.collect(), None, key);
         if settings.level > 1 || best.as_ref().is_some_and(|(_, microseconds)| *microseconds > SHORT_MICROSECONDS) {
-            best = self.race(task, self.library_picks(tunable, settings.candidates_to_time()), best, key);
+            best = self.race(
+                task,
+                self.library_picks(tunable, settings.candidates_to_time(), settings.level > 1),
+                best,
+                key,
+            );
         }
         best.filter(|_| !(self.cancelled)())
     }

@@ -62,6 +62,9 @@ inline float strict_min(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline void await_inputs() {}
+template <class T> T* opaque(T* pointer) { return pointer; }
+inline int warp_uniform(int value) { return value; }
+inline void prefetch_box(const void*, int, int) {}
 inline void prefetch_to_l2(const void*) {}
 template <int BYTES> void copy_async(int offset, const void* source, bool valid) { emulated_copy(offset, source, BYTES, valid); }
 inline void commit_copies() { emulated_commit(); }
@@ -82,9 +85,8 @@ inline void mma_f16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) 
 inline void mma_bf16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(1, d, a, b0, b1); }
 inline void mma_tf32(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(2, d, a, b0, b1); }
 
-inline void cluster_arrive() { emulated_arrive(CLUSTER); }
-inline void cluster_arrive_relaxed() { emulated_arrive(CLUSTER); }
-inline void cluster_wait() { emulated_wait(CLUSTER); }
+inline void cluster_meet() { emulated_arrive(CLUSTER), emulated_wait(CLUSTER); }
+inline void cluster_share() { cluster_meet(); }
 inline unsigned char* cluster_memory(int rank) { return emulated_cluster_memory(rank); }
 inline void fence_async_proxy() {}
 inline void warpgroup_fence() {}

@@ -19,13 +19,12 @@ struct Grid {
 }
 
 /// From the most blocks to the most reuse. The first and the fourth serve shapes at first sight.
-const GRIDS: [Grid; 7] = [
+const GRIDS: [Grid; 6] = [
     Grid { query_warps: 1, fragments: 1, key_warps: 4, keys: 32 },
     Grid { query_warps: 1, fragments: 1, key_warps: 8, keys: 16 },
     Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 64 },
-    Grid { query_warps: 8, fragments: 1, key_warps: 1, keys: 64 },
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 64 },
 ];
 

@@ -44,13 +44,9 @@ impl Window {
         self.before.iter().chain(&self.after).all(|pad| *pad == Size::ZERO)
     }
 
-    /// For `gemm.cu`.
-    pub(super) fn add_arguments(&self, kernel: &mut Kernel, channels: &Size, out_channels: &Size) {
+    /// For loads by the block's threads.
+    pub(super) fn add_arguments(&self, kernel: &mut Kernel, channels: &Size) {
         kernel.divisor("taps_x", self.taps[2]);
-        if self.scatters {
-            kernel.divisor("in_x", &self.input[2]).divisor("out_channels", out_channels).int("taps_y", self.taps[1]);
-            return;
-        }
         kernel.define("VOLUME", self.axes == 3).divisor("channels", channels).divisor("taps_y", self.taps[1]);
         for (axis, name) in AXES.into_iter().enumerate() {
             kernel.int(&format!("in_{name}"), &self.input[axis]).divisor(&format!("out_{name}"), &self.output[axis]);
@@ -61,9 +57,9 @@ impl Window {
         }
     }
 
-    /// For `gemm_persistent.cu`: turns the map of the image's pixels into one of its windows, and gives the number of
-    /// taps. `None` if the copy engine cannot walk these windows, or would mostly copy zeros.
-    pub(super) fn add_bulk_arguments(&self, kernel: &mut Kernel, map: &mut Mapped) -> Option<i64> {
+    /// For loads by the copy engine: turns the map of the image's pixels into one of its windows. `None` if the engine
+    /// cannot walk these windows, or would mostly copy zeros.
+    pub(super) fn add_bulk_arguments(&self, kernel: &mut Kernel, map: &mut Mapped) -> Option<()> {
         let channel_bytes = map.shape[0].fixed()? * map.element.bytes() as i64;
         if self.transposed || self.axes == 3 || channel_bytes < 64 || self.strides.iter().any(|&stride| stride > 8) {
             return None;
@@ -90,7 +86,7 @@ impl Window {
         map.strides.extend([line.clone(), &line * &height]);
         map.shape = vec![map.shape[0].clone(), width, height, self.images.clone()];
         map.windows = Some(windows);
-        Some(self.taps.iter().product())
+        Some(())
     }
 }
 

@@ -31,6 +31,22 @@ impl Product {
         Self { rows: a.rows.clone(), a, b, batches: Size::ONE, batch_steps: [Size::ZERO; 4], window: None }
     }
 
+    fn tiles(&self, tile: Tile) -> Size {
+        Size::product(&[self.rows.divide_up(tile.rows), self.b.rows.divide_up(tile.columns), self.batches.clone()])
+    }
+
+    fn steps_over(&self, depth: &Size) -> Size {
+        depth.divide_up(128 / self.a.address.dtype.size() as i64)
+    }
+
+    /// The copy engine starts each tap on a step of its own.
+    fn steps(&self, tile: Tile) -> Size {
+        match self.gathers().filter(|_| tile.is_bulk()) {
+            Some(window) => &self.steps_over(&self.a.columns) * window.taps.iter().product::<i64>(),
+            None => self.steps_over(&self.b.columns),
+        }
+    }
+
     fn gathers(&self) -> Option<&Window> {
         self.window.as_ref().filter(|window| !window.scatters)
     }
@@ -90,12 +106,10 @@ impl Lowering<'_> {
         for (tile, eager) in tiles(self.target, element, &b.rows) {
             let kernel = match tile.engine {
                 Engine::Persistent => self.persistent_kernel(step, product, tile, width),
-                _ => Some(self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4)))),
+                _ => self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4))),
             };
             if let Some(kernel) = kernel {
-                let tiles =
-                    Size::product(&[rows.divide_up(tile.rows), b.rows.divide_up(tile.columns), batches.clone()]);
-                let steps = b.columns.divide_up(128 / element.bytes() as i64);
+                let (tiles, steps) = (product.tiles(tile), product.steps(tile));
                 let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes.clone(), element };
                 variants.push(self.variant(tile.name(), kernel, eager && !only_gemv, Cost::Product(cost)));
             }
@@ -163,70 +177,88 @@ impl Lowering<'_> {
         Some(self.variant("gemv", kernel, true, Cost::OnlyUpTo(rows.clone(), limit)))
     }
 
-    fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Kernel {
+    /// `None` if the tile cannot take this product.
+    fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
         let Product { a, b, rows, batches, batch_steps, window } = product;
         let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
         let (row_tiles, column_tiles) = (rows.divide_up(tile.rows), b.rows.divide_up(tile.columns));
-        let slots = b.columns.divide_up(128 / dtype.size() as i64).divide_up(Size::Split).min(tile.stages);
-        let mut kernel = Kernel::new(Template::Gemm, tile.threads());
+        let mut kernel = product_kernel(Template::Gemm, product, tile, element)?;
+        let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
         kernel.blocks = Size::product(&[row_tiles.clone(), column_tiles.clone(), batches.clone(), Size::Split]);
         kernel.shared_bytes = (&slots * tile.ring_bytes(1)).max(tile.sums_bytes(element));
-        define_tile(&mut kernel, tile, dtype);
-        kernel.define("ENGINE", tile.engine as u8).define("BLOCKS", tile.blocks(element));
-        kernel.define(
-            "IN_FLIGHT",
-            u8::from(tile.engine == Engine::Warpgroup && (tile.stages > 4 || tile.blocks(element) == 1)),
-        );
-        kernel.define("CLUSTERS", self.target.has_clusters()).define("A_BYTES", a.width() * dtype.size() as i64);
-        kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
-        kernel.define("SCATTER", window.as_ref().is_some_and(|window| window.scatters));
-        kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
-        kernel.int("b_constant", i64::from(self.is_constant(&b.address)));
-        kernel.int("rows", rows).int("columns", &b.rows).int("depth", &b.columns).divisor("split", Size::Split);
-        kernel.divisor("row_tiles", row_tiles).divisor("column_tiles", column_tiles);
+        kernel.define("ENGINE", tile.engine.min(Engine::Warpgroup) as u8).define("BLOCKS", tile.blocks(element));
+        kernel
+            .define("CLUSTERS", self.target.has_clusters())
+            .int("b_constant", i64::from(self.is_constant(&b.address)));
+        kernel.divisor("split", Size::Split).divisor("row_tiles", row_tiles).divisor("column_tiles", column_tiles);
         for (name, size) in ["a_batch", "b_batch", "batch_rows", "batch_columns"].into_iter().zip(batch_steps) {
             kernel.int(name, size);
         }
-        if let Some(window) = window {
-            window.add_arguments(&mut kernel, &a.columns, &self.size(step.output.columns()));
+        let scatter = window.as_ref().filter(|window| window.scatters);
+        kernel.define("SCATTER", scatter.is_some());
+        if let Some(window) = scatter {
+            kernel.divisor("taps_x", window.taps[2]).int("taps_y", window.taps[1]).divisor("in_x", &window.input[2]);
+            kernel.divisor("out_channels", self.size(step.output.columns()));
+        }
+        if tile.engine == Engine::Bulk {
+            let barriers = kernel.shared_bytes.clone();
+            (kernel.threads, kernel.shared_bytes) = (kernel.threads + 32, &barriers + 16 * tile.stages);
+            kernel.int("barriers", barriers);
+        } else {
+            let in_flight = tile.engine == Engine::Warpgroup && (tile.stages > 4 || tile.blocks(element) == 1);
+            kernel.define("IN_FLIGHT", u8::from(in_flight)).define("A_BYTES", a.width() * dtype.size() as i64);
         }
         self.add_epilogue(&mut kernel, step, width);
-        kernel
+        Some(kernel)
     }
 
     fn persistent_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
-        let Product { a, b, rows, batches, window, .. } = product;
-        let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
-        if *batches != Size::ONE || width != 8 || a.width() != widest(dtype) || b.columns.fixed()? == 0 {
+        if width != 8 || product.window.as_ref().is_some_and(|window| window.scatters) {
             return None;
         }
-        let mapped = |matrix: &Matrix, rows: i64| {
-            let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
-            Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
-        };
-        let mut kernel = Kernel::new(Template::GemmPersistent, tile.threads());
-        let (mut a_map, column_tiles) = (mapped(a, tile.rows), b.rows.divide_up(tile.columns));
-        let (tiles, mut steps) =
-            (&rows.divide_up(tile.rows) * &column_tiles, a.columns.divide_up(128 / dtype.size() as i64));
-        kernel.blocks = tiles.min(self.target.multiprocessors);
+        let element = self.target.element(product.a.address.dtype);
+        let mut kernel = product_kernel(Template::GemmPersistent, product, tile, element)?;
+        kernel.blocks = product.tiles(tile).min(self.target.multiprocessors);
         kernel.shared_bytes = Size::Fixed(tile.ring_bytes(tile.stages) + 8 * 16 * 64 * 4 + 16 * tile.stages + 16);
-        define_tile(&mut kernel, tile, dtype);
-        if let Some(window) = window {
-            kernel.divisor("steps_per_tap", &steps).int("channels", &a.columns);
-            steps = &steps * window.add_bulk_arguments(&mut kernel, &mut a_map)?;
-        }
-        kernel.define("WINDOW", window.is_some()).int("rows", rows).int("columns", &b.rows).int("steps", steps);
-        kernel.int("tiles", tiles).divisor("column_tiles", column_tiles);
-        kernel.field("a", Argument::Map(Box::new(a_map))).field("b", Argument::Map(Box::new(mapped(b, tile.columns))));
+        kernel.int("tiles", product.tiles(tile)).divisor("column_tiles", product.b.rows.divide_up(tile.columns));
         self.add_epilogue(&mut kernel, step, width);
         Some(kernel)
     }
 }
 
+/// What both product kernels need: the tile, the sizes and the way to the operands. `None` if the tile loads with the
+/// copy engine and that cannot reach them.
+fn product_kernel(template: Template, product: &Product, tile: Tile, element: Element) -> Option<Kernel> {
+    let Product { a, b, rows, batches, .. } = product;
+    let mut kernel = Kernel::new(template, tile.threads());
+    define_tile(&mut kernel, tile, a.address.dtype);
+    kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
+    kernel.int("rows", rows).int("columns", &b.rows).int("steps", product.steps(tile));
+    if !tile.is_bulk() {
+        kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
+        kernel.int("depth", &b.columns);
+        product.gathers().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
+        return Some(kernel);
+    }
+    if *batches != Size::ONE || a.width() != widest(a.address.dtype) || b.columns.fixed()? == 0 {
+        return None;
+    }
+    let [mut a_map, b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
+        let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
+        Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
+    });
+    if let Some(window) = product.gathers() {
+        window.add_bulk_arguments(&mut kernel, &mut a_map)?;
+        kernel.divisor("steps_per_tap", product.steps_over(&a.columns)).int("channels", &a.columns);
+    }
+    kernel.field("a", Argument::Map(Box::new(a_map))).field("b", Argument::Map(Box::new(b_map)));
+    Some(kernel)
+}
+
 fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
     kernel.define("TILE_ROWS", tile.rows).define("TILE_COLUMNS", tile.columns).define("STAGES", tile.stages);
-    kernel.define_type("T", dtype);
-    if matches!(tile.engine, Engine::Warpgroup | Engine::Persistent) {
+    kernel.define("BULK", tile.is_bulk()).define_type("T", dtype);
+    if tile.engine >= Engine::Warpgroup {
         kernel.code(&warpgroup_multiply(tile.columns, dtype));
     }
 }

@@ -5,12 +5,14 @@ use scull_device::Element;
 use crate::plan::Target;
 use crate::size::{Scope, Size};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Engine {
     Plain,
     Warp,
     Warpgroup,
-    /// Warpgroups in `gemm_persistent.cu`.
+    /// Warpgroups fed by the copy engine.
+    Bulk,
+    /// The same in `gemm_persistent.cu`.
     Persistent,
 }
 
@@ -35,23 +37,31 @@ struct Menu {
 
 // Rings stay under half of a multiprocessor's shared memory, so that the next kernel can load its weights meanwhile.
 const WARPGROUP: Menu = {
-    use Engine::{Persistent, Warp, Warpgroup};
+    use Engine::{Bulk, Persistent, Warp, Warpgroup};
     Menu {
         narrow: &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 128, 32, 3)],
         wide: &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 64, 64, 6), tile(Warpgroup, 128, 128, 3)],
         tuned: &[
             tile(Warp, 32, 32, 12),
             tile(Warpgroup, 64, 16, 10),
-            tile(Warpgroup, 64, 48, 7),
             tile(Warpgroup, 64, 64, 3),
-            tile(Warpgroup, 64, 96, 5),
-            tile(Warpgroup, 64, 128, 4),
             tile(Warpgroup, 128, 64, 4),
-            tile(Warpgroup, 128, 256, 4),
+            tile(Bulk, 64, 16, 10),
+            tile(Bulk, 64, 32, 8),
+            tile(Bulk, 64, 48, 7),
+            tile(Bulk, 64, 64, 6),
+            tile(Bulk, 64, 64, 4),
+            tile(Bulk, 64, 96, 5),
+            tile(Bulk, 64, 128, 4),
+            tile(Bulk, 128, 32, 5),
+            tile(Bulk, 128, 64, 4),
+            tile(Bulk, 128, 128, 3),
+            tile(Bulk, 128, 192, 5),
+            tile(Bulk, 128, 256, 4),
             tile(Persistent, 128, 64, 8),
             tile(Persistent, 128, 128, 6),
             tile(Persistent, 64, 256, 4),
-            tile(Persistent, 128, 192, 4),
+            tile(Persistent, 64, 192, 6),
         ],
     }
 };
@@ -94,10 +104,15 @@ impl Tile {
         format!("{}-{}x{}x{}", format!("{:?}", self.engine).to_lowercase(), self.rows, self.columns, self.stages)
     }
 
+    pub fn is_bulk(&self) -> bool {
+        self.engine >= Engine::Bulk
+    }
+
+    /// Without the warp that feeds a `Bulk` tile.
     pub fn threads(&self) -> i64 {
         match self.engine {
             Engine::Persistent => 384,
-            Engine::Warpgroup => 2 * self.rows,
+            Engine::Warpgroup | Engine::Bulk => 2 * self.rows,
             Engine::Plain | Engine::Warp if self.rows * self.columns > 64 * 64 => 256,
             Engine::Plain if self.rows >= 64 => 256,
             Engine::Plain | Engine::Warp => 128,
@@ -107,7 +122,12 @@ impl Tile {
     /// How many blocks the registers of a multiprocessor should hold.
     pub fn blocks(&self, element: Element) -> i64 {
         let sums = self.rows * self.columns / self.threads() * if element == Element::F64 { 2 } else { 1 };
-        if sums > if self.engine == Engine::Plain { 32 } else { 64 } { 1 } else { 512 / self.threads() }
+        match self.engine {
+            Engine::Plain if sums > 32 => 1,
+            _ if sums > 64 => 1,
+            Engine::Bulk if self.rows == 64 => 3,
+            _ => 512 / self.threads(),
+        }
     }
 
     pub fn ring_bytes(&self, slots: i64) -> i64 {
@@ -141,7 +161,8 @@ impl ProductCost {
         let multiply = match tile.engine {
             Engine::Plain => area * (128 / element.bytes()) as f64 / 90.0 + 4.0 * (tile.rows + tile.columns) as f64,
             Engine::Warp => area / 18.0,
-            Engine::Warpgroup | Engine::Persistent => area / 30.0,
+            Engine::Warpgroup => (area / 30.0).max(400.0),
+            Engine::Bulk | Engine::Persistent => area / 30.0,
         };
         let step = multiply.max(tile.ring_bytes(1) as f64 / LOADED_BYTES_PER_CYCLE);
         let rounds = |blocks: i64, at_once: i64| ((blocks + at_once - 1) / at_once) as f64;

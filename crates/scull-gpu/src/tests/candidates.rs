@@ -1,0 +1,265 @@
+//! Every kernel variant, split and library plan that tuning could pick gives the reference's results.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use scull_compile::Program;
+use scull_compile::backend::{Backend, Call, Executable, Peaks, Runner, StepTime};
+use scull_compile::schedule::Schedule;
+use scull_ir::{Attention, Binary, Conv, DType, Dim, Graph, Node, Op, Precision, Result, Tensor, Unary, ValueId};
+use scull_testing::{Case, compare};
+
+use super::{backend_for, case, native, options};
+use crate::GpuBackend;
+use crate::executable::Loaded;
+use crate::promotion::Placement;
+use crate::runner::GpuRunner;
+use crate::tuner::{Named, Pick};
+
+#[derive(Default)]
+struct Rounds {
+    current: AtomicUsize,
+    needed: AtomicUsize,
+    picked: Mutex<Vec<(String, usize)>>,
+}
+
+/// Runs every task with its candidate number `current`.
+struct Forced<T>(T, Arc<Rounds>);
+
+impl Backend for Forced<&GpuBackend> {
+    fn description(&self) -> String {
+        self.0.description()
+    }
+
+    fn storage(&self) -> DType {
+        self.0.storage()
+    }
+
+    fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
+        self.0.refusal(graph, node)
+    }
+
+    fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>> {
+        let gpu = &self.0.0;
+        Ok(Box::new(Forced(Loaded::new(gpu, crate::lower::lower(schedule, &gpu.target)?)?, self.1.clone())))
+    }
+
+    fn peaks(&self) -> Result<Peaks> {
+        self.0.peaks()
+    }
+}
+
+impl Executable for Forced<Loaded> {
+    fn start(&self) -> Result<Box<dyn Runner>> {
+        Ok(Box::new(Forced((GpuRunner::new(self.0.clone())?, None), self.1.clone())))
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.0.weight_bytes()
+    }
+}
+
+type Candidates = HashMap<usize, Vec<Named>>;
+
+fn candidates(placement: &Placement) -> Result<Candidates> {
+    let binder = placement.binder();
+    placement.with_search(&|| false, |search| {
+        let mut all = Candidates::new();
+        for (index, task) in binder.tasks() {
+            let choices = task.choices(binder.scope, &binder.resident.gpu.target);
+            binder
+                .resident
+                .compile(choices.iter().map(|choice| task.variants[choice.variant].source).collect(), &|| false)?;
+            let mut picks: Vec<Named> =
+                choices.into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice))).collect();
+            if let Some(tunable) = &task.tunable {
+                picks.extend(search.library_picks(tunable, 3, true));
+                picks.retain(|(_, pick)| search.rehearse(task, pick).is_ok());
+            }
+            all.insert(index, picks);
+        }
+        Ok(all)
+    })
+}
+
+impl Runner for Forced<(GpuRunner, Option<Candidates>)> {
+    fn run(&mut self, mut call: Call<'_>) -> Result<()> {
+        let Forced((runner, known), rounds) = self;
+        let placement = runner.select(&call)?;
+        let mut picks = HashMap::new();
+        for (&index, list) in known.get_or_insert_with(|| candidates(&placement).unwrap()).iter() {
+            rounds.needed.fetch_max(list.len(), Ordering::Relaxed);
+            let named = &list[rounds.current.load(Ordering::Relaxed) % list.len()];
+            rounds.picked.lock().unwrap().push((named.0.clone(), named.1.workspace_bytes()));
+            picks.insert(index, named.clone());
+        }
+        runner.install(placement.promote_with(picks)?);
+        runner.scribble();
+        runner.execute(&placement, &mut call)
+    }
+
+    fn profile(&mut self, call: Call<'_>, runs: usize) -> Result<Vec<StepTime>> {
+        self.0.0.profile(call, runs)
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.0.0.arena_bytes()
+    }
+}
+
+/// Checks every candidate on a case's second feed, and gives each one's name and workspace.
+pub fn check_candidates(case: &Case, backend: &GpuBackend) -> BTreeSet<(String, usize)> {
+    let rounds = Arc::new(Rounds::default());
+    let program = Program::compile(case.graph.clone(), &Forced(backend, rounds.clone())).unwrap();
+    let inputs: Vec<&Tensor> = case.feeds[1.min(case.feeds.len() - 1)].iter().collect();
+    let expected = scull_reference::run(&case.graph, &inputs).unwrap();
+    let (mut execution, mut all, mut failures) = (program.start().unwrap(), BTreeSet::new(), Vec::new());
+    while rounds.current.load(Ordering::Relaxed) < rounds.needed.load(Ordering::Relaxed).max(1) {
+        let outputs = execution.run(&inputs).map_err(|error| error.to_string());
+        let picked = std::mem::take(&mut *rounds.picked.lock().unwrap());
+        let agree = |outputs: Vec<Tensor>| {
+            expected.iter().zip(&outputs).try_for_each(|(a, b)| compare(a, b, backend.0.options.precision))
+        };
+        failures.extend(outputs.and_then(agree).err().map(|error| format!("{picked:?}: {error}")));
+        all.extend(picked);
+        rounds.current.fetch_add(1, Ordering::Relaxed);
+    }
+    assert!(failures.is_empty(), "{}:\n{}", case.name, failures.join("\n"));
+    all
+}
+
+pub fn has(names: &BTreeSet<(String, usize)>, part: &str) -> bool {
+    names.iter().any(|(name, _)| name.contains(part))
+}
+
+/// Builds a case of fixed shapes and seeded values.
+pub struct Sample {
+    pub graph: Graph,
+    feed: Vec<Tensor>,
+    random: fastrand::Rng,
+}
+
+impl Sample {
+    pub fn new() -> Self {
+        Self { graph: Graph::default(), feed: Vec::new(), random: fastrand::Rng::with_seed(1) }
+    }
+
+    fn tensor(&mut self, shape: &[usize], bound: f32) -> Tensor {
+        let values: Vec<f32> = (0..shape.iter().product()).map(|_| (self.random.f32() * 2.0 - 1.0) * bound).collect();
+        Tensor::from_slice(shape, &values).unwrap()
+    }
+
+    pub fn input(&mut self, shape: &[usize]) -> ValueId {
+        let (tensor, name) = (self.tensor(shape, 1.7), format!("x{}", self.feed.len()));
+        self.feed.push(tensor);
+        self.graph.add_input(&name, DType::F32, shape.iter().map(|&size| size.into()).collect()).unwrap()
+    }
+
+    fn weights(&mut self, shape: &[usize], depth: usize) -> ValueId {
+        let tensor = self.tensor(shape, (3.0 / depth as f32).sqrt());
+        self.graph.constant(tensor)
+    }
+
+    /// The negation that follows keeps `y` inside the model, in the storage type, where libraries can write it.
+    pub fn finish(mut self, y: ValueId) -> Case {
+        let negated = self.graph.unary(Unary::Neg, y).unwrap();
+        self.graph.add_output("y", y);
+        self.graph.add_output("negated", negated);
+        Case { name: "sample".into(), graph: self.graph, feeds: vec![self.feed] }
+    }
+
+    fn biased(&mut self, y: ValueId, columns: usize, activation: Unary) -> ValueId {
+        let bias = self.weights(&[columns], 3);
+        let y = self.graph.binary(Binary::Add, y, bias).unwrap();
+        self.graph.unary(activation, y).unwrap()
+    }
+}
+
+/// A 3x3 convolution with a bias and ReLU, on an image large enough for bulk copies.
+pub fn convolution(channels: usize, filters: usize, stride: usize) -> Case {
+    let mut sample = Sample::new();
+    let (x, weights) = (sample.input(&[2, 23, 19, channels]), sample.weights(&[filters, 3, 3, channels], 9 * channels));
+    let pads = vec![(Dim::ONE, Dim::ONE), (Dim::ZERO, Dim::ONE)];
+    let conv = Conv { strides: vec![stride; 2], dilations: vec![1; 2], pads, groups: 1 };
+    let y = sample.graph.add(Op::Conv(conv), &[x, weights]).unwrap();
+    let y = sample.biased(y, filters, Unary::Relu);
+    sample.finish(y)
+}
+
+pub fn linear(rows: usize, depth: usize, columns: usize, activation: Unary) -> Case {
+    let mut sample = Sample::new();
+    let (x, weights, residual) =
+        (sample.input(&[rows, depth]), sample.weights(&[depth, columns], depth), sample.input(&[rows, columns]));
+    // Through a norm, the residual too is in the storage type.
+    let residual = sample.graph.add(Op::Norm { kind: scull_ir::NormKind::Rms, epsilon: 1e-5 }, &[residual]).unwrap();
+    let y = sample.graph.add(Op::MatMul, &[x, weights]).unwrap();
+    let y = sample.graph.binary(Binary::Add, y, residual).unwrap();
+    let y = sample.biased(y, columns, activation);
+    sample.finish(y)
+}
+
+pub fn attention(queries: usize, keys: usize, head: usize, causal: bool, masked: bool) -> Case {
+    let mut sample = Sample::new();
+    let mut inputs = [queries, keys, keys].map(|length| sample.input(&[2, length, 3, head])).to_vec();
+    inputs.extend(masked.then(|| sample.input(&[2, 1, queries, keys])));
+    let attention = Attention { scale: (head as f32).powf(-0.5), causal, zero_masked_rows: false };
+    let y = sample.graph.add(Op::Attention(attention), &inputs).unwrap();
+    sample.finish(y)
+}
+
+/// So few multiprocessors that small problems reach the persistent kernel, and give each of its blocks several tiles.
+fn small_chip(precision: Precision) -> GpuBackend {
+    backend_for(options(precision), |target| target.multiprocessors = 2)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn split_sums() {
+    let backend = native(options(Precision::F16));
+    let names = check_candidates(&linear(70, 1048, 136, Unary::Relu), &backend);
+    assert_eq!(has(&names, "/8"), backend.0.target.has_clusters());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn persistent_products() {
+    let backend = small_chip(Precision::F16);
+    let names = check_candidates(&linear(530, 456, 200, Unary::Gelu), &backend);
+    assert_eq!(has(&names, "persistent"), backend.0.target.has_warpgroups());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn persistent_convolutions() {
+    let backend = small_chip(Precision::F16);
+    for stride in [1, 2] {
+        let names = check_candidates(&convolution(88, 136, stride), &backend);
+        assert_eq!(has(&names, "persistent"), backend.0.target.has_warpgroups());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn other_precisions() {
+    for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
+        check_candidates(&convolution(80, 72, 2), &small_chip(precision));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn narrow_and_depthwise() {
+    for name in ["conv/stem/1", "depthwise/square/0", "depthwise/square/3", "conv_transpose/doubling/0"] {
+        assert!(check_candidates(&case(name), &native(options(Precision::F16))).len() > 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_grids() {
+    let backend = native(options(Precision::F16));
+    for case in [attention(150, 300, 64, false, false), attention(200, 200, 40, true, true)] {
+        assert!(has(&check_candidates(&case, &backend), "flash-4x2"));
+    }
+}

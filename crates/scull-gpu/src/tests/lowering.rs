@@ -1,0 +1,180 @@
+//! Lowering and compiling, which need no GPU.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use scull_compile::Program;
+use scull_compile::backend::{Backend, Executable, Peaks, Runner};
+use scull_compile::schedule::Schedule;
+use scull_device::{Compiler, Libraries};
+use scull_ir::{DType, Graph, Node, Precision, Result, Sizes, Unary, bail};
+use scull_testing::{Case, FAMILIES, cases};
+
+use super::candidates::{attention, convolution, linear};
+use super::{MAY_FALL_BACK, case};
+use crate::backend::{COMPILER_OPTIONS, architecture};
+use crate::kernel::Template;
+use crate::lower;
+use crate::plan::{Plan, Target};
+use crate::size::Scope;
+
+/// Keeps the plans instead of loading them.
+struct Lowerer(Target, Mutex<Vec<Plan>>);
+
+struct Unloaded;
+
+impl Backend for Lowerer {
+    fn description(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
+    fn storage(&self) -> DType {
+        self.0.storage()
+    }
+
+    fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
+        lower::refusal(&self.0, graph, node)
+    }
+
+    fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>> {
+        self.1.lock().unwrap().push(lower::lower(schedule, &self.0)?);
+        Ok(Box::new(Unloaded))
+    }
+
+    fn peaks(&self) -> Result<Peaks> {
+        bail!(Device, "there is no device")
+    }
+}
+
+impl Executable for Unloaded {
+    fn start(&self) -> Result<Box<dyn Runner>> {
+        bail!(Device, "there is no device")
+    }
+
+    fn weight_bytes(&self) -> usize {
+        0
+    }
+}
+
+fn target(capability: u32, precision: Precision) -> Target {
+    let shared_bytes = match capability {
+        90 | 100 => 227,
+        75 => 64,
+        _ => 99,
+    } << 10;
+    let flash_attention = capability >= 80;
+    Target { capability, multiprocessors: 132, shared_bytes, precision, flash_attention, efficient_attention: true }
+}
+
+fn plans(case: &Case, target: Target) -> Vec<Plan> {
+    let lowerer = Lowerer(target, Mutex::default());
+    let program = Program::compile(case.graph.clone(), &lowerer).unwrap();
+    for fallback in &program.summary().fallbacks {
+        assert!(MAY_FALL_BACK.iter().any(|name| fallback.reason.starts_with(name)), "{}: {fallback:?}", case.name);
+    }
+    lowerer.1.into_inner().unwrap()
+}
+
+#[test]
+fn every_task_has_a_kernel_for_first_sight_on_every_card() {
+    for case in FAMILIES.iter().flat_map(|family| cases(family, 0)) {
+        for target in [target(90, Precision::F16), target(86, Precision::Tf32), target(75, Precision::Bf16)] {
+            for task in plans(&case, target).iter().flat_map(|plan| &plan.tasks) {
+                let names: HashSet<_> = task.variants.iter().map(|variant| &variant.name).collect();
+                assert!(task.variants.iter().any(|variant| variant.eager), "{}", case.name);
+                assert_eq!(names.len(), task.variants.len(), "{}", case.name);
+            }
+        }
+    }
+}
+
+fn first_choices(case: &Case, target: Target) -> Vec<String> {
+    let sizes = Sizes::default();
+    let tasks = plans(case, target).into_iter().flat_map(|plan| plan.tasks).filter(|task| task.tunable.is_some());
+    tasks.map(|task| task.name_of(task.first_choice(Scope::new(&sizes), &target))).collect()
+}
+
+#[test]
+fn the_engine_follows_the_card_and_the_precision() {
+    let case = linear(256, 64, 256, Unary::Relu);
+    for (capability, precision, engine) in [
+        (90, Precision::F16, "warpgroup-"),
+        (90, Precision::Tf32, "warpgroup-"),
+        (90, Precision::F32, "plain-"),
+        (86, Precision::Bf16, "warp-"),
+        (100, Precision::F16, "warp-"),
+        (75, Precision::F16, "plain-"),
+    ] {
+        assert!(first_choices(&case, target(capability, precision))[0].starts_with(engine), "{capability} {precision}");
+    }
+}
+
+#[test]
+fn a_deep_product_with_few_tiles_is_split_where_clusters_exist() {
+    let case = linear(49, 4096, 256, Unary::Relu);
+    assert!(first_choices(&case, target(90, Precision::F16))[0].contains('/'));
+    assert!(!first_choices(&case, target(80, Precision::F16))[0].contains('/'));
+}
+
+#[test]
+fn an_image_changes_layout_type_and_channel_count_in_one_copy() {
+    for variant in 0..3 {
+        let plan = plans(&case(&format!("conv/stem/{variant}")), target(90, Precision::F16)).remove(0);
+        assert_eq!(plan.tasks.iter().position(|task| task.tunable.is_some()), Some(1));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_template_compiles_for_every_generation() {
+    let compiler = Compiler::new(&Libraries::shared());
+    let mut all = vec![convolution(88, 136, 1), attention(20, 30, 64, true, true), linear(1, 64, 64, Unary::Gelu)];
+    all.extend(FAMILIES.iter().flat_map(|family| cases(family, 0)));
+    for capability in [90, 75, 86, 120] {
+        let (target, mut seen) = (target(capability, Precision::F16), HashSet::new());
+        for source in all.iter().flat_map(|case| plans(case, target)).flat_map(|plan| plan.sources) {
+            if seen.insert(source.template) {
+                let architecture = architecture((capability / 10, capability % 10));
+                if let Err(error) = compiler.compile(&source.text(true), &architecture, &COMPILER_OPTIONS) {
+                    panic!("{:?}: {error:?}", source.template);
+                }
+            }
+        }
+        assert!(seen.len() >= 14 && seen.contains(&Template::GemmPersistent) == (capability == 90), "{seen:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn no_hot_kernel_spills_registers_or_serialises_its_products() {
+    let (compiler, options) =
+        (Compiler::new(&Libraries::shared()), [&COMPILER_OPTIONS[..], &["--ptxas-options=-v"]].concat());
+    let all = [
+        linear(530, 456, 200, Unary::Gelu),
+        convolution(88, 136, 1),
+        attention(20, 30, 64, false, false),
+        case("depthwise/square/3"),
+    ];
+    let mut faults = Vec::new();
+    for plan in all.iter().flat_map(|case| plans(case, target(90, Precision::F16))) {
+        for variant in plan.tasks.iter().filter(|task| task.tunable.is_some()).flat_map(|task| &task.variants) {
+            let start = std::time::Instant::now();
+            let (cubin, log) =
+                compiler.compile_with_log(&plan.sources[variant.source].text(true), "sm_90a", &options).unwrap();
+            println!(
+                "{} {:?} {} {}",
+                variant.name,
+                start.elapsed(),
+                cubin.len(),
+                log.lines()
+                    .filter(|l| l.contains("Used") || l.contains("spill") || l.contains("C75"))
+                    .collect::<String>()
+            ); // TEMP
+            std::fs::write(format!("/tmp/cubins/{}-{}.cubin", variant.name, variant.source), cubin).unwrap(); // TEMP
+            if !log.contains(" 0 bytes stack frame, 0 bytes spill stores") || log.contains("Performance Loss") {
+                faults.push(format!("{}: {log}", variant.name));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}

@@ -1,0 +1,70 @@
+//! Tests that need a GPU or NVRTC are ignored by default. `scripts/gpu/` runs them on a GPU or on an emulated one.
+
+mod candidates;
+mod flags;
+mod lowering;
+
+use std::sync::Arc;
+
+use scull_ir::Precision;
+use scull_testing::{Case, cases, check_family};
+
+use crate::plan::Target;
+use crate::{GpuBackend, GpuOptions};
+
+/// Operators whose integer forms run on the host.
+const MAY_FALL_BACK: &[&str] = &["MatMul", "Pool", "Resize"];
+
+fn options(precision: Precision) -> GpuOptions {
+    GpuOptions { precision, ..GpuOptions::default() }
+}
+
+/// A backend that lowers for a lesser card than the one it runs on.
+fn backend_for(options: GpuOptions, change: impl FnOnce(&mut Target)) -> GpuBackend {
+    let mut backend = GpuBackend::new(options).unwrap();
+    change(&mut Arc::get_mut(&mut backend.0).unwrap().target);
+    backend
+}
+
+fn older(capability: u32) -> impl FnOnce(&mut Target) {
+    move |target| {
+        target.capability = target.capability.min(capability);
+        target.flash_attention &= capability >= 80;
+        target.shared_bytes = target.shared_bytes.min(if capability >= 80 { 99 << 10 } else { 64 << 10 });
+    }
+}
+
+/// The case named `family/recipe/variant`.
+fn case(name: &str) -> Case {
+    let family = name.split('/').next().unwrap();
+    cases(family, 0).into_iter().find(|case| case.name == format!("{name} seed 0")).expect(name)
+}
+
+macro_rules! families {
+    ($module:ident, $backend:expr, $precision:ident: $($family:ident)*) => {
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn $family() {
+                    let backend = $backend(options(Precision::$precision));
+                    check_family(stringify!($family), 0..1, &backend, Precision::$precision, MAY_FALL_BACK);
+                }
+            )*
+        }
+    };
+}
+
+fn native(options: GpuOptions) -> GpuBackend {
+    backend_for(options, |_| ())
+}
+
+families!(in_f32, native, F32: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
+    elementwise movement epilogues blocks control empty f64 random);
+families!(in_f16, native, F16: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
+    elementwise movement epilogues blocks empty random);
+families!(in_bf16, native, Bf16: depthwise matmul attention);
+families!(in_tf32, native, Tf32: conv_transpose matmul);
+families!(as_ampere, |options| backend_for(options, older(80)), F16: matmul);
+families!(as_turing, |options| backend_for(options, older(75)), F16: attention);
