@@ -8,6 +8,8 @@ mod onnx;
 mod paddle;
 mod sniff;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use bytes::Bytes;
 use scull_ir::{Result, Tensor};

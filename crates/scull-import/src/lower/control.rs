@@ -14,6 +14,9 @@ type Outline = Vec<Option<i64>>;
 /// Lowers a nested graph from its own inputs and the captured values.
 type Lowering<'a> = &'a mut dyn FnMut(&mut Builder, &[ValueId], &[ValueId]) -> Result<Vec<ValueId>>;
 
+/// Lowers branch 0, for true, or branch 1 from the captured values.
+type Branches<'a> = &'a mut dyn FnMut(&mut Builder, usize, &[ValueId]) -> Result<Vec<ValueId>>;
+
 fn outline(shape: &[Dim]) -> Outline {
     shape.iter().map(|size| size.fixed()).collect()
 }
@@ -33,13 +36,8 @@ fn agreement(a: &[Outline], b: &[Outline]) -> Result<Vec<Outline>> {
 }
 
 impl Builder {
-    /// `lower` is told which branch to lower, 0 for true, and is given the captured values.
-    pub fn branch(
-        &mut self,
-        condition: ValueId,
-        captured: &[ValueId],
-        lower: &mut dyn FnMut(&mut Builder, usize, &[ValueId]) -> Result<Vec<ValueId>>,
-    ) -> Result<Vec<ValueId>> {
+    /// A constant condition leaves only its branch.
+    pub fn branch(&mut self, condition: ValueId, captured: &[ValueId], lower: Branches) -> Result<Vec<ValueId>> {
         if let Some(truth) = self.graph.scalar_value(condition) {
             ensure!(self.depth < MAX_NESTING, Unsupported, "graphs are nested more than {MAX_NESTING} deep");
             self.depth += 1;

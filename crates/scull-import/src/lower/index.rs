@@ -46,7 +46,7 @@ impl Builder {
         self.take_ranges(x, ranges)
     }
 
-    /// An index that may count from the end, limited to `low..=high`. An empty axis makes `high` the smaller, and it wins.
+    /// An index that may count from the end, limited to `low..=high`. On an empty axis `high` wins.
     fn clamp_index(&mut self, index: Dim, size: Dim, low: i64, high: Dim) -> Dim {
         let unbounded = size.fixed().is_none();
         let position = match index {
@@ -81,7 +81,10 @@ impl Builder {
 
     /// Element `index` of an axis, which stays as size 1.
     pub fn take_one(&mut self, x: ValueId, axis: usize, index: Dim) -> Result<ValueId> {
-        let start = self.position(index, self.shape(x)[axis]);
+        let size = self.shape(x)[axis];
+        let (start, last) = (self.position(index, size), self.graph.dims.sub(size, Dim::ONE));
+        self.graph.require(start, Relation::AtLeast, Dim::ZERO, "an index, counted from the start,")?;
+        self.graph.require(last, Relation::AtLeast, start, "the indexed axis's last position")?;
         self.take_range(x, axis, start, Dim::ONE)
     }
 

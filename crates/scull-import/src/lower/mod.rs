@@ -1,6 +1,7 @@
 //! Lowerings that no model format owns: the operators that formats have in common, spelled in the IR's operator set.
 
 mod control;
+mod einsum;
 mod grid;
 mod index;
 mod math;
@@ -11,13 +12,14 @@ mod symbolic;
 use std::collections::HashMap;
 
 use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
-use scull_ir::{ensure, error};
+use scull_ir::{MAX_RANK, ensure, error};
 
 pub use index::Bounds;
-pub use spatial::{Layout, Padding, Rounding, TransposedSize, Window};
+pub use spatial::{Divisor, Layout, Padding, Rounding, TransposedSize, Window};
 
-/// How many of a model's nodes one import may lower. A loop's body can be lowered more than once.
+/// How many nodes one import may read and add, together. A loop's body can be lowered more than once.
 const MAX_NODES: usize = 2_000_000;
+const MAX_INPUTS: usize = 10_000;
 
 /// A graph under construction. Its methods mirror the graph's own, but keep small constants folded and shape
 /// arithmetic symbolic, so that either can become an operator's attribute.
@@ -25,6 +27,8 @@ pub struct Builder {
     pub graph: Graph,
     /// The elements of small tensors that depend on the input shapes alone.
     symbolic: HashMap<ValueId, Vec<Dim>>,
+    /// For a size that a check makes equal to a simpler one, that one. Exporters use such sizes interchangeably.
+    equal: HashMap<Dim, Dim>,
     depth: usize,
     nodes_left: usize,
 }
@@ -43,6 +47,7 @@ pub fn axis(index: i64, rank: usize) -> Result<usize> {
 
 /// Distinct axes that may count from the end, in the order given.
 pub fn axes(indices: &[i64], rank: usize) -> Result<Vec<usize>> {
+    ensure!(rank <= MAX_RANK, Unsupported, "rank {rank} is over the limit of {MAX_RANK}");
     let mut positions = Vec::new();
     for &index in indices {
         let position = axis(index, rank)?;
@@ -74,7 +79,7 @@ impl Builder {
     pub fn new(broadcasting: Broadcasting) -> Self {
         let mut graph = Graph::default();
         graph.broadcasting = broadcasting;
-        Self { graph, symbolic: HashMap::new(), depth: 0, nodes_left: MAX_NODES }
+        Self { graph, symbolic: HashMap::new(), equal: HashMap::new(), depth: 0, nodes_left: MAX_NODES }
     }
 
     pub fn finish(mut self) -> Graph {
@@ -84,14 +89,19 @@ impl Builder {
 
     /// Lowers one of the model's nodes, so that what it adds and any error bear its name.
     pub fn node<T>(&mut self, operator: &str, name: &str, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        ensure!(self.nodes_left > 0, Unsupported, "the model is over the limit of {MAX_NODES} nodes");
-        self.nodes_left -= 1;
+        self.count_node()?;
         let origin: std::sync::Arc<str> = format!("{operator} '{name}'").into();
         self.graph.origin = origin.clone();
         lower(self).map_err(|error| {
             let escaped = Error::new(error.kind(), &origin).to_string();
             if error.to_string().starts_with(&escaped) { error } else { error.at(origin) }
         })
+    }
+
+    fn count_node(&mut self) -> Result<()> {
+        ensure!(self.nodes_left > 0, Unsupported, "the model is over the limit of {MAX_NODES} nodes");
+        self.nodes_left -= 1;
+        Ok(())
     }
 
     /// Records which of the model's tensors a computed float value is. The first name stays.
@@ -104,6 +114,11 @@ impl Builder {
 
     /// A negative size is dynamic, and gets a symbol of its own.
     pub fn input(&mut self, name: &str, dtype: DType, sizes: &[i64]) -> Result<ValueId> {
+        ensure!(
+            self.graph.inputs.len() < MAX_INPUTS,
+            Unsupported,
+            "the model is over the limit of {MAX_INPUTS} inputs"
+        );
         ensure!(self.graph.inputs.iter().all(|port| port.name != name), Model, "two inputs are named '{name}'");
         let size = |(axis, &size): (usize, &i64)| match size {
             ..0 => self.graph.dims.symbol(&format!("{name}.{axis}")),
@@ -144,6 +159,7 @@ impl Builder {
     }
 
     pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        self.count_node()?;
         let value = self.graph.add(op, inputs)?;
         self.simplify(value)
     }
@@ -190,6 +206,33 @@ impl Builder {
     fn broadcast(&mut self, values: &[ValueId], own_axes: usize) -> Result<Vec<ValueId>> {
         let rank = values.iter().map(|&value| self.rank(value)).max().unwrap_or(0);
         let values = values.iter().map(|&value| self.raise_rank(value, rank)).collect::<Result<Vec<_>>>()?;
+        for (index, &value) in values.iter().enumerate() {
+            for &other in &values[..index] {
+                for axis in 0..rank.saturating_sub(own_axes) {
+                    self.broadcast_size(self.graph[value].shape[axis], self.graph[other].shape[axis])?;
+                }
+            }
+        }
         self.graph.broadcast(&values, own_axes)
+    }
+
+    /// The size that two sizes broadcast to.
+    pub fn broadcast_size(&mut self, a: Dim, b: Dim) -> Result<Dim> {
+        let size = self.graph.broadcast_size(a, b)?;
+        if self.graph.broadcasting == Broadcasting::AssumeEqual && a != Dim::ONE && b != Dim::ONE {
+            let (a, b) = (self.simplest(a), self.simplest(b));
+            if a != b && a.max(b).fixed().is_none() {
+                self.equal.insert(a.max(b), a.min(b));
+            }
+        }
+        Ok(self.simplest(size))
+    }
+
+    /// The simplest size that the checks so far make equal to this one.
+    fn simplest(&self, mut size: Dim) -> Dim {
+        while let Some(&simpler) = self.equal.get(&size) {
+            size = simpler;
+        }
+        size
     }
 }

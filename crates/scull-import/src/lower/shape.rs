@@ -7,7 +7,7 @@ use super::Builder;
 impl Builder {
     /// A reshape in which one -1 is inferred and, if `zero_copies`, 0 keeps the input's size on that axis.
     pub fn reshape_inferring(&mut self, x: ValueId, target: &[Dim], zero_copies: bool) -> Result<ValueId> {
-        let input = self.shape(x);
+        let input: Shape = self.graph[x].shape.iter().map(|&size| self.simplest(size)).collect();
         ensure!(target.len() <= scull_ir::MAX_RANK, Unsupported, "rank {} is over the limit", target.len());
         // Each axis as (1 if it is inferred, its size or else 1).
         let mut parts = Vec::new();
@@ -147,24 +147,34 @@ impl Builder {
         }
     }
 
-    /// Negative amounts crop.
-    pub fn pad(&mut self, x: ValueId, amounts: &[(Dim, Dim)], mode: PadMode) -> Result<ValueId> {
+    /// Negative amounts crop: before padding that copies elements, and after padding with a constant.
+    pub fn pad(&mut self, mut x: ValueId, amounts: &[(Dim, Dim)], mode: PadMode) -> Result<ValueId> {
+        let rank = self.rank(x);
+        ensure!(amounts.len() == rank, Model, "expected pads for {rank} axes, found {}", amounts.len());
+        let crop_first = !matches!(mode, PadMode::Constant(_));
+        if crop_first {
+            x = self.crop(x, amounts)?;
+        }
+        let dims = &mut self.graph.dims;
+        let added = |&(before, after): &(Dim, Dim)| (dims.max(before, Dim::ZERO), dims.max(after, Dim::ZERO));
+        let pads: Vec<_> = amounts.iter().map(added).collect();
+        if pads.iter().any(|&pair| pair != (Dim::ZERO, Dim::ZERO)) {
+            x = self.add(Op::Pad { pads, mode }, &[x])?;
+        }
+        if crop_first { Ok(x) } else { self.crop(x, amounts) }
+    }
+
+    /// Applies the negative ones among a pad's amounts.
+    fn crop(&mut self, x: ValueId, amounts: &[(Dim, Dim)]) -> Result<ValueId> {
         let shape = self.shape(x);
-        ensure!(amounts.len() == shape.len(), Model, "expected pads for {} axes, found {}", shape.len(), amounts.len());
-        let (mut ranges, mut pads) = (Vec::new(), Vec::new());
-        for (&size, &(before, after)) in shape.iter().zip(amounts) {
+        let range = |(size, &(before, after)): (Dim, &(Dim, Dim))| {
             let dims = &mut self.graph.dims;
-            let added = (dims.max(before, Dim::ZERO), dims.max(after, Dim::ZERO));
-            let (start, cut) = (dims.sub(added.0, before), dims.sub(added.1, after));
-            let lost = dims.add(start, cut);
-            ranges.push(Range { start, step: 1, length: dims.sub(size, lost) });
-            pads.push(added);
-        }
-        let x = self.take_ranges(x, ranges)?;
-        if pads.iter().all(|&pair| pair == (Dim::ZERO, Dim::ZERO)) {
-            return Ok(x);
-        }
-        self.add(Op::Pad { pads, mode }, &[x])
+            let (before, after) = (dims.min(before, Dim::ZERO), dims.min(after, Dim::ZERO));
+            let change = dims.add(before, after);
+            Range { start: dims.sub(Dim::ZERO, before), step: 1, length: dims.add(size, change) }
+        };
+        let ranges = shape.into_iter().zip(amounts).map(range).collect();
+        self.take_ranges(x, ranges)
     }
 
     /// Moves blocks of channels of an NCHW image into its height and width. `channel_first` says that the output's

@@ -43,6 +43,15 @@ pub enum Rounding {
     KeepIfInside,
 }
 
+/// Which taps an average counts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Divisor {
+    Inside,
+    Padded,
+    /// As if each axis were padded at its end by what it has at its start, which is how Paddle counts.
+    PaddedAsAtStart,
+}
+
 /// Which of the sizes that a transposed convolution could give is meant.
 pub enum TransposedSize {
     /// The smallest, plus these many cells at the end.
@@ -194,13 +203,13 @@ impl Builder {
     pub fn pool(
         &mut self,
         x: ValueId,
-        (kind, count_padding): (PoolKind, bool),
+        (kind, divisor): (PoolKind, Divisor),
         kernel: &[i64],
         window: &Window,
         rounding: Rounding,
     ) -> Result<ValueId> {
         let sizes = self.spatial_sizes(x, window.layout)?;
-        let Geometry { strides, dilations, reach, pads } = self.geometry(window, &sizes, kernel)?;
+        let Geometry { strides, dilations, reach, mut pads } = self.geometry(window, &sizes, kernel)?;
         let mut output = Shape::new();
         for (axis, &size) in sizes.iter().enumerate() {
             let (dims, slack) = (&mut self.graph.dims, Dim::from(strides[axis] - 1));
@@ -224,7 +233,10 @@ impl Builder {
             output.push(dims.add(steps, Dim::ONE));
             self.graph.require(size, Relation::AtLeast, needed, "the image size")?;
         }
-        let kernel = kernel.iter().map(|&taps| taps as usize).collect();
+        if divisor == Divisor::PaddedAsAtStart {
+            pads.iter_mut().for_each(|(before, after)| *after = *before);
+        }
+        let (kernel, count_padding) = (kernel.iter().map(|&taps| taps as usize).collect(), divisor != Divisor::Inside);
         let pool = Pool { kind, kernel, strides, dilations, pads, count_padding, output };
         self.on_image(Op::Pool(pool), window.layout, x, None)
     }

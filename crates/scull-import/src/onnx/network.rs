@@ -1,19 +1,21 @@
 //! Products, norms, softmax and attention.
 
-use scull_ir::{Attention, Binary, DType, Dim, NormKind, Op, Result, ValueId, bail, ensure};
+use scull_ir::{Attention, Binary, DType, Dim, NormKind, Op, PoolKind, Result, ValueId, bail, ensure};
 
 use super::Lowering::{Many, One};
 use super::call::unsupported;
 use super::{Call, Table};
-use crate::lower::Builder;
+use crate::lower::{Builder, Divisor, Layout, Padding, Rounding, Window};
 
 pub const OPERATORS: Table = &[
     ("Attention", Many(attention)),
     ("BatchNormalization", One(batch_norm)),
     ("Dropout", Many(dropout)),
+    ("Einsum", One(|b, c| b.einsum(c.text("equation", "")?, &c.inputs(0)?))),
     ("Gemm", One(gemm)),
     ("GroupNormalization", One(group_norm)),
     ("InstanceNormalization", One(instance_norm)),
+    ("LRN", One(local_response_norm)),
     ("LayerNormalization", One(|b, c| layer_norm(b, c, NormKind::Layer))),
     ("LogSoftmax", One(|b, c| softmax(b, c, Builder::log_softmax))),
     ("LpNormalization", One(unit_vectors)),
@@ -24,7 +26,7 @@ pub const OPERATORS: Table = &[
 
 fn gemm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (left, right, beta) = (c.input(0)?, c.input(1)?, c.float("beta", 1.0)?);
-    ensure!(b.rank(left) == 2 && b.rank(right) == 2, Model, "both operands must be matrices");
+    ensure!(b.rank(right) == 2, Model, "the second operand must be a matrix");
     let left = b.matrix_transposed(left, c.flag("transA", false)?)?;
     let right = b.matrix_transposed(right, c.flag("transB", false)?)?;
     let product = b.matmul(left, right)?;
@@ -90,6 +92,20 @@ fn group_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
         }
     }
     b.scale_and_shift(normal, 1, affine.map(Some))
+}
+
+/// The squares of neighbouring channels are averaged by a pool, in an image whose rows are the channels.
+fn local_response_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, size) = (c.input(0)?, c.required_int("size")?.clamp(0, i32::MAX.into()));
+    let squares = b.binary(Binary::Mul, x, x)?;
+    let rows = b.flatten(squares, 2, b.rank(x))?;
+    let padding = Padding::Explicit(vec![((size - 1) / 2, size / 2)]);
+    let window = Window { layout: Layout::ChannelsLast, strides: vec![1], dilations: vec![1], padding };
+    let means = b.pool(rows, (PoolKind::Average, Divisor::Padded), &[size], &window, Rounding::Drop)?;
+    let means = b.reshape(means, b.shape(x))?;
+    let base = b.affine(means, c.float("alpha", 1e-4)?, c.float("bias", 1.0)?)?;
+    let divisor = b.binary_with(Binary::Pow, base, c.float("beta", 0.75)?)?;
+    b.binary(Binary::Div, x, divisor)
 }
 
 /// Repeats every element of an axis in place.

@@ -79,7 +79,7 @@ fn expand(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = b.raise_rank(c.input(0)?, target.len())?;
     let mut shape = b.shape(x);
     for (size, &to) in shape.iter_mut().rev().zip(target.iter().rev()) {
-        *size = if matches!(to, Dim::Fixed(2..)) { to } else { b.graph.broadcast_size(*size, to)? };
+        *size = if matches!(to, Dim::Fixed(2..)) { to } else { b.broadcast_size(*size, to)? };
     }
     b.expand(x, shape)
 }

@@ -6,7 +6,7 @@ use super::Lowering::One;
 use super::call::{missing, unsupported};
 use super::{Call, Table};
 use crate::lower::Layout::{ChannelsFirst, ChannelsLast};
-use crate::lower::{self, Builder, Padding, Rounding, TransposedSize, Window};
+use crate::lower::{self, Builder, Divisor, Padding, Rounding, TransposedSize, Window};
 
 pub const OPERATORS: Table = &[
     ("AveragePool", One(|b, c| pool(b, c, PoolKind::Average))),
@@ -78,7 +78,8 @@ fn pool(b: &mut Builder, c: &Call, kind: PoolKind) -> Result<ValueId> {
     c.ignore(&["storage_order"]);
     let (kernel, window) = (c.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?, window(b, c)?);
     let rounding = if c.flag("ceil_mode", false)? { Rounding::KeepIfInside } else { Rounding::Drop };
-    b.pool(c.input(0)?, (kind, c.flag("count_include_pad", false)?), &kernel, &window, rounding)
+    let divisor = if c.flag("count_include_pad", false)? { Divisor::Padded } else { Divisor::Inside };
+    b.pool(c.input(0)?, (kind, divisor), &kernel, &window, rounding)
 }
 
 fn grid_sample(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -7,7 +7,7 @@ mod math;
 mod network;
 mod parameters;
 pub mod pir;
-mod proto;
+pub mod proto;
 mod shape;
 
 use std::collections::HashMap;

@@ -4,7 +4,7 @@ use scull_ir::{Binary, Dim, Mapping, NormKind, PoolKind, Result, Sampling, Value
 
 use super::call::{missing, unsupported};
 use super::{Call, Operator, one};
-use crate::lower::{self, Builder, Padding, Rounding, TransposedSize, Window};
+use crate::lower::{self, Builder, Divisor, Padding, Rounding, TransposedSize, Window};
 
 const RESIZE_OPERANDS: &str = "X OutSize SizeTensor Scale";
 
@@ -30,6 +30,7 @@ pub const OPERATORS: &[Operator] = &[
     one("bilinear_interp", "", "", |b, c| resize(b, c, true, false)),
     one("grid_sampler", "grid_sample", "X Grid", grid_sample).giving("Output"),
     one("matmul matmul_v2 bmm", "matmul bmm", "X Y", matmul),
+    one("einsum", "einsum", "Operands", |b, c| b.einsum(c.text("equation", "")?, c.list("Operands"))),
     one("mul", "", "", flattening_matmul),
     one("batch_norm sync_batch_norm", "batch_norm sync_batch_norm", "X Mean Variance Scale Bias", batch_norm)
         .giving("Y"),
@@ -100,7 +101,9 @@ fn pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
     }
     let rounding = if c.flag("ceil_mode", false)? { Rounding::Keep } else { Rounding::Drop };
     let kernel = c.constants(b, "ksize kernel_size")?;
-    b.pool(c.x()?, (kind, !c.flag("exclusive", true)?), &kernel, &window(b, c)?, rounding)
+    let inside = c.flag("exclusive", true)? || kind == PoolKind::Max;
+    let divisor = if inside { Divisor::Inside } else { Divisor::PaddedAsAtStart };
+    b.pool(c.x()?, (kind, divisor), &kernel, &window(b, c)?, rounding)
 }
 
 /// The first version of these operators takes positions from the rounded output size even when it has a scale.

@@ -37,8 +37,11 @@ pub const OPERATORS: &[Operator] = &[
     list("unstack", "unstack", "X", unstack).giving("Y"),
     list("unbind", "unbind", "X", unstack),
     list("meshgrid", "meshgrid", "X", meshgrid),
-    one("slice strided_slice", "slice strided_slice", "Input starts ends strides", slice),
+    one("slice", "slice strided_slice", "Input starts ends strides", |b, c| slice(b, c, bounds)),
+    one("strided_slice", "", "", |b, c| slice(b, c, legacy_bounds)),
     one("flip", "flip", "X", flip),
+    one("roll", "roll", "X ShiftsTensor", roll),
+    one("channel_shuffle shuffle_channel", "channel_shuffle shuffle_channel", "X", channel_shuffle),
     one("pad", "pad", "X pad_value", pad),
     one("pad3d", "pad3d", "X Paddings", pad_volume),
     one("pixel_shuffle", "pixel_shuffle", "X", |b, c| shuffle(b, c, "upscale_factor", Builder::depth_to_space)),
@@ -229,13 +232,25 @@ fn meshgrid(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     lines.into_iter().enumerate().map(grid).collect()
 }
 
-fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = c.x()?;
-    let axes = lower::axes(&c.constants(b, "axes")?, b.rank(x))?;
+fn bounds(b: &mut Builder, c: &Call) -> Result<Vec<Bounds>> {
+    let axes = lower::axes(&c.constants(b, "axes")?, b.rank(c.x()?))?;
     let starts = c.required_sizes(b, "StartsTensor StartsTensorList starts")?;
     let ends = c.required_sizes(b, "EndsTensor EndsTensorList ends")?;
     let steps = Some(c.constants(b, "StridesTensor StridesTensorList strides")?).filter(|steps| !steps.is_empty());
-    let bounds = Bounds::zip(&axes, &starts, &ends, &steps.unwrap_or_else(|| vec![1; axes.len()]))?;
+    Bounds::zip(&axes, &starts, &ends, &steps.unwrap_or_else(|| vec![1; axes.len()]))
+}
+
+/// Paddle 2 writes `x[::-1]` with an end of -1, which means before the first element and not the last one.
+fn legacy_bounds(b: &mut Builder, c: &Call) -> Result<Vec<Bounds>> {
+    let mut all = bounds(b, c)?;
+    for bounds in all.iter_mut().filter(|bounds| bounds.step < 0 && bounds.end == Dim::Fixed(-1)) {
+        bounds.end = Dim::Fixed(i64::MIN);
+    }
+    Ok(all)
+}
+
+fn slice(b: &mut Builder, c: &Call, read: fn(&mut Builder, &Call) -> Result<Vec<Bounds>>) -> Result<ValueId> {
+    let (x, bounds) = (c.x()?, read(b, c)?);
     // A dropped axis was written `x[i]`, and its end, `i + 1`, means nothing when `i` is -1.
     let dropped = lower::axes(&c.constants(b, "decrease_axis")?, b.rank(x))?;
     let (indexed, ranged): (Vec<Bounds>, Vec<Bounds>) =
@@ -247,6 +262,39 @@ fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 fn flip(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.flip(c.x()?, &lower::axes(&c.constants(b, "axis")?, b.rank(c.x()?))?)
+}
+
+/// With no axes, the elements roll in row-major order.
+fn roll(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, shifts) = (c.x()?, c.required_sizes(b, "ShiftsTensor shifts")?);
+    let (mut y, axes) = match c.constants(b, "axis")? {
+        axes if axes.is_empty() => (b.flatten(x, 0, b.rank(x))?, vec![0]),
+        axes => (x, axes),
+    };
+    ensure!(shifts.len() == axes.len(), Model, "expected {} shifts, found {}", axes.len(), shifts.len());
+    for (axis, shift) in axes.into_iter().zip(shifts) {
+        let axis = lower::axis(axis, b.rank(y))?;
+        let (size, dims) = (b.shape(y)[axis], &mut b.graph.dims);
+        let period = dims.max(size, Dim::ONE);
+        let turns = dims.floor_div(shift, period);
+        let whole = dims.mul(turns, period);
+        let moved = dims.sub(shift, whole);
+        let lengths = [dims.sub(size, moved), moved];
+        let parts = b.split(y, axis, &lengths)?;
+        y = b.concat(&[parts[1], parts[0]], axis as i64)?;
+    }
+    b.reshape(y, b.shape(x))
+}
+
+fn channel_shuffle(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, groups) = (c.x()?, Dim::Fixed(c.int("groups group", 1)?));
+    let mut shape = b.shape(x);
+    let axis = lower::axis(c.layout()?.channel_axis(shape.len()) as i64, shape.len())?;
+    shape[axis] = b.graph.dims.floor_div(shape[axis], groups);
+    shape.insert(axis, groups);
+    let grouped = b.reshape(x, shape)?;
+    let dealt = b.move_axis(grouped, axis, axis + 1)?;
+    b.reshape(dealt, b.shape(x))
 }
 
 fn pad_value(b: &mut Builder, c: &Call) -> Result<PadMode> {

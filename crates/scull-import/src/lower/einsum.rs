@@ -1,0 +1,94 @@
+//! Einstein summation, as transposes, sums and batched matrix products.
+
+use scull_ir::{Dim, MAX_RANK, ReduceKind, Relation, Result, Shape, ValueId, bail, ensure};
+
+use super::Builder;
+
+/// An operand, and a letter for each of its axes. The axes under an ellipsis get numbers below any letter's.
+struct Term {
+    value: ValueId,
+    letters: Vec<u8>,
+}
+
+/// The letters of one side's subscripts, whose ellipsis covers `hidden` axes.
+fn letters(subscripts: &str, hidden: usize) -> Result<Vec<u8>> {
+    let (before, after) = subscripts.split_once("...").unwrap_or((subscripts, ""));
+    let valid = before.bytes().chain(after.bytes()).all(|letter| letter.is_ascii_alphabetic());
+    ensure!(valid, Model, "'{subscripts}' are not valid subscripts");
+    let numbers = (0..if subscripts.contains("...") { hidden as u8 } else { 0 }).rev();
+    let letters: Vec<u8> = before.bytes().chain(numbers).chain(after.bytes()).collect();
+    ensure!(letters.len() <= MAX_RANK, Unsupported, "rank {} is over the limit", letters.len());
+    let distinct = letters.iter().enumerate().all(|(index, letter)| !letters[..index].contains(letter));
+    ensure!(distinct, Unsupported, "a repeated subscript, as in '{subscripts}', is not supported");
+    Ok(letters)
+}
+
+impl Builder {
+    pub fn einsum(&mut self, equation: &str, operands: &[ValueId]) -> Result<ValueId> {
+        let equation = equation.replace(' ', "");
+        let (inputs, output) =
+            equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
+        let count = inputs.split(',').count();
+        ensure!(
+            count == operands.len() && count <= MAX_RANK,
+            Model,
+            "'{equation}' cannot take {} operands",
+            operands.len()
+        );
+        let mut terms = Vec::new();
+        for (subscripts, &value) in inputs.split(',').zip(operands) {
+            let letters = letters(subscripts, (self.rank(value) + 3).saturating_sub(subscripts.len()))?;
+            ensure!(letters.len() == self.rank(value), Model, "'{subscripts}' does not fit rank {}", self.rank(value));
+            terms.push(Term { value, letters });
+        }
+        let all: Vec<u8> = terms.iter().flat_map(|term| term.letters.clone()).collect();
+        let hidden = all.iter().filter(|letter| !letter.is_ascii_alphabetic()).max().map_or(0, |&last| last + 1);
+        let once = (b'A'..=b'z').filter(|letter| all.iter().filter(|&other| other == letter).count() == 1);
+        let implicit = format!("...{}", once.map(char::from).collect::<String>());
+        let output = letters(output.unwrap_or(&implicit), hidden.into())?;
+
+        let mut result = terms.remove(0);
+        while !terms.is_empty() {
+            let next = terms.remove(0);
+            let needed: Vec<u8> = output.iter().chain(terms.iter().flat_map(|term| &term.letters)).copied().collect();
+            result = self.contract(&result, &next, &needed)?;
+        }
+        self.arrange(&result, &output)
+    }
+
+    /// Sums over the axes that `order` lacks, and puts the rest in that order.
+    fn arrange(&mut self, term: &Term, order: &[u8]) -> Result<ValueId> {
+        let (kept, summed): (Vec<usize>, Vec<usize>) =
+            (0..term.letters.len()).partition(|&axis| order.contains(&term.letters[axis]));
+        let sum = self.reduce(ReduceKind::Sum, term.value, &summed, false)?;
+        let position = |letter: &u8| kept.iter().position(|&axis| term.letters[axis] == *letter);
+        let Some(axes) = order.iter().map(position).collect::<Option<Vec<_>>>() else {
+            bail!(Model, "the output has a subscript that no operand has");
+        };
+        self.transpose(sum, &axes)
+    }
+
+    /// Multiplies two terms, keeping the `needed` letters.
+    fn contract(&mut self, a: &Term, b: &Term, needed: &[u8]) -> Result<Term> {
+        let group = |own: &Term, other: &Term, shared: bool, kept: bool| -> Vec<u8> {
+            let belongs = |letter: &u8| other.letters.contains(letter) == shared && needed.contains(letter) == kept;
+            own.letters.iter().copied().filter(belongs).collect()
+        };
+        let (batch, inner) = (group(a, b, true, true), group(a, b, true, false));
+        let (rows, columns) = (group(a, b, false, true), group(b, a, false, true));
+        let mut matrices = |term, first: &[u8], second: &[u8]| -> Result<(ValueId, Shape, Shape)> {
+            let arranged = self.arrange(term, &[&batch, first, second].concat())?;
+            let (shape, split) = (self.shape(arranged), batch.len() + first.len());
+            let merged = self.flatten(arranged, split, shape.len())?;
+            Ok((self.flatten(merged, batch.len(), split)?, shape[batch.len()..split].to_vec(), shape[split..].to_vec()))
+        };
+        let (left, row_sizes, left_inner) = matrices(a, &rows, &inner)?;
+        let (right, right_inner, column_sizes) = matrices(b, &inner, &columns)?;
+        for (left, right) in left_inner.into_iter().zip(right_inner) {
+            self.graph.require(left, Relation::Equal, right, "the sizes of a summed subscript")?;
+        }
+        let product = self.matmul(left, right)?;
+        let shape: Vec<Dim> = [&self.shape(product)[..batch.len()], &row_sizes, &column_sizes].concat();
+        Ok(Term { value: self.reshape(product, shape)?, letters: [batch, rows, columns].concat() })
+    }
+}

@@ -1,0 +1,121 @@
+//! Small models, written in each format from the descriptions in `onnx.json` and `paddle.json`.
+//!
+//! The expected values are those of ONNX Runtime 1.32 and of Paddle 3.3.1's plain CPU kernels, to six digits; the last
+//! two Paddle cases are NumPy's.
+//! A node is `[operator, inputs, outputs, attributes]`, with `-` for an absent input.
+
+mod encode;
+mod files;
+mod mutation;
+mod refusals;
+
+use scull_ir::{Broadcasting, DType, Graph, Op, Result, Tensor};
+use serde_json::{Value, json};
+
+use crate::Source;
+use encode::{Files, Sizing, tensor};
+
+fn cases() -> Vec<Value> {
+    let parse = |text| serde_json::from_str::<Vec<Value>>(text).unwrap();
+    [parse(include_str!("onnx.json")), parse(include_str!("paddle.json"))].concat()
+}
+
+/// The case whose name begins so.
+fn case(name: &str) -> Value {
+    cases().into_iter().find(|case| case["name"].as_str().unwrap().starts_with(name)).unwrap()
+}
+
+fn import(files: &Files, broadcasting: Broadcasting) -> Result<Graph> {
+    let graph =
+        Source::from_bytes(files.graph.clone().into(), files.params.clone().map(Into::into))?.import(broadcasting)?;
+    graph.verify().expect("an imported graph is valid");
+    Ok(graph)
+}
+
+fn check_results(graph: &Graph, case: &Value, context: &str) {
+    let inputs: Vec<Tensor> = encode::members(&case["inputs"]).map(|(_, value)| tensor(value)).collect();
+    let results = scull_reference::run(graph, &inputs.iter().collect::<Vec<_>>());
+    let results = results.unwrap_or_else(|error| panic!("{context}: {error}"));
+    let expected: Vec<(String, Vec<usize>, Vec<f64>)> = serde_json::from_value(case["expected"].clone()).unwrap();
+    assert_eq!(results.len(), expected.len(), "{context}");
+    for (index, (result, (dtype, shape, values))) in results.iter().zip(expected).enumerate() {
+        assert_eq!((result.dtype().to_string(), result.shape()), (dtype, &shape[..]), "{context}, output {index}");
+        // Six digits, and the peer's own f32 rounding.
+        let close = result.to_f64().iter().zip(&values).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs().max(1.0));
+        assert!(close, "{context}, output {index}: {:?} is not {values:?}", result.to_f64());
+    }
+}
+
+#[test]
+fn results_match_the_peers_with_fixed_and_dynamic_sizes() {
+    for case in cases() {
+        for sizing in [Sizing::Fixed, Sizing::Dynamic] {
+            for files in encode::all(&case, sizing) {
+                for broadcasting in [Broadcasting::AssumeEqual, Broadcasting::Exact] {
+                    let context = format!("{} as {}, {sizing:?}, {broadcasting:?}", case["name"], files.name);
+                    let graph = import(&files, broadcasting).unwrap_or_else(|error| panic!("{context}: {error}"));
+                    let has_host_step = graph.nodes().iter().any(|node| node.op.is_host_step());
+                    assert_eq!(has_host_step, case["host"] == true, "{context}");
+                    let assumed = (sizing, broadcasting) == (Sizing::Dynamic, Broadcasting::AssumeEqual);
+                    if !(assumed && case["exact"] == true) {
+                        check_results(&graph, &case, &context);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn slices_and_reshapes_to_a_whole_size_add_nothing() {
+    let case = json!({
+        "opset": 13, "inputs": {"x": {"f32": [2, 3]}}, "outputs": "y",
+        "constants": {"start": [0, 0], "end": [i64::MAX, i32::MAX], "target": [0, -1]},
+        "nodes": [["Slice", "x start end", "a", {}], ["Shape", "a", "s", {}], ["Slice", "a start s", "b", {}],
+            ["Reshape", "b target", "c", {}], ["Expand", "c s", "y", {}]],
+    });
+    let graph = import(&encode::onnx(&case, Sizing::Dynamic), Broadcasting::AssumeEqual).unwrap();
+    assert_eq!((graph.nodes().len(), graph.outputs[0].value), (0, graph.inputs[0].value));
+}
+
+#[test]
+fn sizes_that_were_broadcast_together_cancel_in_a_reshape() {
+    let case = json!({
+        "opset": 20, "inputs": {"x": {"f32": [2, 1]}, "y": {"f32": [2, 1]}}, "outputs": "heads",
+        "constants": {"w": {"f32": [1, 6]}, "rest": [-1, 2]},
+        "nodes": [["Shape", "y", "rows", {"end": 1}], ["Add", "x y", "sum", {}], ["MatMul", "sum w", "p", {}],
+            ["Concat", "rows rest", "target", {"axis": 0}], ["Reshape", "p target", "heads", {}]],
+    });
+    let graph = import(&encode::onnx(&case, Sizing::Dynamic), Broadcasting::AssumeEqual).unwrap();
+    let rows = graph[graph.inputs[0].value].shape[0];
+    assert_eq!(graph[graph.outputs[0].value].shape, [rows, 3.into(), 2.into()]);
+}
+
+#[test]
+fn nodes_and_results_carry_the_models_names() {
+    let graph = import(&encode::legacy(&case("four paddings"), Sizing::Dynamic), Broadcasting::AssumeEqual).unwrap();
+    let convolution = graph.nodes().iter().find(|node| matches!(node.op, Op::Conv(_))).unwrap();
+    assert_eq!(&*convolution.origin, "conv2d 'a'");
+    assert_eq!(&*graph[graph.outputs[1].value].label.as_ref().unwrap().name, "b");
+}
+
+#[test]
+fn half_models_compute_in_f32_between_their_declared_types() {
+    // 300 * 300 is past the largest f16.
+    let case = json!({
+        "opset": 13, "inputs": {"x": {"f16": [300.0]}}, "constants": {"k": {"f16": [300.0]}}, "outputs": "y",
+        "nodes": [["Mul", "x k", "a", {}], ["Div", "a k", "y", {}]], "output_type": 10,
+    });
+    let graph = import(&encode::onnx(&case, Sizing::Dynamic), Broadcasting::AssumeEqual).unwrap();
+    let x = Tensor::from_f64(DType::F16, &[1], &[300.0]).unwrap();
+    assert_eq!(scull_reference::run(&graph, &[&x]).unwrap(), [x]);
+}
+
+#[test]
+fn each_formats_operators_are_listed() {
+    let [(onnx, a), (legacy, b), (pir, c)] = crate::supported_operators();
+    assert_eq!([onnx, legacy, pir], ["onnx", "paddle-legacy", "paddle-pir"]);
+    assert!(
+        a.contains(&"Conv") && b.contains(&"elementwise_add") && c.contains(&"add") && !c.contains(&"elementwise_add")
+    );
+}

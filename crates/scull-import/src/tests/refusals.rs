@@ -1,0 +1,126 @@
+//! Each kind of bad model gets one line that names the cause.
+
+use prost::Message;
+use scull_ir::{Broadcasting, ErrorKind};
+use serde_json::{Value, json};
+
+use super::encode::{self, Files, Sizing};
+use super::{case, check_results, import};
+
+#[track_caller]
+fn assert_refused(files: &Files, kind: ErrorKind, message: &str) {
+    let error = import(files, Broadcasting::AssumeEqual).unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(message), "{:?}: {error}", error.kind());
+}
+
+fn onnx(nodes: Value) -> Files {
+    let constants = json!({"scales": [1.0, 1.0, 2.0, 2.0], "huge": [1u64 << 40, 1u64 << 40], "yes": true});
+    let inputs = json!({"x": {"f32": [1, 1, 2, 2]}});
+    let case = json!({"opset": 19, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": "y"});
+    encode::onnx(&case, Sizing::Fixed)
+}
+
+#[test]
+fn all_unsupported_operators_are_listed_once() {
+    let nested = json!({"nodes": [["Det", "x", "d", {}]], "outputs": "d"});
+    let nodes = json!([["STFT", "x", "a", {}], ["com.example.Relu", "a", "b", {}], ["STFT", "b", "c", {}],
+        ["If", "yes", "y", {"then_branch": nested, "else_branch": nested}]]);
+    assert_refused(&onnx(nodes), ErrorKind::Unsupported, "unsupported operators: Det, STFT, com.example.Relu");
+    let case = json!({
+        "outputs": "y", "legacy": [["warpctc", {}, {}, {}], ["adam", {}, {}, {}], ["warpctc", {}, {}, {}]],
+        "pir": [["warpctc", "", "", {}], ["if", "", "", {}, [{"nodes": [["adam", "", "", {}]]}]]],
+    });
+    for files in encode::all(&case, Sizing::Fixed) {
+        assert_refused(&files, ErrorKind::Unsupported, "unsupported operators: adam, warpctc");
+    }
+}
+
+#[test]
+fn unsupported_attributes_and_results_are_named() {
+    let refused = |nodes, message| assert_refused(&onnx(nodes), ErrorKind::Unsupported, message);
+    refused(json!([["Resize", "x - scales", "y", {"mode": "cubic"}]]), "Resize 'y': mode = cubic is not supported");
+    refused(json!([["Relu", "x", "y", {"novel": 1}]]), "Relu 'y': attribute 'novel' is not supported");
+    refused(json!([["MaxPool", "x", "p y", {"kernel_shape": [1, 1]}]]), "output 1 of MaxPool 'p' is not supported");
+    let body = json!({"inputs": "i c", "nodes": [], "outputs": "c x"});
+    refused(json!([["Loop", "- yes", "y", {"body": body}]]), "Loop 'y': scan outputs are not supported");
+    let mut fused = case("four paddings");
+    fused["legacy"][0][3]["fuse_activation"] = json!("relu");
+    assert_refused(&encode::legacy(&fused, Sizing::Fixed), ErrorKind::Unsupported, "conv2d 'a': a fused bias");
+}
+
+#[test]
+fn inconsistent_models_name_the_node() {
+    let refused = |nodes, message| assert_refused(&onnx(nodes), ErrorKind::Model, message);
+    refused(json!([["Softmax", "x", "y", {"axis": 4}]]), "Softmax 'y': axis 4 is outside a tensor of rank 4");
+    refused(json!([["Relu", "later", "y", {}]]), "Relu 'y': 'later' is read before anything defines it");
+    refused(
+        json!([["ConstantOfShape", "huge", "y", {}]]),
+        "ConstantOfShape 'y': the sizes [1099511627776, 1099511627776] are too large",
+    );
+}
+
+#[test]
+fn stored_sizes_are_checked_before_anything_is_allocated() {
+    for (dims, message) in [(vec![1 << 40, 1 << 40], "too large"), (vec![1 << 40], "found 16"), (vec![-1], "negative")]
+    {
+        let mut model = encode::onnx_model(&case("pads are"), Sizing::Fixed);
+        let stored = &mut model.graph.as_mut().unwrap().initializers[0];
+        (stored.dims, stored.raw_data) = (dims, vec![0; 16].into());
+        assert_refused(&Files { name: "", graph: model.encode_to_vec(), params: None }, ErrorKind::Model, message);
+    }
+}
+
+#[test]
+fn nesting_is_limited() {
+    let leaf = json!({"nodes": [], "outputs": "x"});
+    let wrap =
+        |inner, _| json!({"nodes": [["If", "yes", "y", {"then_branch": inner, "else_branch": leaf}]], "outputs": "y"});
+    let nested = |depth| onnx((0..depth).fold(leaf.clone(), wrap)["nodes"].take());
+    import(&nested(16), Broadcasting::AssumeEqual).unwrap();
+    assert_refused(&nested(17), ErrorKind::Unsupported, "graphs are nested more than 16 deep");
+    assert_refused(&nested(60), ErrorKind::Model, "recursion limit");
+}
+
+#[test]
+fn files_that_are_not_models_are_named_for_what_they_are() {
+    let tar = [&b"inference/"[..], &[0; 247], b"ustar\0"].concat();
+    let files: [(&[u8], &str); 10] = [
+        (b"", "the model file is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"\x80\x04\x95\x10", "training checkpoint"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"\x1f\x8b\x08", "gzip archive"),
+        (&tar, "tar archive"),
+        (b"\x10\0\0\0\0\0\0\0{\"a\"", "safetensors"),
+        (b"\n<!DOCTYPE html>", "web page"),
+        (b"{\"hidden_size\": 384}", "this JSON file is not a Paddle graph"),
+        (b"hello", "not an ONNX or Paddle model"),
+    ];
+    for (graph, message) in files {
+        assert_refused(&Files { name: "", graph: graph.into(), params: None }, ErrorKind::Model, message);
+    }
+}
+
+#[test]
+fn wrong_parameters_are_told_apart() {
+    let other = encode::legacy(&case("parameters are stored"), Sizing::Fixed).params;
+    for Files { name, graph, params } in encode::all(&case("four paddings"), Sizing::Fixed) {
+        let (params, refused) = (params.unwrap(), |graph: &[u8], params, message| {
+            assert_refused(&Files { name, graph: graph.into(), params }, ErrorKind::Model, message);
+        });
+        refused(&params, Some(graph.clone()), "are the two swapped?");
+        refused(&graph, Some(graph.clone()), "this is a graph, not a Paddle parameters file");
+        refused(&graph, Some(b"\x80\x02}q".into()), "training checkpoint");
+        refused(&graph, None, "the graph has 2 parameters, and none were given");
+        refused(&graph, other.clone(), "parameter 'd': the graph has f32[2, 1, 2, 2] and the file f32[2]");
+        refused(&graph, Some([&params[..], &[0; 3]].concat()), "3 bytes follow the graph's last parameter");
+    }
+}
+
+#[test]
+fn json_may_have_a_byte_order_mark_and_indentation() {
+    let case = case("four paddings");
+    let mut files = encode::pir(&case, Sizing::Dynamic);
+    files.graph = format!("\u{feff}\n{:#}", serde_json::from_slice::<Value>(&files.graph).unwrap()).into();
+    check_results(&import(&files, Broadcasting::AssumeEqual).unwrap(), &case, "indented");
+}
