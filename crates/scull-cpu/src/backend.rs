@@ -81,12 +81,13 @@ impl CpuBackend {
     }
 }
 
+/// Cores with less than a mebibyte, such as Zen 3, have a third level quick enough to make up the difference.
 #[cfg(target_arch = "x86_64")]
 fn cache_bytes() -> usize {
     use std::arch::x86_64::__cpuid;
     const CACHE_LEAF: u32 = 0x8000_0006;
     let kibibytes = if __cpuid(0x8000_0000).eax >= CACHE_LEAF { __cpuid(CACHE_LEAF).ecx >> 16 } else { 0 };
-    (kibibytes as usize).clamp(512, 2048) << 10
+    (kibibytes as usize).clamp(1024, 2048) << 10
 }
 
 /// User code cannot ask an Arm core; this is the smallest that current server cores have.

@@ -9,13 +9,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use crate::backend::Machine;
-use crate::plan::{Grid, Job, PARTS_PER_THREAD};
+use crate::lookahead::Span;
+use crate::plan::{Access, Grid, Job, PARTS_PER_THREAD};
 use crate::task::{Lines, Worker, segments};
 
 const MAX_JOBS: usize = 12;
-
-/// A beat covers at least this many pixels, so that matrix products reuse their weights.
-const BEAT_PIXELS: usize = 96;
 
 /// Beats before the first output line, over which early jobs get ahead without needing larger rings.
 const LEAD_BEATS: isize = 8;
@@ -45,23 +43,42 @@ struct Stage {
     ring_lines: usize,
     /// The sizes of the rings whose lines the job takes to be adjacent.
     wraps: Vec<usize>,
+    /// The images outside the band that the job touches, and whether through its window.
+    outside: Vec<(usize, Grid, bool)>,
+}
+
+/// Whether a job makes an image by lines that is too large to stay in the cache.
+fn is_large(job: &Job, machine: &Machine) -> bool {
+    let bytes = job.write.grid.map_or(0, Grid::bytes);
+    job.task.lines().is_some() && bytes > machine.cache_bytes * crate::tune(2, 25) / 100
+}
+
+/// Moves each job that makes a large image out of no larger ones to just before its first reader, where the two can
+/// share a band.
+pub(crate) fn delay_producers(jobs: &mut [Job], machine: &Machine) {
+    for index in (0..jobs.len()).rev() {
+        let (job, bytes) = (&jobs[index], |access: &Access| access.grid.map_or(0, Grid::bytes));
+        if is_large(job, machine) && job.reads.iter().all(|read| bytes(read) <= bytes(&job.write)) {
+            let reads_it = |other: &Job| other.reads.iter().any(|read| read.buffer == job.write.buffer);
+            let distance = jobs[index + 1..].iter().position(reads_it).unwrap_or(0);
+            jobs[index..=index + distance].rotate_left(1);
+        }
+    }
 }
 
 /// Chooses the bands that keep the most bytes out of memory. `lifetimes` has the first and last job of arena buffers.
 pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: &Machine) -> Vec<Band> {
-    // For each position, the best saving from there on, and where its first band or lone job ends.
+    // For each position, the best saving from there on, and where the band that starts there ends.
     let mut best = vec![(0, 0); jobs.len() + 1];
     for start in (0..jobs.len()).rev() {
-        best[start] = (best[start + 1].0, start + 1);
-        let is_large =
-            |grid: Grid| grid.images * grid.height * grid.line_bytes > machine.cache_bytes * crate::tune(2, 50) / 100;
-        if !jobs[start].write.grid.is_some_and(is_large) {
+        best[start] = (best[start + 1].0, start);
+        if !is_large(&jobs[start], machine) {
             continue;
         }
         let streams = |job: &&Job| job.write.grid.is_some() && job.task.lines().is_some();
-        for end in start + 2..=start + jobs[start..].iter().take(MAX_JOBS).take_while(streams).count() {
+        for end in start + 1..=start + jobs[start..].iter().take(MAX_JOBS).take_while(streams).count() {
             let saving = Band::outline(jobs, start..end, lifetimes).and_then(|band| band.saving(jobs, machine));
-            if let Some(total) = saving.map(|saving| saving + best[end].0).filter(|&total| total > best[start].0) {
+            if let Some(total) = saving.map(|saving| saving + 1 + best[end].0).filter(|&total| total > best[start].0) {
                 best[start] = (total, end);
             }
         }
@@ -69,10 +86,10 @@ pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: 
     let (mut bands, mut start) = (Vec::new(), 0);
     while start < jobs.len() {
         let end = best[start].1;
-        if end > start + 1 {
+        if end > start {
             bands.extend(Band::outline(jobs, start..end, lifetimes).map(|band| band.complete(jobs, machine)));
         }
-        start = end;
+        start = end.max(start + 1);
     }
     bands
 }
@@ -112,6 +129,7 @@ impl Band {
                 readers,
                 ring_lines: is_inside.into(),
                 wraps: Vec::new(),
+                outside: Vec::new(),
             });
         }
         // A line that outlives the band must be written by one thread only: nothing after it may look sideways.
@@ -121,14 +139,11 @@ impl Band {
         if !in_step(kept) || !later.iter().all(|stage| in_step(stage) && stage.lines.group == 1) {
             return None;
         }
-        let pixels = if kept.lines.group == 1 { kept.lines.units_per_group } else { usize::MAX };
-        let pixels = stages
-            .iter()
-            .filter(|stage| stage.lines.group == 1 && stage.lines.weight_bytes > 0)
-            .map(|stage| (stage.lines.units_per_group * stage.grid.height).div_ceil(last.height))
-            .min()
-            .unwrap_or(pixels);
-        let lines_per_beat = crate::tune(3, BEAT_PIXELS).div_ceil(pixels).next_multiple_of(kept.lines.group);
+        let wanted = |stage: &Stage| {
+            let Lines { group, units_per_group, least_units, .. } = stage.lines;
+            (least_units.div_ceil(units_per_group) * group * last.height).div_ceil(stage.grid.height)
+        };
+        let lines_per_beat = stages.iter().map(wanted).max()?.max(1).next_multiple_of(kept.lines.group);
         let beats = last.height.div_ceil(lines_per_beat);
         Some(Self { jobs: range, parts: 1, stages, lines_per_beat, beats, fronts: Vec::new() })
     }
@@ -176,7 +191,9 @@ impl Band {
     /// The memory traffic that the band saves, or `None` if it would overflow the cache or keep threads idle.
     fn saving(&self, jobs: &[Job], machine: &Machine) -> Option<usize> {
         let (threads, images, middle) = (machine.pool.threads(), self.stages[0].grid.images, self.beats / 2);
-        if threads > 1 && images * self.beats < 3 * threads {
+        // The busiest thread may have a tenth more lines than its share.
+        let busiest = (images * self.beats).div_ceil(threads) * self.lines_per_beat;
+        if threads > 1 && busiest * threads * 10 > images * self.stages[self.stages.len() - 1].grid.height * 11 {
             return None;
         }
         let [before, after] = [-1, 0].map(|offset| self.front(jobs, middle as isize + offset));
@@ -213,6 +230,11 @@ impl Band {
             |buffer: usize| sizes.iter().filter(|size| size.0 == buffer).map(|size| size.1).max().unwrap_or(0);
         for (stage, job) in self.stages.iter_mut().zip(&jobs[self.jobs.clone()]) {
             stage.ring_lines = ring_lines(stage.buffer);
+            for (position, access) in job.reads.iter().chain([&job.write]).enumerate() {
+                let windowed = position == 0 && stage.lines.windowed;
+                let grid = access.grid.filter(|_| ring_lines(access.buffer) == 0);
+                stage.outside.extend(grid.map(|grid| (access.buffer, grid, windowed)));
+            }
             if stage.lines.group == 1 {
                 let adjacent = job.reads.iter().skip(stage.lines.windowed.into()).chain([&job.write]);
                 stage.wraps = adjacent.map(|access| ring_lines(access.buffer)).filter(|&lines| lines > 0).collect();
@@ -231,6 +253,25 @@ impl Band {
             |&(index, stage): &(usize, &Stage)| self.stages[..index].iter().all(|s| s.buffer != stage.buffer);
         let rings = self.stages.iter().enumerate().filter(is_first).filter(|(_, stage)| stage.ring_lines > 0);
         rings.map(|(_, stage)| (stage.buffer, stage.ring_lines * stage.grid.line_bytes))
+    }
+
+    /// Queues what the stages after this one will touch outside the band, up to the next that multiplies matrices.
+    fn look_ahead(&self, jobs: &[Job], image: usize, beat: usize, index: usize, worker: &Worker) {
+        worker.lookahead.clear();
+        let count = self.stages.len();
+        for (beat, index) in (index + 1..=index + count).map(|next| (beat + next / count, next % count)) {
+            let Some([before, after]) = self.fronts.get(beat.wrapping_sub(1)..beat + 1) else { return };
+            for &(buffer, grid, windowed) in &self.stages[index].outside {
+                let [start, end] = [before[index], after[index]].map(|end| {
+                    let end = if windowed { jobs[self.jobs.start + index].task.reach(end - 1).end } else { end };
+                    (image * grid.height + end.clamp(0, grid.height as isize) as usize) * grid.line_bytes
+                });
+                worker.lookahead.push(Span { start: worker.address(buffer, start), bytes: end.saturating_sub(start) });
+            }
+            if self.stages[index].lines.weight_bytes > 0 {
+                return;
+            }
+        }
     }
 
     /// Runs a part. `continues` says that this worker has just run the one before, so its rings are filled.
@@ -252,10 +293,13 @@ impl Band {
                 true => (self.fronts[lead + beats.start - 1].map(|line| line.max(0)), lead + beats.start),
                 false => (self.origin(jobs, beats.start), 0),
             };
-            for front in &self.fronts[first..lead + beats.end] {
+            for (beat, front) in self.fronts.iter().enumerate().take(lead + beats.end).skip(first) {
                 for (index, stage) in self.stages.iter().enumerate() {
                     if front[index] <= done[index] {
                         continue;
+                    }
+                    if stage.lines.weight_bytes > 0 && crate::tune(13, 1) == 1 {
+                        self.look_ahead(jobs, image, beat, index, worker);
                     }
                     let (job, start) = (self.jobs.start + index, clocks.map(|_| Instant::now()));
                     // SAFETY: the caller's promise; the rings hold every line that is still needed.

@@ -9,6 +9,7 @@ mod denormals;
 mod epilogue;
 mod kernels;
 mod load;
+mod lookahead;
 mod memory;
 mod number;
 mod ops;
@@ -25,7 +26,7 @@ pub use simd::InstructionSet;
 
 pub(crate) fn tune(index: usize, default: usize) -> usize {
     static VALUES: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
-        (0..16).map(|index| std::env::var(format!("T{index}")).ok().and_then(|text| text.parse().ok())).collect()
+        (0..24).map(|index| std::env::var(format!("T{index}")).ok().and_then(|text| text.parse().ok())).collect()
     });
     VALUES[index].unwrap_or(default)
 }

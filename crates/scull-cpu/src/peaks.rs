@@ -7,6 +7,7 @@ use scull_ir::{ReduceKind, Result, error};
 
 use crate::backend::Machine;
 use crate::kernels::Rows;
+use crate::lookahead::Lookahead;
 use crate::memory::Pages;
 use crate::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 
@@ -42,7 +43,8 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         let left = Left { table: table.as_ptr(), rows: ROW_MULTIPLE, taps: 1, offset: 0 };
         let to = Destination::plain(Rows::new(values(part).wrapping_add(layout.len()), layout.columns));
         // SAFETY: even with the most threads, a share holds the panel and the output after it.
-        (0..REPEATS).for_each(|_| unsafe { multiply(left, &Right::new(layout, values(part), 0..1), &to) });
+        (0..REPEATS)
+            .for_each(|_| unsafe { multiply(left, &Right::new(layout, values(part), 0..1), &to, &Lookahead::new()) });
     });
 
     let flops = 2 * ROW_MULTIPLE * layout.len() * REPEATS * threads;

@@ -39,6 +39,12 @@ pub(crate) struct Grid {
     pub line_bytes: usize,
 }
 
+impl Grid {
+    pub fn bytes(self) -> usize {
+        self.images * self.height * self.line_bytes
+    }
+}
+
 impl Access {
     pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize]) -> Self {
         let grid = || {
@@ -141,6 +147,7 @@ impl Plan {
                 prepared.add_jobs(index, step, sizes, machine, &mut buffer_bytes, &mut jobs)?;
             }
         }
+        band::delay_producers(&mut jobs, machine);
         let is_outside = |buffer: usize| schedule.buffers.get(buffer).is_some_and(|b| !matches!(b.place, Place::Arena));
         let mut lifetimes = vec![None; buffer_bytes.len()];
         for (index, job) in jobs.iter().enumerate() {

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::kernels::tile::{LINE, Strip};
-use crate::kernels::{Activation, Kernels, Rows};
+use crate::kernels::tile::{LINE, Strip, prefetches};
+use crate::kernels::{Activation, Kernels, Rows, TileKernel};
+use crate::lookahead::{Lookahead, Span};
 use crate::simd::MAX_LANES;
 
 /// A multiple of every tile's height.
@@ -188,7 +189,7 @@ impl Pass {
 ///
 /// # Safety
 /// All three sides must be valid, and the output must overlap nothing that is read.
-pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination) {
+pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, lookahead: &Lookahead) {
     let Right { layout, packed, ref panels, cold } = *right;
     let (kernels, run) = (layout.kernels, layout.depth / left.taps);
     let limit = if left.rows <= 8 { usize::MAX } else { crate::tune(0, PASS_BYTES) / 4 / layout.usual_width() };
@@ -207,7 +208,8 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination) {
             };
             let output = to.output.skip(0, column);
             let bias = to.bias.map_or(NO_BIAS.as_ptr(), |bias| bias.wrapping_add(column));
-            let lines = if cold && left.rows > tiles.len() { (end - position) * width / LINE } else { 0 };
+            let next = packed.wrapping_add(next_column * layout.depth + next_position * layout.usual_width());
+            let weights = Span { start: next.cast(), bytes: if cold { (end - position) * width * 4 } else { 0 } };
             let mut strip = Strip {
                 table: left.table.wrapping_add(pass.tap * left.rows),
                 table_pitch: left.rows,
@@ -220,11 +222,13 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination) {
                 activation: if is_last { to.activation } else { Activation::Identity },
                 output,
                 last_lanes: kernels.lanes - (column + width).saturating_sub(layout.columns),
-                upcoming: packed.wrapping_add(next_column * layout.depth + next_position * layout.usual_width()),
-                upcoming_lines: lines.div_ceil(left.rows.div_ceil(tiles.len())),
+                upcoming: packed.cast(),
+                upcoming_step: 0,
+                flag: crate::tune(11, 0) == 1,
             };
+            let slots = pass.taps * (pass.depth / 4) * prefetches(width);
             // SAFETY: the caller's promise.
-            unsafe { run_tiles(tiles, &mut strip, left.rows) };
+            unsafe { run_tiles(tiles, &mut strip, left.rows, slots, weights, lookahead) };
         }
         if is_last {
             return;
@@ -233,16 +237,45 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination) {
     }
 }
 
-/// Covers the rows with full tiles. A remainder shares the last one's rows, as very short tiles wait on their own sums.
-unsafe fn run_tiles(tiles: &[crate::kernels::TileKernel], strip: &mut Strip, rows: usize) {
-    let height = tiles.len();
-    let full = if rows.is_multiple_of(height) { rows / height } else { (rows / height).saturating_sub(1) };
-    let rest = rows - full * height;
+/// Covers the rows with tiles, each of which has `slots` prefetches to spend on the next weights or the lookahead.
+unsafe fn run_tiles(
+    tiles: &[TileKernel],
+    strip: &mut Strip,
+    rows: usize,
+    slots: usize,
+    weights: Span,
+    lookahead: &Lookahead,
+) {
+    let (height, count) = (tiles.len(), rows.div_ceil(tiles.len()));
+    // Prefetches are spread thinly: a burst fills the queue of misses and stalls the multiplications behind it.
+    let aim = |strip: &mut Strip, span: Span, tiles: usize| {
+        strip.upcoming = if span.bytes > 0 { span.start } else { strip.panel.cast() };
+        strip.upcoming_step =
+            if span.bytes > 0 { span.bytes.div_ceil((tiles * slots).max(1)).min(LINE * 4) } else { 0 };
+    };
+    let for_lookahead = match (lookahead.is_empty(), weights.bytes) {
+        (true, _) => 0,
+        (false, 0) => count,
+        (false, _) => count.saturating_sub(4).min(count / 2),
+    };
+    // A remainder shares the last full tile's rows, since very short tiles wait on their own sums.
+    let full = if rows.is_multiple_of(height) { count } else { count.saturating_sub(2) };
+    let (ahead, rest) = (for_lookahead.min(full), rows - full * height);
     let first = if rest > height { rest.div_ceil(2) } else { rest };
-    for (row, height, count) in [(0, height, full), (rows - rest, first, 1), (rows - rest + first, rest - first, 1)] {
-        if height * count > 0 {
-            // SAFETY: the three runs add up to `rows`.
-            unsafe { tiles[height - 1](strip, row, count) };
+    // SAFETY: the runs of tiles add up to `rows`.
+    unsafe {
+        if ahead > 0 {
+            aim(strip, lookahead.take(ahead * slots * crate::tune(12, 48)), ahead);
+            tiles[height - 1](strip, 0, ahead);
+        }
+        aim(strip, weights, count - ahead);
+        if full > ahead {
+            tiles[height - 1](strip, ahead * height, full - ahead);
+        }
+        for (row, height) in [(rows - rest, first), (rows - rest + first, rest - first)] {
+            if height > 0 {
+                tiles[height - 1](strip, row, 1);
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ use scull_ir::{Error, Result, error};
 use crate::denormals::FlushDenormals;
 use crate::epilogue::REGISTER_BYTES;
 use crate::load::Loaded;
+use crate::lookahead::Lookahead;
 use crate::memory::Pages;
 use crate::plan::{Location, Phase, Plan};
 use crate::task::{Slot, Worker};
@@ -102,6 +103,7 @@ impl CpuRunner {
             registers: registers.cast(),
             scratch,
             rings,
+            lookahead: Lookahead::new(),
             failure,
         }
     }

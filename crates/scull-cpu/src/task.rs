@@ -7,6 +7,7 @@ use scull_compile::schedule::View;
 use scull_ir::{Error, Sizes};
 
 use crate::kernels::{Kernels, Rows};
+use crate::lookahead::Lookahead;
 use crate::memory::ALIGNMENT;
 
 /// Work that is cut into units, such as rows, and sometimes across into slices, such as panels of columns.
@@ -64,12 +65,19 @@ pub(crate) struct Lines {
     pub windowed: bool,
     /// The weights that every line needs.
     pub weight_bytes: usize,
+    /// The units that a call needs to be efficient.
+    pub least_units: usize,
 }
 
 impl Lines {
     /// For a task whose units are rows, each made from the same row of its inputs.
     pub fn of_rows(width: usize) -> Self {
-        Self { group: 1, units_per_group: width, windowed: false, weight_bytes: 0 }
+        Self { group: 1, units_per_group: width, windowed: false, weight_bytes: 0, least_units: 1 }
+    }
+
+    /// For a task whose units are lines.
+    pub fn of_windows() -> Self {
+        Self { windowed: true, ..Self::of_rows(1) }
     }
 }
 
@@ -116,6 +124,7 @@ pub(crate) struct Worker<'a> {
     pub registers: *mut f32,
     pub scratch: *mut u8,
     pub rings: *mut u8,
+    pub lookahead: Lookahead,
     /// The first fault found in the input's contents.
     pub failure: &'a OnceLock<Error>,
 }

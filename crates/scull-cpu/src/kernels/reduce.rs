@@ -38,27 +38,29 @@ fn first_lanes<V: Vector>(value: V, count: usize, filler: f32) -> V {
     V::select(indices.less(V::splat(count as f32)), value, V::splat(filler))
 }
 
-/// Folds `$term`, a function of each vector `$x` of a row, into one vector.
+/// Folds `$term`, a function of each vector `$x` of a row, into one vector. `$combine` is called with any `$leading`
+/// argument and then two vectors.
 macro_rules! fold {
-    ($kind:expr, $row:expr, $length:expr, |$x:ident| $term:expr) => {{
-        let mut totals = [V::splat(identity($kind)); CHAINS];
+    ($start:expr, $combine:path $([$leading:expr])?, $row:expr, $length:expr, |$x:ident| $term:expr) => {{
+        let mut totals = [V::splat($start); CHAINS];
         let mut index = 0;
         while index + CHAINS * V::LANES <= $length {
             for total in &mut totals {
                 let $x = V::load($row.add(index));
-                *total = combine($kind, *total, $term);
+                *total = $combine($($leading,)? *total, $term);
                 index += V::LANES;
             }
         }
-        let mut total = combine($kind, combine($kind, totals[0], totals[1]), combine($kind, totals[2], totals[3]));
+        let halves = [$combine($($leading,)? totals[0], totals[1]), $combine($($leading,)? totals[2], totals[3])];
+        let mut total = $combine($($leading,)? halves[0], halves[1]);
         while index + V::LANES <= $length {
             let $x = V::load($row.add(index));
-            total = combine($kind, total, $term);
+            total = $combine($($leading,)? total, $term);
             index += V::LANES;
         }
         if index < $length {
             let $x = V::load_partial($row.add(index), $length - index);
-            total = combine($kind, total, first_lanes($term, $length - index, identity($kind)));
+            total = $combine($($leading,)? total, first_lanes($term, $length - index, $start));
         }
         total
     }};
@@ -73,10 +75,10 @@ pub(crate) unsafe fn reduce_row<V: Vector>(kind: ReduceKind, row: *const f32, le
     // SAFETY: the caller's promise.
     unsafe {
         if matches!(kind, ReduceKind::Sum | ReduceKind::Mean) {
-            return fold!(ReduceKind::Sum, row, length, |x| x).sum_lanes();
+            return fold!(0.0, V::add, row, length, |x| x).sum_lanes();
         }
         let mut total = V::splat(identity(kind));
-        for &lane in &fold!(kind, row, length, |x| x).to_array(0.0)[..V::LANES] {
+        for &lane in &fold!(identity(kind), combine[kind], row, length, |x| x).to_array(0.0)[..V::LANES] {
             total = combine(kind, total, V::splat(lane));
         }
         total.to_array(0.0)[0]
@@ -139,10 +141,10 @@ pub(crate) unsafe fn normalize<V: Vector>(
     // SAFETY: the caller's promise.
     unsafe {
         let mean = match kind {
-            NormKind::Layer => V::splat(fold!(ReduceKind::Sum, input, length, |x| x).sum_lanes() / length as f32),
+            NormKind::Layer => V::splat(fold!(0.0, V::add, input, length, |x| x).sum_lanes() / length as f32),
             NormKind::Rms => V::zero(),
         };
-        let squares = fold!(ReduceKind::Sum, input, length, |x| (x - mean) * (x - mean)).sum_lanes();
+        let squares = fold!(0.0, V::add, input, length, |x| (x - mean) * (x - mean)).sum_lanes();
         let factor = V::splat(1.0 / (squares / length as f32 + epsilon).sqrt());
         for index in (0..length).step_by(V::LANES) {
             let lanes = length - index;
@@ -169,43 +171,39 @@ pub(crate) struct SoftmaxRow {
 pub(crate) unsafe fn softmax<V: Vector>(row: &SoftmaxRow) {
     let SoftmaxRow { input, output, length, scale, mask, zero_if_masked } = *row;
     let whole = length - length % V::LANES;
-    let (scale, mut largest) = (V::splat(scale), [V::splat(f32::NEG_INFINITY); 2]);
     // SAFETY: the caller's promise.
     unsafe {
-        for index in (0..length).step_by(V::LANES) {
-            let lanes = length - index;
-            let mut score = V::load_up_to(input.add(index), lanes) * scale;
-            if let Some(mask) = mask {
-                score = score + V::load_up_to(mask.add(index), lanes);
+        let mut scores = input;
+        if scale != 1.0 || mask.is_some() {
+            for index in (0..length).step_by(V::LANES) {
+                let lanes = length - index;
+                let added = if let Some(mask) = mask { V::load_up_to(mask.add(index), lanes) } else { V::zero() };
+                V::load_up_to(input.add(index), lanes)
+                    .mul_add(V::splat(scale), added)
+                    .store_up_to(output.add(index), lanes);
             }
-            score.store_up_to(output.add(index), lanes);
-            if index == whole {
-                score = first_lanes(score, lanes, f32::NEG_INFINITY);
-            }
-            largest = [largest[1], largest[0].max(score)];
+            scores = output;
         }
-        let mut peak = f32::NEG_INFINITY;
-        for &lane in &largest[0].max(largest[1]).to_array(0.0)[..V::LANES] {
-            peak = if lane > peak { lane } else { peak };
-        }
-        // With no finite score, subtracting zero leaves a sum of zero, or NaN if a score was NaN.
+        // A NaN may be lost here; it returns in the sum. With no finite score, subtracting zero leaves a sum of zero.
+        let peak = fold!(f32::NEG_INFINITY, V::max, scores, length, |x| x).max_lanes();
         let peak = V::splat(if peak == f32::NEG_INFINITY { 0.0 } else { peak });
         let mut total = V::zero();
         for index in (0..whole).step_by(V::LANES) {
-            let weight = exp(V::load(output.add(index)) - peak);
+            let weight = exp(V::load(scores.add(index)) - peak);
             weight.store(output.add(index));
             total = total + weight;
         }
+        let mut tail = V::zero();
         if whole < length {
-            let weight = exp(V::load_partial(output.add(whole), length - whole) - peak);
-            weight.store_partial(output.add(whole), length - whole);
-            total = total + first_lanes(weight, length - whole, 0.0);
+            tail = first_lanes(exp(V::load_partial(scores.add(whole), length - whole) - peak), length - whole, 0.0);
         }
-        let total = total.sum_lanes();
+        let total = (total + tail).sum_lanes();
         let factor = V::splat(if total == 0.0 && zero_if_masked { 0.0 } else { 1.0 / total });
-        for index in (0..length).step_by(V::LANES) {
-            let lanes = length - index;
-            (V::load_up_to(output.add(index), lanes) * factor).store_up_to(output.add(index), lanes);
+        for index in (0..whole).step_by(V::LANES) {
+            (V::load(output.add(index)) * factor).store(output.add(index));
+        }
+        if whole < length {
+            (tail * factor).store_partial(output.add(whole), length - whole);
         }
     }
 }

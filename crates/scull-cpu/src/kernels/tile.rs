@@ -24,13 +24,19 @@ pub(crate) struct Strip {
     pub output: Rows,
     /// Lanes in use in the panel's last vector.
     pub last_lanes: usize,
-    /// Weights needed next. Each tile asks for `upcoming_lines` more cache lines of them.
-    pub upcoming: *const f32,
-    pub upcoming_lines: usize,
+    /// Where to prefetch next, and the bytes to move on each time.
+    pub upcoming: *const u8,
+    pub upcoming_step: usize,
+    pub flag: bool,
 }
 
 /// Values in a cache line.
 pub(crate) const LINE: usize = 16;
+
+/// The prefetches in every four steps of depth, for a panel of this many values' width: half the lines that those read.
+pub(crate) const fn prefetches(width: usize) -> usize {
+    if width < 2 * LINE { 2 } else { width / 8 }
+}
 
 /// Computes `count` tiles of `ROWS` rows, from `first_row` on, and moves `upcoming` along.
 ///
@@ -44,9 +50,11 @@ pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
 ) {
     for tile in 0..count {
         let row = first_row + tile * ROWS;
-        for _ in 0..strip.upcoming_lines {
-            prefetch(strip.upcoming);
-            strip.upcoming = strip.upcoming.wrapping_add(LINE);
+        if let Some(residual) = strip.residual {
+            request::<V, ROWS, VECTORS>(residual.skip(row, 0));
+        }
+        if strip.flag {
+            request::<V, ROWS, VECTORS>(strip.output.skip(row, 0));
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -62,13 +70,23 @@ pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
+/// Asks for a tile's cache lines, which then arrive while its sums are formed.
+#[inline(always)]
+fn request<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: Rows) {
+    for row in 0..ROWS {
+        for line in 0..(VECTORS * V::LANES).div_ceil(LINE) {
+            prefetch(tile.at(row, line * LINE).cast());
+        }
+    }
+}
+
 #[inline(always)]
 unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    strip: &Strip,
+    strip: &mut Strip,
     row: usize,
 ) {
-    let mut panel = strip.panel;
+    let (mut panel, mut upcoming) = (strip.panel, strip.upcoming);
     let width = VECTORS * V::LANES;
     // SAFETY: the table has `taps` lists, each row `offset + depth` values, and the panel a line for each pair.
     unsafe {
@@ -76,6 +94,10 @@ unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
             let rows: [*const f32; ROWS] = *strip.table.add(tap * strip.table_pitch + row).cast();
             let (mut k, end) = (strip.offset, strip.offset + strip.depth);
             while k + 4 <= end {
+                for _ in 0..prefetches(width) {
+                    prefetch(upcoming);
+                    upcoming = upcoming.wrapping_add(strip.upcoming_step);
+                }
                 step(sums, &rows, k, panel);
                 step(sums, &rows, k + 1, panel.add(width));
                 step(sums, &rows, k + 2, panel.add(2 * width));
@@ -88,6 +110,7 @@ unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
             }
         }
     }
+    strip.upcoming = upcoming;
 }
 
 #[inline(always)]

@@ -105,11 +105,16 @@ impl Task for Attention {
                 values.layout.pack(v.start, [v.pitch, 1], values.packed.cast_mut());
                 for queries in blocks(queries, BLOCK_ROWS, 1) {
                     let left = |rows| Left::plain(worker.scratch(self.table), rows, queries.len());
-                    multiply(left(q.skip(queries.start, 0)), &keys, &Destination::plain(scores));
+                    multiply(left(q.skip(queries.start, 0)), &keys, &Destination::plain(scores), &worker.lookahead);
                     for (row, query) in queries.clone().enumerate() {
                         self.weigh(worker, scores.at(row, 0), query, mask, scores.at(BLOCK_ROWS, 0));
                     }
-                    multiply(left(scores), &values, &Destination::plain(output.skip(queries.start, 0)));
+                    multiply(
+                        left(scores),
+                        &values,
+                        &Destination::plain(output.skip(queries.start, 0)),
+                        &worker.lookahead,
+                    );
                 }
             }
         }

@@ -47,7 +47,9 @@ impl Filters {
     /// The rows to multiply at a time: many if the weights must come from afar for each block, and otherwise few
     /// enough to stay in the first-level cache for all panels.
     pub fn block_rows(&self) -> usize {
-        if self.right(0, 0..0).cold { crate::tune(5, 8) * ROW_MULTIPLE } else { crate::tune(6, 2) * ROW_MULTIPLE }
+        let row_bytes = 4 * ROW_MULTIPLE * (self.channels + self.layout.columns).max(1);
+        let fitting = ((crate::tune(6, 24) << 10) / row_bytes).clamp(2, 8);
+        ROW_MULTIPLE * if self.right(0, 0..0).cold { crate::tune(5, 9) } else { fitting }
     }
 }
 
@@ -122,7 +124,12 @@ impl Task for Convolution {
                     // A few panels at a time, so that sums and results are still in the cache when next needed.
                     for panels in blocks(panels, crate::tune(7, 256) / layout.usual_width(), 1) {
                         let columns = layout.columns_of(panels.clone());
-                        multiply(left, &filters.right(group, panels), &destination.skip_columns(first));
+                        multiply(
+                            left,
+                            &filters.right(group, panels),
+                            &destination.skip_columns(first),
+                            &worker.lookahead,
+                        );
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
                     }
                 }
@@ -132,7 +139,8 @@ impl Task for Convolution {
 
     fn lines(&self) -> Option<Lines> {
         let (windowed, weight_bytes) = (matches!(self.source, Source::Patches(_)), self.filters.packed.bytes());
-        Some(Lines { windowed, weight_bytes, ..Lines::of_rows(self.output.width) })
+        let least_units = if self.filters.right(0, 0..0).cold { crate::tune(14, 96) } else { crate::tune(3, 48) };
+        Some(Lines { windowed, weight_bytes, least_units, ..Lines::of_rows(self.output.width) })
     }
 
     fn reach(&self, line: isize) -> Range<isize> {

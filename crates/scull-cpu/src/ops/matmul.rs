@@ -84,7 +84,12 @@ impl Task for MatMul {
                     for rows in blocks(rows.clone(), BLOCK_ROWS, ROW_MULTIPLE) {
                         let left = Left::plain(worker.scratch(self.table), a.skip(rows.start, 0), rows.len());
                         let row = position * self.rows + rows.start;
-                        multiply(left, &right, &self.output.destination(worker, row).skip_columns(first));
+                        multiply(
+                            left,
+                            &right,
+                            &self.output.destination(worker, row).skip_columns(first),
+                            &worker.lookahead,
+                        );
                         self.output.finish(worker, row..row + rows.len(), first..first + layout.columns);
                     }
                 }

@@ -271,7 +271,7 @@ impl Task for Sample {
     }
 
     fn lines(&self) -> Option<Lines> {
-        Some(Lines { group: 1, units_per_group: 1, windowed: true, weight_bytes: 0 })
+        Some(Lines::of_windows())
     }
 
     fn reach(&self, line: isize) -> Range<isize> {

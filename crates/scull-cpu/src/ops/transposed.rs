@@ -158,7 +158,12 @@ impl Task for Transposed {
                     let (bias, activation) = (Some(bias.as_ptr()), self.output.form.activation);
                     let right = Right { layout, ..dense.right(group, 0..layout.count) };
                     left.offset = group * dense.channels;
-                    multiply(left, &right, &Destination { bias, activation, ..Destination::plain(products) });
+                    multiply(
+                        left,
+                        &right,
+                        &Destination { bias, activation, ..Destination::plain(products) },
+                        &worker.lookahead,
+                    );
                     let mut done = 0;
                     for (line, cells) in segments(cells.clone(), self.scatter.axes[2].output) {
                         self.store(worker, products.skip(done, 0), (line, cells.clone()), group);
@@ -171,7 +176,13 @@ impl Task for Transposed {
 
     fn lines(&self) -> Option<Lines> {
         let ([_, height, width], weight_bytes) = (&self.scatter.axes, self.filters.dense.packed.bytes());
-        let lines = Lines { group: height.stride, units_per_group: width.output, windowed: true, weight_bytes };
+        let lines = Lines {
+            group: height.stride,
+            units_per_group: width.output,
+            windowed: true,
+            weight_bytes,
+            least_units: ROW_MULTIPLE,
+        };
         (height.padding == 0).then_some(lines)
     }
 

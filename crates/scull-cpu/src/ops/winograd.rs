@@ -115,7 +115,7 @@ impl Winograd {
         let (geometry, whole, mut scratch) = (Geometry::of_conv(site, conv), filters.whole, Scratch::default());
         let channels = whole.depth.next_multiple_of(whole.kernels.lanes);
         let widest = (0..filters.sets()).map(|set| filters.set(set).1.padded_columns()).max().unwrap_or(0);
-        let fitting = site.machine.cache_bytes * crate::tune(9, 75) / 100 / (POSITIONS * 4 * (channels + widest));
+        let fitting = site.machine.cache_bytes * crate::tune(9, 38) / 100 / (POSITIONS * 4 * (channels + widest));
         let block = (fitting / 12 * 12).clamp(crate::tune(10, 24), 48);
         Self {
             filters: Arc::clone(filters),
@@ -215,7 +215,12 @@ impl Task for Winograd {
                         let to = Destination::plain(self.products.of_position(worker, position));
                         // Whole vectors: the padding is zero, and partial stores are slow.
                         let layout = Panels { columns: layout.padded_columns(), ..layout };
-                        multiply(left, &Right { layout, packed, panels: 0..layout.count, cold }, &to);
+                        multiply(
+                            left,
+                            &Right { layout, packed, panels: 0..layout.count, cold },
+                            &to,
+                            &worker.lookahead,
+                        );
                     }
                     self.transform_outputs(worker, tiles.clone(), columns);
                 }
@@ -229,6 +234,7 @@ impl Task for Winograd {
             units_per_group: self.tiles[1],
             windowed: true,
             weight_bytes: self.filters.packed.bytes(),
+            least_units: self.block,
         })
     }
 

@@ -67,6 +67,7 @@ impl Vector for Avx512 {
         fn less(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
         fn equal(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
         fn select(mask: __mmask16, yes: Self, no: Self) -> Self { Self(_mm512_mask_blend_ps(mask, no.0, yes.0)) }
+        fn max_lanes(self) -> f32 { _mm512_reduce_max_ps(self.0) }
         fn sum_lanes(self) -> f32 { _mm512_reduce_add_ps(self.0) }
     }
 }

@@ -58,6 +58,8 @@ pub(crate) trait Vector:
     fn equal(self, other: Self) -> Self::Mask;
     fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
     fn sum_lanes(self) -> f32;
+    /// May or may not keep a NaN.
+    fn max_lanes(self) -> f32;
 
     #[inline(always)]
     fn zero() -> Self {
@@ -187,7 +189,7 @@ impl fmt::Display for InstructionSet {
 
 /// Asks for a cache line that will be needed soon. Any address will do: a prefetch never faults.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const f32) {
+pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and the instruction touches no memory that the program can see.
     unsafe {

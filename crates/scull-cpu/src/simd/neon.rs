@@ -63,6 +63,7 @@ impl Vector for Neon {
         fn less(self, other: Self) -> uint32x4_t { vcltq_f32(self.0, other.0) }
         fn equal(self, other: Self) -> uint32x4_t { vceqq_f32(self.0, other.0) }
         fn select(mask: uint32x4_t, yes: Self, no: Self) -> Self { Self(vbslq_f32(mask, yes.0, no.0)) }
+        fn max_lanes(self) -> f32 { vmaxvq_f32(self.0) }
         fn sum_lanes(self) -> f32 { vaddvq_f32(self.0) }
     }
 }

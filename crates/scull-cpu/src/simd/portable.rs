@@ -136,6 +136,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn max_lanes(self) -> f32 {
+        self.0[0].max(self.0[2]).max(self.0[1].max(self.0[3]))
+    }
+
+    #[inline(always)]
     fn sum_lanes(self) -> f32 {
         (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
     }

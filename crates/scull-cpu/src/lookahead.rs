@@ -1,0 +1,61 @@
+//! Memory that a thread will need soon, which the micro-kernel prefetches a line at a time between its multiplications.
+//!
+//! The hardware's own prefetcher only runs while a stream is being read. Steps that are short of memory bandwidth and
+//! steps that are short of arithmetic would take turns waiting; this lets the second kind fetch for the first.
+
+use std::cell::Cell;
+
+const CAPACITY: usize = 8;
+
+/// Bytes in order. Never dereferenced, so it may be anywhere.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub start: *const u8,
+    pub bytes: usize,
+}
+
+impl Span {
+    pub const EMPTY: Self = Self { start: std::ptr::null(), bytes: 0 };
+}
+
+/// A queue of spans.
+pub(crate) struct Lookahead {
+    spans: [Cell<Span>; CAPACITY],
+    front: Cell<usize>,
+    back: Cell<usize>,
+}
+
+impl Lookahead {
+    pub fn new() -> Self {
+        Self { spans: [const { Cell::new(Span::EMPTY) }; CAPACITY], front: Cell::new(0), back: Cell::new(0) }
+    }
+
+    pub fn clear(&self) {
+        self.front.set(0);
+        self.back.set(0);
+    }
+
+    /// Does nothing once the queue is full.
+    pub fn push(&self, span: Span) {
+        if let Some(slot) = self.spans.get(self.back.get()).filter(|_| span.bytes > 0) {
+            slot.set(span);
+            self.back.set(self.back.get() + 1);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.front == self.back
+    }
+
+    /// Takes up to `bytes` from the first span.
+    pub fn take(&self, bytes: usize) -> Span {
+        if self.is_empty() {
+            return Span::EMPTY;
+        }
+        let slot = &self.spans[self.front.get()];
+        let (span, bytes) = (slot.get(), bytes.min(slot.get().bytes));
+        slot.set(Span { start: span.start.wrapping_add(bytes), bytes: span.bytes - bytes });
+        self.front.set(self.front.get() + usize::from(bytes == span.bytes));
+        Span { bytes, ..span }
+    }
+}
