@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use scull_compile::backend::{Backend, Executable, Peaks};
 use scull_compile::schedule::Schedule;
-use scull_ir::{DType, Graph, Node, Op, Precision, Result, ensure, error};
+use scull_ir::{DType, Graph, Node, Op, Precision, Result, bail, ensure, error};
 
 use crate::kernels::Kernels;
+use crate::kernels::pairs::PairKernels;
 use crate::number::Number;
 use crate::pool::Pool;
 use crate::simd::InstructionSet;
@@ -50,6 +51,8 @@ fn default_threads() -> usize {
 /// What every executable and runner of one backend shares.
 pub(crate) struct Machine {
     pub kernels: &'static Kernels,
+    /// Set if the precision is bf16.
+    pub pairs: Option<&'static PairKernels>,
     pub pool: Pool,
     /// One core's second-level cache.
     pub cache_bytes: usize,
@@ -60,24 +63,41 @@ pub struct CpuBackend {
     machine: Arc<Machine>,
 }
 
+/// The CPU that a backend plans for. Tests describe a lesser one than the real one, to reach every path on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub instruction_set: InstructionSet,
+    pub allows_amx: bool,
+    /// The cache that one core can count on.
+    pub cache_bytes: usize,
+}
+
+impl From<InstructionSet> for Target {
+    fn from(instruction_set: InstructionSet) -> Self {
+        Self { instruction_set, allows_amx: true, cache_bytes: cache_bytes() }
+    }
+}
+
 impl CpuBackend {
     /// Uses the instruction set of [`cpu_info`].
     pub fn new(options: CpuOptions) -> Result<Self> {
-        Self::with_instruction_set(options, cpu_info()?.instruction_set)
+        Self::for_target(options, cpu_info()?.instruction_set.into())
     }
 
-    pub fn with_instruction_set(options: CpuOptions, instruction_set: InstructionSet) -> Result<Self> {
-        Self::with_cache(options, instruction_set, cache_bytes())
-    }
-
-    /// Plans as if each core had this much cache. Tests shrink it, so that small images are cut into bands too.
-    pub fn with_cache(options: CpuOptions, instruction_set: InstructionSet, cache_bytes: usize) -> Result<Self> {
-        let CpuOptions { threads, precision } = options;
-        ensure!(precision == Precision::F32, Option, "precision {precision} is not available on the CPU: use f32");
-        let threads = threads.unwrap_or_else(default_threads);
+    pub fn for_target(options: CpuOptions, target: Target) -> Result<Self> {
+        let Target { instruction_set, allows_amx, cache_bytes } = target;
+        let threads = options.threads.unwrap_or_else(default_threads);
         ensure!((1..=MAX_THREADS).contains(&threads), Option, "threads must be 1 to {MAX_THREADS}, found {threads}");
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
-        Ok(Self { instruction_set, machine: Arc::new(Machine { kernels, pool: Pool::new(threads), cache_bytes }) })
+        let pairs = match options.precision {
+            Precision::F32 => None,
+            Precision::Bf16 => Some(instruction_set.pair_kernels(allows_amx).ok_or_else(|| {
+                error!(Option, "precision bf16 needs AMX or AVX-512 BF16, and this CPU runs plain {instruction_set}")
+            })?),
+            other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
+        };
+        let machine = Machine { kernels, pairs, pool: Pool::new(threads), cache_bytes };
+        Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
 
@@ -99,7 +119,8 @@ fn cache_bytes() -> usize {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.machine.pool.threads();
-        format!("cpu ({}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
+        let pairs = self.machine.pairs.map(|pairs| format!(" with {}", pairs.name)).unwrap_or_default();
+        format!("cpu ({}{pairs}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
     }
 
     fn storage(&self) -> DType {
@@ -157,6 +178,6 @@ mod tests {
         let message =
             |threads, precision| CpuBackend::new(CpuOptions { threads, precision }).err().unwrap().to_string();
         assert_eq!(message(Some(0), Precision::F32), "threads must be 1 to 1024, found 0");
-        assert_eq!(message(None, Precision::F16), "precision f16 is not available on the CPU: use f32");
+        assert_eq!(message(None, Precision::F16), "precision f16 is not available on the CPU: use f32 or bf16");
     }
 }

@@ -10,10 +10,13 @@ use std::time::Instant;
 
 use crate::backend::Machine;
 use crate::lookahead::Span;
-use crate::plan::{Access, Grid, Job, PARTS_PER_THREAD};
+use crate::plan::{Access, Grid, Job};
 use crate::task::{Lines, Worker, segments};
 
 const MAX_JOBS: usize = 12;
+
+/// A thread that goes on with the next part repeats nothing, so parts can be small.
+const PARTS_PER_THREAD: usize = 8;
 
 /// Beats before the first output line, over which early jobs get ahead without needing larger rings.
 const LEAD_BEATS: isize = 8;
@@ -242,7 +245,7 @@ impl Band {
         }
         let threads = machine.pool.threads();
         if threads > 1 {
-            self.parts = (self.stages[0].grid.images * self.beats).min(2 * PARTS_PER_THREAD * threads);
+            self.parts = (self.stages[0].grid.images * self.beats).min(crate::tune(18, PARTS_PER_THREAD) * threads);
         }
         self
     }

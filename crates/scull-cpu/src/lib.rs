@@ -19,9 +19,10 @@ mod pool;
 mod product;
 mod runner;
 mod simd;
+mod split;
 mod task;
 
-pub use backend::{CpuBackend, CpuInfo, CpuOptions, cpu_info};
+pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, cpu_info};
 pub use simd::InstructionSet;
 
 pub(crate) fn tune(index: usize, default: usize) -> usize {

@@ -41,7 +41,7 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box
         let step = &schedule.steps[index];
         let weights = weights[index].lock().unwrap_or_else(PoisonError::into_inner).take();
         let operands: Vec<_> = step.operands.iter().map(|operand| schedule.constant(&operand.view).cloned()).collect();
-        let prepared = Prepared::new(step, weights, &operands, machine.kernels, &store);
+        let prepared = Prepared::new(step, weights, &operands, machine, &store);
         results[index].get_or_init(|| prepared.map_err(|error| error.at(&step.origin)));
     });
     let prepared = results.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>()?;

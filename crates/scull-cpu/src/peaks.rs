@@ -7,9 +7,10 @@ use scull_ir::{ReduceKind, Result, error};
 
 use crate::backend::Machine;
 use crate::kernels::Rows;
+use crate::kernels::pairs::PairKernels;
 use crate::lookahead::Lookahead;
 use crate::memory::Pages;
-use crate::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
+use crate::product::{Destination, Left, Panels, Right, multiply};
 
 /// More than a core's share of any last-level cache.
 const STREAMED_BYTES: usize = 128 << 20;
@@ -35,18 +36,21 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         std::hint::black_box(unsafe { (kernels.reduce_row)(ReduceKind::Sum, values(part), share) });
     });
 
+    // A multiple of every tile's height, AMX's included.
+    const ROWS: usize = 96;
     const DEPTH: usize = 128;
-    const REPEATS: usize = 1000;
-    let layout = Panels::new(kernels, DEPTH, kernels.panel_vectors * kernels.lanes);
+    const REPEATS: usize = 250;
+    let tiles = machine.pairs.map_or(kernels, |pairs| pairs.kernels);
+    let layout = Panels::new(tiles, DEPTH, tiles.panel_vectors * tiles.lanes);
     let multiplied = fastest(30, &|part, _| {
-        let table = [values(part).cast_const(); ROW_MULTIPLE];
-        let left = Left { table: table.as_ptr(), rows: ROW_MULTIPLE, taps: 1, offset: 0 };
+        let table = [values(part).cast_const(); ROWS];
+        let left = Left { table: table.as_ptr(), rows: ROWS, taps: 1, offset: 0 };
         let to = Destination::plain(Rows::new(values(part).wrapping_add(layout.len()), layout.columns));
+        let (right, _claim) = (Right::new(layout, values(part), 0..1), machine.pairs.map(PairKernels::claim));
         // SAFETY: even with the most threads, a share holds the panel and the output after it.
-        (0..REPEATS)
-            .for_each(|_| unsafe { multiply(left, &Right::new(layout, values(part), 0..1), &to, &Lookahead::new()) });
+        (0..REPEATS).for_each(|_| unsafe { multiply(left, &right, &to, &Lookahead::new()) });
     });
 
-    let flops = 2 * ROW_MULTIPLE * layout.len() * REPEATS * threads;
+    let flops = if machine.pairs.is_some() { 4 } else { 2 } * ROWS * layout.len() * REPEATS * threads;
     Ok(Peaks { flops_per_second: flops as f64 / multiplied, bytes_per_second: (4 * share * threads) as f64 / read })
 }

@@ -1,7 +1,5 @@
 //! Everything that is worked out once for a shape: tasks, how they are shared between threads, and where buffers lie.
 
-use std::ops::Range;
-
 use scull_compile::arena::{Block, plan_arena};
 use scull_compile::schedule::{Place, View};
 use scull_ir::{DType, Result, Sizes};
@@ -9,13 +7,8 @@ use scull_ir::{DType, Result, Sizes};
 use crate::band::{self, Band};
 use crate::load::Loaded;
 use crate::memory::ALIGNMENT;
-use crate::task::{Extent, Task};
-
-/// Handing a part to another thread costs about as much as this many vector instructions.
-const LEAST_PART_COST: usize = 24_000;
-
-/// More parts than threads, so that one slow core holds nobody up for long.
-pub(crate) const PARTS_PER_THREAD: usize = 4;
+use crate::split::Split;
+use crate::task::Task;
 
 /// A task with the buffers it touches. Most steps make one.
 pub(crate) struct Job {
@@ -59,51 +52,6 @@ impl Access {
             })
         };
         Self { buffer: view.buffer.0, grid: grid() }
-    }
-}
-
-/// A task cut into a grid of parts.
-pub(crate) struct Split {
-    pub job: usize,
-    extent: Extent,
-    units_per_part: usize,
-    slice_parts: usize,
-}
-
-impl Split {
-    fn new(job: usize, extent: Extent, threads: usize) -> Self {
-        let worthwhile = extent.units.saturating_mul(extent.cost) / crate::tune(1, LEAST_PART_COST);
-        let wanted = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * PARTS_PER_THREAD) };
-        // An equal number for each thread.
-        let wanted = if wanted > threads { wanted - wanted % threads } else { wanted };
-        let groups = extent.units.div_ceil(extent.unit_multiple);
-        // The second way of cutting repeats work, so it only makes up what the first lacks for two parts a thread.
-        let lacking = |parts: usize| wanted.min(2 * threads).div_ceil(parts);
-        let (unit_parts, slice_parts) = if extent.prefers_slices {
-            (lacking(extent.slices.min(wanted)), wanted)
-        } else {
-            (wanted, lacking(groups.min(wanted)))
-        };
-        let units_per_part = groups.div_ceil(unit_parts) * extent.unit_multiple;
-        Self { job, extent, units_per_part, slice_parts: slice_parts.min(extent.slices) }
-    }
-
-    pub fn parts(&self) -> usize {
-        self.extent.units.div_ceil(self.units_per_part) * self.slice_parts
-    }
-
-    /// Its units and slices. Neighbouring parts, which go to one thread, share whichever is larger.
-    pub fn part(&self, part: usize) -> (Range<usize>, Range<usize>) {
-        let Extent { units, slices, prefers_slices, .. } = self.extent;
-        let unit_parts = units.div_ceil(self.units_per_part);
-        let (unit_part, slice_part) = if prefers_slices {
-            (part % unit_parts, part / unit_parts)
-        } else {
-            (part / self.slice_parts, part % self.slice_parts)
-        };
-        let first = unit_part * self.units_per_part;
-        let edge = |part: usize| part * slices / self.slice_parts;
-        (first..units.min(first + self.units_per_part), edge(slice_part)..edge(slice_part + 1))
     }
 }
 

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use crate::denormals::FlushDenormals;
 
-/// How long an idle worker spins. It covers the short serial steps inside a run; waking costs tens of microseconds.
-const SPIN: Duration = Duration::from_micros(300);
+/// How long an idle worker spins. It covers the serial steps within and between runs, since waking is slow.
+const SPIN: Duration = Duration::from_millis(1);
 
 /// Called with a part's index and the index of the thread that runs it.
 type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);

@@ -49,6 +49,11 @@ impl Panels {
         self.kernels.panel_vectors * self.kernels.lanes
     }
 
+    /// The rows in a full tile of the first panel.
+    pub fn tile_height(&self) -> usize {
+        self.kernels.tiles[(self.panel(0).1 / self.kernels.lanes).max(1) - 1].len()
+    }
+
     /// The columns of some panels, without padding.
     pub fn columns_of(&self, panels: Range<usize>) -> Range<usize> {
         let edge = |panel| if panel < self.count { panel * self.usual_width() } else { self.columns };
@@ -192,7 +197,7 @@ impl Pass {
 pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, lookahead: &Lookahead) {
     let Right { layout, packed, ref panels, cold } = *right;
     let (kernels, run) = (layout.kernels, layout.depth / left.taps);
-    let limit = if left.rows <= 8 { usize::MAX } else { crate::tune(0, PASS_BYTES) / 4 / layout.usual_width() };
+    let limit = crate::tune(0, PASS_BYTES) / 4 / layout.usual_width();
     let mut position = 0;
     loop {
         let pass = Pass::at(position, left.taps, run, limit);
@@ -224,7 +229,6 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
                 last_lanes: kernels.lanes - (column + width).saturating_sub(layout.columns),
                 upcoming: packed.cast(),
                 upcoming_step: 0,
-                flag: crate::tune(11, 0) == 1,
             };
             let slots = pass.taps * (pass.depth / 4) * prefetches(width);
             // SAFETY: the caller's promise.

@@ -42,16 +42,23 @@ pub(crate) struct Extent {
     /// Threads get multiples of this many units.
     pub unit_multiple: usize,
     pub slices: usize,
-    /// Whether cutting across costs less, because the weights outweigh the input.
-    pub prefers_slices: bool,
-    /// Roughly the vector instructions in one unit, over all slices.
+    /// Roughly the vector instructions in one unit, over all slices. The costs below are in the same measure.
     pub cost: usize,
+    /// What each cut between slices repeats, for each unit: fetching its input.
+    pub unit_setup: usize,
+    /// What each cut between units repeats, over all slices: fetching their weights.
+    pub slices_setup: usize,
     pub scratch_bytes: usize,
+}
+
+/// The cost of fetching values that another core or the memory holds, in the measure of [`Extent::cost`].
+pub(crate) fn fetch_cost(values: usize) -> usize {
+    values * crate::tune(17, 4) / 8
 }
 
 impl Extent {
     pub fn new(units: usize, cost: usize) -> Self {
-        Self { units, unit_multiple: 1, slices: 1, prefers_slices: false, cost, scratch_bytes: 0 }
+        Self { units, unit_multiple: 1, slices: 1, cost, unit_setup: 0, slices_setup: 0, scratch_bytes: 0 }
     }
 }
 

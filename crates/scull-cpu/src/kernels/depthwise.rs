@@ -3,10 +3,12 @@
 //! Eight output pixels of one vector of channels stay in registers, and each input vector is loaded once per kernel
 //! row and used for every output that it touches.
 
+use std::ops::Range;
+
 use super::{Activation, Rows};
 use crate::simd::Vector;
 
-const PIXELS: usize = 8;
+pub(crate) const PIXELS: usize = 8;
 
 pub(crate) struct DepthwiseLine<'a> {
     /// The input lines under the kernel, without those in the padding.
@@ -24,7 +26,8 @@ pub(crate) struct DepthwiseLine<'a> {
     pub residual: Option<Rows>,
     pub activation: Activation,
     pub output: Rows,
-    pub output_width: usize,
+    /// The outputs to compute.
+    pub pixels: Range<usize>,
 }
 
 /// # Safety
@@ -32,17 +35,17 @@ pub(crate) struct DepthwiseLine<'a> {
 #[inline(always)]
 pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usize>(line: &DepthwiseLine) {
     let span = (PIXELS - 1) * STRIDE + WIDTH;
-    for x in (0..line.output_width).step_by(PIXELS) {
+    for x in line.pixels.clone().step_by(PIXELS) {
         // The block reads padded columns `x * STRIDE ..+ span`, of which `first..end` exist.
         let first = line.padding.saturating_sub(x * STRIDE).min(span);
         let end = (line.padding + line.input_width).saturating_sub(x * STRIDE).min(span);
         let present = (1u32 << end) - (1 << first.min(end));
         // SAFETY: the caller's promise; `present` keeps reads inside the lines.
         unsafe {
-            if first == 0 && end == span && x + PIXELS <= line.output_width {
+            if first == 0 && end == span && x + PIXELS <= line.pixels.end {
                 block::<V, WIDTH, STRIDE>(line, x, u32::MAX, PIXELS);
             } else {
-                block::<V, WIDTH, STRIDE>(line, x, present, line.output_width - x);
+                block::<V, WIDTH, STRIDE>(line, x, present, line.pixels.end - x);
             }
         }
     }

@@ -4,6 +4,7 @@
 pub(crate) mod depthwise;
 pub(crate) mod elementwise;
 mod finish;
+pub(crate) mod pairs;
 pub(crate) mod reduce;
 pub(crate) mod tile;
 pub(crate) mod window;
@@ -50,7 +51,7 @@ macro_rules! kernel_table {
             #[$attribute]
             unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(strip: &mut tile::Strip, row: usize, count: usize) {
                 // SAFETY: the contract is the same.
-                unsafe { tile::tiles::<$vector, ROWS, VECTORS>(strip, row, count) }
+                unsafe { tile::tiles::<$vector, tile::Floats, ROWS, VECTORS>(strip, row, count) }
             }
 
             #[$attribute]

@@ -3,6 +3,8 @@
 //! The left side is never packed: it arrives as a table of row pointers for each tap, so a convolution needs no im2col
 //! buffer and a padded pixel is a pointer to zeros.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use super::{Activation, Rows};
 use crate::simd::{Vector, prefetch};
 
@@ -27,7 +29,20 @@ pub(crate) struct Strip {
     /// Where to prefetch next, and the bytes to move on each time.
     pub upcoming: *const u8,
     pub upcoming_step: usize,
-    pub flag: bool,
+}
+
+/// What the 32-bit values of both sides are.
+pub(crate) trait Multiply<V> {
+    fn add(left: V, right: V, sum: V) -> V;
+}
+
+pub(crate) struct Floats;
+
+impl<V: Vector> Multiply<V> for Floats {
+    #[inline(always)]
+    fn add(left: V, right: V, sum: V) -> V {
+        left.mul_add(right, sum)
+    }
 }
 
 /// Values in a cache line.
@@ -43,7 +58,7 @@ pub(crate) const fn prefetches(width: usize) -> usize {
 /// # Safety
 /// Everything that `strip` describes must be valid for those rows.
 #[inline(always)]
-pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+pub(crate) unsafe fn tiles<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
     strip: &mut Strip,
     first_row: usize,
     count: usize,
@@ -53,20 +68,49 @@ pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
         if let Some(residual) = strip.residual {
             request::<V, ROWS, VECTORS>(residual.skip(row, 0));
         }
-        if strip.flag {
-            request::<V, ROWS, VECTORS>(strip.output.skip(row, 0));
-        }
         // SAFETY: the caller's promise.
         unsafe {
             let mut sums = [[V::zero(); VECTORS]; ROWS];
             read::<V, ROWS, VECTORS, false>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
-            accumulate(&mut sums, strip, row);
-            if let Some(residual) = strip.residual {
-                read::<V, ROWS, VECTORS, true>(&mut sums, residual.skip(row, 0), strip.last_lanes);
-            }
-            strip.activation.apply(&mut sums);
-            write(&sums, strip.output.skip(row, 0), strip.last_lanes);
+            accumulate::<V, M, ROWS, VECTORS>(&mut sums, strip, row);
+            finish(sums, strip, row);
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[V; VECTORS]; ROWS],
+    strip: &Strip,
+    row: usize,
+) {
+    // SAFETY: the tile lies inside the strip.
+    unsafe {
+        if let Some(residual) = strip.residual {
+            read::<V, ROWS, VECTORS, true>(&mut sums, residual.skip(row, 0), strip.last_lanes);
+        }
+        strip.activation.apply(&mut sums);
+        write(&sums, strip.output.skip(row, 0), strip.last_lanes);
+    }
+}
+
+/// Finishes a tile whose products were summed elsewhere, from zero.
+///
+/// # Safety
+/// `products` must hold the tile in whole vectors, and the tile must lie inside the strip.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) unsafe fn finish_stored<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    products: Rows,
+    strip: &Strip,
+    row: usize,
+) {
+    let mut sums = [[V::zero(); VECTORS]; ROWS];
+    // SAFETY: the caller's promise.
+    unsafe {
+        read::<V, ROWS, VECTORS, false>(&mut sums, products, V::LANES);
+        read::<V, ROWS, VECTORS, true>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
+        finish(sums, strip, row);
     }
 }
 
@@ -81,7 +125,7 @@ fn request<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: Rows) {
 }
 
 #[inline(always)]
-unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
     strip: &mut Strip,
     row: usize,
@@ -93,19 +137,19 @@ unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for tap in 0..strip.taps {
             let rows: [*const f32; ROWS] = *strip.table.add(tap * strip.table_pitch + row).cast();
             let (mut k, end) = (strip.offset, strip.offset + strip.depth);
-            while k + 4 <= end {
+            while k != end - strip.depth % 4 {
                 for _ in 0..prefetches(width) {
                     prefetch(upcoming);
                     upcoming = upcoming.wrapping_add(strip.upcoming_step);
                 }
-                step(sums, &rows, k, panel);
-                step(sums, &rows, k + 1, panel.add(width));
-                step(sums, &rows, k + 2, panel.add(2 * width));
-                step(sums, &rows, k + 3, panel.add(3 * width));
+                step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
+                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 1, panel.add(width));
+                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 2, panel.add(2 * width));
+                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 3, panel.add(3 * width));
                 (k, panel) = (k + 4, panel.add(4 * width));
             }
-            while k < end {
-                step(sums, &rows, k, panel);
+            while k != end {
+                step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
                 (k, panel) = (k + 1, panel.add(width));
             }
         }
@@ -114,12 +158,14 @@ unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
 }
 
 #[inline(always)]
-unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn step<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
     rows: &[*const f32; ROWS],
     k: usize,
     panel: *const f32,
 ) {
+    // The largest tiles use every register. Loads hoisted from the next step would push sums onto the stack.
+    compiler_fence(Ordering::SeqCst);
     let mut right = [V::zero(); VECTORS];
     // SAFETY: see `accumulate`.
     unsafe {
@@ -129,7 +175,7 @@ unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for row in 0..ROWS {
             let left = V::splat(*rows[row].add(k));
             for index in 0..VECTORS {
-                sums[row][index] = left.mul_add(right[index], sums[row][index]);
+                sums[row][index] = M::add(left, right[index], sums[row][index]);
             }
         }
     }

@@ -83,9 +83,10 @@ impl Task for Attention {
     fn extent(&self) -> Extent {
         let [keys, values] = &self.layouts;
         let cost = (keys.len() + values.len() + 24 * keys.columns) / keys.kernels.lanes;
-        // Whole heads unless they are long, since each part packs its head's keys and values anew.
-        let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(4 * BLOCK_ROWS));
-        Extent { unit_multiple, scratch_bytes: self.scratch.bytes, ..Extent::new(self.counts.iter().product(), cost) }
+        let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(BLOCK_ROWS + BLOCK_ROWS / 2));
+        // A part packs its head's keys and values anew.
+        let (slices_setup, scratch_bytes) = (2 * keys.len() + values.len(), self.scratch.bytes);
+        Extent { unit_multiple, slices_setup, scratch_bytes, ..Extent::new(self.counts.iter().product(), cost) }
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {

@@ -7,11 +7,14 @@ use scull_ir::{Conv, Result, Tensor};
 
 use super::Site;
 use super::geometry::{Geometry, Patches};
+use super::narrowed::{self, Narrower};
 use crate::epilogue::Output;
 use crate::kernels::Kernels;
+use crate::kernels::pairs::PairKernels;
+use crate::lookahead::Lookahead;
 use crate::memory::{WeightStore, Weights};
-use crate::product::{Left, Panels, ROW_MULTIPLE, Right, multiply};
-use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, segments};
+use crate::product::{Left, Panels, Right, multiply};
+use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
 /// One packed matrix for each group.
 pub(super) struct Filters {
@@ -22,22 +25,33 @@ pub(super) struct Filters {
     /// What a tap in the padding reads.
     pub zeros: Weights,
     pub packed: Weights,
+    /// Set if the layout counts pairs of bf16.
+    pairs: Option<&'static PairKernels>,
 }
 
 impl Filters {
-    pub fn of_conv(weights: &Tensor, groups: usize, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
+    pub fn of_conv(
+        weights: &Tensor,
+        groups: usize,
+        kernels: &'static Kernels,
+        pairs: Option<&'static PairKernels>,
+        store: &WeightStore,
+    ) -> Result<Self> {
         let shape = weights.shape();
         let (depth, [width, channels]) = (weights.len() / shape[0], [2, 1].map(|back| shape[shape.len() - back]));
-        let layout = Panels::new(kernels, depth, shape[0] / groups);
-        let zeros = store.take(channels * groups.max(width))?;
-        Ok(Self { layout, groups, channels, zeros, packed: pack(weights, layout, groups, [1, depth], store)? })
+        let (layout, packed) = pack(weights, Panels::new(kernels, depth, shape[0] / groups), [1, depth], pairs, store)?;
+        Ok(Self { layout, groups, channels, zeros: store.take(channels * groups.max(width))?, packed, pairs })
     }
 
-    pub fn of_matrix(weights: &Tensor, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
+    pub fn of_matrix(
+        weights: &Tensor,
+        kernels: &'static Kernels,
+        pairs: Option<&'static PairKernels>,
+        store: &WeightStore,
+    ) -> Result<Self> {
         let [depth, columns] = [0, 1].map(|axis| weights.shape()[axis]);
-        let layout = Panels::new(kernels, depth, columns);
-        let (zeros, packed) = (store.take(0)?, pack(weights, layout, 1, [columns, 1], store)?);
-        Ok(Self { layout, groups: 1, channels: depth, zeros, packed })
+        let (layout, packed) = pack(weights, Panels::new(kernels, depth, columns), [columns, 1], pairs, store)?;
+        Ok(Self { layout, groups: 1, channels: depth, zeros: store.take(0)?, packed, pairs })
     }
 
     pub fn right(&self, group: usize, panels: Range<usize>) -> Right {
@@ -47,21 +61,34 @@ impl Filters {
     /// The rows to multiply at a time: many if the weights must come from afar for each block, and otherwise few
     /// enough to stay in the first-level cache for all panels.
     pub fn block_rows(&self) -> usize {
-        let row_bytes = 4 * ROW_MULTIPLE * (self.channels + self.layout.columns).max(1);
-        let fitting = ((crate::tune(6, 24) << 10) / row_bytes).clamp(2, 8);
-        ROW_MULTIPLE * if self.right(0, 0..0).cold { crate::tune(5, 9) } else { fitting }
+        let multiple = self.row_multiple();
+        let fitting = ((crate::tune(6, 24) << 10) / (4 * (self.channels + self.layout.columns).max(1))).clamp(48, 192);
+        (if self.right(0, 0..0).cold { crate::tune(5, 216) } else { fitting }).next_multiple_of(multiple)
+    }
+
+    fn row_multiple(&self) -> usize {
+        self.layout.tile_height().max(self.pairs.map_or(1, |pairs| pairs.row_multiple))
     }
 }
 
-fn pack(weights: &Tensor, layout: Panels, groups: usize, strides: [usize; 2], store: &WeightStore) -> Result<Weights> {
-    let (values, mut packed) = (weights.as_slice::<f32>()?, store.take(groups * layout.len())?);
-    for group in 0..groups {
-        let from = &values[group * layout.depth * layout.columns..][..layout.depth * layout.columns];
-        let to = &mut packed.values_mut()[group * layout.len()..][..layout.len()];
+/// Packs each matrix of this size in the weights. In bf16 there is one, and it takes another layout.
+fn pack(
+    weights: &Tensor,
+    layout: Panels,
+    strides: [usize; 2],
+    pairs: Option<&'static PairKernels>,
+    store: &WeightStore,
+) -> Result<(Panels, Weights)> {
+    let (values, size) = (weights.as_slice::<f32>()?, (layout.depth * layout.columns).max(1));
+    if let Some(pairs) = pairs {
+        return narrowed::pack(values, [layout.depth, layout.columns], strides, pairs, store);
+    }
+    let mut packed = store.take(values.len() / size * layout.len())?;
+    for (from, to) in values.chunks_exact(size).zip(packed.values_mut().chunks_exact_mut(layout.len().max(1))) {
         // SAFETY: the slices are a whole matrix and a whole layout.
         unsafe { layout.pack(from.as_ptr(), strides, to.as_mut_ptr()) };
     }
-    Ok(packed)
+    Ok((layout, packed))
 }
 
 enum Source {
@@ -77,6 +104,7 @@ enum Source {
 pub(super) struct Convolution {
     filters: Arc<Filters>,
     source: Source,
+    narrower: Option<Narrower>,
     output: Output,
     scratch: Scratch,
 }
@@ -88,20 +116,25 @@ impl Convolution {
             Some(geometry) => Source::Patches(Patches::new(geometry, input, filters.channels, rows, &mut scratch)),
             None => Source::Rows { input, table: scratch.reserve::<*const f32>(&[rows]) },
         };
-        Self { filters: Arc::clone(filters), source, output: site.output(), scratch }
+        let depth = site.input_shape(1).iter().product::<usize>() / site.output().columns;
+        let narrower = filters.pairs.map(|pairs| Narrower::new(pairs, depth, rows, &mut scratch));
+        Self { filters: Arc::clone(filters), source, narrower, output: site.output(), scratch }
     }
 }
 
 impl Task for Convolution {
     fn extent(&self) -> Extent {
         let Filters { layout, groups, .. } = &*self.filters;
-        let lanes = layout.kernels.lanes;
+        let (lanes, speedup) =
+            (layout.kernels.lanes, self.filters.pairs.map_or(1, |pairs| pairs.row_multiple.div_ceil(4)));
         Extent {
             units: self.output.rows,
-            unit_multiple: ROW_MULTIPLE,
+            unit_multiple: self.filters.row_multiple(),
             slices: groups * layout.count,
-            prefers_slices: layout.columns > self.output.rows,
-            cost: groups * layout.len() / lanes + self.output.cost(lanes),
+            cost: groups * layout.len() / lanes / speedup + self.output.cost(lanes),
+            unit_setup: fetch_cost(self.filters.channels)
+                + if self.narrower.is_some() { 4 * layout.depth / lanes } else { 0 },
+            slices_setup: if self.filters.right(0, 0..0).cold { fetch_cost(groups * layout.len()) } else { 0 },
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -109,7 +142,10 @@ impl Task for Convolution {
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let filters = &*self.filters;
         let layout = &filters.layout;
-        for rows in blocks(units, filters.block_rows(), ROW_MULTIPLE / 2) {
+        let (_claim, nothing) = (filters.pairs.map(PairKernels::claim), Lookahead::new());
+        // Products in bf16 are themselves short of bandwidth, and have none to lend.
+        let lookahead = if self.narrower.is_some() { &nothing } else { &worker.lookahead };
+        for rows in blocks(units, filters.block_rows(), filters.row_multiple()) {
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
                 let left = match &self.source {
@@ -118,18 +154,14 @@ impl Task for Convolution {
                     }
                     Source::Patches(patches) => patches.left(worker, rows.clone(), filters.zeros.start()),
                 };
+                let left = self.narrower.as_ref().map_or(left, |narrower| narrower.narrow(worker, left));
                 let destination = self.output.destination(worker, rows.start);
                 for (group, panels) in segments(slices.clone(), layout.count) {
                     let (left, first) = (Left { offset: group * filters.channels, ..left }, group * layout.columns);
                     // A few panels at a time, so that sums and results are still in the cache when next needed.
                     for panels in blocks(panels, crate::tune(7, 256) / layout.usual_width(), 1) {
                         let columns = layout.columns_of(panels.clone());
-                        multiply(
-                            left,
-                            &filters.right(group, panels),
-                            &destination.skip_columns(first),
-                            &worker.lookahead,
-                        );
+                        multiply(left, &filters.right(group, panels), &destination.skip_columns(first), lookahead);
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
                     }
                 }

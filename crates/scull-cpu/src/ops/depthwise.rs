@@ -8,7 +8,7 @@ use scull_ir::{Conv, Result, Tensor};
 use super::Site;
 use super::geometry::Geometry;
 use crate::epilogue::Output;
-use crate::kernels::depthwise::DepthwiseLine;
+use crate::kernels::depthwise::{DepthwiseLine, PIXELS};
 use crate::kernels::{DepthwiseKernel, Kernels};
 use crate::memory::{WeightStore, Weights};
 use crate::task::{Extent, Lines, Matrix, Task, Worker};
@@ -47,7 +47,7 @@ impl Filters {
     }
 }
 
-/// Units are output lines.
+/// Units are output lines, and slices are blocks of pixels.
 pub(super) struct Depthwise {
     filters: Arc<Filters>,
     kernel: DepthwiseKernel,
@@ -73,11 +73,13 @@ impl Depthwise {
 impl Task for Depthwise {
     fn extent(&self) -> Extent {
         let per_pixel = self.filters.packed.bytes() / 2 / self.lanes + self.output.cost(self.lanes);
-        Extent::new(self.geometry.lines(), self.output.width * per_pixel)
+        let (slices, unit_setup) = (self.output.width.div_ceil(PIXELS), self.geometry.axes[2].kernel * per_pixel / 2);
+        Extent { slices, unit_setup, ..Extent::new(self.geometry.lines(), self.output.width * per_pixel) }
     }
 
-    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+    unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let [_, height, width] = &self.geometry.axes;
+        let pixels = slices.start * PIXELS..width.output.min(slices.end * PIXELS);
         for line in units {
             let (image, y, row) = (line / height.output, line % height.output, line * width.output);
             let (taps, mut lines) = (height.taps_of(y), [std::ptr::null(); MAX_HEIGHT]);
@@ -98,12 +100,12 @@ impl Task for Depthwise {
                 residual: destination.residual,
                 activation: destination.activation,
                 output: destination.output,
-                output_width: width.output,
+                pixels: pixels.clone(),
             };
             // SAFETY: the caller's promise; only lines inside the image are listed.
             unsafe {
                 (self.kernel)(&line);
-                self.output.finish(worker, row..row + width.output, 0..self.output.columns);
+                self.output.finish(worker, row + pixels.start..row + pixels.end, 0..self.output.columns);
             }
         }
     }

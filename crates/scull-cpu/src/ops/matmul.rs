@@ -6,7 +6,7 @@ use super::{Site, offset_of};
 use crate::epilogue::Output;
 use crate::kernels::Kernels;
 use crate::product::{Left, Panels, ROW_MULTIPLE, Right, multiply};
-use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, segments};
+use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
 const BLOCK_ROWS: usize = 4 * ROW_MULTIPLE;
 
@@ -65,7 +65,8 @@ impl Task for MatMul {
             units: *rows,
             unit_multiple: self.rows.min(BLOCK_ROWS),
             slices: columns.div_ceil(SLICE),
-            prefers_slices: columns > rows,
+            unit_setup: fetch_cost(self.depth),
+            slices_setup: fetch_cost(self.depth * columns),
             cost: self.depth * columns.div_ceil(lanes) + self.output.cost(lanes),
             scratch_bytes: self.scratch.bytes,
         }

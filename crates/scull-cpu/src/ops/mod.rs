@@ -7,6 +7,7 @@ mod depthwise;
 mod geometry;
 mod index;
 mod matmul;
+mod narrowed;
 mod reduce;
 mod rows;
 mod sample;
@@ -65,23 +66,26 @@ impl Prepared {
         step: &Step,
         weights: Option<Tensor>,
         operands: &[Option<Tensor>],
-        kernels: &'static Kernels,
+        machine: &Machine,
         store: &WeightStore,
     ) -> Result<Self> {
+        let kernels = machine.kernels;
+        let narrowed = |depth: usize| machine.pairs.filter(|_| depth >= narrowed::LEAST_DEPTH);
         let form = |fusing| Arc::new(Form::new(step, operands, fusing));
         let (form, packed) = match (&step.action, &weights) {
             (Action::Op(Op::Conv(conv)), Some(weights)) => {
                 let shape = weights.shape();
+                let pairs = narrowed(weights.len() / shape[0]).filter(|_| conv.groups == 1);
                 let method = match shape[0] == conv.groups && shape[shape.len() - 1] == 1 {
                     true if depthwise::kernel(kernels, conv, shape).is_some() => Method::Depthwise,
                     true => Method::Channelwise,
-                    false if winograd::pays(conv, shape, &step.output) => Method::Winograd,
+                    false if pairs.is_none() && winograd::pays(conv, shape, &step.output) => Method::Winograd,
                     false => Method::Dense,
                 };
                 let form = form(if let Method::Channelwise = method { Fusing::Bias } else { Fusing::Everything });
                 let packed = match method {
                     Method::Dense => {
-                        Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, store)?.into())
+                        Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?.into())
                     }
                     Method::Winograd => Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into()),
                     Method::Depthwise => {
@@ -99,7 +103,9 @@ impl Prepared {
                 (form, Some(Packed::Transposed(filters.into())))
             }
             (Action::Op(Op::MatMul), _) => {
-                let filters = weights.map(|weights| conv::Filters::of_matrix(&weights, kernels, store)).transpose()?;
+                let filters = weights
+                    .map(|weights| conv::Filters::of_matrix(&weights, kernels, narrowed(weights.shape()[0]), store))
+                    .transpose()?;
                 (form(Fusing::Everything), filters.map(|filters| Packed::Dense(filters.into())))
             }
             _ => (form(Fusing::Nothing), None),

@@ -62,7 +62,7 @@ impl Filters {
             let column = (filter / per_group * phases + phase) * per_group + filter % per_group;
             values[(column * cells + cell) * channels..][..channels].copy_from_slice(from);
         }
-        let dense = conv::Filters::of_conv(&expanded, conv.groups, kernels, store)?;
+        let dense = conv::Filters::of_conv(&expanded, conv.groups, kernels, None, store)?;
         let padded = dense.layout.padded_columns();
         let repeated = |index: usize| bias.get(index / padded * per_group + index % padded % per_group).copied();
         let bias = (0..conv.groups * padded).map(|index| repeated(index).unwrap_or(0.0)).collect();
@@ -150,7 +150,7 @@ impl Task for Transposed {
         // Whole vectors: the padding is zero, and partial stores are slow.
         let layout = Panels { columns: dense.layout.padded_columns(), ..dense.layout };
         let products = Rows::new(worker.scratch(self.products), layout.columns);
-        for cells in blocks(units, dense.block_rows(), ROW_MULTIPLE) {
+        for cells in blocks(units, dense.block_rows(), layout.tile_height()) {
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
                 let mut left = self.patches.left(worker, cells.clone(), dense.zeros.start());

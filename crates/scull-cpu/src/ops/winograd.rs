@@ -14,7 +14,7 @@ use crate::kernels::winograd::OutputTile;
 use crate::kernels::{Kernels, Rows};
 use crate::memory::{WeightStore, Weights};
 use crate::product::{Destination, Left, Panels, Right, multiply};
-use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, segments};
+use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
 const POSITIONS: usize = 36;
 
@@ -191,9 +191,10 @@ impl Task for Winograd {
         let (whole, units) = (&self.filters.whole, self.geometry.images * self.tiles[0] * self.tiles[1]);
         Extent {
             units,
-            unit_multiple: 6,
+            unit_multiple: 4,
             slices: self.filters.sets(),
-            prefers_slices: whole.columns > 4 * units,
+            unit_setup: 10 * POSITIONS * whole.depth / whole.kernels.lanes,
+            slices_setup: fetch_cost(POSITIONS * whole.len()),
             cost: POSITIONS * whole.len() / whole.kernels.lanes,
             scratch_bytes: self.scratch.bytes,
         }

@@ -17,6 +17,7 @@ use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
 
 use crate::kernels::Kernels;
+use crate::kernels::pairs::PairKernels;
 
 /// Lanes in the widest vector of any instruction set.
 pub(crate) const MAX_LANES: usize = 16;
@@ -176,6 +177,16 @@ impl InstructionSet {
             Self::Avx512 => avx512::detect(),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => neon::detect(),
+            _ => None,
+        }
+    }
+
+    /// The kernels for products in bf16, if this CPU has any at this level.
+    pub(crate) fn pair_kernels(self, allows_amx: bool) -> Option<&'static PairKernels> {
+        match (self, allows_amx) {
+            (Self::Portable, _) => Some(&portable::PAIRS),
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, allows_amx) => avx512::bf16::detect(allows_amx),
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! Bands and threads change where and when lines are computed, and must never change a bit of them.
 
-use scull_cpu::{CpuBackend, InstructionSet};
+use scull_cpu::{CpuBackend, InstructionSet, Target};
 use scull_ir::{Binary, Op, PoolKind, Precision, Sampling, Unary, ValueId};
 
 use crate::network::{Network, uniform};
@@ -79,7 +79,9 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
             net.channels(net.graph.inputs[0].value),
         ];
         let (input, set) = (uniform(&mut net.random, &shape, 1.7), sets[seed as usize % sets.len()]);
-        let run = |threads, cache| start(&net.graph, &CpuBackend::with_cache(options(threads), set, cache).unwrap());
+        let run = |threads, cache_bytes| {
+            start(&net.graph, &CpuBackend::for_target(options(threads), Target { cache_bytes, ..set.into() }).unwrap())
+        };
 
         let whole = run(1, 1 << 30).run(&[&input]).unwrap();
         if seed < 12 {

@@ -1,6 +1,7 @@
 //! Checks the CPU backend against the reference interpreter, on every instruction set that this CPU has.
 
 mod bands;
+mod bf16;
 mod functions;
 mod network;
 mod products;
@@ -15,7 +16,7 @@ fn options(threads: usize) -> CpuOptions {
 }
 
 fn backend(set: InstructionSet, threads: usize) -> CpuBackend {
-    CpuBackend::with_instruction_set(options(threads), set).unwrap()
+    CpuBackend::for_target(options(threads), set.into()).unwrap()
 }
 
 fn start(graph: &Graph, backend: &CpuBackend) -> Execution {

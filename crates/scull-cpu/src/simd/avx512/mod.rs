@@ -1,5 +1,7 @@
 //! AVX-512F: thirty-two registers of sixteen lanes.
 
+pub(super) mod bf16;
+
 use std::arch::x86_64::*;
 
 use super::{Vector, intrinsics, operators};
