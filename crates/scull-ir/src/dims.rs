@@ -120,6 +120,8 @@ pub struct Dims {
     pub(crate) exprs: Vec<Expr>,
     ids: HashMap<Expr, ExprId>,
     nonnegative: Vec<bool>,
+    /// Expressions that hold arithmetic on fixed numbers which overflows or divides by zero.
+    undefined: HashSet<Dim>,
     pub(crate) checks: Vec<Check>,
     checked: HashSet<(Dim, Relation, Dim)>,
 }
@@ -291,6 +293,10 @@ impl Dims {
         symbols
     }
 
+    pub(crate) fn is_undefined(&self, dim: Dim) -> bool {
+        self.undefined.contains(&dim)
+    }
+
     /// Records a check, unless it is known to hold. Returns false if it is known to fail.
     pub(crate) fn require(&mut self, check: Check) -> bool {
         if let (Dim::Fixed(left), Dim::Fixed(right)) = (check.left, check.right) {
@@ -348,9 +354,16 @@ impl Dims {
             Expr::Apply(_, a, b) => self.is_nonnegative(*a) && self.is_nonnegative(*b),
         };
         let id = ExprId(self.exprs.len() as u32);
+        let undefined = match &expr {
+            Expr::Symbol { .. } => false,
+            Expr::Polynomial(terms) => terms.keys().flatten().any(|&id| self.is_undefined(Dim::Expr(id))),
+            Expr::Apply(_, Dim::Fixed(_), Dim::Fixed(_)) => true,
+            Expr::Apply(_, a, b) => self.is_undefined(*a) || self.is_undefined(*b),
+        };
+        self.undefined.extend(undefined.then_some(Dim::Expr(id)));
         self.ids.insert(expr.clone(), id);
         self.exprs.push(expr);
-        self.nonnegative.push(nonnegative);
+        self.nonnegative.push(nonnegative && !undefined);
         Dim::Expr(id)
     }
 }

@@ -173,6 +173,7 @@ impl Graph {
     /// Demands a relation between two sizes: now if both are known, and otherwise when a shape arrives.
     pub fn require(&mut self, left: Dim, relation: Relation, right: Dim, subject: &'static str) -> Result<()> {
         let check = Check { left, relation, right, origin: self.origin.clone(), subject };
+        ensure!(!self.dims.is_undefined(left) && !self.dims.is_undefined(right), Model, "{}", check.undefined());
         if let (false, Dim::Fixed(left), Dim::Fixed(right)) = (self.dims.require(check.clone()), left, right) {
             bail!(Model, "{}", check.failure(left, right));
         }

@@ -1,29 +1,37 @@
 //! The numbers that a graph's symbolic sizes take in one run.
 
 use crate::dims::Expr;
-use crate::{Check, Dim, Dims, Relation, Result, error};
+use crate::{Check, Dim, Dims, Relation, Result, bail, error};
 
 /// A value for every expression of one [`Dims`] table whose symbols are bound.
 #[derive(Clone, Debug, Default)]
 pub struct Sizes {
-    values: Vec<Option<i64>>,
+    values: Vec<Result<i64, Missing>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Missing {
+    /// A symbol has no value yet.
+    Unbound,
+    /// The arithmetic overflowed or divided by zero.
+    Undefined,
 }
 
 impl Sizes {
     /// No symbol bound yet.
     pub fn new(dims: &Dims) -> Self {
-        Self { values: vec![None; dims.exprs.len()] }
+        Self { values: vec![Err(Missing::Unbound); dims.exprs.len()] }
     }
 
     /// Forgets every value, keeping the allocation.
     pub fn clear(&mut self) {
-        self.values.fill(None);
+        self.values.fill(Err(Missing::Unbound));
     }
 
     /// Gives a symbol its value; a fixed size is left alone. Call [`Sizes::evaluate`] afterwards.
     pub fn bind(&mut self, symbol: Dim, value: i64) {
         if let Dim::Expr(id) = symbol {
-            self.values[id.0 as usize] = Some(value);
+            self.values[id.0 as usize] = Ok(value);
         }
     }
 
@@ -36,42 +44,57 @@ impl Sizes {
 
     /// Computes every expression whose symbols are bound, and runs the checks on them.
     pub fn evaluate(&mut self, dims: &Dims) -> Result<()> {
-        self.values.resize(dims.exprs.len(), None);
+        self.values.resize(dims.exprs.len(), Err(Missing::Unbound));
         for (index, expr) in dims.exprs.iter().enumerate() {
-            self.values[index] = match expr {
-                Expr::Symbol { .. } => continue,
-                Expr::Polynomial(terms) => terms.iter().try_fold(0i64, |sum, (factors, &count)| {
-                    let term = factors.iter().try_fold(count, |term, id| term.checked_mul(self.values[id.0 as usize]?));
-                    sum.checked_add(term?)
-                }),
-                Expr::Apply(function, a, b) => {
-                    self.try_get(*a).zip(self.try_get(*b)).and_then(|(a, b)| function.apply(a, b))
-                }
-            };
+            if !matches!(expr, Expr::Symbol { .. }) {
+                self.values[index] = self.compute(expr);
+            }
         }
-        let Some((check, left, right)) = self.first_failure(dims) else { return Ok(()) };
-        Err(error!(Input, "{}: {}", check.origin, check.failure(left, right)))
+        match self.first_failure(dims) {
+            None => Ok(()),
+            Some((check, Some((left, right)))) => bail!(Input, "{}: {}", check.origin, check.failure(left, right)),
+            Some((check, None)) => bail!(Input, "{}: {}", check.origin, check.undefined()),
+        }
+    }
+
+    fn compute(&self, expr: &Expr) -> Result<i64, Missing> {
+        match expr {
+            Expr::Symbol { .. } => Err(Missing::Unbound),
+            Expr::Polynomial(terms) => terms.iter().try_fold(0i64, |sum, (factors, &count)| {
+                let times = |term: i64, &id| term.checked_mul(self.lookup(Dim::Expr(id))?).ok_or(Missing::Undefined);
+                sum.checked_add(factors.iter().try_fold(count, times)?).ok_or(Missing::Undefined)
+            }),
+            Expr::Apply(function, a, b) => function.apply(self.lookup(*a)?, self.lookup(*b)?).ok_or(Missing::Undefined),
+        }
     }
 
     /// Whether [`Sizes::evaluate`] failed only because a size that was assumed equal to another broadcasts instead.
     pub fn needs_exact_broadcasting(&self, dims: &Dims) -> bool {
-        self.first_failure(dims)
-            .is_some_and(|(check, left, right)| check.relation == Relation::AssumedEqual && (left == 1 || right == 1))
+        matches!(
+            self.first_failure(dims),
+            Some((Check { relation: Relation::AssumedEqual, .. }, Some((1, _) | (_, 1))))
+        )
     }
 
-    fn first_failure<'a>(&self, dims: &'a Dims) -> Option<(&'a Check, i64, i64)> {
-        dims.checks.iter().find_map(|check| {
-            let (left, right) = (self.try_get(check.left)?, self.try_get(check.right)?);
-            (!check.relation.holds(left, right)).then_some((check, left, right))
+    /// The first check that fails, with its two sides unless one is undefined.
+    fn first_failure<'a>(&self, dims: &'a Dims) -> Option<(&'a Check, Option<(i64, i64)>)> {
+        dims.checks.iter().find_map(|check| match (self.lookup(check.left), self.lookup(check.right)) {
+            (Ok(left), Ok(right)) => (!check.relation.holds(left, right)).then_some((check, Some((left, right)))),
+            (Err(Missing::Undefined), _) | (_, Err(Missing::Undefined)) => Some((check, None)),
+            _ => None,
         })
+    }
+
+    fn lookup(&self, dim: Dim) -> Result<i64, Missing> {
+        match dim {
+            Dim::Fixed(value) => Ok(value),
+            Dim::Expr(id) => self.values.get(id.0 as usize).copied().unwrap_or(Err(Missing::Unbound)),
+        }
     }
 
     /// `None` if a symbol is unbound or the arithmetic overflowed.
     pub fn try_get(&self, dim: Dim) -> Option<i64> {
-        match dim {
-            Dim::Fixed(value) => Some(value),
-            Dim::Expr(id) => self.values.get(id.0 as usize).copied().flatten(),
-        }
+        self.lookup(dim).ok()
     }
 
     /// The value of a dim that is known to have one. A backend may call this for every dim of its schedule.
@@ -93,10 +116,35 @@ impl Sizes {
 }
 
 impl Check {
+    pub(crate) fn undefined(&self) -> String {
+        format!("computing {} overflows or divides by zero", self.subject)
+    }
+
     pub(crate) fn failure(&self, left: i64, right: i64) -> String {
         match self.relation {
             Relation::AtLeast => format!("{} must be at least {right}, found {left}", self.subject),
             _ => format!("{} do not match: {left} and {right}", self.subject),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Dim, Graph, Op, Range, Sizes, Tensor};
+
+    #[test]
+    fn a_check_that_overflows_fails() {
+        let mut graph = Graph::default();
+        let length = graph.dims.symbol("n");
+        let x = graph.add_input("x", DType::F32, vec![length]).unwrap();
+        let range = Range { start: Dim::Fixed(i64::MAX), step: 1, length: Dim::Fixed(2) };
+        let constant = graph.constant(Tensor::zeros(DType::F32, &[3]).unwrap());
+        assert!(graph.add(Op::Slice(vec![range]), &[constant]).unwrap_err().to_string().contains("overflows"));
+
+        graph.add(Op::Slice(vec![Range { start: Dim::ZERO, step: 1 << 62, length }]), &[x]).unwrap();
+        let mut sizes = Sizes::new(&graph.dims);
+        assert!(sizes.evaluate(&graph.dims).is_ok(), "nothing is known yet");
+        sizes.bind(length, 5);
+        assert!(sizes.evaluate(&graph.dims).unwrap_err().to_string().contains("overflows"));
     }
 }
