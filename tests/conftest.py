@@ -1,4 +1,4 @@
-"""Options and fixtures of the parity tests. Needs only NumPy and pytest."""
+"""Options and fixtures of the tests that drive `scull`. Needs only NumPy and pytest."""
 
 from pathlib import Path
 
@@ -23,6 +23,9 @@ def pytest_addoption(parser):
         help="a device that must work; may be repeated (default: cpu, and gpu if there is one)",
     )
     group.addoption("--models", type=Path, help="the models' folder (default: $SCULL_TEST_MODELS)")
+    group.addoption(
+        "--onnx-cases", type=Path, help="a folder of models in the layout of ONNX's test data"
+    )
     group.addoption("--threads", type=int, help="threads for each scull process")
 
 
@@ -43,6 +46,10 @@ def pytest_generate_tests(metafunc):
         targets = [(device, "f32") for device in devices]
         targets += [("gpu", "f16")] if "gpu" in devices else []
         metafunc.parametrize("target", targets, ids="-".join)
+    if "onnx_case" in metafunc.fixturenames:
+        root = metafunc.config.getoption("--onnx-cases")
+        folders = sorted(model.parent for model in root.glob("*/model.onnx")) if root else []
+        metafunc.parametrize("onnx_case", folders, ids=lambda folder: folder.name)
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +63,14 @@ def scull(pytestconfig):
 @pytest.fixture(scope="session")
 def models(pytestconfig):
     return pytestconfig.getoption("--models") or models_folder()
+
+
+@pytest.fixture
+def graph_file(network, model_format, models):
+    path = network.graph_file(models, model_format)
+    if not path.exists():
+        pytest.skip(f"needs {path.parent}: run fetch_models.py and make_models.py")
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -8,28 +8,19 @@ from harness.catalogue import CORE
 from harness.command import save_inputs
 from harness.preprocessing import model_inputs
 
-MODELS = [(network, model_format) for network in CORE for model_format in network.formats]
-RUNS = [(*model, case) for model in MODELS for case in CASES[model[0].task]]
+RUNS = [
+    pytest.param(network, model_format, case, id=f"{network.name}-{model_format}-{case}")
+    for network in CORE
+    for model_format in network.formats
+    for case in CASES[network.task]
+]
 
 
-def label(value):
-    return getattr(value, "name", str(value))
-
-
-def required(path, scripts):
-    if not path.exists():
-        pytest.skip(f"needs {path.parent}: run {scripts}")
-    return path
-
-
-@pytest.fixture
-def graph_file(network, model_format, models):
-    return required(network.graph_file(models, model_format), "fetch_models.py and make_models.py")
-
-
-@pytest.mark.parametrize(("network", "model_format", "case"), RUNS, ids=label)
+@pytest.mark.parametrize(("network", "model_format", "case"), RUNS)
 def test_output_matches(network, case, target, options, graph_file, scull, models, tmp_path):
-    record_file = required(records.record_file(models, network, case), "record_outputs.py")
+    record_file = records.record_file(models, network, case)
+    if not record_file.exists():
+        pytest.skip(f"needs {record_file.parent}: run record_outputs.py")
     record = records.load_record(record_file)
     inputs = save_inputs(model_inputs(network.task, record.sample), tmp_path)
 
@@ -40,10 +31,3 @@ def test_output_matches(network, case, target, options, graph_file, scull, model
     else:
         fault = agreement.f16_fault(network.task, output, record.output, graph_file.parent)
     assert fault is None, f"against {record.peer}"
-
-
-@pytest.mark.parametrize(("network", "model_format"), MODELS, ids=label)
-def test_nothing_falls_back(target, options, graph_file, scull):
-    if target[0] == "reference":
-        pytest.skip("the reference interpreter has nothing to fall back to")
-    assert scull.report("inspect", graph_file, *options)["fallbacks"] == []

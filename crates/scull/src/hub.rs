@@ -267,11 +267,20 @@ mod tests {
     #[test]
     fn a_folder_gives_its_model_with_the_parameters() {
         let cache = tempfile::tempdir().unwrap();
-        let (hub, server) = serving(cache.path(), &[answer(404, 0, ""), answer(200, 1, "g"), answer(200, 1, "p")]);
+        let (hub, server) = serving(cache.path(), &[answer(200, 2, "{}"), answer(200, 1, "p")]);
         let graph = hub.model(&Address::parse("hf://owner/name@v1/det/").unwrap(), true).unwrap();
-        assert_eq!(graph, cache.path().join("owner/name/v1/det/inference.pdmodel"));
+        assert_eq!(graph, cache.path().join("owner/name/v1/det/inference.json"));
         assert_eq!(fs::read_to_string(graph.with_extension("pdiparams")).unwrap(), "p");
-        assert!(server.join().unwrap()[2].starts_with("GET /owner/name/resolve/v1/det/inference.pdiparams "));
+        assert!(server.join().unwrap()[1].starts_with("GET /owner/name/resolve/v1/det/inference.pdiparams "));
+    }
+
+    #[test]
+    fn a_folder_with_no_usual_name_says_what_was_tried() {
+        let cache = tempfile::tempdir().unwrap();
+        let (hub, server) = serving(cache.path(), &vec![answer(404, 0, ""); USUAL_NAMES.len()]);
+        let error = hub.model(&Address::parse("hf://owner/name").unwrap(), true).unwrap_err();
+        assert!(error.to_string().starts_with("hf://owner/name/ has none of inference.json, "), "{error}");
+        server.join().unwrap();
     }
 
     #[test]

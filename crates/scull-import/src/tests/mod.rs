@@ -119,3 +119,12 @@ fn each_formats_operators_are_listed() {
         a.contains(&"Conv") && b.contains(&"elementwise_add") && c.contains(&"add") && !c.contains(&"elementwise_add")
     );
 }
+
+#[test]
+fn the_manual_lists_the_supported_operators() {
+    let manual = include_str!("../../../../docs/models.md");
+    for (format, names) in crate::supported_operators() {
+        let row = format!("| `{format}` | {} |", names.join(", "));
+        assert!(manual.lines().any(|line| line == row), "docs/models.md needs this row:\n{row}");
+    }
+}
