@@ -119,6 +119,8 @@ impl Relation {
 pub struct Dims {
     pub(crate) exprs: Vec<Expr>,
     ids: HashMap<Expr, ExprId>,
+    /// Every pass infers every shape again, so nearly all sums and products have been worked out before.
+    results: HashMap<(Function, Dim, Dim), Dim>,
     nonnegative: Vec<bool>,
     /// Expressions that hold arithmetic on fixed numbers which overflows or divides by zero.
     undefined: HashSet<Dim>,
@@ -138,6 +140,26 @@ impl Dims {
     }
 
     pub fn add(&mut self, a: Dim, b: Dim) -> Dim {
+        self.remembered(Function::Add, a, b, Self::expanded_sum)
+    }
+
+    pub fn mul(&mut self, a: Dim, b: Dim) -> Dim {
+        self.remembered(Function::Mul, a, b, Self::expanded_product)
+    }
+
+    fn remembered(&mut self, function: Function, a: Dim, b: Dim, compute: fn(&mut Self, Dim, Dim) -> Dim) -> Dim {
+        if let (Dim::Fixed(_), Dim::Fixed(_)) = (a, b) {
+            return self.opaque(function, a, b);
+        }
+        if let Some(&result) = self.results.get(&(function, a, b)) {
+            return result;
+        }
+        let result = compute(self, a, b);
+        self.results.insert((function, a, b), result);
+        result
+    }
+
+    fn expanded_sum(&mut self, a: Dim, b: Dim) -> Dim {
         let mut sum = self.polynomial(a);
         let fits = self.polynomial(b).into_iter().all(|(factors, count)| accumulate(&mut sum, factors, count));
         if fits && sum.len() <= MAX_TERMS { self.intern_polynomial(sum) } else { self.opaque(Function::Add, a, b) }
@@ -148,7 +170,7 @@ impl Dims {
         self.add(a, negated)
     }
 
-    pub fn mul(&mut self, a: Dim, b: Dim) -> Dim {
+    fn expanded_product(&mut self, a: Dim, b: Dim) -> Dim {
         let (left, right) = (self.polynomial(a), self.polynomial(b));
         let mut product = Polynomial::new();
         for (x, m) in &left {

@@ -93,9 +93,9 @@ impl Index<ValueId> for Graph {
 }
 
 impl Graph {
-    /// An empty graph that continues with this one's sizes and checks.
-    pub fn successor(&self) -> Self {
-        Self { dims: self.dims.clone(), broadcasting: self.broadcasting, ..Self::default() }
+    /// An empty graph that takes this one's sizes and checks over.
+    pub fn successor(&mut self) -> Self {
+        Self { dims: std::mem::take(&mut self.dims), broadcasting: self.broadcasting, ..Self::default() }
     }
 
     pub fn nodes(&self) -> &[Node] {

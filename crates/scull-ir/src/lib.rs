@@ -10,6 +10,7 @@ mod infer;
 mod op;
 mod print;
 mod sizes;
+mod storage;
 mod tensor;
 
 pub use chain::{Chain, Term};

@@ -1,11 +1,11 @@
 //! Dense row-major tensors in host memory.
 
 use std::fmt;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use half::{bf16, f16};
 
+use crate::storage::Storage;
 use crate::{DType, Element, MAX_RANK, Result, ensure, error};
 
 /// A dense row-major tensor. Clones share their data until one is written to.
@@ -14,14 +14,6 @@ pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
     storage: Storage,
-}
-
-#[derive(Clone)]
-enum Storage {
-    /// Whole words, so that every element type is aligned.
-    Owned(Arc<Vec<u128>>),
-    /// Part of a mapped file or a caller's buffer, aligned for the element type.
-    Borrowed(Bytes),
 }
 
 /// The element strides of a dense row-major tensor.
@@ -45,10 +37,19 @@ impl Tensor {
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::allocate(dtype, shape, Storage::on_heap)
+    }
+
+    /// As [`Tensor::zeros`], in memory that suits a tensor which lives only while a model loads.
+    pub fn zeroed_weights(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::allocate(dtype, shape, Storage::for_weights)
+    }
+
+    fn allocate(dtype: DType, shape: &[usize], allocator: fn(usize) -> Option<Storage>) -> Result<Self> {
         let bytes = Self::byte_size(dtype, shape)?;
-        let words = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(16))
-            .map_err(|()| error!(Memory, "cannot allocate {bytes} bytes for a {dtype} tensor of shape {shape:?}"))?;
-        Ok(Self { dtype, shape: shape.to_vec(), storage: Storage::Owned(Arc::new(words)) })
+        let storage = allocator(bytes)
+            .ok_or_else(|| error!(Memory, "cannot allocate {bytes} bytes for a {dtype} tensor of shape {shape:?}"))?;
+        Ok(Self { dtype, shape: shape.to_vec(), storage })
     }
 
     pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
@@ -68,11 +69,16 @@ impl Tensor {
 
     /// Shares little-endian elements where their alignment allows, and copies them otherwise.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Self> {
-        if dtype == DType::Bool || bytes.is_empty() || !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+        if dtype == DType::Bool || bytes.is_empty() {
             return Self::copy_from_bytes(dtype, shape, &bytes);
         }
         Self::check_length(dtype, shape, bytes.len())?;
-        Ok(Self { dtype, shape: shape.to_vec(), storage: Storage::Borrowed(bytes) })
+        if bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+            return Ok(Self { dtype, shape: shape.to_vec(), storage: Storage::Borrowed(bytes) });
+        }
+        let mut tensor = Self::zeroed_weights(dtype, shape)?;
+        tensor.bytes_mut().copy_from_slice(&bytes);
+        Ok(tensor)
     }
 
     fn check_length(dtype: DType, shape: &[usize], found: usize) -> Result<()> {
@@ -99,22 +105,13 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        match &self.storage {
-            Storage::Owned(words) => &bytemuck::cast_slice(words)[..self.len() * self.dtype.size()],
-            Storage::Borrowed(bytes) => bytes,
-        }
+        &self.storage.bytes()[..self.len() * self.dtype.size()]
     }
 
     /// Copies the data first if it is shared.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.len() * self.dtype.size();
-        if let Storage::Borrowed(bytes) = &self.storage {
-            let mut words = vec![0u128; length.div_ceil(16)];
-            bytemuck::cast_slice_mut(&mut words)[..length].copy_from_slice(bytes);
-            self.storage = Storage::Owned(Arc::new(words));
-        }
-        let Storage::Owned(words) = &mut self.storage else { unreachable!("borrowed data was just copied") };
-        &mut bytemuck::cast_slice_mut(Arc::make_mut(words).as_mut_slice())[..length]
+        &mut self.storage.bytes_mut()[..length]
     }
 
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
@@ -147,7 +144,7 @@ impl Tensor {
             return self.reshaped(&shape);
         }
         let strides: Vec<_> = axes.iter().map(|&axis| strides[axis] as usize).collect();
-        let mut result = Self::zeros(self.dtype, &shape)?;
+        let mut result = Self::zeroed_weights(self.dtype, &shape)?;
         if !self.is_empty() {
             match self.dtype.size() {
                 1 => gather::<u8>(self.bytes(), &shape, &strides, result.bytes_mut()),
@@ -306,6 +303,14 @@ mod tests {
         let mut copy = original.clone();
         copy.as_slice_mut::<f32>().unwrap()[0] = 1.0;
         assert_eq!((original.to_f64(), copy.to_f64()), (vec![2.5], vec![1.0]));
+    }
+
+    #[test]
+    fn large_weights_are_copied_on_write_too() {
+        let original = Tensor::zeroed_weights(DType::U8, &[(2 << 20) + 1]).unwrap();
+        let mut copy = original.clone();
+        copy.bytes_mut().fill(7);
+        assert!(original.bytes().iter().all(|&byte| byte == 0) && copy.bytes() == vec![7; original.len()]);
     }
 
     #[test]

@@ -60,7 +60,7 @@ fn projection(r: &Rewriter, heads: ValueId) -> Option<Projection> {
 fn side_by_side<'a>(parts: impl Iterator<Item = &'a Tensor> + Clone) -> Result<Tensor> {
     let rows = parts.clone().map(|part| part.shape()[0]).max().unwrap_or(0);
     let width = parts.clone().map(|part| part.shape()[1]).sum();
-    let mut joined = Tensor::zeros(scull_ir::DType::F32, &[rows, width])?;
+    let mut joined = Tensor::zeroed_weights(scull_ir::DType::F32, &[rows, width])?;
     let mut start = 0;
     for part in parts {
         let columns = part.shape()[1];
