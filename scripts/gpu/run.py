@@ -8,6 +8,7 @@ onnxscript. A summary is printed, and the details go to log.txt and results.json
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -148,8 +149,13 @@ def least_cosine(session: Session, case: str) -> float:
         folder = Path(scratch)
         np.save(folder / "x.npy", ids if len(shape) == 2 else image)
         run = [SCULL, "run", session.model(name), "--input", folder / "x.npy", "--output"]
-        # Exhaustive search makes a single run use the tuned kernels, and all of them are tried.
-        tuned = [*F16, *session.tuning(), "--flag=cudnn_exhaustive_search=1"]
+        # A single run uses tuned kernels only under exhaustive search, which accepts the choices
+        # that the speed stage timed if they are marked as its own.
+        timed = session.out / "tuning.json"
+        choices = timed.read_text() if timed.exists() else ""
+        (folder / "tuning.json").write_text(re.sub(r'"level": ?1', '"level": 2', choices))
+        files = [f"--flag={kind}_autotune_file={folder}/tuning.json" for kind in ("conv", "matmul")]
+        tuned = [*F16, *files, "--flag=cudnn_exhaustive_search=1"]
         session.call(*run, folder / "f32", "--device", "gpu")
         session.call(*run, folder / "f16", *tuned)
         cosines = []
@@ -225,7 +231,8 @@ def startup(session: Session) -> None:
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 untuned = "--flag=cudnn_deterministic=1"
-                figures = session.report("bench", *arguments, untuned, SCULL_CACHE_DIR=cache)
+                caches = {"SCULL_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
+                figures = session.report("bench", *arguments, untuned, **caches)
                 session.note(f"startup {name} {state}", figures, "load_ms", "first_ms", "resident_ms")
 
 

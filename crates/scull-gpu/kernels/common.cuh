@@ -84,6 +84,12 @@ struct Divisor {
 // Describes a tensor to the bulk copy engine; only the driver knows the layout.
 struct alignas(64) TensorMap { unsigned long long words[16]; };
 
+// Called by one thread of each block: has this block's share of the next product's weights brought to L2.
+template <class Args> DEVICE void prefetch_upcoming(const Args& p) {
+    const i64 first = (i64)blockIdx.x * p.upcoming_share;
+    if (first < p.upcoming_bytes) prefetch_to_l2((const char*)p.upcoming + first, smaller<int>(p.upcoming_share, p.upcoming_bytes - first));
+}
+
 DEVICE bool inside(int position, int size) { return (unsigned)position < (unsigned)size; }
 
 template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }

@@ -273,6 +273,7 @@ DEVICE void produce(const Args& p, const Work& work, Ring ring) {
     if (p.b_constant) await_inputs();
     _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, ring.next()) loader.load_a(p, step, ring);
     loader.stream(p, ahead, end, ring);
+    prefetch_upcoming(p);
 }
 
 DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
@@ -284,13 +285,6 @@ DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& 
         __syncwarp();
         return;
     }
-    if (work.first_row == 0 && threadIdx.x == 0) {
-        // Weights that do not fit the ring at least reach L2 while the previous kernel finishes.
-        _Pragma("unroll 1") for (int step = STAGES; step < work.steps; step++) {
-            prefetch_box(&p.b, BulkLoader::k_of(p, work.first + step), work.first_column);
-        }
-    }
-    __syncwarp();
     await_inputs();
     if (EARLY) finisher.fetch(p, finisher.begin);
     _Pragma("unroll 1") for (int step = 0, previous = 0; step < work.steps; step++, ring.next()) {
@@ -305,17 +299,9 @@ DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& 
 #else
 DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
     const int first = work.first, steps = work.steps;
-    const T* weights = p.b + (i64)work.batch * p.b_batch;
-    const MatrixLoader<TILE_COLUMNS, 16> b(weights, p.b_stride, work.first_column, p.columns);
+    const MatrixLoader<TILE_COLUMNS, 16> b(p.b + (i64)work.batch * p.b_batch, p.b_stride, work.first_column, p.columns);
     if (!p.b_constant) await_inputs();
     _Pragma("unroll 1") for (int step = 0; step < smaller(AHEAD, steps); step++) b.load(p, first + step, step * SLOT + A_SLOT);
-    if (work.first_row == 0) {
-        // Weights that do not fit the ring at least reach L2 while the previous kernel finishes.
-        _Pragma("unroll 1") for (int i = AHEAD * TILE_COLUMNS + threadIdx.x; i < steps * TILE_COLUMNS; i += THREADS) {
-            const int column = smaller(work.first_column + i % TILE_COLUMNS, p.columns - 1);
-            prefetch_to_l2(weights + (i64)column * p.b_stride + (first + i / TILE_COLUMNS) * STEP);
-        }
-    }
 #if WINDOW
     const WindowLoader a(p, p.a + (i64)work.batch * p.a_batch, work.first_row);
 #else
@@ -328,6 +314,7 @@ DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& 
         commit_copies();
     }
     if (EARLY) finisher.fetch(p, finisher.begin);
+    if (threadIdx.x == 0) prefetch_upcoming(p);
     int reading = 0, writing = AHEAD * SLOT;
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
         await_copies<AHEAD - 1>();

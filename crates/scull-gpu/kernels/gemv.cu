@@ -15,6 +15,7 @@ KERNEL(THREADS, 1) gemv(const Args p) {
     epilogue.load_columns(p, column);
 
     await_inputs();
+    if (threadIdx.x == THREADS - 1) prefetch_upcoming(p);
     if (row >= p.rows) return;
     UNROLLED for (int i = 0; i < ITEMS; i++) {
         const int k = (i * 32 + lane) * WIDTH;

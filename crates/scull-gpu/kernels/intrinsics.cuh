@@ -85,7 +85,12 @@ template <class T> DEVICE T* opaque(T* pointer) {
 // Tells the compiler that the whole warp has this value.
 DEVICE int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Both are multiples of 16.
+DEVICE void prefetch_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
 
 // Shared memory is addressed by byte offsets from the start of the block's dynamic allocation.
 DEVICE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_to_shared(shared_memory) + offset; }
@@ -210,10 +215,6 @@ DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0
 DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                  ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row) : "memory");
-}
-
-DEVICE void prefetch_box(const void* map, int k, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(k), "r"(row) : "memory");
 }
 
 DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {

@@ -124,6 +124,8 @@ pub struct Kernel {
     definitions: String,
     fields: String,
     code: String,
+    /// Where the three arguments of `prefetch_upcoming` start.
+    upcoming: Option<usize>,
     pub arguments: Vec<Argument>,
     pub threads: i64,
     pub blocks: Size,
@@ -155,9 +157,10 @@ pub fn computed(dtype: DType) -> DType {
 
 impl Kernel {
     pub fn new(template: Template, threads: i64) -> Self {
-        let (definitions, fields, code, arguments) = Default::default();
+        let (definitions, fields, code, upcoming, arguments) = Default::default();
         let (blocks, shared_bytes) = (Size::ONE, Size::ZERO);
-        let mut kernel = Self { template, definitions, fields, code, arguments, threads, blocks, shared_bytes };
+        let mut kernel =
+            Self { template, definitions, fields, code, upcoming, arguments, threads, blocks, shared_bytes };
         kernel.define("THREADS", threads);
         kernel
     }
@@ -235,6 +238,24 @@ impl Kernel {
         let Some(value) = size.fixed().and_then(|value| i32::try_from(value).ok()) else { return self.int(name, size) };
         _ = writeln!(self.fields, "    static constexpr int {name} = {value};");
         self
+    }
+
+    /// Adds the arguments of `prefetch_upcoming` in `common.cuh`, for no bytes of `any` until `set_upcoming`.
+    pub fn prefetch_upcoming(&mut self, any: &Address) {
+        self.upcoming = Some(self.arguments.len());
+        self.input("upcoming", any).int("upcoming_bytes", 0).int("upcoming_share", 0);
+    }
+
+    pub fn can_prefetch(&self) -> bool {
+        self.upcoming.is_some()
+    }
+
+    pub fn set_upcoming(&mut self, start: &Address, bytes: i64) {
+        let Some(index) = self.upcoming else { return };
+        let share = Size::Fixed(bytes).divide_up(&self.blocks).round_up(4096);
+        let arguments =
+            [Argument::Pointer(start.clone()), Argument::Int((bytes / 16 * 16).into()), Argument::Int(share)];
+        self.arguments[index..][..3].clone_from_slice(&arguments);
     }
 
     /// The buffers that the arguments point into.

@@ -223,7 +223,7 @@ impl GpuRunner {
         let _context = placement.loaded.gpu.device.enter().on_device()?;
         let homes = || placement.loaded.plan.buffers.iter().map(|buffer| &buffer.home).zip(&placement.addresses);
         let mut queue = || {
-            for (home, &address) in homes().take(call.inputs.len()) {
+            for (home, &address) in homes() {
                 let Home::Input(index) = home else { continue };
                 // SAFETY: the layout gave the input room for its shape, and the wait follows.
                 unsafe { self.staging.upload(&self.stream, address, call.inputs[*index].bytes()) }.on_device()?;
@@ -237,7 +237,7 @@ impl GpuRunner {
                 .enumerate()
                 .filter_map(|(index, output)| Some((output.bytes_mut(), *address(index)?.1)));
             // SAFETY: as for the inputs.
-            unsafe { self.staging.download(&self.stream, targets) }.on_device()
+            unsafe { self.staging.download(&self.stream, targets.collect()) }.on_device()
         };
         queue().and(self.stream.synchronize().on_device())?;
         self.take_fault()

@@ -21,7 +21,7 @@ const KERNELS_VERSION: u32 = 1;
 /// Level 1 leaves the libraries out when our kernel needs less than this, since theirs cannot overlap with the last.
 const SHORT_MICROSECONDS: f32 = 8.0;
 /// Our candidates cost little to try, so level 1 takes this many for each that it takes from a library.
-const OWN_SHARE: usize = 12;
+const OWN_SHARE: usize = 3;
 
 pub struct Tuner {
     convolution: Store,

@@ -64,8 +64,7 @@ inline float quick_reciprocal(float x) { return 1 / x; }
 inline void await_inputs() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline int warp_uniform(int value) { return value; }
-inline void prefetch_box(const void*, int, int) {}
-inline void prefetch_to_l2(const void*) {}
+inline void prefetch_to_l2(const void* address, int bytes) { (void)((const volatile char*)address)[bytes - 1]; }
 template <int BYTES> void copy_async(int offset, const void* source, bool valid) { emulated_copy(offset, source, BYTES, valid); }
 inline void commit_copies() { emulated_commit(); }
 template <int PENDING> void await_copies() { emulated_await(PENDING); }

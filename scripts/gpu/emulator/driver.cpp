@@ -65,6 +65,8 @@ ACCEPT(cuInit) ACCEPT(cuDevicePrimaryCtxRelease_v2) ACCEPT(cuCtxGetStreamPriorit
 ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventQuery) ACCEPT(cuEventSynchronize) ACCEPT(cuModuleUnload) ACCEPT(cuGraphUpload)
 ACCEPT(cuFuncGetAttribute) ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
 
+// The real NVRTC asks any driver it finds for a cache.
+int cuGetExportTable() { return INVALID_VALUE; }
 int cuGetErrorName(int, const char** text) { return *text = "emulated", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the emulator refused", 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }

@@ -19,11 +19,12 @@ struct Grid {
 }
 
 /// From the most blocks to the most reuse. The first and the fourth serve shapes at first sight.
-const GRIDS: [Grid; 6] = [
+const GRIDS: [Grid; 7] = [
     Grid { query_warps: 1, fragments: 1, key_warps: 4, keys: 32 },
-    Grid { query_warps: 1, fragments: 1, key_warps: 8, keys: 16 },
     Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 32 },
+    Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 64 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 32 },
+    Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 64 },
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 64 },
 ];
@@ -65,14 +66,16 @@ impl Lowering<'_> {
         let mut variants = Vec::new();
         for (index, Grid { query_warps, fragments, key_warps, keys }) in GRIDS.into_iter().enumerate() {
             let queries = query_warps * fragments * 16;
-            let shared_bytes =
-                ((queries + 4 * key_warps * keys) * (head * 2 + 16)).max(key_warps * queries * (head + 8) * 4);
+            let (round, partials) = (key_warps * keys, key_warps * queries * (head + 8) * 4);
+            let bytes = |slots: Size| (&(&(&slots * (2 * round)) + queries) * (head * 2 + 16)).max(partials);
+            let shared_bytes = bytes(Size::Fixed(2)).fixed().unwrap_or(i64::MAX);
             if shared_bytes > self.target.shared_bytes || fragments * head > 128 {
                 continue;
             }
             let mut kernel = Kernel::new(Template::AttentionFlash, query_warps * key_warps * 32);
             let tiles = q.shape[1].divide_up(queries);
-            (kernel.blocks, kernel.shared_bytes) = (&heads * &tiles, Size::Fixed(shared_bytes));
+            (kernel.blocks, kernel.shared_bytes) =
+                (&heads * &tiles, bytes(tensors[1].shape[1].divide_up(round).min(2)));
             let registers = if key_warps > 1 || fragments * head > 64 { 256 } else { 128 };
             kernel.define("QUERY_WARPS", query_warps).define("FRAGMENTS", fragments).define("KEY_WARPS", key_warps);
             kernel.define("KEYS", keys).define("HEAD", head).define("ALIGNED", aligned).divisor("query_tiles", tiles);

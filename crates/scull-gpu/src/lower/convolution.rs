@@ -57,36 +57,57 @@ impl Window {
         }
     }
 
-    /// For loads by the copy engine: turns the map of the image's pixels into one of its windows. `None` if the engine
-    /// cannot walk these windows, or would mostly copy zeros.
-    pub(super) fn add_bulk_arguments(&self, kernel: &mut Kernel, map: &mut Mapped) -> Option<()> {
-        let channel_bytes = map.shape[0].fixed()? * map.element.bytes() as i64;
-        if self.transposed || self.axes == 3 || channel_bytes < 64 || self.strides.iter().any(|&stride| stride > 8) {
+    /// These windows as [`Mapped::windows`], if the copy engine can walk them.
+    pub(super) fn corners(&self) -> Option<[[i32; 2]; 3]> {
+        if self.transposed || self.axes == 3 || self.strides.iter().any(|&stride| stride > 8) {
             return None;
         }
-        let mut windows = [[0; 2]; 3];
+        let mut lists = [[0; 2]; 3];
         for (index, axis) in [2, 1].into_iter().enumerate() {
-            let (name, reach) = (AXES[axis], (self.taps[axis] - 1) * self.dilations[axis]);
-            let values = [
-                -self.before[axis].fixed()?,
-                self.after[axis].fixed()? - i8::try_from(reach).ok().map(i64::from)?,
-                self.strides[axis],
-            ];
-            for (list, value) in windows.iter_mut().zip(values) {
+            let reach = i8::try_from((self.taps[axis] - 1) * self.dilations[axis]).ok()?;
+            let values =
+                [-self.before[axis].fixed()?, self.after[axis].fixed()? - i64::from(reach), self.strides[axis]];
+            for (list, value) in lists.iter_mut().zip(values) {
                 list[index] = i8::try_from(value).ok()?.into();
             }
+        }
+        Some(lists)
+    }
+
+    /// For loads by the copy engine. Turns the map of the image's pixels into one of its windows.
+    pub(super) fn add_bulk_arguments(&self, kernel: &mut Kernel, map: &mut Mapped) {
+        for (axis, name) in AXES.into_iter().enumerate().skip(1) {
             kernel.divisor(&format!("out_{name}"), &self.output[axis]).int(&format!("pad_{name}"), &self.before[axis]);
-            kernel
-                .int(&format!("stride_{name}"), self.strides[axis])
-                .int(&format!("dilation_{name}"), self.dilations[axis]);
+            kernel.int(&format!("stride_{name}"), self.strides[axis]);
+            kernel.int(&format!("dilation_{name}"), self.dilations[axis]);
         }
         kernel.divisor("taps_x", self.taps[2]);
         let [_, height, width] = self.input.clone();
         let line = &map.strides[0] * &width;
         map.strides.extend([line.clone(), &line * &height]);
         map.shape = vec![map.shape[0].clone(), width, height, self.images.clone()];
-        map.windows = Some(windows);
-        Some(())
+        map.windows = self.corners();
+    }
+
+    fn depthwise_kernel(&self, x: &Matrix, width: i64, run: i64) -> Kernel {
+        let (packs, runs) = (x.columns.divide_up(width), self.output[2].divide_up(run));
+        let items = &(&self.images * Size::product(&self.output[..2])) * (&runs * &packs);
+        let mut kernel = Kernel::new(Template::Depthwise, 128);
+        kernel.blocks = items.divide_up(kernel.threads);
+        kernel.define("RUN", run).define("VOLUME", self.axes == 3).define_type("T", x.address.dtype);
+        kernel.define("TAPS_Z", self.taps[0]).define("TAPS_Y", self.taps[1]).define("TAPS_X", self.taps[2]);
+        kernel.define("STRIDE_X", self.strides[2]).define("DILATION_X", self.dilations[2]);
+        kernel.input("x", &x.address).int("x_stride", &x.stride).int("channels", &x.columns);
+        kernel.int("items", items).divisor("packs", packs).divisor("runs", runs).int("out_x", &self.output[2]);
+        for (axis, name) in AXES.into_iter().enumerate() {
+            kernel.int(&format!("in_{name}"), &self.input[axis]).int(&format!("pad_{name}"), &self.before[axis]);
+            if axis < 2 {
+                kernel.divisor(&format!("out_{name}"), &self.output[axis]);
+                kernel.int(&format!("stride_{name}"), self.strides[axis]);
+                kernel.int(&format!("dilation_{name}"), self.dilations[axis]);
+            }
+        }
+        kernel
     }
 }
 
@@ -206,56 +227,23 @@ impl Lowering<'_> {
 
     /// `weights` are `[channels, taps, 1]`.
     fn depthwise(&mut self, step: &Step, window: &Window, weights: &Strided) {
+        /// Channels and pixels per thread. The first is within a fifth of the best at most sizes.
+        const SHARES: [(i64, i64); 6] = [(4, 2), (4, 1), (2, 2), (2, 4), (4, 4), (8, 2)];
         let x = Matrix { columns: weights.shape[0].clone(), ..self.matrix(&step.inputs[0]) };
         let staging = Staging { dtype: x.address.dtype, columns: x.columns.clone(), is_weights: false };
-        let weights = self.stage(&weights.permuted(&[1, 0]), staging);
+        let weights = self.stage(&weights.permuted(&[1, 0]), staging).address;
         let widest = self.epilogue_width(step, x.width());
-        let results = Size::product(&self.sizes(&step.output.shape));
         let long_runs = window.dilations[2] == 1 && window.strides[2] <= 2 && window.taps[2] <= 9;
         let mut variants: Vec<Variant> = Vec::new();
-        for (width, run, eager) in
-            [(4, 1, true), (4, 4, true), (2, 1, false), (2, 2, false), (2, 4, false), (4, 2, false), (8, 2, false)]
-        {
+        for (width, run) in SHARES {
             let (width, run) = (widest.min(width), if long_runs { run } else { 1 });
             let name = format!("depthwise-{width}x{run}");
-            if variants.iter().any(|variant| variant.name == name) {
-                continue;
+            if variants.iter().all(|variant| variant.name != name) {
+                let mut kernel = window.depthwise_kernel(&x, width, run);
+                kernel.define("CONSTANT_WEIGHTS", self.is_constant(&weights)).input("weights", &weights);
+                self.add_epilogue(&mut kernel, step, width);
+                variants.push(self.variant(name, kernel, variants.is_empty(), Cost::Default));
             }
-            let (packs, runs) = (x.columns.divide_up(width), window.output[2].divide_up(run));
-            let items = Size::product(&[
-                window.images.clone(),
-                window.output[0].clone(),
-                window.output[1].clone(),
-                runs.clone(),
-                packs.clone(),
-            ]);
-            let mut kernel = Kernel::new(Template::Depthwise, 128);
-            kernel.blocks = items.divide_up(kernel.threads);
-            kernel.define("RUN", run).define("VOLUME", window.axes == 3).define_type("T", x.address.dtype);
-            kernel.define("TAPS_Z", window.taps[0]).define("TAPS_Y", window.taps[1]).define("TAPS_X", window.taps[2]);
-            kernel.define("STRIDE_X", window.strides[2]).define("DILATION_X", window.dilations[2]);
-            kernel.define("CONSTANT_WEIGHTS", self.is_constant(&weights.address));
-            kernel
-                .input("x", &x.address)
-                .int("x_stride", &x.stride)
-                .input("weights", &weights.address)
-                .int("channels", &x.columns);
-            kernel.int("items", items).divisor("packs", packs).divisor("runs", runs).int("out_x", &window.output[2]);
-            for (axis, name) in AXES.into_iter().enumerate() {
-                kernel
-                    .int(&format!("in_{name}"), &window.input[axis])
-                    .int(&format!("pad_{name}"), &window.before[axis]);
-                if axis < 2 {
-                    kernel
-                        .divisor(&format!("out_{name}"), &window.output[axis])
-                        .int(&format!("stride_{name}"), window.strides[axis]);
-                    kernel.int(&format!("dilation_{name}"), window.dilations[axis]);
-                }
-            }
-            self.add_epilogue(&mut kernel, step, width);
-            let cost =
-                if run == 1 { Cost::UpTo(results.clone(), 1500 * self.target.multiprocessors) } else { Cost::Default };
-            variants.push(self.variant(name, kernel, eager, cost));
         }
         let sizes = [vec![window.images.clone(), x.columns.clone()], window.sizes()].concat();
         let description = format!("{} {}", step.name(), x.address.dtype);

@@ -8,9 +8,9 @@ use super::convolution::Window;
 use super::movement::Staging;
 use super::tiles::{Engine, ProductCost, Tile, tiles};
 use super::{Lowering, Matrix, Strided, widest};
-use crate::kernel::{Argument, Kernel, Mapped, Template};
+use crate::kernel::{Address, Argument, Kernel, Mapped, Template};
 use crate::library::{Operation, Problem};
-use crate::plan::{Cost, Family, Tunable, Variant};
+use crate::plan::{Cost, Family, Task, Tunable, Variant};
 use crate::size::Size;
 
 /// `batches` products of `a [rows, depth]` and `b [columns, depth]`.
@@ -45,6 +45,16 @@ impl Product {
             Some(window) => &self.steps_over(&self.a.columns) * window.taps.iter().product::<i64>(),
             None => self.steps_over(&self.b.columns),
         }
+    }
+
+    /// Whether the copy engine can load both operands.
+    fn is_reachable(&self) -> bool {
+        let Self { a, b, batches, .. } = self;
+        let has_depth = b.columns.fixed().is_some_and(|depth| depth > 0);
+        // With fewer channels than half a step, the engine would mostly copy zeros.
+        let is_wide = a.columns.fixed().is_some_and(|channels| channels >= 4 * widest(a.address.dtype));
+        let can_gather = self.gathers().is_none_or(|window| is_wide && window.corners().is_some());
+        *batches == Size::ONE && a.width() == widest(a.address.dtype) && has_depth && can_gather
     }
 
     fn gathers(&self) -> Option<&Window> {
@@ -103,10 +113,10 @@ impl Lowering<'_> {
         let mut variants = Vec::from_iter(self.gemv_variant(step, product));
         // When the only row count is a small one, no other kernel needs compiling at load.
         let only_gemv = !variants.is_empty() && rows.fixed().is_some_and(|rows| rows <= 2);
-        for (tile, eager) in tiles(self.target, element, &b.rows) {
+        for (tile, eager) in tiles(self.target, element, &b.rows, product.is_reachable()) {
             let kernel = match tile.engine {
                 Engine::Persistent => self.persistent_kernel(step, product, tile, width),
-                _ => self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4))),
+                _ => Some(self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4)))),
             };
             if let Some(kernel) = kernel {
                 let (tiles, steps) = (product.tiles(tile), product.steps(tile));
@@ -119,7 +129,21 @@ impl Lowering<'_> {
         let description = format!("{} {element:?} into {}", step.name(), step.output.dtype);
         let libraries =
             operations.into_iter().flat_map(|operation| self.library_problems(step, element, operation)).collect();
+        self.prefetch_in_previous_product(&b.address);
         self.push(variants, Some(Tunable { family, description, sizes, libraries }));
+    }
+
+    /// At a small batch, a product spends longer waiting for its weights than multiplying them. So the product
+    /// before it has them brought to L2.
+    fn prefetch_in_previous_product(&mut self, weights: &Address) {
+        const MOST_BYTES: i64 = 8 << 20;
+        let buffer = &self.plan.buffers[weights.buffer];
+        let Some(elements) = buffer.elements.fixed().filter(|_| buffer.is_constant()) else { return };
+        let bytes = (elements * weights.dtype.size() as i64).min(MOST_BYTES);
+        let has_room = |task: &&mut Task| task.variants.iter().any(|variant| variant.kernel.can_prefetch());
+        if let Some(previous) = self.plan.tasks.iter_mut().rfind(has_room) {
+            previous.variants.iter_mut().for_each(|variant| variant.kernel.set_upcoming(weights, bytes));
+        }
     }
 
     /// The operation with the epilogue fused, where a library can, and bare with our own kernel after it.
@@ -172,17 +196,17 @@ impl Lowering<'_> {
         kernel.define("WIDTH", width).define("ITEMS", items).define_type("T", a.address.dtype);
         kernel.input("a", &a.address).int("a_stride", &a.stride).input("b", &b.address).int("b_stride", &b.stride);
         kernel.int("rows", rows).divisor("columns", &b.rows).int("depth", &b.columns);
+        kernel.prefetch_upcoming(&b.address);
         self.add_epilogue(&mut kernel, step, 1);
         let limit = b.rows.fixed().map_or(0, |columns| (32 * self.target.multiprocessors / columns.max(1)).max(2));
         Some(self.variant("gemv", kernel, true, Cost::OnlyUpTo(rows.clone(), limit)))
     }
 
-    /// `None` if the tile cannot take this product.
-    fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
+    fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Kernel {
         let Product { a, b, rows, batches, batch_steps, window } = product;
         let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
         let (row_tiles, column_tiles) = (rows.divide_up(tile.rows), b.rows.divide_up(tile.columns));
-        let mut kernel = product_kernel(Template::Gemm, product, tile, element)?;
+        let mut kernel = product_kernel(Template::Gemm, product, tile, element);
         let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
         kernel.blocks = Size::product(&[row_tiles.clone(), column_tiles.clone(), batches.clone(), Size::Split]);
         kernel.shared_bytes = (&slots * tile.ring_bytes(1)).max(tile.sums_bytes(element));
@@ -208,8 +232,9 @@ impl Lowering<'_> {
             let in_flight = tile.engine == Engine::Warpgroup && (tile.stages > 4 || tile.blocks(element) == 1);
             kernel.define("IN_FLIGHT", u8::from(in_flight)).define("A_BYTES", a.width() * dtype.size() as i64);
         }
+        kernel.prefetch_upcoming(&b.address);
         self.add_epilogue(&mut kernel, step, width);
-        Some(kernel)
+        kernel
     }
 
     fn persistent_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
@@ -217,7 +242,7 @@ impl Lowering<'_> {
             return None;
         }
         let element = self.target.element(product.a.address.dtype);
-        let mut kernel = product_kernel(Template::GemmPersistent, product, tile, element)?;
+        let mut kernel = product_kernel(Template::GemmPersistent, product, tile, element);
         kernel.blocks = product.tiles(tile).min(self.target.multiprocessors);
         kernel.shared_bytes = Size::Fixed(tile.ring_bytes(tile.stages) + 8 * 16 * 64 * 4 + 16 * tile.stages + 16);
         kernel.int("tiles", product.tiles(tile)).divisor("column_tiles", product.b.rows.divide_up(tile.columns));
@@ -226,10 +251,9 @@ impl Lowering<'_> {
     }
 }
 
-/// What both product kernels need: the tile, the sizes and the way to the operands. `None` if the tile loads with the
-/// copy engine and that cannot reach them.
-fn product_kernel(template: Template, product: &Product, tile: Tile, element: Element) -> Option<Kernel> {
-    let Product { a, b, rows, batches, .. } = product;
+/// What both product kernels need: the tile, the sizes and the way to the operands.
+fn product_kernel(template: Template, product: &Product, tile: Tile, element: Element) -> Kernel {
+    let Product { a, b, rows, .. } = product;
     let mut kernel = Kernel::new(template, tile.threads());
     define_tile(&mut kernel, tile, a.address.dtype);
     kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
@@ -238,21 +262,18 @@ fn product_kernel(template: Template, product: &Product, tile: Tile, element: El
         kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
         kernel.int("depth", &b.columns);
         product.gathers().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
-        return Some(kernel);
-    }
-    if *batches != Size::ONE || a.width() != widest(a.address.dtype) || b.columns.fixed()? == 0 {
-        return None;
+        return kernel;
     }
     let [mut a_map, b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
         let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
         Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
     });
     if let Some(window) = product.gathers() {
-        window.add_bulk_arguments(&mut kernel, &mut a_map)?;
+        window.add_bulk_arguments(&mut kernel, &mut a_map);
         kernel.divisor("steps_per_tap", product.steps_over(&a.columns)).int("channels", &a.columns);
     }
     kernel.field("a", Argument::Map(Box::new(a_map))).field("b", Argument::Map(Box::new(b_map)));
-    Some(kernel)
+    kernel
 }
 
 fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {

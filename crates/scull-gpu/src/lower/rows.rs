@@ -68,10 +68,10 @@ impl Lowering<'_> {
         let outer_stride = if axes.start + 1 == shape.len() { row_stride } else { &length * &length_stride };
         let x =
             Matrix { address: self.address(view), rows: length.clone(), columns: inner.clone(), stride: length_stride };
-        let width = self.epilogue_width(step, x.width().min(8));
+        let width = self.epilogue_width(step, x.width().min(4));
         let problem = ReduceProblem { reduction, slots: &outer * inner.divide_up(width), outer_stride, x, width };
 
-        let (short, long) = if inner == Size::ONE { (32, 256) } else { (16, 64) };
+        let (short, long) = if inner == Size::ONE { (32, 256) } else { (32, 128) };
         let mut variants = Vec::new();
         if length.fixed().is_none_or(|length| length <= 8 * short) {
             let down = length.fixed().map_or(short, |length| power_of_two_above(length / 4).min(short));
@@ -87,11 +87,11 @@ impl Lowering<'_> {
 
     fn reduce_kernel(&mut self, step: &Step, problem: &ReduceProblem, down: i64, in_parts: bool) -> Kernel {
         let ReduceProblem { reduction, slots, outer_stride, x, width } = problem;
-        let mut kernel = Kernel::new(Template::Reduce, if in_parts { 256 } else { 128 });
+        let mut kernel = Kernel::new(Template::Reduce, if in_parts { 512 } else { 256 });
         let (block_slots, dtype) = (kernel.threads / down, x.address.dtype);
         let groups = slots.divide_up(block_slots);
         // Parts cost a second phase, which pays once a thread would loop more than twice.
-        let wanted = Size::Fixed((4 * self.target.multiprocessors).min(MOST_COUNTERS)).divide_up(&groups);
+        let wanted = Size::Fixed((2 * self.target.multiprocessors).min(MOST_COUNTERS)).divide_up(&groups);
         let parts = if in_parts { x.rows.divide_up(16 * down).min(wanted).max(1) } else { Size::ONE };
         let (sum, lowest, highest) = accumulator(dtype);
         let state_bytes = width * 12 + 8;

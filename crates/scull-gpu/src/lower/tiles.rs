@@ -16,7 +16,7 @@ pub enum Engine {
     Persistent,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
     pub engine: Engine,
     pub rows: i64,
@@ -28,49 +28,57 @@ const fn tile(engine: Engine, rows: i64, columns: i64, stages: i64) -> Tile {
     Tile { engine, rows, columns, stages }
 }
 
-/// Tiles for one engine. Those for first sight come in a list for up to 32 columns and a list for more.
+/// The tiles that serve at first sight, for up to 16, up to 32 and more columns, and those that only tuning tries.
 struct Menu {
-    narrow: &'static [Tile],
-    wide: &'static [Tile],
+    eager: [&'static [Tile]; 3],
     tuned: &'static [Tile],
 }
 
 // Rings stay under half of a multiprocessor's shared memory, so that the next kernel can load its weights meanwhile.
-const WARPGROUP: Menu = {
-    use Engine::{Bulk, Persistent, Warp, Warpgroup};
+const BULK: Menu = {
+    use Engine::{Bulk, Persistent, Warpgroup};
     Menu {
-        narrow: &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 128, 32, 3)],
-        wide: &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 64, 64, 6), tile(Warpgroup, 128, 128, 3)],
+        eager: [
+            &[tile(Bulk, 64, 16, 10)],
+            &[tile(Bulk, 64, 32, 8), tile(Bulk, 128, 32, 5)],
+            &[tile(Bulk, 64, 32, 8), tile(Bulk, 128, 64, 4), tile(Persistent, 128, 128, 6)],
+        ],
         tuned: &[
-            tile(Warp, 32, 32, 12),
-            tile(Warpgroup, 64, 16, 10),
-            tile(Warpgroup, 64, 64, 3),
-            tile(Warpgroup, 128, 64, 4),
             tile(Bulk, 64, 16, 10),
-            tile(Bulk, 64, 32, 8),
             tile(Bulk, 64, 48, 7),
             tile(Bulk, 64, 64, 6),
-            tile(Bulk, 64, 64, 4),
-            tile(Bulk, 64, 96, 5),
-            tile(Bulk, 64, 128, 4),
-            tile(Bulk, 128, 32, 5),
-            tile(Bulk, 128, 64, 4),
+            tile(Bulk, 128, 16, 6),
+            tile(Bulk, 128, 48, 5),
+            tile(Bulk, 128, 96, 4),
             tile(Bulk, 128, 128, 3),
-            tile(Bulk, 128, 192, 5),
-            tile(Bulk, 128, 256, 4),
             tile(Persistent, 128, 64, 8),
-            tile(Persistent, 128, 128, 6),
-            tile(Persistent, 64, 256, 4),
             tile(Persistent, 64, 192, 6),
+            tile(Persistent, 64, 256, 4),
+            tile(Warpgroup, 64, 32, 8),
+            tile(Warpgroup, 64, 64, 6),
+            tile(Warpgroup, 128, 32, 3),
+            tile(Warpgroup, 128, 64, 4),
         ],
+    }
+};
+
+const WARPGROUP: Menu = {
+    use Engine::Warpgroup;
+    Menu {
+        eager: [
+            &[tile(Warpgroup, 64, 16, 10)],
+            &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 128, 32, 3)],
+            &[tile(Warpgroup, 64, 32, 8), tile(Warpgroup, 64, 64, 6), tile(Warpgroup, 128, 64, 4)],
+        ],
+        tuned: &[tile(Warpgroup, 64, 16, 10), tile(Warpgroup, 128, 128, 3)],
     }
 };
 
 const WARP: Menu = {
     use Engine::Warp;
+    const NARROW: &[Tile] = &[tile(Warp, 32, 32, 6), tile(Warp, 128, 32, 3)];
     Menu {
-        narrow: &[tile(Warp, 32, 32, 6), tile(Warp, 128, 32, 3)],
-        wide: &[tile(Warp, 32, 32, 6), tile(Warp, 64, 64, 4), tile(Warp, 128, 128, 3)],
+        eager: [NARROW, NARROW, &[tile(Warp, 32, 32, 6), tile(Warp, 64, 64, 4), tile(Warp, 128, 128, 3)]],
         tuned: &[tile(Warp, 64, 32, 4), tile(Warp, 128, 64, 3)],
     }
 };
@@ -78,25 +86,31 @@ const WARP: Menu = {
 const PLAIN: Menu = {
     use Engine::Plain;
     Menu {
-        narrow: &[tile(Plain, 32, 32, 4), tile(Plain, 128, 32, 2)],
-        wide: &[tile(Plain, 32, 32, 4), tile(Plain, 128, 64, 2)],
-        tuned: &[tile(Plain, 64, 64, 3), tile(Plain, 128, 16, 2), tile(Plain, 128, 128, 2)],
+        eager: [
+            &[tile(Plain, 32, 32, 4), tile(Plain, 128, 16, 2)],
+            &[tile(Plain, 32, 32, 4), tile(Plain, 128, 32, 2)],
+            &[tile(Plain, 32, 32, 4), tile(Plain, 128, 64, 2)],
+        ],
+        tuned: &[tile(Plain, 64, 64, 3), tile(Plain, 128, 128, 2)],
     }
 };
 
-/// The tiles worth having for a number of columns, each with whether it serves at first sight.
-pub fn tiles(target: &Target, element: Element, columns: &Size) -> Vec<(Tile, bool)> {
+/// The tiles worth having for a number of columns, each with whether it serves at first sight. `reachable` says
+/// whether the copy engine could load the operands.
+pub fn tiles(target: &Target, element: Element, columns: &Size, reachable: bool) -> Vec<(Tile, bool)> {
     let menu = match element {
         Element::F32 | Element::F64 => PLAIN,
+        _ if target.has_warpgroups() && reachable => BULK,
         _ if target.has_warpgroups() => WARPGROUP,
         _ if target.capability >= 80 => WARP,
         _ => PLAIN,
     };
     let columns = columns.fixed().unwrap_or(i64::MAX);
-    let eager = if columns <= 32 { menu.narrow } else { menu.wide };
-    let tuned = menu.tuned.iter().filter(|tile| tile.columns / 2 < columns.max(16));
+    let eager = menu.eager[usize::from(columns > 16) + usize::from(columns > 32)];
+    let tuned = menu.tuned.iter().filter(|tile| !eager.contains(tile));
     let all = eager.iter().map(|&tile| (tile, true)).chain(tuned.map(|&tile| (tile, false)));
-    all.filter(|(tile, _)| tile.ring_bytes(tile.stages).max(tile.sums_bytes(element)) <= target.shared_bytes).collect()
+    let fits = |tile: &Tile| tile.ring_bytes(tile.stages).max(tile.sums_bytes(element)) <= target.shared_bytes;
+    all.filter(|(tile, _)| fits(tile) && tile.columns / 2 < columns.max(17)).collect()
 }
 
 impl Tile {
@@ -140,7 +154,8 @@ impl Tile {
     }
 }
 
-/// Estimates a tile's cycles. The constants were fitted on an H100; elsewhere they only have to rank a few tiles.
+/// Estimates a tile's cycles. The constants for warpgroups were fitted to 150 problems timed on Hopper, where the
+/// first in rank was on average 3% slower than the best. For the other engines they only have to rank a few tiles.
 pub struct ProductCost {
     pub tile: Tile,
     pub tiles: Size,
@@ -152,39 +167,37 @@ pub struct ProductCost {
 impl ProductCost {
     /// Visits each split of the sum that makes sense, with its cycles.
     pub fn estimate(&self, scope: Scope, target: &Target, mut visit: impl FnMut(i64, f64)) {
-        const LATENCY: f64 = 2500.0;
-        const LOADED_BYTES_PER_CYCLE: f64 = 48.0;
-        const RESULTS_PER_CYCLE: f64 = 10.0;
-        const CLUSTER_LATENCY: f64 = 1200.0;
+        const LATENCY: f64 = 1850.0;
+        const LOADED_BYTES_PER_CYCLE: f64 = 56.0;
         let Self { tile, element, .. } = self;
         let (tiles, steps, area) = (scope.get(&self.tiles), scope.get(&self.steps), (tile.rows * tile.columns) as f64);
-        let multiply = match tile.engine {
+        let load = tile.ring_bytes(1) as f64 / LOADED_BYTES_PER_CYCLE;
+        let step = match tile.engine {
             Engine::Plain => area * (128 / element.bytes()) as f64 / 90.0 + 4.0 * (tile.rows + tile.columns) as f64,
-            Engine::Warp => area / 18.0,
-            Engine::Warpgroup => (area / 30.0).max(400.0),
-            Engine::Bulk | Engine::Persistent => area / 30.0,
+            Engine::Warp => (area / 16.0).max(1.3 * load).max(335.0),
+            Engine::Warpgroup => (area / 26.0).max(1.3 * load).max(335.0),
+            Engine::Bulk | Engine::Persistent => (area / 26.0).max(load).max(190.0),
         };
-        let step = multiply.max(tile.ring_bytes(1) as f64 / LOADED_BYTES_PER_CYCLE);
         let rounds = |blocks: i64, at_once: i64| ((blocks + at_once - 1) / at_once) as f64;
         if tile.engine == Engine::Persistent {
             if 2 * tiles >= target.multiprocessors {
-                let each = (0.8 * step * steps as f64).max(area / RESULTS_PER_CYCLE);
-                visit(1, 1.5 * LATENCY + rounds(tiles, target.multiprocessors) * each + area / RESULTS_PER_CYCLE);
+                // One group's epilogue hides behind the other's product, or the other way round.
+                let epilogue = area / 3.9;
+                visit(1, 1260.0 + rounds(tiles, target.multiprocessors) * epilogue.max(step * steps as f64) + epilogue);
             }
             return;
         }
         let resident = (target.shared_bytes / scope.get(&self.shared_bytes)).clamp(1, tile.blocks(*element));
         for split in [1, 2, 3, 4, 6, 8] {
-            if split > 1
-                && !(target.has_clusters() && 2 * split <= steps && tiles * split <= 2 * target.multiprocessors)
-            {
+            let blocks = tiles * split;
+            if split > 1 && !(target.has_clusters() && 2 * split <= steps && blocks <= 2 * target.multiprocessors) {
                 break;
             }
-            let each = step * rounds(steps, split) + area / RESULTS_PER_CYCLE;
-            let latency = LATENCY + if split > 1 { CLUSTER_LATENCY + 60.0 * split as f64 } else { 0.0 };
-            let blocks = tiles * split;
-            let waits = rounds(blocks, target.multiprocessors * resident) * latency;
-            visit(split, waits + rounds(blocks, target.multiprocessors) * each);
+            // A cluster lies within one group of multiprocessors, which leaves some of them over.
+            let usable = if split > 2 { target.multiprocessors * 4 / 5 } else { target.multiprocessors }.max(1);
+            let each = step * rounds(steps, split) + area / 5.8 + 70.0;
+            let latency = LATENCY + if split > 1 { 830.0 + 150.0 * split as f64 } else { 0.0 };
+            visit(split, rounds(blocks, usable * resident) * latency + rounds(blocks, usable) * each);
         }
     }
 }

@@ -98,8 +98,8 @@ fn first_choices(case: &Case, target: Target) -> Vec<String> {
 fn the_engine_follows_the_card_and_the_precision() {
     let case = linear(256, 64, 256, Unary::Relu);
     for (capability, precision, engine) in [
-        (90, Precision::F16, "warpgroup-"),
-        (90, Precision::Tf32, "warpgroup-"),
+        (90, Precision::F16, "bulk-"),
+        (90, Precision::Tf32, "bulk-"),
         (90, Precision::F32, "plain-"),
         (86, Precision::Bf16, "warp-"),
         (100, Precision::F16, "warp-"),
@@ -158,19 +158,8 @@ fn no_hot_kernel_spills_registers_or_serialises_its_products() {
     let mut faults = Vec::new();
     for plan in all.iter().flat_map(|case| plans(case, target(90, Precision::F16))) {
         for variant in plan.tasks.iter().filter(|task| task.tunable.is_some()).flat_map(|task| &task.variants) {
-            let start = std::time::Instant::now();
-            let (cubin, log) =
+            let (_, log) =
                 compiler.compile_with_log(&plan.sources[variant.source].text(true), "sm_90a", &options).unwrap();
-            println!(
-                "{} {:?} {} {}",
-                variant.name,
-                start.elapsed(),
-                cubin.len(),
-                log.lines()
-                    .filter(|l| l.contains("Used") || l.contains("spill") || l.contains("C75"))
-                    .collect::<String>()
-            ); // TEMP
-            std::fs::write(format!("/tmp/cubins/{}-{}.cubin", variant.name, variant.source), cubin).unwrap(); // TEMP
             if !log.contains(" 0 bytes stack frame, 0 bytes spill stores") || log.contains("Performance Loss") {
                 faults.push(format!("{}: {log}", variant.name));
             }
