@@ -23,6 +23,7 @@ from harness.command import CommandError, Scull, build_path
 from harness.peers import onnxruntime_runner
 from harness.preprocessing import model_inputs
 from harness.samples import load_sample
+from timing import chart
 from timing.report import Result, Row, markdown
 from timing.runtimes import PEER_FORMATS, Job, Started, python_with, start_peer, start_scull
 
@@ -131,6 +132,7 @@ def parse_options() -> argparse.Namespace:
     add("--format", choices=FORMATS, default="onnx", help="Scull's format, where a model has it")
     add("--scull", type=Path, default=build_path("release"), help="default: the release build")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures to FILE")
+    add("--chart", type=Path, metavar="FILE", help="also draw the speed-ups in an SVG file")
     options = parser.parse_args()
     options.peers = list(dict.fromkeys(options.peers))
     return options
@@ -153,6 +155,8 @@ def main() -> None:
     if options.json:
         document = {"version": 1, "method": method, "rows": [asdict(row) for row in rows]}
         options.json.write_text(json.dumps(document, indent=2) + "\n")
+    if options.chart:
+        options.chart.write_text(chart.svg(rows))
     ours = [row.results["scull"] for row in rows]
     if any(result.fault for result in ours):
         sys.exit("error: Scull failed, or gave a wrong output")

@@ -1,5 +1,8 @@
 """The benchmark's ratios, from made-up times."""
 
+from xml.etree import ElementTree
+
+from timing import chart
 from timing.report import Result, Row, markdown
 
 
@@ -31,3 +34,12 @@ def test_wrong_output_gets_no_ratio_and_its_reason_is_shown():
 def test_peer_that_differs_is_marked_but_still_counts():
     text = report(scull=timed(10), paddle=timed(5, fault="off by 2"))
     assert "| 5.00 (differs) | - | 0.50x |" in text
+
+
+def test_the_chart_has_a_bar_for_each_workload_with_a_peer():
+    rows = [
+        Row("a <b>", "1", 1, {"scull": timed(10), "openvino": timed(15), "paddle": timed(30)}),
+        Row("alone", "1", 1, {"scull": timed(10), "openvino": Result("not installed")}),
+    ]
+    words = [element.text for element in ElementTree.fromstring(chart.svg(rows))]
+    assert [word for word in words if word][1:] == ["1 thread", "a <b>", "1.50x"]
