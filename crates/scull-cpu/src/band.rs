@@ -21,6 +21,9 @@ const PARTS_PER_THREAD: usize = 8;
 /// Beats before the first output line, over which early jobs get ahead without needing larger rings.
 const LEAD_BEATS: isize = 8;
 
+/// Bounds the table of beats. No real image is this tall.
+const MAX_BEATS: usize = 1 << 14;
+
 /// A line number for each job.
 type Front = [isize; MAX_JOBS];
 
@@ -53,7 +56,7 @@ struct Stage {
 /// Whether a job makes an image by lines that is too large to stay in the cache.
 fn is_large(job: &Job, machine: &Machine) -> bool {
     let bytes = job.write.grid.map_or(0, Grid::bytes);
-    job.task.lines().is_some() && bytes > machine.cache_bytes * crate::tune(2, 25) / 100
+    job.task.lines().is_some() && bytes > machine.cache_bytes / 4
 }
 
 /// Moves each job that makes a large image out of no larger ones to just before its first reader, where the two can
@@ -148,7 +151,14 @@ impl Band {
         };
         let lines_per_beat = stages.iter().map(wanted).max()?.max(1).next_multiple_of(kept.lines.group);
         let beats = last.height.div_ceil(lines_per_beat);
-        Some(Self { jobs: range, parts: 1, stages, lines_per_beat, beats, fronts: Vec::new() })
+        (beats <= MAX_BEATS).then_some(Self {
+            jobs: range,
+            parts: 1,
+            stages,
+            lines_per_beat,
+            beats,
+            fronts: Vec::new(),
+        })
     }
 
     /// The end of the lines that each job has made after a beat. It is negative before the job starts.
@@ -213,7 +223,7 @@ impl Band {
                 saved += images * grid.height * grid.line_bytes * (readers.len() + 2 * ring_lines);
             }
         }
-        (footprint <= machine.cache_bytes * crate::tune(4, 100) / 100).then_some(saved)
+        (footprint <= machine.cache_bytes).then_some(saved)
     }
 
     /// Works out every beat, and from them the rings' sizes.
@@ -245,7 +255,7 @@ impl Band {
         }
         let threads = machine.pool.threads();
         if threads > 1 {
-            self.parts = (self.stages[0].grid.images * self.beats).min(crate::tune(18, PARTS_PER_THREAD) * threads);
+            self.parts = (self.stages[0].grid.images * self.beats).min(PARTS_PER_THREAD * threads);
         }
         self
     }
@@ -301,7 +311,7 @@ impl Band {
                     if front[index] <= done[index] {
                         continue;
                     }
-                    if stage.lines.weight_bytes > 0 && crate::tune(13, 1) == 1 {
+                    if stage.lines.weight_bytes > 0 {
                         self.look_ahead(jobs, image, beat, index, worker);
                     }
                     let (job, start) = (self.jobs.start + index, clocks.map(|_| Instant::now()));

@@ -24,10 +24,3 @@ mod task;
 
 pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, cpu_info};
 pub use simd::InstructionSet;
-
-pub(crate) fn tune(index: usize, default: usize) -> usize {
-    static VALUES: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
-        (0..24).map(|index| std::env::var(format!("T{index}")).ok().and_then(|text| text.parse().ok())).collect()
-    });
-    VALUES[index].unwrap_or(default)
-}

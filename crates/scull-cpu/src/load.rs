@@ -7,6 +7,7 @@ use scull_compile::schedule::{BufferId, Place, Schedule, Step};
 use scull_ir::{Result, Tensor};
 
 use crate::backend::Machine;
+use crate::denormals::FlushDenormals;
 use crate::memory::WeightStore;
 use crate::ops::{self, Prepared};
 use crate::runner::CpuRunner;
@@ -35,7 +36,8 @@ impl Executable for CpuExecutable {
 pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box<dyn Executable>> {
     separate_overwritten_operands(&mut schedule);
     let weights = take_weights(&mut schedule);
-    let store = WeightStore::default();
+    // As on the workers, so that the packed weights do not depend on which thread packs them.
+    let (store, _flush) = (WeightStore::default(), FlushDenormals::new());
     let results: Vec<OnceLock<Result<Prepared>>> = schedule.steps.iter().map(|_| OnceLock::new()).collect();
     machine.pool.run(schedule.steps.len(), &|index, _| {
         let step = &schedule.steps[index];

@@ -28,7 +28,7 @@ impl Pages {
         let alignment = if bytes >= HUGE_PAGE / 2 { HUGE_PAGE } else { ALIGNMENT };
         let mut map = MmapMut::map_anon(bytes.checked_next_multiple_of(alignment)?.checked_add(alignment)?).ok()?;
         #[cfg(target_os = "linux")]
-        if alignment == HUGE_PAGE && crate::tune(16, 1) == 1 {
+        if alignment == HUGE_PAGE {
             // Fewer faults and TLB misses where the system agrees, and no harm where it does not.
             let _ = map.advise(memmap2::Advice::HugePage);
         }

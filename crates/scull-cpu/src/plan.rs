@@ -2,11 +2,11 @@
 
 use scull_compile::arena::{Block, plan_arena};
 use scull_compile::schedule::{Place, View};
-use scull_ir::{DType, Result, Sizes};
+use scull_ir::{DType, Result, Sizes, ensure};
 
 use crate::band::{self, Band};
 use crate::load::Loaded;
-use crate::memory::ALIGNMENT;
+use crate::memory::{ALIGNMENT, Pages};
 use crate::split::Split;
 use crate::task::Task;
 
@@ -89,6 +89,7 @@ impl Plan {
     pub fn new(loaded: &Loaded, sizes: &Sizes) -> Result<Self> {
         let Loaded { machine, schedule, prepared, .. } = loaded;
         let mut buffer_bytes: Vec<usize> = schedule.buffers.iter().map(|buffer| buffer.bytes(sizes)).collect();
+        check_addressable(buffer_bytes.iter().copied().max().unwrap_or(0))?;
         let mut jobs = Vec::with_capacity(schedule.steps.len());
         for (index, (step, prepared)) in schedule.steps.iter().zip(prepared).enumerate() {
             if !step.output.is_empty(sizes) {
@@ -133,4 +134,14 @@ impl Plan {
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
         Ok(Self { jobs, phases, locations, arena_bytes: arena.bytes, scratch_bytes, ring_bytes })
     }
+}
+
+/// Refuses a tensor that could never be held before planning spends time and memory in proportion to its sizes.
+fn check_addressable(bytes: usize) -> Result<()> {
+    ensure!(
+        bytes < 1 << 30 || Pages::new(bytes).is_some(),
+        Memory,
+        "cannot allocate {bytes} bytes for these input shapes"
+    );
+    Ok(())
 }

@@ -207,7 +207,12 @@ impl Shared {
                 }
                 std::hint::spin_loop();
             }
-            if idle_since.elapsed() > SPIN {
+            let idle = idle_since.elapsed();
+            if idle > SPIN / 16 {
+                // On a crowded machine, the thread that everyone waits for may need this core.
+                thread::yield_now();
+            }
+            if idle > SPIN {
                 self.parked[thread].store(true, SeqCst);
                 if open().is_none() {
                     thread::park();

@@ -16,6 +16,9 @@ const PASS_BYTES: usize = 64 << 10;
 /// A right side smaller than this stays in the cache between row blocks, so it needs no prefetching.
 const RESIDENT_BYTES: usize = 128 << 10;
 
+/// The bytes that a prefetch for the lookahead moves on: under a line, which keeps it below the memory's speed.
+const LOOKAHEAD_STEP: usize = 48;
+
 static NO_BIAS: [f32; 4 * MAX_LANES] = [0.0; 4 * MAX_LANES];
 
 /// The layout of a packed right side: panels of a few vectors' width, one after another, each `[depth][width]`.
@@ -130,11 +133,13 @@ pub(crate) struct Destination {
     pub residual: Option<Rows>,
     pub activation: Activation,
     pub output: Rows,
+    /// Whether the output is likely to be outside the cache.
+    pub cold: bool,
 }
 
 impl Destination {
     pub fn plain(output: Rows) -> Self {
-        Self { bias: None, residual: None, activation: Activation::Identity, output }
+        Self { bias: None, residual: None, activation: Activation::Identity, output, cold: false }
     }
 
     /// The same from a later column on.
@@ -142,8 +147,8 @@ impl Destination {
         Self {
             bias: self.bias.map(|bias| bias.wrapping_add(columns)),
             residual: self.residual.map(|residual| residual.skip(0, columns)),
-            activation: self.activation,
             output: self.output.skip(0, columns),
+            ..self
         }
     }
 }
@@ -197,7 +202,7 @@ impl Pass {
 pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, lookahead: &Lookahead) {
     let Right { layout, packed, ref panels, cold } = *right;
     let (kernels, run) = (layout.kernels, layout.depth / left.taps);
-    let limit = crate::tune(0, PASS_BYTES) / 4 / layout.usual_width();
+    let limit = PASS_BYTES / 4 / layout.usual_width();
     let mut position = 0;
     loop {
         let pass = Pass::at(position, left.taps, run, limit);
@@ -229,6 +234,7 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
                 last_lanes: kernels.lanes - (column + width).saturating_sub(layout.columns),
                 upcoming: packed.cast(),
                 upcoming_step: 0,
+                cold_output: to.cold,
             };
             let slots = pass.taps * (pass.depth / 4) * prefetches(width);
             // SAFETY: the caller's promise.
@@ -269,7 +275,7 @@ unsafe fn run_tiles(
     // SAFETY: the runs of tiles add up to `rows`.
     unsafe {
         if ahead > 0 {
-            aim(strip, lookahead.take(ahead * slots * crate::tune(12, 48)), ahead);
+            aim(strip, lookahead.take(ahead * slots * LOOKAHEAD_STEP), ahead);
             tiles[height - 1](strip, 0, ahead);
         }
         aim(strip, weights, count - ahead);

@@ -103,6 +103,7 @@ impl CpuRunner {
             registers: registers.cast(),
             scratch,
             rings,
+            in_band: false,
             lookahead: Lookahead::new(),
             failure,
         }
@@ -121,8 +122,9 @@ impl CpuRunner {
                 self.next_parts.iter().for_each(|next| next.store(0, Relaxed));
                 pool.run(band.parts, &|part, thread| {
                     let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
+                    let worker = Worker { in_band: true, ..self.worker(thread, &failure) };
                     // SAFETY: as above.
-                    unsafe { band.run(jobs, part, continues, &self.worker(thread, &failure), clocks) };
+                    unsafe { band.run(jobs, part, continues, &worker, clocks) };
                 });
             }
         }
@@ -181,12 +183,7 @@ impl Runner for CpuRunner {
             let mut times: Vec<Duration> = samples.iter().map(|sample| sample[index]).collect();
             times.sort();
             let (name, origin) = (self.describe(index), step.origin.to_string());
-            StepTime {
-                name,
-                origin,
-                time: times[if crate::tune(15, 0) == 1 { 0 } else { (times.len() - 1) / 2 }],
-                work: step.work(call.sizes),
-            }
+            StepTime { name, origin, time: times[(times.len() - 1) / 2], work: step.work(call.sizes) }
         };
         Ok(self.loaded.schedule.steps.iter().enumerate().map(report).collect())
     }

@@ -30,10 +30,7 @@ impl Split {
             match unit_parts * slice_parts {
                 1 => part,
                 // Cores differ in speed from moment to moment, and the others then wait for some of the last part.
-                parts => {
-                    part * (parts.div_ceil(threads) as f32 + crate::tune(19, 25) as f32 / 100.0)
-                        + crate::tune(1, JOIN_COST) as f32
-                }
+                parts => part * (parts.div_ceil(threads) as f32 + 0.25) + JOIN_COST as f32,
             }
         };
         let mut best = ((1, 1), time((1, 1)));

@@ -53,7 +53,7 @@ pub(crate) struct Extent {
 
 /// The cost of fetching values that another core or the memory holds, in the measure of [`Extent::cost`].
 pub(crate) fn fetch_cost(values: usize) -> usize {
-    values * crate::tune(17, 4) / 8
+    values / 4
 }
 
 impl Extent {
@@ -131,6 +131,8 @@ pub(crate) struct Worker<'a> {
     pub registers: *mut f32,
     pub scratch: *mut u8,
     pub rings: *mut u8,
+    /// A band fills the lookahead; a task on its own must prefetch for itself.
+    pub in_band: bool,
     pub lookahead: Lookahead,
     /// The first fault found in the input's contents.
     pub failure: &'a OnceLock<Error>,

@@ -126,7 +126,7 @@ impl Walk<'_> {
         };
         self.current = next;
         match function {
-            Unary::Relu => Activation::Clamp { low: 0.0, high: f32::INFINITY },
+            Unary::Relu => Activation::Relu,
             Unary::Clip { low, high } => Activation::Clamp { low, high },
             _ => {
                 let scale = self.take_scalar(Binary::Mul).unwrap_or(1.0);
@@ -178,15 +178,18 @@ pub(crate) struct Output {
     pub width: usize,
     pub form: Arc<Form>,
     arguments: Vec<Argument>,
+    outgrows_cache: bool,
 }
 
 impl Output {
-    pub fn new(step: &Step, form: &Arc<Form>, sizes: &Sizes) -> Self {
+    pub fn new(step: &Step, form: &Arc<Form>, sizes: &Sizes, cache_bytes: usize) -> Self {
         let view = &step.output;
+        let (rows, columns) = (view.rows(sizes), sizes.size(view.columns()));
         Self {
             matrix: Matrix::new(view, sizes),
-            rows: view.rows(sizes),
-            columns: sizes.size(view.columns()),
+            rows,
+            columns,
+            outgrows_cache: rows * columns * 4 > 2 * cache_bytes,
             width: view.shape.iter().rev().nth(1).map_or(1, |&width| sizes.size(width)),
             form: Arc::clone(form),
             arguments: step.operands.iter().map(|operand| Argument::new(operand, sizes)).collect(),
@@ -200,7 +203,8 @@ impl Output {
             Rows::new(start.cast(), pitch)
         });
         let bias = (!self.form.bias.is_empty()).then_some(self.form.bias.as_ptr());
-        Destination { bias, residual, activation: self.form.activation, output: worker.rows(self.matrix, row) }
+        let cold = self.outgrows_cache && !worker.in_band;
+        Destination { bias, residual, activation: self.form.activation, output: worker.rows(self.matrix, row), cold }
     }
 
     /// Roughly the vector instructions that the program spends on a row.

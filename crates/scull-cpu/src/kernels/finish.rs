@@ -6,10 +6,19 @@ use crate::simd::Vector;
 pub(crate) enum Activation {
     #[default]
     Identity,
-    /// ReLU and its bounded forms.
-    Clamp { low: f32, high: f32 },
+    Relu,
+    Clamp {
+        low: f32,
+        high: f32,
+    },
     /// `x * clamp(slope * x + offset, low, high) + shift`: hard-swish, with any scale and shift that follow it.
-    Gate { slope: f32, offset: f32, low: f32, high: f32, shift: f32 },
+    Gate {
+        slope: f32,
+        offset: f32,
+        low: f32,
+        high: f32,
+        shift: f32,
+    },
 }
 
 impl Activation {
@@ -17,6 +26,13 @@ impl Activation {
     pub fn apply<V: Vector, const ROWS: usize, const COLUMNS: usize>(&self, values: &mut [[V; COLUMNS]; ROWS]) {
         match *self {
             Self::Identity => {}
+            Self::Relu => {
+                for row in values {
+                    for x in row {
+                        *x = V::zero().max(*x);
+                    }
+                }
+            }
             Self::Clamp { low, high } => {
                 for row in values {
                     for x in row {

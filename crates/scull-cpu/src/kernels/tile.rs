@@ -24,6 +24,8 @@ pub(crate) struct Strip {
     pub residual: Option<Rows>,
     pub activation: Activation,
     pub output: Rows,
+    /// Whether the output is likely to be outside the cache.
+    pub cold_output: bool,
     /// Lanes in use in the panel's last vector.
     pub last_lanes: usize,
     /// Where to prefetch next, and the bytes to move on each time.
@@ -67,6 +69,10 @@ pub(crate) unsafe fn tiles<V: Vector, M: Multiply<V>, const ROWS: usize, const V
         let row = first_row + tile * ROWS;
         if let Some(residual) = strip.residual {
             request::<V, ROWS, VECTORS>(residual.skip(row, 0));
+        }
+        if strip.cold_output {
+            // A row that starts in the middle of a line shares that line with the panel before.
+            request::<V, ROWS, VECTORS>(strip.output.skip(row, LINE - 1));
         }
         // SAFETY: the caller's promise.
         unsafe {

@@ -16,6 +16,14 @@ use crate::memory::{WeightStore, Weights};
 use crate::product::{Left, Panels, Right, multiply};
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
+/// The input and output of a block of rows, where the weights are at hand: most of a first-level cache.
+const BLOCK_BYTES: usize = 24 << 10;
+
+/// The rows that share one fetch of distant weights, and the columns whose sums are in flight together. Both sides of
+/// such a block stay in the second-level cache.
+const COLD_BLOCK_ROWS: usize = 216;
+const BLOCK_COLUMNS: usize = 256;
+
 /// One packed matrix for each group.
 pub(super) struct Filters {
     pub layout: Panels,
@@ -62,8 +70,8 @@ impl Filters {
     /// enough to stay in the first-level cache for all panels.
     pub fn block_rows(&self) -> usize {
         let multiple = self.row_multiple();
-        let fitting = ((crate::tune(6, 24) << 10) / (4 * (self.channels + self.layout.columns).max(1))).clamp(48, 192);
-        (if self.right(0, 0..0).cold { crate::tune(5, 216) } else { fitting }).next_multiple_of(multiple)
+        let fitting = (BLOCK_BYTES / (4 * (self.channels + self.layout.columns).max(1))).clamp(48, 192);
+        (if self.right(0, 0..0).cold { COLD_BLOCK_ROWS } else { fitting }).next_multiple_of(multiple)
     }
 
     fn row_multiple(&self) -> usize {
@@ -158,8 +166,8 @@ impl Task for Convolution {
                 let destination = self.output.destination(worker, rows.start);
                 for (group, panels) in segments(slices.clone(), layout.count) {
                     let (left, first) = (Left { offset: group * filters.channels, ..left }, group * layout.columns);
-                    // A few panels at a time, so that sums and results are still in the cache when next needed.
-                    for panels in blocks(panels, crate::tune(7, 256) / layout.usual_width(), 1) {
+
+                    for panels in blocks(panels, BLOCK_COLUMNS / layout.usual_width(), 1) {
                         let columns = layout.columns_of(panels.clone());
                         multiply(left, &filters.right(group, panels), &destination.skip_columns(first), lookahead);
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
@@ -171,7 +179,7 @@ impl Task for Convolution {
 
     fn lines(&self) -> Option<Lines> {
         let (windowed, weight_bytes) = (matches!(self.source, Source::Patches(_)), self.filters.packed.bytes());
-        let least_units = if self.filters.right(0, 0..0).cold { crate::tune(14, 96) } else { crate::tune(3, 48) };
+        let least_units = if self.filters.right(0, 0..0).cold { 96 } else { 48 };
         Some(Lines { windowed, weight_bytes, least_units, ..Lines::of_rows(self.output.width) })
     }
 

@@ -208,7 +208,7 @@ impl Site<'_> {
     }
 
     fn output(&self) -> Output {
-        Output::new(self.step, self.form, self.sizes)
+        Output::new(self.step, self.form, self.sizes, self.machine.cache_bytes)
     }
 
     fn kernels(&self) -> &'static Kernels {

@@ -24,7 +24,7 @@ pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View) -> bool {
     let &[filters, 3, 3, channels] = weights else { return false };
     let is_plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
     let is_thin = output.shape[1..3].iter().any(|size| size.size().is_some_and(|size| size < 3));
-    is_plain && !is_thin && filters.min(channels) >= 16 && filters * channels <= crate::tune(8, 256 * 256)
+    is_plain && !is_thin && filters.min(channels) >= 16 && filters * channels <= 256 * 256
 }
 
 /// Filters are split into sets of two panels. Each set has a packed matrix for every position, one after another.
@@ -115,8 +115,9 @@ impl Winograd {
         let (geometry, whole, mut scratch) = (Geometry::of_conv(site, conv), filters.whole, Scratch::default());
         let channels = whole.depth.next_multiple_of(whole.kernels.lanes);
         let widest = (0..filters.sets()).map(|set| filters.set(set).1.padded_columns()).max().unwrap_or(0);
-        let fitting = site.machine.cache_bytes * crate::tune(9, 38) / 100 / (POSITIONS * 4 * (channels + widest));
-        let block = (fitting / 12 * 12).clamp(crate::tune(10, 24), 48);
+        // The planes share the cache with the weights and the image. Fewer tiles would not reuse the weights enough.
+        let fitting = site.machine.cache_bytes * 3 / 8 / (POSITIONS * 4 * (channels + widest));
+        let block = (fitting / 12 * 12).clamp(24, 48);
         Self {
             filters: Arc::clone(filters),
             geometry,

@@ -1,6 +1,6 @@
-//! Transcendental functions on vectors. The coefficients are minimax fits for relative error, highest power first.
+//! Transcendental functions on vectors. The coefficients are minimax fits, highest power first.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
 use super::Vector;
 
@@ -53,38 +53,28 @@ pub(crate) fn tanh<V: Vector>(x: V) -> V {
     clamp(x * above / below, -1.0, 1.0)
 }
 
-/// Beyond this, erf is ±1 to within half a unit in the last place.
-const ERF_LIMIT: f32 = 3.85;
-const ERF_ABOVE: [f32; 6] =
-    [2.108_257_4e-6, 0.000_285_676_27, 0.003_674_020_3, 0.052_479_982, 0.187_899_87, FRAC_2_SQRT_PI];
-const ERF_BELOW: [f32; 6] = [3.873_176e-5, 0.001_145_521_5, 0.014_785_074, 0.113_129_85, 0.499_854_8, 1.0];
-
 #[inline(always)]
 pub(crate) fn erf<V: Vector>(x: V) -> V {
-    let x = clamp(x, -ERF_LIMIT, ERF_LIMIT);
-    clamp(x * polynomial(x * x, ERF_ABOVE) / polynomial(x * x, ERF_BELOW), -1.0, 1.0)
+    // Beyond the clamp, erf is ±1 to within half a unit in the last place.
+    let x = clamp(x, -3.85, 3.85);
+    let above = [2.108_257_4e-6, 0.000_285_676_27, 0.003_674_020_3, 0.052_479_982, 0.187_899_87, FRAC_2_SQRT_PI];
+    let below = [3.873_176e-5, 0.001_145_521_5, 0.014_785_074, 0.113_129_85, 0.499_854_8, 1.0];
+    clamp(x * polynomial(x * x, above) / polynomial(x * x, below), -1.0, 1.0)
 }
 
-/// The coefficients of `factor * p(u / 2)`.
-const fn of_half(mut coefficients: [f32; 6], mut factor: f32) -> [f32; 6] {
-    let mut index = coefficients.len();
-    while index > 0 {
-        index -= 1;
-        coefficients[index] *= factor;
-        factor *= 0.5;
-    }
-    coefficients
-}
-
-/// `x * (1 + erf(x / √2)) / 2`, with the constants folded into erf's coefficients.
+/// `max(x, 0) - |x| * tail(|x|)`, where the normal distribution's tail is one over a polynomial's sixteenth power. That
+/// takes fewer steps than erf, and is fitted for absolute error.
 #[inline(always)]
 pub(crate) fn gelu<V: Vector>(x: V) -> V {
-    // Far to the left the second factor is only rounding error, which a huge `x` must not magnify.
-    let x = V::splat(-ERF_LIMIT * SQRT_2).max(x);
-    let near = V::splat(ERF_LIMIT * SQRT_2).min(x);
-    let above = polynomial(near * near, const { of_half(ERF_ABOVE, 0.5 * FRAC_1_SQRT_2) });
-    let below = polynomial(near * near, const { of_half(ERF_BELOW, 1.0) });
-    x * near.mul_add(above / below, V::splat(0.5))
+    // The power has long overflowed at the clamp, which only keeps infinity out of the dividend.
+    let size = V::splat(100.0).min(x.abs());
+    let root =
+        [6.432_630_5e-6, 4.482_780_8e-5, 5.702_421e-5, 0.003_401_283_2, 0.022_088_457, 0.052_073_147, 1.044_273_7];
+    let mut power = polynomial(size, root);
+    for _ in 0..4 {
+        power = power * power;
+    }
+    V::zero().max(x) - size / power
 }
 
 /// GELU's tanh form, through `(1 + tanh(y)) / 2 = sigmoid(2 y)`.

@@ -12,15 +12,15 @@ fn transcendental_functions_are_accurate_everywhere() {
     let extreme = (-30..38).flat_map(|power| [10f32.powi(power), -10f32.powi(power)]);
     let values: Vec<f32> = near.chain(far).chain(extreme).chain([f32::NAN, f32::INFINITY, 88.7]).collect();
     let input = Tensor::from_slice(&[values.len()], &values).unwrap();
-    // Each is within 8 roundings of its own size, beside a floor. Results near denormal flush to zero; GELU's left tail
-    // is a difference from one, times up to 5.5; and its tanh form's exponent carries the rounding of a cube.
+    // Each is within 8 roundings of its own size, beside a floor. Results near denormal flush to zero; GELU's sixteenth
+    // power magnifies its polynomial's rounding; and its tanh form's exponent carries the rounding of a cube.
     let functions = [
         (Unary::Exp, 1e-37),
         (Unary::Sigmoid, 1e-37),
         (Unary::Swish, 1e-35),
         (Unary::Tanh, 0.0),
         (Unary::Erf, 0.0),
-        (Unary::Gelu, 1.5e-6),
+        (Unary::Gelu, 1e-6),
         (Unary::GeluTanh, 1e-7),
     ];
     for (function, floor) in functions {

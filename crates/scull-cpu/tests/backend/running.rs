@@ -2,7 +2,7 @@
 
 use scull_compile::{Backend, Program};
 use scull_cpu::CpuBackend;
-use scull_ir::{DType, ErrorKind, Graph, Op, Tensor, Unary};
+use scull_ir::{DType, ErrorKind, Graph, Mapping, Op, ReduceKind, Resize, Sampling, Tensor, Unary};
 
 use crate::network::{Network, uniform};
 use crate::{options, start};
@@ -76,4 +76,17 @@ fn weights_are_held_once() {
 fn peaks_are_measured() {
     let peaks = CpuBackend::new(options(2)).unwrap().peaks().unwrap();
     assert!([peaks.flops_per_second, peaks.bytes_per_second].iter().all(|rate| rate.is_finite() && *rate > 0.0));
+}
+
+#[test]
+fn a_tensor_too_large_for_memory_is_an_error() {
+    let (mut net, x) = Network::new(0, 4);
+    let output = vec![(1usize << 27).into(); 2];
+    let resize = Resize { sampling: Sampling::Floor, mapping: Mapping::Asymmetric, output, scales: vec![None; 2] };
+    let huge = net.graph.add(Op::Resize(resize), &[x]).unwrap();
+    let mean = net.graph.add(Op::Reduce { kind: ReduceKind::Mean, first: 1, end: 3 }, &[huge]).unwrap();
+    net.output(mean);
+    let mut execution = start(&net.graph, &CpuBackend::new(options(1)).unwrap());
+    let error = execution.run(&[&uniform(&mut net.random, &[1, 2, 2, 4], 1.0)]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Memory, "{error}");
 }
