@@ -86,9 +86,12 @@ impl Builder {
     }
 
     pub fn spelled_activation(&self, x: ValueId) -> ValueId {
-        self.pick(&[Self::spelled_hard_swish, Self::spelled_swish, Self::spelled_gelu, Self::spelled_gelu_tanh])(
-            self, x,
-        )
+        self.pick::<fn(&Self, ValueId) -> ValueId>(&[
+            Self::spelled_hard_swish,
+            Self::spelled_swish,
+            Self::spelled_gelu,
+            Self::spelled_gelu_tanh,
+        ])(self, x)
     }
 
     /// Layer normalisation along any axis but the first.

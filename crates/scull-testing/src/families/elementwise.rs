@@ -162,7 +162,7 @@ fn integer_round_trip(b: &Builder) {
 }
 
 fn spelled(b: &Builder) {
-    let spell = b.in_turn(&[
+    let spell = b.in_turn::<fn(&Builder, ValueId) -> ValueId>(&[
         Builder::spelled_hard_swish,
         Builder::spelled_swish,
         Builder::spelled_gelu,
