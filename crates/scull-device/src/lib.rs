@@ -28,4 +28,4 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use libraries::{Libraries, Version};
 pub use report::{Attempt, LibraryReport, Report};
-pub use search::{Component, Origin, Search};
+pub use search::{Component, Origin, Search, set_site_packages};

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fmt, fs};
 
 use serde::Serialize;
@@ -97,6 +98,14 @@ impl Candidate {
     }
 }
 
+static SITE_PACKAGES: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the package folders of the Python that this process runs, which the environment may not reveal. They come
+/// before other pip packages in later searches. Only the first call counts.
+pub fn set_site_packages(folders: Vec<PathBuf>) {
+    SITE_PACKAGES.get_or_init(|| folders);
+}
+
 /// The places to look in, best first.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
@@ -144,7 +153,8 @@ impl Search {
         let local_prefix = python_prefix.as_ref().map(|prefix| prefix.join("local"));
         let user_prefix = folder("HOME").map(|home| home.join(".local"));
 
-        let mut packages = site_packages([folder("VIRTUAL_ENV"), folder("CONDA_PREFIX")]);
+        let mut packages = SITE_PACKAGES.get().cloned().unwrap_or_default();
+        packages.extend(site_packages([folder("VIRTUAL_ENV"), folder("CONDA_PREFIX")]));
         packages.extend(list("PYTHONPATH"));
         packages.extend(site_packages([python_prefix, local_prefix, user_prefix]));
 
