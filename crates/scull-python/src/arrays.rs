@@ -1,0 +1,131 @@
+//! Tensors that borrow NumPy's memory, and NumPy arrays that own a tensor's.
+
+use std::ptr;
+
+use bytes::Bytes;
+use numpy::npyffi::{self, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use scull::{DType, Tensor, internal};
+use scull_ir::error;
+
+use crate::raised;
+
+/// NumPy's name for the type that carries `dtype`. It has no bf16, whose bits travel as uint16, as in Paddle.
+pub fn carrier(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F16 => "float16",
+        DType::F32 => "float32",
+        DType::F64 => "float64",
+        DType::I8 => "int8",
+        DType::I16 => "int16",
+        DType::I32 => "int32",
+        DType::I64 => "int64",
+        DType::U8 => "uint8",
+        DType::U16 | DType::BF16 => "uint16",
+        DType::U32 => "uint32",
+        DType::U64 => "uint64",
+        DType::Bool => "bool",
+    }
+}
+
+fn element_type(descriptor: &Bound<'_, PyArrayDescr>, expected: Option<DType>) -> Option<DType> {
+    Some(match (descriptor.kind(), descriptor.itemsize()) {
+        (b'u', 2) if expected == Some(DType::BF16) => DType::BF16,
+        (b'V', 2) if descriptor.to_string() == "bfloat16" => DType::BF16,
+        (b'f', 2) => DType::F16,
+        (b'f', 4) => DType::F32,
+        (b'f', 8) => DType::F64,
+        (b'i', 1) => DType::I8,
+        (b'i', 2) => DType::I16,
+        (b'i', 4) => DType::I32,
+        (b'i', 8) => DType::I64,
+        (b'u', 1) => DType::U8,
+        (b'u', 2) => DType::U16,
+        (b'u', 4) => DType::U32,
+        (b'u', 8) => DType::U64,
+        (b'b', 1) => DType::Bool,
+        _ => return None,
+    })
+}
+
+/// The elements of a dense, non-empty array, kept alive by a reference to it.
+struct Borrowed {
+    _array: Py<PyUntypedArray>,
+    data: *const u8,
+    length: usize,
+}
+
+// SAFETY: the memory is only read, and a `Py` may be dropped on any thread.
+unsafe impl Send for Borrowed {}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the array is dense and `length` bytes long, and NumPy neither frees nor resizes one that is
+        // referenced. As with NumPy's own functions, the caller must not write to it during the call.
+        unsafe { std::slice::from_raw_parts(self.data, self.length) }
+    }
+}
+
+fn is_dense(array: &Bound<'_, PyUntypedArray>) -> bool {
+    array.is_c_contiguous() && array.dtype().is_native_byteorder() != Some(false)
+}
+
+/// The input `name`. Only what is not a dense array in the machine's byte order goes through Python.
+pub fn to_tensor(name: &str, value: &Bound<'_, PyAny>, expected: Option<DType>) -> PyResult<Tensor> {
+    let array = match value.cast::<PyUntypedArray>() {
+        Ok(array) if is_dense(array) => array.clone(),
+        _ => value.py().import("scull._arrays")?.call_method1("dense_array", (name, value))?.cast_into()?,
+    };
+    let descriptor = array.dtype();
+    let Some(dtype) = element_type(&descriptor, expected).filter(|_| is_dense(&array)) else {
+        return Err(raised(error!(Input, "input '{name}' holds {descriptor}, which no model takes")));
+    };
+    let bytes = match array.len() * dtype.size() {
+        0 => Bytes::new(),
+        length => {
+            // SAFETY: `array` is a live NumPy array.
+            let data = unsafe { (*array.as_array_ptr()).fields.data }.cast_const().cast();
+            Bytes::from_owner(Borrowed { _array: array.clone().unbind(), data, length })
+        }
+    };
+    let tensor = scull_ir::Tensor::from_bytes(dtype, array.shape(), bytes);
+    tensor.map(internal::wrap).map_err(|error| raised(error.at(format_args!("input '{name}'"))))
+}
+
+/// The base object of an output array.
+#[pyclass(frozen, module = "scull._native")]
+struct Memory {
+    _tensor: scull_ir::Tensor,
+}
+
+/// A writable array of type `descriptor`, which must be the [`carrier`] of the tensor's type. It copies only a tensor
+/// that shares its memory with an input, a weight or another output.
+pub fn to_array<'py>(tensor: Tensor, descriptor: &Bound<'py, PyArrayDescr>) -> PyResult<Bound<'py, PyAny>> {
+    let py = descriptor.py();
+    let mut tensor = internal::unwrap(tensor);
+    assert_eq!(descriptor.itemsize(), tensor.dtype().size(), "an output is not of its declared type");
+    let mut shape: Vec<_> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
+    let data = tensor.bytes_mut().as_mut_ptr();
+    let memory = Bound::new(py, Memory { _tensor: tensor })?;
+    // SAFETY: `data` is a dense block of this shape and element size. It does not move with the tensor, which nothing
+    // else shares or touches, and which the array keeps as its base. Both calls take over the references given to them.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            descriptor.clone().into_dtype_ptr(),
+            shape.len() as _,
+            shape.as_mut_ptr(),
+            ptr::null_mut(),
+            data.cast(),
+            npyffi::NPY_ARRAY_WRITEABLE,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), memory.into_ptr()) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}

@@ -1,0 +1,53 @@
+//! `scull._native`: the little that the Python package in `python/scull` cannot do in Python.
+
+mod arrays;
+mod model;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use scull::Options;
+use scull_device::{Device, Libraries};
+
+pyo3::import_exception!(scull._errors, Error);
+
+fn raised(error: scull::Error) -> PyErr {
+    Error::new_err((error.to_string(), format!("{:?}", error.kind()).to_lowercase()))
+}
+
+fn options(device: &str, flags: &[(String, String)]) -> scull::Result<Options> {
+    Ok(flags.iter().fold(Options::new().device(device.parse()?), |options, (name, value)| options.flag(name, value)))
+}
+
+/// The value, as text, that a flag has on `device` once `flags` and the environment are applied.
+#[pyfunction]
+fn flag_value(py: Python<'_>, name: &str, device: &str, flags: Vec<(String, String)>) -> PyResult<String> {
+    py.detach(|| options(device, &flags)?.flag_value(name)).map_err(raised)
+}
+
+/// Each GPU's name and compute capability. None is listed where there is no driver.
+#[pyfunction]
+fn gpus(py: Python<'_>) -> Vec<(String, (u32, u32))> {
+    let gpus = py.detach(|| Device::list(&Libraries::shared()).unwrap_or_default());
+    gpus.into_iter().map(|gpu| (gpu.name, gpu.compute_capability)).collect()
+}
+
+/// Runs the `scull` command and gives its exit code.
+#[pyfunction]
+fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| scull_cli::main(arguments))
+}
+
+// The pool of contexts relies on the GIL to be consistent at a fork.
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // An environment that was never activated shows in no variable.
+    let folders = module.py().import("site")?.call_method0("getsitepackages")?.extract::<Vec<PathBuf>>()?;
+    scull_device::set_site_packages(folders);
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<model::Model>()?;
+    module.add_function(wrap_pyfunction!(flag_value, module)?)?;
+    module.add_function(wrap_pyfunction!(gpus, module)?)?;
+    module.add_function(wrap_pyfunction!(command, module)?)
+}

@@ -1,0 +1,121 @@
+"""A loaded model. NumPy is not imported here, so that the `scull` command starts without it."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from scull import _native
+from scull._errors import Error
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+FlagValue = bool | int | float | str | os.PathLike[str]
+
+
+class TensorInfo(NamedTuple):
+    """One of a model's inputs or outputs. A size that varies is `None`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+
+
+def flag_texts(flags: Mapping[str, FlagValue]) -> list[tuple[str, str]]:
+    return [
+        (name, os.fspath(value) if isinstance(value, os.PathLike) else str(value))
+        for name, value in flags.items()
+    ]
+
+
+def _content_or_path(source: Source) -> bytes | str:
+    return (
+        bytes(source) if isinstance(source, bytes | bytearray | memoryview) else os.fspath(source)
+    )
+
+
+def _anchored(source: bytes | str) -> bytes | str:
+    """A source that means the same from any working directory."""
+    if isinstance(source, bytes) or source.startswith("hf://"):
+        return source
+    return str(Path(source).absolute())
+
+
+class Model:
+    """A model, compiled once for any input shape. Any number of threads may share it.
+
+    `path` is a `.onnx`, `.pdmodel` or `.json` file, a folder that holds one model,
+    `hf://OWNER/REPO/PATH`, or the bytes of a model file. `params` gives a Paddle model's
+    parameters, in the same form, if they are not beside the graph. `flags` override `FLAGS_*`
+    variables. A pickle holds these arguments, and loads the model again.
+    """
+
+    __module__ = "scull"
+
+    def __init__(
+        self,
+        path: Source,
+        device: str = "cpu",
+        precision: str = "f32",
+        threads: int | None = None,
+        *,
+        params: Source | None = None,
+        flags: Mapping[str, FlagValue] | None = None,
+    ) -> None:
+        if threads is not None and not 0 < operator.index(threads) < 2**31:
+            raise Error(f"threads must be a count from 1 up, found {threads}", "option")
+        graph = _content_or_path(path)
+        weights = None if params is None else _content_or_path(params)
+        settings = (device, precision, threads, flag_texts(flags or {}))
+        if isinstance(graph, str) and not isinstance(weights, bytes):
+            self._native = _native.Model.load(graph, weights, settings)
+        elif isinstance(graph, bytes) and not isinstance(weights, str):
+            self._native = _native.Model.from_bytes(graph, weights, settings)
+        else:
+            raise Error("a model and its parameters must both be paths or both be bytes", "option")
+        self._arguments: dict[str, Any] = {
+            "path": _anchored(graph),
+            "device": device,
+            "precision": precision,
+            "threads": threads,
+            "params": None if weights is None else _anchored(weights),
+            "flags": dict(flags or {}),
+        }
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The inputs, all of which a run needs."""
+        return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.inputs()]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """The outputs, in the order that a run gives them."""
+        return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.outputs()]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """Runs on NumPy arrays or DLPack tensors in host memory, with the GIL released.
+
+        Dense inputs are read in place, so nothing may write to them meanwhile. The outputs
+        are the caller's to keep and change.
+        """
+        if isinstance(inputs, dict):
+            return self._native.run(inputs)
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"run takes a dict from name to array, not {type(inputs).__name__}")
+        return self._native.run(dict(inputs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Model.__init__(self, **arguments)
+
+    def __repr__(self) -> str:
+        path, device, precision = (self._arguments[key] for key in ("path", "device", "precision"))
+        source = repr(path) if isinstance(path, str) else f"<{len(path)} bytes>"
+        return f"scull.Model({source}, device={device!r}, precision={precision!r})"

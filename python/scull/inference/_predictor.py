@@ -1,0 +1,217 @@
+"""Predictors and the handles to their tensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scull._arrays import as_array, dense_array
+from scull._errors import Error
+from scull._model import Model, TensorInfo
+from scull.inference._config import Config
+from scull.inference._staging import Staging, Value
+from scull.inference._types import DataType
+
+
+class Array(np.ndarray[Any, Any]):
+    """A NumPy array in the places where Paddle gives a `paddle.Tensor`."""
+
+    def numpy(self) -> NDArray[Any]:
+        return np.asarray(self)
+
+
+Hook = Callable[[str, str, Array], object]
+
+
+class Tensor:
+    """A handle to one of a predictor's inputs or outputs."""
+
+    def __init__(self, staging: Staging, info: TensorInfo, *, is_input: bool) -> None:
+        self._staging = staging
+        self._name = info.name
+        self._dtype = info.dtype
+        self._is_input = is_input
+
+    def _value(self) -> Value | None:
+        return (self._staging.input if self._is_input else self._staging.output)(self._name)
+
+    def _input_name(self) -> str:
+        if not self._is_input:
+            raise Error(f"'{self._name}' is an output, which only a run can set", "input")
+        return self._name
+
+    def reshape(self, shape: Sequence[int] | int) -> None:
+        """Sets the shape, and keeps the data if it fits. `copy_from_cpu` does not need this."""
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        if min(sizes, default=0) < 0:
+            raise Error(f"input '{self._name}' cannot have the shape {list(sizes)}", "input")
+        before = self._value() or Value((0,), None, [])
+        if sizes != before.shape:
+            old = before.array
+            array = old.reshape(sizes) if old is not None and old.size == math.prod(sizes) else None
+            self._staging.amend(self._input_name(), Value(sizes, array, before.lod))
+
+    def copy_from_cpu(self, data: NDArray[Any]) -> None:
+        if not isinstance(data, np.ndarray):
+            raise TypeError(f"copy_from_cpu takes a NumPy array, not {type(data).__name__}")
+        self._staging.fill(self._input_name(), dense_array(self._name, data, copy=True))
+
+    def share_external_data(self, data: Any) -> None:
+        """Makes runs read a NumPy array or a DLPack tensor in host memory, without a copy."""
+        self._staging.fill(self._input_name(), as_array(self._name, data))
+
+    def share_external_data_by_ptr_name(self, *arguments: object) -> None:
+        """Refused: Scull does not read another process's device memory."""
+        raise Error(
+            "Tensor.share_external_data_by_ptr_name is not supported: inputs are in host memory",
+            "unsupported",
+        )
+
+    def copy_to_cpu(self) -> NDArray[Any]:
+        value = self._value()
+        if value is None or value.array is None:
+            remedy = "copy_from_cpu" if self._is_input else "run"
+            raise Error(f"'{self._name}' holds no data yet: call {remedy} first", "input")
+        if not self._is_input:
+            value.is_fresh = False
+        return value.array.copy()
+
+    def shape(self) -> list[int]:
+        value = self._value()
+        return list(value.shape) if value else [0]
+
+    def type(self) -> DataType:
+        """The type that the model declares."""
+        if self._dtype.upper() not in DataType.__members__:
+            raise Error(f"'{self._name}' holds {self._dtype}, which has no DataType", "unsupported")
+        return DataType[self._dtype.upper()]
+
+    def set_lod(self, lod: Iterable[Iterable[int]]) -> None:
+        """Attaches sequence offsets, for `lod` to give back. No operator reads them."""
+        levels = [[operator.index(offset) for offset in level] for level in lod]
+        if self._is_input:
+            value = self._value() or Value((0,), None, [])
+            self._staging.amend(self._name, Value(value.shape, value.array, levels))
+        elif output := self._value():
+            output.lod = levels
+
+    def lod(self) -> list[list[int]]:
+        value = self._value()
+        return [list(level) for level in value.lod] if value else []
+
+
+class Predictor:
+    """A model with handles to its inputs and outputs. Threads may share one."""
+
+    def __init__(self, config: Config) -> None:
+        self._start(config._load())
+
+    def _start(self, model: Model) -> None:
+        self._model = model
+        self._staging = staging = Staging()
+        self._inputs = {info.name: Tensor(staging, info, is_input=True) for info in model.inputs}
+        self._outputs = {info.name: Tensor(staging, info, is_input=False) for info in model.outputs}
+        self._output_names = [info.name for info in model.outputs]
+        self._input_hooks: list[Hook] = []
+        self._output_hooks: list[Hook] = []
+
+    def clone(self) -> Predictor:
+        """A predictor with tensors and hooks of its own, on the same copy of the weights."""
+        other = Predictor.__new__(Predictor)
+        other._start(self._model)
+        return other
+
+    def get_input_names(self) -> list[str]:
+        return list(self._inputs)
+
+    def get_output_names(self) -> list[str]:
+        return list(self._output_names)
+
+    def get_input_handle(self, name: str) -> Tensor:
+        return _handle(self._inputs, "input", name)
+
+    def get_output_handle(self, name: str) -> Tensor:
+        return _handle(self._outputs, "output", name)
+
+    @overload
+    def run(self) -> None: ...
+
+    @overload
+    def run(self, inputs: Sequence[Any]) -> list[Array]: ...
+
+    def run(self, inputs: Sequence[Any] | None = None) -> list[Array] | None:
+        """Runs on what the handles hold, or from a list of arrays to a list of arrays."""
+        if inputs is not None:
+            return self._run_list(inputs)
+        staging = self._staging
+        values = staging.begin_run()
+        try:
+            arrays = {name: held.array for name, held in values.items() if held.array is not None}
+            outputs = self._execute(arrays)
+            staging.deliver(values, {name: Value(y.shape, y, []) for name, y in outputs.items()})
+        finally:
+            staging.end_run()
+        return None
+
+    def _run_list(self, inputs: Sequence[Any]) -> list[Array]:
+        if len(inputs) != len(self._inputs):
+            raise Error(f"the model takes {len(self._inputs)} inputs, found {len(inputs)}", "input")
+        named = zip(self._inputs, inputs, strict=True)
+        outputs = self._execute({name: as_array(name, value) for name, value in named})
+        return [outputs[name].view(Array) for name in self._output_names]
+
+    def _execute(self, inputs: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        for hook in self._input_hooks:
+            for name, array in inputs.items():
+                hook("feed", name, array.view(Array))
+        outputs = self._model._native.run(inputs)
+        for hook in self._output_hooks:
+            for name, array in outputs.items():
+                hook("fetch", name, array.view(Array))
+        return outputs
+
+    def register_input_hook(self, hook: Hook) -> None:
+        """Calls `hook("feed", name, array)` for each of the model's inputs, before each run."""
+        self._input_hooks.append(hook)
+
+    def register_output_hook(self, hook: Hook) -> None:
+        """Calls `hook("fetch", name, array)` for each of the model's outputs, after each run."""
+        self._output_hooks.append(hook)
+
+    def clear_intermediate_tensor(self) -> None:
+        """Has no effect: a run leaves none behind."""
+
+    def try_shrink_memory(self) -> int:
+        """Frees idle working memory, but for one small arena, and gives the bytes freed."""
+        return self._model._native.shrink()
+
+
+def _handle(handles: dict[str, Tensor], role: str, name: str) -> Tensor:
+    if name not in handles:
+        known = ", ".join(map(repr, handles))
+        raise Error(f"the model has no {role} {name!r}: it has {known}", "input")
+    return handles[name]
+
+
+def create_predictor(config: Config) -> Predictor:
+    return Predictor(config)
+
+
+class PredictorPool:
+    """Predictors that share one copy of the weights."""
+
+    def __init__(self, config: Config, size: int) -> None:
+        if size < 1:
+            raise ValueError(f"a pool needs at least 1 predictor, found {size}")
+        first = Predictor(config)
+        self._predictors = [first, *(first.clone() for _ in range(size - 1))]
+
+    def retrieve(self, index: int) -> Predictor:
+        if not 0 <= index < len(self._predictors):
+            raise ValueError(f"the pool has {len(self._predictors)} predictors, so none is {index}")
+        return self._predictors[index]

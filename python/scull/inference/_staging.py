@@ -1,0 +1,100 @@
+"""Whose inputs a run takes and whose outputs a thread reads, when threads share a predictor.
+
+Paddle's predictor has one set of tensors, which a program may pass from thread to thread. That
+works here too. But every thread also has a desk with the inputs that it set and the outputs that
+they gave, so threads that each set, run and read do not disturb one another.
+
+Nothing here locks: each step is one operation on a dict or set, and a lock could be held at a fork.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+@dataclass(slots=True)
+class Value:
+    """The contents of a tensor. An input that has only been reshaped has no array."""
+
+    shape: tuple[int, ...]
+    array: NDArray[Any] | None
+    lod: list[list[int]]
+    # An input that no run has taken yet, or an output that nobody has copied.
+    is_fresh: bool = True
+    setter: weakref.ref[Desk] | None = None
+
+
+@dataclass(eq=False)
+class Desk:
+    inputs: dict[str, Value] = field(default_factory=dict)
+    outputs: dict[str, Value] = field(default_factory=dict)
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.desk = Desk()
+
+
+class Staging:
+    def __init__(self) -> None:
+        self._local = _Local()
+        # What Paddle's predictor would hold: the last that any thread set or computed.
+        self._latest = Desk()
+        self._running: set[Desk] = set()
+        # Set once two threads use the predictor at the same time. Paddle does not allow that, so
+        # the program is not one that passes tensors between threads that have their own.
+        self._is_contended = False
+
+    def _choose(self, own: Value | None, latest: Value | None) -> Value | None:
+        return own if own and (own.is_fresh or self._is_contended) else latest
+
+    def input(self, name: str) -> Value | None:
+        return self._choose(self._local.desk.inputs.get(name), self._latest.inputs.get(name))
+
+    def output(self, name: str) -> Value | None:
+        return self._choose(self._local.desk.outputs.get(name), self._latest.outputs.get(name))
+
+    def fill(self, name: str, array: NDArray[Any]) -> None:
+        desk = self._local.desk
+        own, replaced = desk.inputs.get(name), self._latest.inputs.get(name)
+        if self._running or (replaced and replaced.is_fresh and replaced is not own):
+            self._is_contended = True
+        value = Value(array.shape, array, own.lod if own else [], True, weakref.ref(desk))
+        desk.inputs[name] = self._latest.inputs[name] = value
+
+    def amend(self, name: str, value: Value) -> None:
+        """Changes an input's shape or offsets, which does not count as filling it."""
+        desk = self._local.desk
+        own = desk.inputs.get(name)
+        value.is_fresh, value.setter = bool(own and own.is_fresh), weakref.ref(desk)
+        desk.inputs[name] = self._latest.inputs[name] = value
+
+    def begin_run(self) -> dict[str, Value]:
+        """The inputs for a run on this thread, which must then call `end_run`."""
+        desk = self._local.desk
+        self._running.add(desk)
+        if len(self._running) > 1:
+            self._is_contended = True
+        inputs = self._latest.inputs.copy()
+        if self._is_contended or any(value.is_fresh for value in desk.inputs.values()):
+            inputs.update(desk.inputs)
+        return inputs
+
+    def deliver(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> None:
+        """Gives the outputs to this thread, and to those that handed it their inputs."""
+        desk = self._local.desk
+        is_self_served = any(desk.inputs.get(name) is value for name, value in inputs.items())
+        for value in inputs.values():
+            setter = value.setter and value.setter()
+            if setter and value.is_fresh and not (is_self_served and self._is_contended):
+                setter.outputs = outputs
+            value.is_fresh = False
+        desk.outputs = self._latest.outputs = outputs
+
+    def end_run(self) -> None:
+        self._running.discard(self._local.desk)

@@ -1,0 +1,80 @@
+"""Fixtures of the Python package's tests."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+
+class Absent(pytest.Module):
+    def collect(self):
+        pytest.skip("needs the Python package: see docs/testing.md")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return None if find_spec("scull") else Absent.from_parent(parent, path=module_path)
+
+
+@pytest.fixture
+def make_model(tmp_path):
+    """Saves a graph. `inputs` maps each name to its ONNX type and shape. Outputs have x's type."""
+
+    def save(nodes, inputs, outputs, **weights):
+        graph = helper.make_graph(
+            [helper.make_node(op, reads.split(), [writes]) for op, reads, writes in nodes],
+            "test",
+            [helper.make_tensor_value_info(name, *kind) for name, kind in inputs.items()],
+            [helper.make_tensor_value_info(name, inputs["x"][0], None) for name in outputs],
+            [numpy_helper.from_array(array, name) for name, array in weights.items()],
+        )
+        path = tmp_path / f"模型 {len(list(tmp_path.iterdir()))}.onnx"
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)]), path)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def weights():
+    return np.arange(12, dtype=np.float32).reshape(3, 4) - 6
+
+
+@pytest.fixture
+def product(make_model, weights):
+    """p = x @ weights, and y = relu(p)."""
+    nodes = [("MatMul", "x w", "p"), ("Relu", "p", "y")]
+    return make_model(nodes, {"x": (TensorProto.FLOAT, ["n", 3])}, ["y", "p"], w=weights)
+
+
+@pytest.fixture
+def classifier(models):
+    """A small Paddle model in the legacy format, with the input x of shape N,3,48,192."""
+    folder = models / "ppocrv4-cls"
+    if not folder.exists():
+        pytest.skip(f"needs {folder}: run fetch_models.py")
+    return folder
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs this interpreter in the temporary folder."""
+
+    def run(*arguments, code=0, **variables):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=tmp_path,
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run

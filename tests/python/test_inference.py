@@ -1,0 +1,213 @@
+"""`scull.inference` on its own. test_against_paddle.py compares it with the real one."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto
+
+import scull
+from scull import inference
+from scull.inference import Config, PrecisionType, XpuConfig, _flags, create_predictor
+
+X = np.array([[1, 0, -1], [2, 1, 0.5]], np.float32)
+PICTURES = np.random.default_rng(0).standard_normal((2, 3, 48, 192), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_flags(monkeypatch):
+    monkeypatch.setattr(_flags, "_given", {})
+
+
+def predict(predictor, x):
+    predictor.get_input_handle("x").copy_from_cpu(x)
+    predictor.run()
+    return predictor.get_output_handle(predictor.get_output_names()[-1]).copy_to_cpu()
+
+
+def settings(config):
+    return dict(line.split(": ") for line in config.summary().splitlines())
+
+
+def test_every_way_to_name_a_model(classifier):
+    graph, params = classifier / "inference.pdmodel", classifier / "inference.pdiparams"
+    by_setters, in_memory = Config(), Config()
+    by_setters.set_prog_file(str(graph))
+    by_setters.set_params_file(str(params))
+    buffers = graph.read_bytes(), params.read_bytes()
+    in_memory.set_model_buffer(buffers[0] + b"spare", len(buffers[0]), buffers[1], len(buffers[1]))
+    assert in_memory.model_from_memory()
+    (expected,) = scull.Model(classifier, threads=1).run({"x": PICTURES}).values()
+    for config in (
+        Config(str(graph), str(params)),
+        Config(str(classifier)),
+        Config(str(classifier), "inference"),
+        Config(by_setters),
+        pickle.loads(pickle.dumps(in_memory)),
+    ):
+        assert_array_equal(predict(create_predictor(config), PICTURES), expected)
+
+
+def test_a_copy_of_a_config_is_independent():
+    first = Config("a")
+    second = Config(first)
+    second.enable_xpu()
+    second.set_xpu_device_id(3)
+    assert (first.use_xpu(), first.xpu_device_id(), second.model_dir()) == (False, 0, "a")
+
+
+def test_requests_for_engines_select_the_gpu():
+    config = Config("a")
+    assert settings(config) == {"model": "a", "device": "cpu", "precision": "f32", "threads": "1"}
+    config.enable_use_gpu(100, 2, PrecisionType.Bfloat16)
+    assert settings(config).items() >= {"device": "gpu:2", "precision": "bf16"}.items()
+    config.enable_tensorrt_engine(precision_mode=Config.Precision.Half)
+    assert settings(config).items() >= {"device": "gpu:2", "precision": "f16"}.items()
+    config.disable_gpu()
+    assert settings(config).items() >= {"device": "cpu", "precision": "f32"}.items()
+
+    xpu = XpuConfig()
+    xpu.device_id, xpu.fc_autotune_file, xpu.conv_autotune_level = 1, "fc.json", 2
+    config.enable_xpu()
+    config.set_xpu_config(xpu)
+    expected = {"FLAGS_matmul_autotune_file": "fc.json", "FLAGS_conv_autotune_level": "2"}
+    assert settings(config).items() >= {"device": "gpu:1", **expected}.items()
+
+
+def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
+    config = Config(product)
+    config.enable_use_gpu(100, 99)
+    with pytest.raises(scull.Error) as caught:
+        create_predictor(config)
+    assert caught.value.kind == "device"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda config: config.enable_tensorrt_engine(precision_mode=PrecisionType.Int8),
+        lambda config: config.enable_use_gpu(100, 0, PrecisionType.Int8),
+        lambda config: config.enable_mkldnn_int8(),
+        lambda config: config.enable_custom_device("npu"),
+        lambda config: config.enable_low_precision_io(),
+        lambda config: config.set_xpu_config(XpuConfig(stream=1)),
+        lambda config: config.set_xpu_config(XpuConfig(l3_autotune_size=1)),
+        lambda config: inference.convert_to_mixed_precision("a", "b", "c", "d"),
+        lambda config: (
+            config.enable_use_gpu(100, 0, PrecisionType.Half),
+            config.exp_disable_mixed_precision_ops({"feed", "softmax"}),
+            create_predictor(config),
+        ),
+    ],
+)
+def test_refusals_give_a_reason(call):
+    with pytest.raises(scull.Error, match=r"is not supported: \w+ ") as caught:
+        call(Config("a"))
+    assert caught.value.kind == "unsupported"
+
+
+def test_bf16_runs_or_says_that_it_does_not(product, weights):
+    config = Config(product)
+    config.enable_mkldnn_bfloat16()
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        predictor = create_predictor(config)
+    assert ("precision='f32'" in repr(predictor._model)) == bool(warned)
+    # These small numbers are exact in bf16.
+    assert_allclose(predict(predictor, X), X @ weights)
+
+
+def test_copies_are_copies_and_shared_data_is_shared(product, weights):
+    predictor = create_predictor(Config(product))
+    x, p, data = predictor.get_input_handle("x"), predictor.get_output_handle("p"), X.copy()
+    x.copy_from_cpu(data)
+    data += 1
+    predictor.run()
+    p.copy_to_cpu()[:] = 0
+    assert_array_equal(p.copy_to_cpu(), X @ weights)
+    x.share_external_data(data)
+    data += 1
+    predictor.run()
+    assert_array_equal(p.copy_to_cpu(), (X + 2) @ weights)
+
+
+def test_lod_stays_with_its_tensor(product, weights):
+    predictor = create_predictor(Config(product))
+    x = predictor.get_input_handle("x")
+    x.set_lod([[0, 1, 2]])
+    assert_array_equal(predict(predictor, X), X @ weights)
+    assert (x.lod(), predictor.get_output_handle("p").lod()) == ([[0, 1, 2]], [])
+
+
+def test_an_input_that_is_set_once_serves_later_runs(make_model):
+    inputs = dict.fromkeys("xz", (TensorProto.FLOAT, [2, 3]))
+    predictor = create_predictor(Config(make_model([("Sub", "x z", "y")], inputs, ["y"])))
+    predictor.get_input_handle("z").copy_from_cpu(X)
+    for factor in (2, 3):
+        assert_array_equal(predict(predictor, factor * X), (factor - 1) * X)
+    assert_array_equal(predictor.run([X, 3 * X])[0].numpy(), -2 * X)
+
+
+def test_misuse_is_named(product):
+    predictor = create_predictor(Config(product))
+    x, p = predictor.get_input_handle("x"), predictor.get_output_handle("p")
+    for call, message in [
+        (lambda: create_predictor(Config()), "names no model"),
+        (lambda: predictor.get_input_handle("p"), "no input 'p': it has 'x'"),
+        (p.copy_to_cpu, "call run first"),
+        (lambda: p.copy_from_cpu(X), "is an output"),
+        (lambda: x.reshape([-1, 3]), "cannot have the shape"),
+        (lambda: (x.reshape([2, 3]), predictor.run()), "'x' is missing"),
+        (lambda: predictor.run([X, X]), "takes 1 inputs, found 2"),
+    ]:
+        with pytest.raises(scull.Error, match=message):
+            call()
+    with pytest.raises(ValueError, match="size of 9"):
+        Config().set_model_buffer(b"graph", 9, b"", 0)
+
+
+def test_clones_have_their_own_tensors(product, weights):
+    pool = inference.PredictorPool(Config(product), 2)
+    predictors = [pool.retrieve(0), pool.retrieve(1), pool.retrieve(0).clone()]
+    for index, predictor in enumerate(predictors):
+        predict(predictor, index * X)
+    for index, predictor in enumerate(predictors):
+        assert_array_equal(predictor.get_output_handle("p").copy_to_cpu(), index * X @ weights)
+    with pytest.raises(ValueError, match="none is 2"):
+        pool.retrieve(2)
+
+
+def test_hooks_see_the_inputs_and_outputs(product, weights):
+    predictor, seen = create_predictor(Config(product)), []
+    for register in (predictor.register_input_hook, predictor.register_output_hook):
+        register(lambda op, name, tensor: seen.append((op, name, tensor.numpy().sum())))
+    p = predict(predictor, X)
+    assert seen == [("feed", "x", 3.5), ("fetch", "y", p.clip(0).sum()), ("fetch", "p", p.sum())]
+
+
+def test_shrinking_frees_a_large_arena_and_keeps_a_small_one(make_model):
+    nodes = [("MatMul", "x a", "wide"), ("Softmax", "wide", "s"), ("MatMul", "s b", "y")]
+    a = np.ones((3, 1024), np.float32)
+    path = make_model(nodes, {"x": (TensorProto.FLOAT, ["n", 3])}, ["y"], a=a, b=a.T.copy())
+    predictor = create_predictor(Config(path))
+    predict(predictor, np.ones((40_000, 3), np.float32))
+    assert predictor.try_shrink_memory() > 128 << 20
+    assert_array_equal(predict(predictor, X), np.ones((2, 3)))
+    assert predictor.try_shrink_memory() == 0
+
+
+def test_flags_come_from_defaults_then_variables_then_calls(monkeypatch):
+    limit, exact = "FLAGS_conv_workspace_size_limit", "FLAGS_cudnn_deterministic"
+    assert inference.get_flags([limit, exact]) == {limit: 512, exact: False}
+    monkeypatch.setenv(limit, "64")
+    assert inference.get_flags(limit) == {limit: 64}
+    given = {limit: -1, exact: True, "FLAGS_conv_autotune_file": "7", "FLAGS_use_mkldnn": True}
+    inference.set_flags(given)
+    assert inference.get_flags(list(given)) == given
+    assert settings(Config("a"))[exact] == "True"
+    for bad in ({limit: 1, exact: "maybe"}, {limit: 1, "FLAGS_nonsense": 1}, {"nonsense": 1}):
+        with pytest.raises(ValueError, match=r"maybe|nonsense"):
+            inference.set_flags(bad)
+    assert inference.get_flags(limit) == {limit: -1}
