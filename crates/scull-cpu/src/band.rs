@@ -84,6 +84,7 @@ pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: 
         let streams = |job: &&Job| job.write.grid.is_some() && job.task.lines().is_some();
         for end in start + 1..=start + jobs[start..].iter().take(MAX_JOBS).take_while(streams).count() {
             let saving = Band::outline(jobs, start..end, lifetimes).and_then(|band| band.saving(jobs, machine));
+            // Even a band of one job, which saves nothing, gains the lookahead.
             if let Some(total) = saving.map(|saving| saving + 1 + best[end].0).filter(|&total| total > best[start].0) {
                 best[start] = (total, end);
             }

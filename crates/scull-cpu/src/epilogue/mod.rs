@@ -17,6 +17,9 @@ use crate::product::Destination;
 use crate::simd::MAX_LANES;
 use crate::task::{Matrix, Worker};
 
+/// The widest row for which one number is repeated into a bias. No data in the model backs that width.
+const MAX_REPEATS: usize = 1 << 16;
+
 /// What a kernel can do in registers.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Fusing {
@@ -78,7 +81,8 @@ impl Form {
             }
             _ => return false,
         };
-        let Some(columns) = step.output.columns().size().filter(|_| self.bias.is_empty()) else { return false };
+        let fits = |&columns: &usize| self.bias.is_empty() && columns <= MAX_REPEATS.max(values.len());
+        let Some(columns) = step.output.columns().size().filter(fits) else { return false };
         self.bias.extend(values.iter().cycle().take(columns).chain(&[0.0; MAX_LANES]));
         true
     }

@@ -18,7 +18,7 @@ mod winograd;
 use std::sync::Arc;
 
 use scull_compile::schedule::{Action, Step, View};
-use scull_ir::{Op, Result, Sizes, Tensor};
+use scull_ir::{Conv, Op, Result, Sizes, Tensor};
 
 use crate::backend::Machine;
 use crate::epilogue::{Form, Fusing, Output};
@@ -51,15 +51,6 @@ enum Packed {
     Transposed(Arc<transposed::Filters>),
 }
 
-/// The ways to convolve, in the order of [`Packed`].
-#[derive(Clone, Copy)]
-enum Method {
-    Dense,
-    Winograd,
-    Depthwise,
-    Channelwise,
-}
-
 impl Prepared {
     /// `operands` has the data of those that are constants.
     pub fn new(
@@ -69,32 +60,10 @@ impl Prepared {
         machine: &Machine,
         store: &WeightStore,
     ) -> Result<Self> {
-        let kernels = machine.kernels;
-        let narrowed = |depth: usize| machine.pairs.filter(|_| depth >= narrowed::LEAST_DEPTH);
-        let form = |fusing| Arc::new(Form::new(step, operands, fusing));
+        let (kernels, form) = (machine.kernels, |fusing| Form::new(step, operands, fusing));
         let (form, packed) = match (&step.action, &weights) {
             (Action::Op(Op::Conv(conv)), Some(weights)) => {
-                let shape = weights.shape();
-                let pairs = narrowed(weights.len() / shape[0]).filter(|_| conv.groups == 1);
-                let method = match shape[0] == conv.groups && shape[shape.len() - 1] == 1 {
-                    true if depthwise::kernel(kernels, conv, shape).is_some() => Method::Depthwise,
-                    true => Method::Channelwise,
-                    false if pairs.is_none() && winograd::pays(conv, shape, &step.output) => Method::Winograd,
-                    false => Method::Dense,
-                };
-                let form = form(if let Method::Channelwise = method { Fusing::Bias } else { Fusing::Everything });
-                let packed = match method {
-                    Method::Dense => {
-                        Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?.into())
-                    }
-                    Method::Winograd => Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into()),
-                    Method::Depthwise => {
-                        Packed::Depthwise(depthwise::Filters::new(weights, &form.bias, kernels, store)?.into())
-                    }
-                    Method::Channelwise => {
-                        Packed::Channelwise(sample::Filters::new(weights, &form.bias, store)?.into())
-                    }
-                };
+                let (form, packed) = pack_convolution(step, conv, weights, &form, machine, store)?;
                 (form, Some(packed))
             }
             (Action::Op(Op::ConvTranspose(conv)), Some(weights)) => {
@@ -102,15 +71,15 @@ impl Prepared {
                 let filters = transposed::Filters::new(conv, weights, &form.bias, kernels, store)?;
                 (form, Some(Packed::Transposed(filters.into())))
             }
-            (Action::Op(Op::MatMul), _) => {
-                let filters = weights
-                    .map(|weights| conv::Filters::of_matrix(&weights, kernels, narrowed(weights.shape()[0]), store))
-                    .transpose()?;
-                (form(Fusing::Everything), filters.map(|filters| Packed::Dense(filters.into())))
+            (Action::Op(Op::MatMul), Some(weights)) => {
+                let pairs = narrowed::kernels_for(machine, weights.shape()[0]);
+                let filters = conv::Filters::of_matrix(weights, kernels, pairs, store)?;
+                (form(Fusing::Everything), Some(Packed::Dense(filters.into())))
             }
+            (Action::Op(Op::MatMul), None) => (form(Fusing::Everything), None),
             _ => (form(Fusing::Nothing), None),
         };
-        Ok(Self { form, packed })
+        Ok(Self { form: Arc::new(form), packed })
     }
 
     /// Appends the jobs of step number `index`, whose output is not empty, and any buffers between them.
@@ -177,6 +146,34 @@ impl Prepared {
             _ => scull_ir::bail!(Unsupported, "{} cannot be a step on the CPU", op.name()),
         })
     }
+}
+
+/// Chooses how to convolve, which decides the weights' layout and how much of the epilogue the kernel takes.
+fn pack_convolution(
+    step: &Step,
+    conv: &Conv,
+    weights: &Tensor,
+    form: &dyn Fn(Fusing) -> Form,
+    machine: &Machine,
+    store: &WeightStore,
+) -> Result<(Form, Packed)> {
+    let (kernels, shape) = (machine.kernels, weights.shape());
+    let is_depthwise = shape[0] == conv.groups && shape[shape.len() - 1] == 1;
+    if is_depthwise && depthwise::kernel(kernels, conv, shape).is_none() {
+        let form = form(Fusing::Bias);
+        let filters = sample::Filters::new(weights, &form.bias, store)?;
+        return Ok((form, Packed::Channelwise(filters.into())));
+    }
+    let form = form(Fusing::Everything);
+    let pairs = narrowed::kernels_for(machine, weights.len() / shape[0]).filter(|_| conv.groups == 1);
+    let packed = if is_depthwise {
+        Packed::Depthwise(depthwise::Filters::new(weights, &form.bias, kernels, store)?.into())
+    } else if pairs.is_none() && winograd::pays(conv, shape, &step.output) {
+        Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into())
+    } else {
+        Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?.into())
+    };
+    Ok((form, packed))
 }
 
 /// A step at one shape.

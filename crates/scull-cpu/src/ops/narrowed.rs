@@ -3,6 +3,7 @@
 use half::bf16;
 use scull_ir::Result;
 
+use crate::backend::Machine;
 use crate::kernels::Rows;
 use crate::kernels::pairs::{Narrowing, PairKernels, SLACK};
 use crate::memory::{WeightStore, Weights};
@@ -10,7 +11,12 @@ use crate::product::{Left, Panels};
 use crate::task::{Area, Scratch, Worker};
 
 /// A shallower product would spend its time on rounding and padding, so it stays in f32.
-pub(super) const LEAST_DEPTH: usize = 24;
+const LEAST_DEPTH: usize = 32;
+
+/// The kernels for a product of this depth, if it runs in bf16.
+pub(super) fn kernels_for(machine: &Machine, depth: usize) -> Option<&'static PairKernels> {
+    machine.pairs.filter(|_| depth >= LEAST_DEPTH)
+}
 
 fn pairs_in(depth: usize, pairs: &PairKernels) -> usize {
     depth.div_ceil(2).next_multiple_of(pairs.depth_multiple)

@@ -35,7 +35,7 @@ fn operands_are_rounded_to_nearest_and_summed_in_f32() {
     let rounded = |tensor: &Tensor| {
         Tensor::from_f64(DType::F32, tensor.shape(), &tensor.narrowed(DType::BF16).unwrap().to_f64()).unwrap()
     };
-    for (depth, columns) in [(24, 1), (33, 16), (64, 47), (129, 100), (5001, 33)] {
+    for (depth, columns) in [(32, 1), (33, 16), (64, 47), (129, 100), (5001, 33)] {
         let (weights, bias) = (uniform(&mut random, &[depth, columns], 1.0), uniform(&mut random, &[columns], 1.0));
         let graph = |weights: Tensor| {
             let mut graph = Graph::default();
