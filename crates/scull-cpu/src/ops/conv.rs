@@ -153,7 +153,9 @@ impl Task for Convolution {
         let (_claim, nothing) = (filters.pairs.map(PairKernels::claim), Lookahead::new());
         // Products in bf16 are themselves short of bandwidth, and have none to lend.
         let lookahead = if self.narrower.is_some() { &nothing } else { &worker.lookahead };
-        for rows in blocks(units, filters.block_rows(), filters.row_multiple()) {
+        for (block, rows) in blocks(units, filters.block_rows(), filters.row_multiple()).enumerate() {
+            // Even small weights come from afar the first time.
+            let is_first_use = block == 0 && !worker.in_band;
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
                 let left = match &self.source {
@@ -169,7 +171,9 @@ impl Task for Convolution {
 
                     for panels in blocks(panels, BLOCK_COLUMNS / layout.usual_width(), 1) {
                         let columns = layout.columns_of(panels.clone());
-                        multiply(left, &filters.right(group, panels), &destination.skip_columns(first), lookahead);
+                        let mut right = filters.right(group, panels);
+                        right.cold |= is_first_use;
+                        multiply(left, &right, &destination.skip_columns(first), lookahead);
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
                     }
                 }
