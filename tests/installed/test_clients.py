@@ -1,0 +1,90 @@
+"""Unmodified programs that were written for Paddle, in an environment without it."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from harness.clients import client_packages, python_of, rapidocr
+from harness.samples import PAGE_LINES
+
+SECOND_LINE = "Let us first determine markers of the coins and the"
+PADDLEOCR = """
+import json, sys
+from paddleocr import TextDetection, TextRecognition
+options = {"enable_mkldnn": False} if "--no-onednn" in sys.argv else {}
+detect = TextDetection(model_name="PP-OCRv4_mobile_det", model_dir="det", **options)
+recognise = TextRecognition(model_name="PP-OCRv4_mobile_rec", model_dir="rec", **options)
+(found,), (read,) = detect.predict(sys.argv[1]), recognise.predict("line.png")
+print(json.dumps([found["dt_polys"].tolist(), read["rec_text"]]))
+"""
+
+
+@pytest.fixture
+def paddle_python():
+    if not python_of("peers").exists():
+        pytest.skip("needs Paddle: run scripts/test-full")
+    return python_of("peers")
+
+
+@pytest.mark.usefixtures("client_python", "paddle_python")
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_rapidocr_reads_what_it_reads_on_paddle(models, tmp_path, request, device):
+    if device == "gpu":
+        request.getfixturevalue("gpu")
+    page = models / "pictures/page.png"
+    Image.open(page).rotate(180).save(tmp_path / "upside down.png")
+    pictures = [page, tmp_path / "upside down.png", models / "pictures/text.png"]
+    options = ["--gpu"] if device == "gpu" else []
+    with rapidocr(None, *options) as ours, rapidocr("peers") as theirs:
+        texts = [ours.read(picture)[0] for picture in pictures]
+        assert texts == [theirs.read(picture)[0] for picture in pictures]
+    assert texts[0][1] == SECOND_LINE
+
+
+def paddleocr_folder(source, folder, steps, decoding):
+    """Adds the settings file that PaddleOCR's own downloads have. JSON is YAML too."""
+    if not source.exists():
+        pytest.skip(f"needs {source}: run fetch_models.py and make_models.py")
+    shutil.copytree(source, folder)
+    decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
+    settings = {
+        "Global": {"model_name": f"PP-OCRv4_mobile_{folder.name}"},
+        "PreProcess": {"transform_ops": [decode, *steps]},
+        "PostProcess": decoding,
+    }
+    (folder / "inference.yml").write_text(json.dumps(settings, ensure_ascii=False))
+
+
+@pytest.mark.parametrize("suffix", ["", "-pir"], ids=["legacy", "pir"])
+def test_paddleocr_finds_and_reads_the_same(
+    client_python, paddle_python, run, models, tmp_path, suffix
+):
+    normalise = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": "1./255."}
+    steps = [
+        {"DetResizeForTest": {"resize_long": 960}},
+        {"NormalizeImage": normalise | {"order": "hwc"}},
+        {"ToCHWImage": None},
+    ]
+    boxes = {"name": "DBPostProcess", "thresh": 0.3, "box_thresh": 0.6, "unclip_ratio": 1.5}
+    paddleocr_folder(models / f"ppocrv4-det{suffix}", tmp_path / "det", steps, boxes)
+    characters = (models / "ppocrv4-rec/dictionary.txt").read_text().splitlines()
+    paddleocr_folder(
+        models / f"ppocrv4-rec{suffix}",
+        tmp_path / "rec",
+        [{"RecResizeImg": {"image_shape": [3, 48, 320]}}],
+        {"name": "CTCLabelDecode", "character_dict": characters},
+    )
+    page = models / "pictures/page.png"
+    Image.open(page).crop(PAGE_LINES[1]).save(tmp_path / "line.png")
+    (tmp_path / "read.py").write_text(PADDLEOCR)
+    offline = {"PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": True, "HF_HUB_OFFLINE": 1, "HOME": tmp_path}
+    ours = run(client_python, "-m", "scull.dropin", "read.py", page, **offline)
+    # Paddle 3.3 refuses PIR detection models with oneDNN on.
+    offline |= {"PYTHONPATH": client_packages()}
+    theirs = run(paddle_python, "read.py", page, "--no-onednn", **offline)
+    polygons, text = json.loads(ours.splitlines()[-1])
+    assert [polygons, text] == json.loads(theirs.splitlines()[-1])
+    assert polygons
+    assert text == SECOND_LINE
