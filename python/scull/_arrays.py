@@ -24,8 +24,8 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
         raise Error(f"input '{name}' cannot be read as an array: {cause}", "input") from cause
 
 
-def dense_array(name: str, value: Any, *, copy: bool = False) -> NDArray[Any]:
+def dense_array(name: str, value: Any) -> NDArray[Any]:
     """The same in row-major order and the machine's byte order."""
     array = as_array(name, value)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return array.astype(dtype, order="C", copy=copy)
+    return array.astype(dtype, order="C", copy=False)

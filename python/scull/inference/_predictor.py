@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from scull._arrays import as_array, dense_array
+from scull._arrays import as_array
 from scull._errors import Error
 from scull._model import Model, TensorInfo
 from scull.inference._config import Config
@@ -59,7 +59,7 @@ class Tensor:
     def copy_from_cpu(self, data: NDArray[Any]) -> None:
         if not isinstance(data, np.ndarray):
             raise TypeError(f"copy_from_cpu takes a NumPy array, not {type(data).__name__}")
-        self._staging.fill(self._input_name(), dense_array(self._name, data, copy=True))
+        self._staging.fill(self._input_name(), np.array(data, order="C"))
 
     def share_external_data(self, data: Any) -> None:
         """Makes runs read a NumPy array or a DLPack tensor in host memory, without a copy."""
@@ -148,14 +148,7 @@ class Predictor:
         """Runs on what the handles hold, or from a list of arrays to a list of arrays."""
         if inputs is not None:
             return self._run_list(inputs)
-        staging = self._staging
-        values = staging.begin_run()
-        try:
-            arrays = {name: held.array for name, held in values.items() if held.array is not None}
-            outputs = self._execute(arrays)
-            staging.deliver(values, {name: Value(y.shape, y, []) for name, y in outputs.items()})
-        finally:
-            staging.end_run()
+        self._staging.run(self._execute)
         return None
 
     def _run_list(self, inputs: Sequence[Any]) -> list[Array]:

@@ -11,10 +11,13 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(slots=True)
@@ -74,27 +77,29 @@ class Staging:
         value.is_fresh, value.setter = bool(own and own.is_fresh), weakref.ref(desk)
         desk.inputs[name] = self._latest.inputs[name] = value
 
-    def begin_run(self) -> dict[str, Value]:
-        """The inputs for a run on this thread, which must then call `end_run`."""
+    def run(self, execute: Callable[[Arrays], Arrays]) -> None:
+        """Runs on this thread's inputs, or on those that it was handed."""
         desk = self._local.desk
-        self._running.add(desk)
-        if len(self._running) > 1:
-            self._is_contended = True
-        inputs = self._latest.inputs.copy()
-        if self._is_contended or any(value.is_fresh for value in desk.inputs.values()):
-            inputs.update(desk.inputs)
-        return inputs
-
-    def deliver(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> None:
-        """Gives the outputs to this thread, and to those that handed it their inputs."""
-        desk = self._local.desk
-        is_self_served = any(desk.inputs.get(name) is value for name, value in inputs.items())
-        for value in inputs.values():
-            setter = value.setter and value.setter()
-            if setter and value.is_fresh and not (is_self_served and self._is_contended):
-                setter.outputs = outputs
-            value.is_fresh = False
-        desk.outputs = self._latest.outputs = outputs
-
-    def end_run(self) -> None:
-        self._running.discard(self._local.desk)
+        try:
+            self._running.add(desk)
+            if len(self._running) > 1:
+                self._is_contended = True
+            # Plain loops, since a comprehension's frame would be much of a tiny model's time.
+            has_own = self._is_contended and bool(desk.inputs)
+            for value in desk.inputs.values():
+                has_own |= value.is_fresh
+            inputs = self._latest.inputs | desk.inputs if has_own else self._latest.inputs.copy()
+            arrays, outputs = {}, {}
+            for name, value in inputs.items():
+                if value.array is not None:
+                    arrays[name] = value.array
+            for name, array in execute(arrays).items():
+                outputs[name] = Value(array.shape, array, [])
+            for value in inputs.values():
+                # A thread that handed its inputs over reads the outputs that they gave.
+                if not has_own and value.is_fresh and value.setter and (setter := value.setter()):
+                    setter.outputs = outputs
+                value.is_fresh = False
+            desk.outputs = self._latest.outputs = outputs
+        finally:
+            self._running.discard(desk)
