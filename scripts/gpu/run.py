@@ -24,7 +24,7 @@ import numpy as np
 
 BUNDLE = Path(__file__).resolve().parents[2]
 SCULL, MODELS = BUNDLE / "bin/scull", BUNDLE / "models"
-PEER = [sys.executable, BUNDLE / "scripts/gpu/torch_peer.py"]
+PEER = [sys.executable, str(BUNDLE / "scripts/gpu/torch_peer.py")]
 F16 = ["--device", "gpu", "--precision", "f16"]
 MIN_COSINE = 0.999
 
@@ -49,6 +49,8 @@ SHAPES = {
 # Between them these reach every kernel that uses shared memory, barriers or bulk copies.
 SANITIZED_TESTS = [
     *(f"candidates::{name}" for name in ("split_sums", "persistent_products", "attention_grids")),
+    "candidates::persistent_convolutions",
+    "candidates::reductions_in_parts_and_over_many_slots",
     *(f"in_f16::{name}" for name in ("conv", "depthwise", "norm", "reduce", "pool", "movement")),
     *(f"in_f32::{name}" for name in ("attention", "conv_transpose", "resize")),
 ]
@@ -62,11 +64,12 @@ class Session:
     timeout: float
     results: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+    peer: subprocess.Popen[bytes] | None = None
 
-    def call(self, *parts: str | Path, timeout: float = 0, **variables: str) -> str | None:
+    def call(self, *parts: str | Path, **variables: str) -> str | None:
         """The command's output, or None after noting its failure."""
         command, start = [str(part) for part in parts], time.monotonic()
-        limited = ["timeout", "-s", "KILL", str(timeout or self.timeout), *command]
+        limited = ["timeout", "-s", "KILL", str(self.timeout), *command]
         environment = os.environ | variables
         done = subprocess.run(limited, capture_output=True, text=True, env=environment, check=False)
         title = f"{' '.join(command)}: exit {done.returncode} in {time.monotonic() - start:.1f} s"
@@ -81,25 +84,27 @@ class Session:
         print(f"FAILED {message}", flush=True)
 
     def report(self, *arguments: str | Path, **variables: str) -> dict[str, Any]:
-        output = self.call(SCULL, *arguments, "--json", timeout=0, **variables)
+        output = self.call(SCULL, *arguments, "--json", **variables)
         return json.loads(output) if output else {}
 
     def note(self, name: str, figures: dict[str, Any], *shown: str) -> None:
         self.results[name] = figures
         (self.out / "results.json").write_text(json.dumps(self.results, indent=1))
-        cells = (f"{key} {figures[key]:.5g}" for key in shown if key in figures)
+        cells = (f"{key} {figures[key]:.6g}" for key in shown if key in figures)
         print(f"{name:<38}", "  ".join(cells), flush=True)
 
     def wanted(self, names: list[str]) -> list[str]:
         return [name for name in names if not self.only or any(part in name for part in self.only)]
 
-    def model(self, name: str) -> Path:
-        return MODELS / name if name.startswith("ppocr") else self.exports / f"{name}.onnx"
+    def model(self, name: str) -> str:
+        return str(MODELS / name if name.startswith("ppocr") else self.exports / f"{name}.onnx")
 
     def tuning(self) -> list[str]:
         """Flags that share one tuning file, so that a profile shows the kernels that were timed."""
         settings = [f"file={self.out / 'tuning.json'}", "file_writeback=1"]
-        return [f"--flag={kind}_autotune_{item}" for kind in ("conv", "matmul") for item in settings]
+        return [
+            f"--flag={kind}_autotune_{item}" for kind in ("conv", "matmul") for item in settings
+        ]
 
 
 def usual_shape(case: str) -> str:
@@ -124,7 +129,7 @@ def tests(session: Session) -> None:
 
 def parity(session: Session) -> None:
     """The bundled models on real pictures, against Paddle Inference and ONNX Runtime."""
-    options = [f"--scull={SCULL}", f"--models={MODELS}", "--device=gpu", "-q", "-n", "8"]
+    options = [f"--scull={SCULL}", f"--models={MODELS}", "--device=gpu", "-q", "-n8"]
     if output := session.call(sys.executable, "-m", "pytest", BUNDLE / "tests", *options):
         print("parity:", output.splitlines()[-1], flush=True)
 
@@ -148,7 +153,7 @@ def least_cosine(session: Session, case: str) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         np.save(folder / "x.npy", ids if len(shape) == 2 else image)
-        run = [SCULL, "run", session.model(name), "--input", folder / "x.npy", "--output"]
+        run = [str(SCULL), "run", session.model(name), f"--input={folder}/x.npy", "--output"]
         # A single run uses tuned kernels only under exhaustive search, which accepts the choices
         # that the speed stage timed if they are marked as its own.
         timed = session.out / "tuning.json"
@@ -175,11 +180,21 @@ def accuracy(session: Session) -> None:
             session.fail(f"{case}: the cosine to f32 is {cosine}")
 
 
+def start_peer(session: Session) -> None:
+    """PyTorch compiles while the checks run, and times nothing until the peer stage."""
+    command = [*PEER, "time", "--compile", "--hold", *session.wanted(list(RECORDED_PEER_MS))]
+    with (session.out / "peer.txt").open("w") as log:
+        session.peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+
+
 def peer(session: Session) -> None:
-    """Times PyTorch, which takes about five minutes. Not run by default."""
-    cases = session.wanted(list(RECORDED_PEER_MS))
-    for line in (session.call(*PEER, "time", "--compile", *cases, timeout=1200) or "").splitlines():
-        if line.startswith("{"):
+    """Times PyTorch, eager and compiled, which takes up to five minutes. Not run by default."""
+    assert session.peer
+    session.peer.communicate()
+    if session.peer.returncode != 0:
+        session.fail("PyTorch could not time every case: see peer.txt")
+    for line in (session.out / "peer.txt").read_text().splitlines():
+        if line.startswith('{"case"'):
             times = json.loads(line)
             session.note(f"peer {times.pop('case')}", times, "eager_ms", "compiled_ms")
 
@@ -233,7 +248,9 @@ def startup(session: Session) -> None:
                 untuned = "--flag=cudnn_deterministic=1"
                 caches = {"SCULL_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
                 figures = session.report("bench", *arguments, untuned, **caches)
-                session.note(f"startup {name} {state}", figures, "load_ms", "first_ms", "resident_ms")
+                session.note(
+                    f"startup {name} {state}", figures, "load_ms", "first_ms", "resident_ms"
+                )
 
 
 def attention(session: Session) -> None:
@@ -261,13 +278,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=f"{__doc__}\nStages:\n{stages}", formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("stages", nargs="*", metavar="STAGE")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help="some of the above, or `all`")
     parser.add_argument("--out", type=Path, default=BUNDLE / "results")
     parser.add_argument("--exports", type=Path, default=BUNDLE / "exports", help="kept for reuse")
     parser.add_argument("--only", action="append", default=[], help="a part of a test or case name")
-    parser.add_argument("--timeout", type=float, default=180, help="seconds for each command")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each command")
     arguments = parser.parse_args()
     names = arguments.stages or [name for name in STAGES if name not in ("peer", "profile")]
+    names = list(STAGES) if names == ["all"] else names
     if unknown := set(names) - set(STAGES):
         parser.error(f"no stage named {', '.join(unknown)}")
     session = Session(arguments.out, arguments.exports, arguments.only, arguments.timeout)
@@ -276,7 +294,9 @@ def main() -> None:
 
     chosen = [stage for name, stage in STAGES.items() if name in names]
     models = {"attention", *(case.split(":")[0] for case in RECORDED_PEER_MS)}
-    missing = [name for name in models if not session.model(name).exists()]
+    missing = [name for name in models if not Path(session.model(name)).exists()]
+    if peer in chosen:
+        start_peer(session)
     # The export shares the cores with the checks, and ends before anything is timed.
     with ThreadPoolExecutor(1) as background:
         if missing and set(chosen) & set(BENCHMARKS):

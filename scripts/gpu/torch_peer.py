@@ -9,13 +9,16 @@ import argparse
 import json
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 
 import onnx
 import torch
+import torch._inductor.config
 
 TEXT_MODELS = {
     "bert": {},
@@ -65,7 +68,7 @@ def export(name: str, folder: Path) -> None:
         (sample(name, 2),),
         folder / f"{name}.onnx",
         input_names=["x"],
-        dynamic_shapes=({axis: torch.export.Dim.DYNAMIC for axis in free_axes},),
+        dynamic_shapes=(dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC),),
         verbose=False,
     )
 
@@ -120,13 +123,14 @@ def time_case(case: str, compiles: bool, ready: Barrier, turn: Lock) -> None:
             x = x.to(torch.half, memory_format=torch.channels_last)
         forms = {"eager_ms": model}
         if compiles:
-            options = {"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True}
-            forms["compiled_ms"] = torch.compile(model, options=options)
+            # Freezing folds the batch norms into the weights, as Scull does.
+            torch._inductor.config.freezing = True
+            forms["compiled_ms"] = torch.compile(model, mode="max-autotune-no-cudagraphs")
             forms["compiled_ms"](x)
     finally:
         ready.wait()
     with turn:
-        times = {key: graph_ms(lambda form=form: form(x)) for key, form in forms.items()}  # type: ignore[misc]
+        times = {key: graph_ms(partial(form, x)) for key, form in forms.items()}
         print(json.dumps({"case": case, **times}), flush=True)
 
 
@@ -145,6 +149,7 @@ def main() -> None:
     timing = commands.add_parser("time", help="print one JSON line per case")
     timing.add_argument("cases", nargs="+", metavar="MODEL:BATCH")
     timing.add_argument("--compile", action="store_true", help="also time torch.compile (minutes)")
+    timing.add_argument("--hold", action="store_true", help="time nothing until stdin is closed")
     commands.add_parser("attention", help="time attention over a long sequence")
     arguments = parser.parse_args()
     if arguments.command == "attention":
@@ -152,13 +157,17 @@ def main() -> None:
         return
 
     spawn = multiprocessing.get_context("spawn")
+    turn = spawn.Lock()
     if arguments.command == "export":
         jobs = [spawn.Process(target=export, args=(m, arguments.folder)) for m in arguments.models]
     else:
-        shared = arguments.compile, spawn.Barrier(len(arguments.cases)), spawn.Lock()
+        shared = arguments.compile, spawn.Barrier(len(arguments.cases)), turn
         jobs = [spawn.Process(target=time_case, args=(case, *shared)) for case in arguments.cases]
-    for job in jobs:
-        job.start()
+    with turn:
+        for job in jobs:
+            job.start()
+        if arguments.command == "time" and arguments.hold:
+            sys.stdin.read()
     for job in jobs:
         job.join()
     raise SystemExit(any(job.exitcode for job in jobs))

@@ -1,6 +1,7 @@
 // Attention in any float type and for any head size, with a running softmax and plain arithmetic.
 //
-// A block takes sixteen queries of one head, four per warp, and 32 * SPANS columns of the result. Keys come in rounds of
+// A block takes sixteen queries of one head, four per warp, and 32 * SPANS columns of the result. Keys come in rounds
+// of
 // 32. For the scores a lane stands for a key, and for the weighted sum it stands for a column.
 
 constexpr int PER_WARP = 4, QUERIES = 16, WIDTH = 32 * SPANS;
@@ -34,9 +35,12 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
         real scores[PER_WARP] = {};
         for (int d = 0; d == 0 || d < p.head; d += WIDTH) {
             __syncthreads();
-            if (first_key == 0 || p.head > WIDTH) load_tile(tiles.queries, queries + d, p.q_row, p.queries - first_query, p.head - d);
+            if (first_key == 0 || p.head > WIDTH)
+                load_tile(tiles.queries, queries + d, p.q_row, p.queries - first_query, p.head - d);
             load_tile(tiles.keys, keys + (i64)first_key * p.k_row + d, p.k_row, key_count - first_key, p.head - d);
-            if (d == 0) load_tile(tiles.values, values + (i64)first_key * p.v_row, p.v_row, key_count - first_key, p.value_head - first_column);
+            if (d == 0)
+                load_tile(tiles.values, values + (i64)first_key * p.v_row, p.v_row, key_count - first_key,
+                          p.value_head - first_column);
             __syncthreads();
             for (int j = 0; j < smaller(WIDTH, p.head - d); j += 4) {
                 const Pack<real, 4> key = load<4>(&tiles.keys[lane][j]);
@@ -51,7 +55,8 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
             const bool visible = query < p.queries && key < p.keys && (!CAUSAL || key <= query);
             real score = visible ? scores[i] * p.scale : -INFINITE;
 #if MASKED
-            const i64 at = (i64)batch * p.mask_batch + (i64)head * p.mask_head + (i64)query * p.mask_row + (i64)key * p.mask_key;
+            const i64 at =
+                (i64)batch * p.mask_batch + (i64)head * p.mask_head + (i64)query * p.mask_row + (i64)key * p.mask_key;
             if (visible) score += convert<real>(p.mask[at]);
 #endif
             const real top = fmax(peak[i], max_across<32>(score)), base = top == -INFINITE ? 0 : top;
@@ -72,7 +77,8 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
 
     UNROLLED for (int i = 0; i < PER_WARP; i++) {
         const int query = first_query + first_row + i;
-        const real all = sum_across<32>(total[i]), scale = all == 0 && (p.zero_masked_rows || p.keys == 0) ? 0 : 1 / all;
+        const real all = sum_across<32>(total[i]),
+                   scale = all == 0 && (p.zero_masked_rows || p.keys == 0) ? 0 : 1 / all;
         auto* row = p.out + (i64)batch * p.out_batch + (i64)head * p.out_head + (i64)query * p.out_row;
         UNROLLED for (int span = 0; span < SPANS; span++) {
             const int column = first_column + span * 32 + lane;

@@ -5,7 +5,8 @@
 // chip for short sequences. HEAD is the head size rounded up to 16; the rest is zeros.
 
 constexpr int QUERIES = QUERY_WARPS * FRAGMENTS * 16, ROUND = KEY_WARPS * KEYS;
-// Sixteen spare bytes per row keep ldmatrix free of bank conflicts. Queries come first, then two slots of keys and values.
+// Sixteen spare bytes per row keep ldmatrix free of bank conflicts. Queries come first, then two slots of keys and
+// values.
 constexpr int ROW = HEAD * 2 + 16, SLOTS = QUERIES * ROW, SLOT = 2 * ROUND * ROW;
 
 template <int ROWS> DEVICE void load_rows(const Args& p, int offset, const T* rows, int stride, int first, int count) {
@@ -40,9 +41,7 @@ struct Warp {
     }
 
     DEVICE void score(int keys) {
-        UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
-            UNROLLED for (int i = 0; i < KEYS / 2; i++) scores[f][i] = 0;
-        }
+        UNROLLED for (int f = 0; f < FRAGMENTS; f++) { UNROLLED for (int i = 0; i < KEYS / 2; i++) scores[f][i] = 0; }
         UNROLLED for (int d = 0; d < HEAD / 16; d++) {
             UNROLLED for (int j = 0; j < KEYS / 16; j++) {
                 unsigned b[4];
@@ -60,7 +59,9 @@ struct Warp {
         UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
             UNROLLED for (int h = 0; h < 2; h++) {
                 float top = peak[f][h];
-                UNROLLED for (int i = h * 2; i < KEYS / 2; i += 4) top = fmaxf(top, fmaxf(scores[f][i], scores[f][i + 1]));
+                UNROLLED for (int i = h * 2; i < KEYS / 2; i += 4) {
+                    top = fmaxf(top, fmaxf(scores[f][i], scores[f][i + 1]));
+                }
                 top = max_across<4>(top);
                 const float base = top == -INFINITE ? 0 : top, decay = quick_exp2((peak[f][h] - base) * unit);
                 peak[f][h] = top, total[f][h] *= decay;
@@ -79,7 +80,9 @@ struct Warp {
         UNROLLED for (int j = 0; j < KEYS / 16; j++) {
             unsigned weights[FRAGMENTS][4], b[4];
             UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
-                UNROLLED for (int i = 0; i < 4; i++) weights[f][i] = narrow_pair<T>(scores[f][j * 8 + i * 2], scores[f][j * 8 + i * 2 + 1]);
+                UNROLLED for (int i = 0; i < 4; i++) {
+                    weights[f][i] = narrow_pair<T>(scores[f][j * 8 + i * 2], scores[f][j * 8 + i * 2 + 1]);
+                }
             }
             UNROLLED for (int d = 0; d < HEAD / 16; d++) {
                 load_matrices_transposed(b, values + (j * 16 + lane % 16) * ROW + d * 32 + lane / 16 * 16);
@@ -92,7 +95,9 @@ struct Warp {
     }
 
     // A partial result is a row of HEAD sums followed by its peak and its total.
-    static DEVICE float* partial(int key_warp, int row) { return shared_at<float>(0) + (key_warp * QUERIES + row) * (HEAD + 8); }
+    static DEVICE float* partial(int key_warp, int row) {
+        return shared_at<float>(0) + (key_warp * QUERIES + row) * (HEAD + 8);
+    }
 
     DEVICE void spill() {
         UNROLLED for (int f = 0; f < FRAGMENTS; f++) {

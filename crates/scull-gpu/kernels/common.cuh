@@ -2,8 +2,12 @@
 
 typedef long long i64;
 typedef unsigned long long u64;
-struct f16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
+struct f16 {
+    unsigned short bits;
+};
+struct bf16 {
+    unsigned short bits;
+};
 
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
@@ -82,12 +86,15 @@ struct Divisor {
 };
 
 // Describes a tensor to the bulk copy engine; only the driver knows the layout.
-struct alignas(64) TensorMap { unsigned long long words[16]; };
+struct alignas(64) TensorMap {
+    unsigned long long words[16];
+};
 
 // Called by one thread of each block: has this block's share of the next product's weights brought to L2.
 template <class Args> DEVICE void prefetch_upcoming(const Args& p) {
     const i64 first = (i64)blockIdx.x * p.upcoming_share;
-    if (first < p.upcoming_bytes) prefetch_to_l2((const char*)p.upcoming + first, smaller<int>(p.upcoming_share, p.upcoming_bytes - first));
+    if (first < p.upcoming_bytes)
+        prefetch_to_l2((const char*)p.upcoming + first, smaller<int>(p.upcoming_share, p.upcoming_bytes - first));
 }
 
 DEVICE bool inside(int position, int size) { return (unsigned)position < (unsigned)size; }
@@ -97,7 +104,9 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_s
 // Combines `value` over each aligned group of LANES threads; all get the result. A group wider than a warp must be
 // the whole block, and uses the first LANES / 32 items of shared memory.
 template <int LANES, class T, class Combine> DEVICE T across_lanes(T value, Combine combine) {
-    UNROLLED for (int mask = smaller(LANES, 32) / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+    UNROLLED for (int mask = smaller(LANES, 32) / 2; mask > 0; mask /= 2) {
+        value = combine(value, shuffle_xor(value, mask));
+    }
     if constexpr (LANES > 32) {
         __syncthreads();
         if (threadIdx.x % 32 == 0) shared_at<T>(0)[threadIdx.x / 32] = value;

@@ -19,7 +19,9 @@ KERNEL(THREADS, 1) copy(const Args p) {
         if (first < p.filled) pack = load<V>(p.x + from);
         UNROLLED for (int j = 0; j < V; j++) values[j] = pack[j];
     } else {
-        UNROLLED for (int j = 0; j < V; j++) values[j] = first + j < p.filled ? p.x[from + (i64)j * p.x_strides[PACK_AXIS]] : X{0};
+        UNROLLED for (int j = 0; j < V; j++) {
+            values[j] = first + j < p.filled ? p.x[from + (i64)j * p.x_strides[PACK_AXIS]] : X{0};
+        }
     }
     UNROLLED for (int j = 0; j < V; j++) values[j] = saturated<Out>(values[j]);
 #if ROUND_TO_TF32

@@ -22,9 +22,11 @@ KERNEL(THREADS, 1) depthwise(const Args p) {
     await_inputs();
     if (!live) return;
     Epilogue::Row operands[RUN];
-    UNROLLED for (int r = 0; r < RUN; r++) operands[r] = Epilogue::load_row(p, first_row + smaller(r, p.out_x - 1 - x), channel);
+    UNROLLED for (int r = 0; r < RUN; r++) {
+        operands[r] = Epilogue::load_row(p, first_row + smaller(r, p.out_x - 1 - x), channel);
+    }
     real sums[RUN][V] = {};
-#pragma unroll(HELD ? TAPS_Z * TAPS_Y : 1)
+#pragma unroll(HELD ? TAPS_Z* TAPS_Y : 1)
     for (int line = 0; line < TAPS_Z * TAPS_Y; line++) {
         const int at_z = VOLUME ? z * p.stride_z - p.pad_z + line / TAPS_Y * p.dilation_z : 0;
         const int at_y = y * p.stride_y - p.pad_y + line % TAPS_Y * p.dilation_y;
@@ -33,13 +35,16 @@ KERNEL(THREADS, 1) depthwise(const Args p) {
         Pack<T, V> pixels[SPAN];
         UNROLLED for (int i = 0; i < SPAN; i++) {
             pixels[i] = {};
-            if (line_inside & inside(first_x + i * DILATION_X, p.in_x)) pixels[i] = load<V>(p.x + (origin + i * DILATION_X * p.x_stride));
+            if (line_inside & inside(first_x + i * DILATION_X, p.in_x))
+                pixels[i] = load<V>(p.x + (origin + i * DILATION_X * p.x_stride));
         }
         UNROLLED for (int i = 0; i < TAPS_X; i++) {
             const int tap = line * TAPS_X + i;
             const Pack<T, V> weight = HELD ? held[HELD ? tap : 0] : load<V>(p.weights + tap * p.channels + channel);
             UNROLLED for (int r = 0; r < RUN; r++) {
-                UNROLLED for (int j = 0; j < V; j++) sums[r][j] += convert<real>(pixels[r * STRIDE_X + i][j]) * convert<real>(weight[j]);
+                UNROLLED for (int j = 0; j < V; j++) {
+                    sums[r][j] += convert<real>(pixels[r * STRIDE_X + i][j]) * convert<real>(weight[j]);
+                }
             }
         }
     }

@@ -18,7 +18,8 @@ template <int ROWS, int BYTES> struct MatrixLoader {
     const T* base;
     int offsets[PASSES];
 
-    DEVICE MatrixLoader(const T* matrix, int stride, int first, int count) : base(opaque(matrix + (i64)first * stride)) {
+    DEVICE MatrixLoader(const T* matrix, int stride, int first, int count)
+        : base(opaque(matrix + (i64)first * stride)) {
         UNROLLED for (int i = 0; i < PASSES; i++) {
             offsets[i] = smaller<int>(threadIdx.x / LANES + i * PASS, count - 1 - first) * stride;
         }
@@ -75,7 +76,8 @@ struct WindowLoader {
                 at_z = source(z[i] - dz, p.stride_z);
                 offset = (((origin[i] * p.in_z + at_z) * p.in_y + at_y) * p.in_x + at_x) * p.a_stride + channel;
             }
-            const bool valid = (k < p.depth) & inside(at_x, p.in_x) & inside(at_y, p.in_y) & (!VOLUME || inside(at_z, p.in_z));
+            const bool valid =
+                (k < p.depth) & inside(at_x, p.in_x) & inside(at_y, p.in_y) & (!VOLUME || inside(at_z, p.in_z));
             copy_async<A_BYTES>(slot + swizzled(threadIdx.x / LANES + i * PASS, byte), base + offset, valid);
         }
     }
@@ -103,7 +105,9 @@ struct Engine {
             UNROLLED for (int i = 0; i < ROWS; i++) {
                 const Pack<T, N> a = load<N>(shared_at<T>(slot + swizzled(threadIdx.x / ACROSS + i * DOWN, byte)));
                 UNROLLED for (int k = 0; k < N; k++) {
-                    UNROLLED for (int j = 0; j < COLUMNS; j++) sums[i][j] += convert<real>(a[k]) * convert<real>(b[j][k]);
+                    UNROLLED for (int j = 0; j < COLUMNS; j++) {
+                        sums[i][j] += convert<real>(a[k]) * convert<real>(b[j][k]);
+                    }
                 }
             }
         }
@@ -114,7 +118,8 @@ struct Engine {
     DEVICE void spill() {
         UNROLLED for (int i = 0; i < ROWS; i++) {
             UNROLLED for (int j = 0; j < COLUMNS; j++) {
-                shared_at<real>(0)[sum_index(threadIdx.x / ACROSS + i * DOWN, threadIdx.x % ACROSS + j * ACROSS)] = sums[i][j];
+                shared_at<real>(0)[sum_index(threadIdx.x / ACROSS + i * DOWN, threadIdx.x % ACROSS + j * ACROSS)] =
+                    sums[i][j];
             }
         }
     }
@@ -169,7 +174,8 @@ struct Engine {
     DEVICE void spill() {
         UNROLLED for (int i = 0; i < ROWS; i++) {
             UNROLLED for (int j = 0; j < COLUMNS * 2; j++) {
-                const int row = first_row + i * 16 + j % 2 * 8 + lane / 4, column = first_column + j / 2 * 8 + lane % 4 * 2;
+                const int row = first_row + i * 16 + j % 2 * 8 + lane / 4,
+                          column = first_column + j / 2 * 8 + lane % 4 * 2;
                 const float pair[2] = {sums[i][j * 2], sums[i][j * 2 + 1]};
                 store(shared_at<float>(0) + sum_index(row, column), pair);
             }
@@ -180,7 +186,8 @@ struct Engine {
 
 // Runs the epilogue over this block's share of the tile's rows. A thread keeps its V columns and walks down.
 struct Finisher {
-    static constexpr int LANES = TILE_COLUMNS / V, PASS = THREADS / LANES, BATCH = smaller(divide_up(TILE_ROWS, PASS), 4);
+    static constexpr int LANES = TILE_COLUMNS / V, PASS = THREADS / LANES,
+                         BATCH = smaller(divide_up(TILE_ROWS, PASS), 4);
     static constexpr int PIECE = V < 4 ? V : 4;
     Epilogue epilogue;
     Epilogue::Row operands[BATCH];
@@ -255,7 +262,7 @@ struct Work {
 
     DEVICE Work(const Args& p) {
         rank = p.split.take(batch);
-        first_column = p.column_tiles.take(batch) * TILE_COLUMNS, first_row = p.row_tiles.take(batch) * TILE_ROWS;
+        first_column = p.column_tiles.take(batch) * TILE_COLUMNS, first_row = row_of_tile(p, p.row_tiles.take(batch));
         first = p.split.quotient(rank * p.steps), steps = p.split.quotient((rank + 1) * p.steps) - first;
     }
 };
@@ -272,8 +279,8 @@ DEVICE void produce(const Args& p, const Work& work, Ring ring) {
     _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, early.next()) loader.load_b(p, step, early);
     if (p.b_constant) await_inputs();
     _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, ring.next()) loader.load_a(p, step, ring);
-    loader.stream(p, ahead, end, ring);
     prefetch_upcoming(p);
+    loader.stream(p, ahead, end, ring);
 }
 
 DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
@@ -301,7 +308,8 @@ DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& 
     const int first = work.first, steps = work.steps;
     const MatrixLoader<TILE_COLUMNS, 16> b(p.b + (i64)work.batch * p.b_batch, p.b_stride, work.first_column, p.columns);
     if (!p.b_constant) await_inputs();
-    _Pragma("unroll 1") for (int step = 0; step < smaller(AHEAD, steps); step++) b.load(p, first + step, step * SLOT + A_SLOT);
+    _Pragma("unroll 1") for (int step = 0; step < smaller(AHEAD, steps); step++)
+        b.load(p, first + step, step * SLOT + A_SLOT);
 #if WINDOW
     const WindowLoader a(p, p.a + (i64)work.batch * p.a_batch, work.first_row);
 #else

@@ -4,22 +4,22 @@
 // epilogue while the other keeps the tensor cores busy.
 
 constexpr int HALVES = TILE_ROWS / 64, STRIPS = TILE_COLUMNS / 64;
-// After the ring: a patch of 16 x 64 sums for each of the eight warps, the ring's barriers, and one for each group's turn.
-constexpr int PATCHES = STAGES * SLOT, PATCH = 16 * 64 * 4, BARRIERS = PATCHES + 8 * PATCH, TURN = BARRIERS + 16 * STAGES;
+// After the ring: a patch of 16 x 64 sums for each of the eight warps, the ring's barriers, and one for each group's
+// turn.
+constexpr int PATCHES = STAGES * SLOT, PATCH = 16 * 64 * 4, BARRIERS = PATCHES + 8 * PATCH,
+              TURN = BARRIERS + 16 * STAGES;
 
 DEVICE void produce(const Args& p) {
     Ring ring{BARRIERS};
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
         int row = tile;
         const int column = p.column_tiles.take(row);
-        BulkLoader(p, row * TILE_ROWS, column * TILE_COLUMNS).stream(p, 0, p.steps, ring);
+        BulkLoader(p, row_of_tile(p, row), column * TILE_COLUMNS).stream(p, 0, p.steps, ring);
     }
 }
 
 // A patch's 16-byte chunks are swizzled so that neither its fragments nor its rows meet bank conflicts.
-DEVICE int patch_offset(int row, int column) {
-    return row * 256 + (column * 4 ^ (row & 3) << 5 ^ (column >> 5) << 4);
-}
+DEVICE int patch_offset(int row, int column) { return row * 256 + (column * 4 ^ (row & 3) << 5 ^ (column >> 5) << 4); }
 
 // One warp's part of a tile: sixteen rows of each half, finished patch by patch. Lanes form 4 rows of 8 columns.
 struct Finisher {
@@ -33,13 +33,14 @@ struct Finisher {
 
     DEVICE void fetch(const Args& p, int index) {
         UNROLLED for (int i = 0; i < 4; i++) {
-            operands[index][i] = Epilogue::load_row(p, smaller(row_of(index, i), p.rows - 1), smaller(column_of(index), p.columns - 8));
+            operands[index][i] =
+                Epilogue::load_row(p, smaller(row_of(index, i), p.rows - 1), smaller(column_of(index), p.columns - 8));
         }
     }
 
     DEVICE Finisher(const Args& p, int tile) {
         first_column = p.column_tiles.take(tile) * TILE_COLUMNS + lane % 8 * 8;
-        first_row = tile * TILE_ROWS + threadIdx.x / 32 % 4 * 16 + lane / 8;
+        first_row = row_of_tile(p, tile) + threadIdx.x / 32 % 4 * 16 + lane / 8;
         UNROLLED for (int index = 0; index < AHEAD; index++) fetch(p, index);
     }
 
@@ -59,11 +60,13 @@ struct Finisher {
             UNROLLED for (int i = 0; i < 4; i++) {
                 real values[8];
                 UNROLLED for (int j = 0; j < 8; j += 4) {
-                    const Pack<float, 4> piece = load<4>(shared_at<float>(patch + patch_offset(i * 4 + lane / 8, lane % 8 * 8 + j)));
+                    const Pack<float, 4> piece =
+                        load<4>(shared_at<float>(patch + patch_offset(i * 4 + lane / 8, lane % 8 * 8 + j)));
                     UNROLLED for (int k = 0; k < 4; k++) values[j + k] = piece[k];
                 }
                 epilogue.apply(p, operands[index][i], values);
-                if (row_of(index, i) < p.rows && column < p.columns) Epilogue::write(p, row_of(index, i), column, values);
+                if (row_of(index, i) < p.rows && column < p.columns)
+                    Epilogue::write(p, row_of(index, i), column, values);
             }
         }
     }

@@ -19,7 +19,8 @@ DEVICE unsigned floats_to_halves(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
     asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
-        : "=r"(pair) : "f"(low), "f"(high));
+        : "=r"(pair)
+        : "f"(low), "f"(high));
 #endif
     return pair;
 }
@@ -99,14 +100,18 @@ DEVICE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_to_
 template <int BYTES> DEVICE void copy_async(int offset, const void* source, bool valid) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (BYTES == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     ::"r"(shared_address(offset)), "l"(source), "r"(valid ? 16 : 0) : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(source),
+                     "r"(valid ? 16 : 0)
+                     : "memory");
     } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                     ::"r"(shared_address(offset)), "l"(source), "n"(BYTES), "r"(valid ? BYTES : 0) : "memory");
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(offset)), "l"(source),
+                     "n"(BYTES), "r"(valid ? BYTES : 0)
+                     : "memory");
     }
 #else
-    struct alignas(BYTES) Words { unsigned words[BYTES / 4]; };
+    struct alignas(BYTES) Words {
+        unsigned words[BYTES / 4];
+    };
     *(Words*)(shared_memory + offset) = valid ? *(const Words*)source : Words{};
 #endif
 }
@@ -127,20 +132,24 @@ template <int PENDING> DEVICE void await_copies() {
 // Four 8x8 matrices of 16-bit items; lane i gives the address of row i % 8 of matrix i / 8.
 DEVICE void load_matrices(unsigned (&r)[4], int offset) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)) : "memory");
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
 }
 
 DEVICE void load_matrices_transposed(unsigned (&r)[4], int offset) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)) : "memory");
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
 }
 
 // d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes], by one warp.
-#define DEFINE_MMA(name, instruction)                                                                      \
-    DEVICE void name(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {                         \
-        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                               \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                               \
+#define DEFINE_MMA(name, instruction)                                                      \
+    DEVICE void name(float* d, const unsigned(&a)[4], unsigned b0, unsigned b1) {          \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));               \
     }
 DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
@@ -186,7 +195,9 @@ DEVICE unsigned long long tile_descriptor(int offset) {
     return (shared_address(offset) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
-template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Barriers in shared memory. A phase ends when `count` threads have arrived and all expected bytes have landed.
@@ -199,29 +210,38 @@ DEVICE void barrier_arrive(int barrier) {
 }
 
 DEVICE void barrier_arrive_expecting(int barrier, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
 }
 
 // Waits for the end of the phase with this parity. A fresh barrier counts as having ended an odd one.
 DEVICE void barrier_await(int barrier, int parity) {
-    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
-                 ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }" ::
+            "r"(shared_address(barrier)),
+        "r"(parity)
+        : "memory");
 }
 
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // Bulk copies of one box of a tensor map to shared memory. What lies outside the tensor arrives as zeros.
 DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-                 ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+            shared_address(offset)),
+        "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row)
+        : "memory");
 }
 
-DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-                 ::"r"(shared_address(offset)), "l"(map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y),
-                 "r"(image), "h"((unsigned short)dx), "h"((unsigned short)dy) : "memory");
+DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx,
+                         int dy) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(shared_address(offset)),
+        "l"(map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y), "r"(image), "h"((unsigned short)dx),
+        "h"((unsigned short)dy)
+        : "memory");
 }
 #endif
 

@@ -85,12 +85,15 @@ template <class T> DEVICE T op_hard_swish(T x) {
 template <class T> DEVICE T op_sigmoid(T x) { return op_reciprocal(1 + op_exp(-x)); }
 template <class T> DEVICE T op_swish(T x) { return x * op_sigmoid(x); }
 template <class T> DEVICE T op_softplus(T x) { return (x > 0 ? x : 0) + log1p(exp(-op_abs(x))); }
-template <class T> DEVICE T op_gelu_tanh(T x) { return x * op_sigmoid((T)1.5957691216057308 * (x + (T)0.044715 * x * x * x)); }
+template <class T> DEVICE T op_gelu_tanh(T x) {
+    return x * op_sigmoid((T)1.5957691216057308 * (x + (T)0.044715 * x * x * x));
+}
 template <class T> DEVICE T op_gelu(T x) {
     if constexpr (is_quick<T>) {
         // x * sigmoid(an odd quintic), a minimax fit that stays within 3e-5 of the erf form.
         const float square = fminf(x * x, 50.0f);
-        return x * quick_reciprocal(1 + quick_exp2(x * (-2.30112134f + square * (-0.106775726f + square * 0.0010142633f))));
+        return x *
+               quick_reciprocal(1 + quick_exp2(x * (-2.30112134f + square * (-0.106775726f + square * 0.0010142633f))));
     } else return x / 2 * (1 + erf(x * (T)0.7071067811865476));
 }
 

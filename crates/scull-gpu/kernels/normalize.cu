@@ -3,7 +3,7 @@
 
 constexpr int HELD = larger(ITEMS, 1);
 // Few enough epilogues to load their constants before the inputs are ready.
-constexpr bool EARLY = ITEMS > 0 && ITEMS * V <= 32;
+constexpr bool EARLY = ITEMS > 0 && ITEMS* V <= 32;
 
 struct Row {
     const X* items;
@@ -26,15 +26,14 @@ struct Row {
                 if (column_of(i) < columns) visit(i, column_of(i), held[i]);
             }
         } else {
-            for (int column = lane * V; column < columns; column += LANES * V) read(column, held[0]), visit(0, column, held[0]);
+            for (int column = lane * V; column < columns; column += LANES * V)
+                read(column, held[0]), visit(0, column, held[0]);
         }
     }
 
     template <class Term> DEVICE real sum(Term term) {
         real total = 0;
-        each([&](int, int, real (&values)[V]) {
-            UNROLLED for (int j = 0; j < V; j++) total += term(values[j]);
-        });
+        each([&](int, int, real(&values)[V]) { UNROLLED for (int j = 0; j < V; j++) total += term(values[j]); });
         return sum_across<LANES>(total);
     }
 };
@@ -44,7 +43,7 @@ KERNEL(THREADS, 1) normalize(const Args p) {
     const int wanted = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, index = smaller(wanted, p.rows - 1);
     Row row(p, index);
     Epilogue epilogues[EARLY ? HELD : 1];
-    if (EARLY) row.each([&](int i, int column, real (&)[V]) { epilogues[i].load_columns(p, column); });
+    if (EARLY) row.each([&](int i, int column, real(&)[V]) { epilogues[i].load_columns(p, column); });
 
     await_inputs();
     if (ITEMS > 0) {
@@ -53,9 +52,8 @@ KERNEL(THREADS, 1) normalize(const Args p) {
     real shift = 0, scale;
     if (MODE == 2) {
         shift = -INFINITE;
-        row.each([&](int, int, real (&values)[V]) {
-            UNROLLED for (int j = 0; j < V; j++) shift = fmax(shift, values[j]);
-        });
+        row.each(
+            [&](int, int, real(&values)[V]) { UNROLLED for (int j = 0; j < V; j++) shift = fmax(shift, values[j]); });
         shift = max_across<LANES>(shift);
         scale = 1 / row.sum([&](real x) { return op_exp(x - shift); });
     } else {
@@ -65,8 +63,10 @@ KERNEL(THREADS, 1) normalize(const Args p) {
         scale = rsqrt(row.sum([&](real x) { return (x - shift) * (x - shift); }) * share + p.epsilon);
     }
     if (wanted != index) return;
-    row.each([&](int i, int column, real (&values)[V]) {
-        UNROLLED for (int j = 0; j < V; j++) values[j] = (MODE == 2 ? op_exp(values[j] - shift) : values[j] - shift) * scale;
+    row.each([&](int i, int column, real(&values)[V]) {
+        UNROLLED for (int j = 0; j < V; j++) {
+            values[j] = (MODE == 2 ? op_exp(values[j] - shift) : values[j] - shift) * scale;
+        }
         Epilogue& epilogue = epilogues[EARLY ? i : 0];
         if (!EARLY) epilogue.load_columns(p, column);
         epilogue.apply(p, Epilogue::load_row(p, index, column), values);

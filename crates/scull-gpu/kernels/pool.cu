@@ -45,7 +45,9 @@ KERNEL(THREADS, 1) pool(const Args p) {
         }
     }
     const real share = (real)1 / larger(z.counted * y.counted * x.counted, 1);
-    UNROLLED for (int j = 0; j < V; j++) values[j] = AVERAGE ? values[j] * share : any ? values[j] : saturated<Out>(LOWEST_FINITE);
+    UNROLLED for (int j = 0; j < V; j++) values[j] = AVERAGE ? values[j] * share
+                                                     : any   ? values[j]
+                                                             : saturated<Out>(LOWEST_FINITE);
     epilogue.apply(p, Epilogue::load_row(p, row, channel), values);
     Epilogue::write(p, row, channel, values);
 }

@@ -1,11 +1,16 @@
 // What both product kernels share. Each streams `a` and `b` through a ring of STAGES slots in shared memory, 128 bytes
-// of k per step. A slot holds the tile's rows of `a`, then those of `b`. The 16-byte chunks of a row are swizzled by the
-// row's number: the one layout that the copy engine writes and every engine reads without bank conflicts.
+// of k per step. A slot holds the tile's rows of `a`, then those of `b`. The 16-byte chunks of a row are swizzled by
+// the row's number: the one layout that the copy engine writes and every engine reads without bank conflicts.
 
 constexpr int STEP = 128 / sizeof(T);
 constexpr int A_SLOT = TILE_ROWS * 128, SLOT = A_SLOT + TILE_COLUMNS * 128;
 
 DEVICE int swizzled(int row, int byte) { return row * 128 + (byte ^ (row & 7) << 4); }
+
+// Every other product walks its rows backwards, and so starts with those that the last one has left in L2.
+DEVICE int row_of_tile(const Args& p, int index) {
+    return (p.backwards ? p.row_tiles.value - 1 - index : index) * TILE_ROWS;
+}
 
 #if BULK
 // A place in the ring. Each slot has a barrier that says it is full, and one that says it is empty again.
@@ -29,7 +34,8 @@ struct Ring {
     // By one thread, before a barrier of the block.
     DEVICE void init(const Args& p, int reading_warps) const {
         prefetch_map(&p.a), prefetch_map(&p.b);
-        for (int i = 0; i < STAGES; i++) barrier_init(barriers + 16 * i, 1), barrier_init(barriers + 16 * i + 8, reading_warps);
+        for (int i = 0; i < STAGES; i++)
+            barrier_init(barriers + 16 * i, 1), barrier_init(barriers + 16 * i + 8, reading_warps);
         fence_async_proxy();
     }
 };

@@ -28,7 +28,8 @@ struct State {
         else {
             // A NaN beats every number.
             const bool ties = value == own || (value != value && own != own);
-            if (ties ? index < indices[j] : value != value || (KIND == 5 ? value > own : value < own)) own = value, indices[j] = index;
+            if (ties ? index < indices[j] : value != value || (KIND == 5 ? value > own : value < own))
+                own = value, indices[j] = index;
         }
     }
 
@@ -51,7 +52,8 @@ struct State {
 };
 
 KERNEL(THREADS, 1) reduce(const Args p) {
-    const int slot = ALONG ? threadIdx.x / DOWN : threadIdx.x % SLOTS, down = ALONG ? threadIdx.x % DOWN : threadIdx.x / SLOTS;
+    const int slot = ALONG ? threadIdx.x / DOWN : threadIdx.x % SLOTS,
+              down = ALONG ? threadIdx.x % DOWN : threadIdx.x / SLOTS;
     int group = blockIdx.x;
     const int part = p.parts.take(group), wanted = group * SLOTS + slot;
     int outer = smaller(wanted, p.slots - 1), row = outer * V;
@@ -81,7 +83,9 @@ KERNEL(THREADS, 1) reduce(const Args p) {
         if (down == 0) partials[part * SLOTS] = state;
         __threadfence();
         __syncthreads();
-        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(p.counters + group, p.parts.value - 1) == p.parts.value - 1)) return;
+        if (!__syncthreads_or(threadIdx.x == 0 &&
+                              atomicInc(p.counters + group, p.parts.value - 1) == p.parts.value - 1))
+            return;
         __threadfence();
         state.clear();
         for (int i = down; i < p.parts.value; i += DOWN) state.merge(partials[i * SLOTS]);

@@ -18,7 +18,8 @@ KERNEL(THREADS, 1) resize(const Args p) {
     float fraction[AXES];
     UNROLLED for (int axis = AXES - 1; axis >= 0; axis--) {
         const int size = p.in_sizes[axis], at = p.out_sizes[axis].take(image);
-        const float position = op_clip<float>(source_position(at, size, p.out_sizes[axis].value, p.scales[axis]), 0, size - 1);
+        const float position =
+            op_clip<float>(source_position(at, size, p.out_sizes[axis].value, p.scales[axis]), 0, size - 1);
         low[axis] = position, fraction[axis] = position - low[axis];
         const float part = fraction[axis];
         low[axis] += SAMPLING == 2 ? part > 0 : SAMPLING == 3 ? part > 0.5f : SAMPLING == 4 && part >= 0.5f;

@@ -19,7 +19,7 @@ pub enum Operation {
     /// `b` is `[columns, depth]`.
     Matmul { a: Matrix, b: Matrix, output: Matrix },
     /// `x` has one group's channels, and the weights are dense.
-    Convolution { x: Matrix, weights: Address, output: Matrix, window: Window, groups: i64 },
+    Convolution { x: Matrix, weights: Address, output: Matrix, window: Box<Window>, groups: i64 },
     /// Queries, keys, values and output.
     Attention { tensors: [Strided; 4], scale: f32 },
 }

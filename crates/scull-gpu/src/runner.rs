@@ -35,7 +35,7 @@ enum Tier {
 
 struct Shape {
     placement: Arc<Placement>,
-    /// Empty until the first run, which binds each kernel just before it launches it.
+    /// Kept from the second run on. Most shapes never have one, and binding into fresh memory would slow their first.
     launches: Vec<Launch>,
     promoted: Option<Promoted>,
     /// The highest that has been started, whether or not it succeeded.
@@ -210,11 +210,14 @@ impl GpuRunner {
                 return queue_all(&shape.launches, stream);
             }
             let binder = shape.placement.binder();
-            let bind_and_queue = |(_, task)| {
+            // Each kernel is bound just before its launch, while the device runs the ones before it.
+            let mut kept = Vec::new();
+            for (_, task) in binder.tasks() {
                 let launch = binder.own(task, binder.first_choice(task))?;
-                launch.queue(stream).map(|()| launch)
-            };
-            shape.launches = binder.tasks().map(bind_and_queue).collect::<Result<_>>()?;
+                launch.queue(stream)?;
+                kept.extend((shape.runs > 1).then_some(launch));
+            }
+            shape.launches = kept;
         }
         Ok(())
     }
@@ -301,6 +304,7 @@ impl Runner for GpuRunner {
             return Ok(false);
         }
         self.collect_jobs();
+        self.shape().runs += 1;
         self.queue_kernels().and(self.stream.synchronize().on_device())?;
         self.take_fault().map(|()| true)
     }

@@ -15,7 +15,7 @@ const SLOTS: usize = 4;
 const SLOT_BYTES: usize = 256 << 10;
 const MOST_THREADS: usize = 4;
 /// What a thread must have to copy to be worth starting.
-const BYTES_PER_THREAD: usize = 1 << 20;
+const BYTES_PER_THREAD: usize = 3 << 19;
 
 pub struct Staging {
     /// The first is the caller's. The others are made at the first large tensor.

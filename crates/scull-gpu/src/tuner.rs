@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
+use std::time::Duration;
 
 use scull_compile::tuning::{Entry, Key, Settings, Store};
 use scull_device::blas::Blas;
@@ -76,6 +77,18 @@ impl Tuner {
 
     pub fn save(&self) -> Result<()> {
         self.convolution.save().and(self.matmul.save()).map_err(|message| error!(Option, "{message}"))
+    }
+
+    /// Waits until no other search runs. `None` if cancelled first, so that dropping a caller never waits for another's.
+    fn take_turn(&self, cancelled: &dyn Fn() -> bool) -> Option<MutexGuard<'_, ()>> {
+        while !cancelled() {
+            match self.searching.try_lock() {
+                Ok(turn) => return Some(turn),
+                Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+        None
     }
 
     fn store(&self, family: Family) -> &Store {
@@ -160,7 +173,7 @@ impl<'a> Search<'a> {
     /// The winner for each task that has one, by the task's index.
     pub fn run(&mut self) -> Result<HashMap<usize, Named>> {
         let (binder, gpu) = (self.binder, &*self.binder.resident.gpu);
-        let _alone = gpu.tuner.searching.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(_alone) = gpu.tuner.take_turn(self.cancelled) else { return Ok(HashMap::new()) };
         let (device, library) = (gpu.device.info().name.clone(), gpu.versions());
         let mut problems = Vec::new();
         let mut sources = Vec::new();
@@ -185,7 +198,8 @@ impl<'a> Search<'a> {
         _ = binder.resident.compile(sources, self.cancelled);
 
         let (mut picks, mut built) = (HashMap::new(), HashMap::new());
-        for (index, task, tunable, key) in problems {
+        let cancelled = self.cancelled;
+        for (index, task, tunable, key) in problems.into_iter().take_while(|_| !cancelled()) {
             let store = gpu.tuner.store(tunable.family);
             let stored = store.get(&key).and_then(|entry| self.restore(task, tunable, entry.choice, &mut built, &key));
             let winner = stored.or_else(|| {
@@ -296,9 +310,15 @@ impl<'a> Search<'a> {
             // SAFETY: the arena and the workspace are the search's own, and `time` waits for what it queues.
             let timed = self.launches(task, &named.1).and_then(|launches| unsafe { time(&self.stream, &launches, 5) });
             tracing::debug!("{}: {} takes {timed:?} us", key.problem, named.0);
-            // A later candidate needs a clear lead, as the earlier ones are the likelier and need less workspace.
+            // A later candidate needs a clear lead. A library needs a greater one, since a time taken alone does not
+            // show what our kernels gain from their neighbours.
+            let lead = if matches!((&best, &named.1), (Some(((_, Pick::Own(_)), _)), Pick::Library(..))) {
+                0.96
+            } else {
+                0.99
+            };
             if let Some(microseconds) =
-                timed.ok().filter(|time| best.as_ref().is_none_or(|(_, best)| *time < 0.99 * best))
+                timed.ok().filter(|time| best.as_ref().is_none_or(|(_, best)| *time < lead * best))
             {
                 best = Some((named, microseconds));
             }

@@ -7,9 +7,13 @@
 #include <sstream>
 #include <string>
 
-struct Program { std::string source, log, image; };
+struct Program {
+    std::string source, log, image;
+};
 
-static std::string contents(const std::string& path) { return (std::stringstream() << std::ifstream(path).rdbuf()).str(); }
+static std::string contents(const std::string& path) {
+    return (std::stringstream() << std::ifstream(path).rdbuf()).str();
+}
 
 extern "C" {
 const char* nvrtcGetErrorString(int) { return "g++ failed"; }
@@ -19,7 +23,9 @@ int nvrtcDestroyProgram(Program** program) { return delete *program, 0; }
 int nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return *bytes = program->log.size() + 1, 0; }
 int nvrtcGetProgramLog(Program* program, char* log) { return strcpy(log, program->log.c_str()), 0; }
 int nvrtcGetCUBINSize(Program* program, size_t* bytes) { return *bytes = program->image.size(), 0; }
-int nvrtcGetCUBIN(Program* program, char* image) { return memcpy(image, program->image.data(), program->image.size()), 0; }
+int nvrtcGetCUBIN(Program* program, char* image) {
+    return memcpy(image, program->image.data(), program->image.size()), 0;
+}
 
 int nvrtcCompileProgram(Program* program) {
     const std::string& source = program->source;
@@ -27,11 +33,14 @@ int nvrtcCompileProgram(Program* program) {
     const std::string name = source.substr(start, source.find('(', start) - start);
     char pattern[] = "/tmp/scull-compile-XXXXXX";
     const std::string folder = mkdtemp(pattern);
-    std::ofstream(folder + "/kernel.cpp") << source << "\nextern \"C\" { extern const int argument_bytes = sizeof(Args);\n"
+    std::ofstream(folder + "/kernel.cpp")
+        << source << "\nextern \"C\" { extern const int argument_bytes = sizeof(Args);\n"
         << "void entry(const void* bytes) { Args p; __builtin_memcpy(&p, bytes, sizeof p); " << name << "(p); } }\n";
-    const std::string command = "cd " + folder + " && g++ -std=c++20 -O0 -w -mf16c -fPIC -shared -nostdlib -pipe"
-        " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -fno-exceptions"
-        " -include '" SOURCES "/device.h' kernel.cpp '" BUILD "/libcuda.so.1' -lm -lc -lgcc -o kernel.so 2>log";
+    const std::string command = "cd " + folder +
+                                " && g++ -std=c++20 -O0 -w -mf16c -fPIC -shared -nostdlib -pipe"
+                                " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error -fno-exceptions"
+                                " -include '" SOURCES "/device.h' kernel.cpp '" BUILD
+                                "/libcuda.so.1' -lm -lc -lgcc -o kernel.so 2>log";
     const int status = system(command.c_str());
     program->log = contents(folder + "/log"), program->image = contents(folder + "/kernel.so");
     std::filesystem::remove_all(folder);

@@ -10,19 +10,22 @@
 #define gridDim emulated->grid
 #define shared_memory emulated->shared
 
-#define UNARY(name)                                            \
+#define UNARY(name)                                               \
     inline float name(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
-#define BINARY(name)                                                         \
+#define BINARY(name)                                                          \
     inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
     inline double name(double a, double b) { return __builtin_##name(a, b); }
 namespace host_math {
-UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(sqrt) UNARY(floor) UNARY(ceil)
-UNARY(rint) BINARY(fmin) BINARY(fmax) BINARY(fmod) BINARY(pow)
-template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+UNARY(exp)
+UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(rint)
+    BINARY(fmin) BINARY(fmax) BINARY(fmod) BINARY(pow) template <class T>
+    T rsqrt(T x) {
+    return 1 / sqrt(x);
+}
 inline float fmaxf(float a, float b) { return fmax(a, b); }
 inline float fminf(float a, float b) { return fmin(a, b); }
-}
+} // namespace host_math
 using namespace host_math;
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -48,7 +51,8 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
 
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned floats_to_halves(float low, float high) {
-    return __builtin_bit_cast(unsigned short, (_Float16)low) | (unsigned)__builtin_bit_cast(unsigned short, (_Float16)high) << 16;
+    return __builtin_bit_cast(unsigned short, (_Float16)low) |
+           (unsigned)__builtin_bit_cast(unsigned short, (_Float16)high) << 16;
 }
 inline unsigned floats_to_bfloats(float low, float high) {
     auto narrow = [](float value) {
@@ -65,7 +69,9 @@ inline void await_inputs() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline int warp_uniform(int value) { return value; }
 inline void prefetch_to_l2(const void* address, int bytes) { (void)((const volatile char*)address)[bytes - 1]; }
-template <int BYTES> void copy_async(int offset, const void* source, bool valid) { emulated_copy(offset, source, BYTES, valid); }
+template <int BYTES> void copy_async(int offset, const void* source, bool valid) {
+    emulated_copy(offset, source, BYTES, valid);
+}
 inline void commit_copies() { emulated_commit(); }
 template <int PENDING> void await_copies() { emulated_await(PENDING); }
 
@@ -94,19 +100,25 @@ template <int PENDING> void warpgroup_await() {}
 inline void pin_register(float&) {}
 inline unsigned long long tile_descriptor(int offset) { return offset >> 4; }
 struct f16;
-template <class T, int N> void warpgroup_multiply(float (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
+template <class T, int N>
+void warpgroup_multiply(float (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
     emulated_wgmma(sizeof(T) == 4 ? 2 : !__is_same(T, f16), d, N * 2, a << 4, b << 4, accumulate);
 }
 template <int COUNT> void give_up_registers() {}
 template <int COUNT> void claim_registers() {}
 
 // Bulk copies finish at once, so a barrier's expected bytes can be counted as arrivals still to come.
-struct EmulatedBarrier { int pending; short count, parity; };
+struct EmulatedBarrier {
+    int pending;
+    short count, parity;
+};
 inline void barrier_count(int barrier, int arrivals) {
     EmulatedBarrier& state = *(EmulatedBarrier*)(shared_memory + barrier);
     if ((state.pending -= arrivals) == 0) state.pending = state.count, state.parity ^= 1;
 }
-inline void barrier_init(int barrier, int count) { *(EmulatedBarrier*)(shared_memory + barrier) = {count, (short)count, 0}; }
+inline void barrier_init(int barrier, int count) {
+    *(EmulatedBarrier*)(shared_memory + barrier) = {count, (short)count, 0};
+}
 inline void barrier_arrive(int barrier) { barrier_count(barrier, 1); }
 inline void barrier_arrive_expecting(int barrier, int bytes) { barrier_count(barrier, 1 - bytes); }
 inline void barrier_await(int barrier, int parity) {
@@ -118,7 +130,8 @@ inline void copy_box(int offset, const void* map, int barrier, int k, int row) {
     emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false);
     barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);
 }
-inline void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx, int dy) {
+inline void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx,
+                         int dy) {
     const int at[] = {channel, x, y, image};
     emulated_copy_box(offset, (const EmulatedMap*)map, at, dx, dy, true);
     barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);

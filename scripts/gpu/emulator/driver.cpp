@@ -17,16 +17,30 @@
 
 #include "shared.h"
 
-void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, unsigned threads, unsigned cluster, int shared);
+void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, unsigned threads, unsigned cluster,
+              int shared);
 
 namespace {
 
 using Work = std::vector<std::function<void()>>;
 using Time = std::chrono::steady_clock::time_point;
-struct Stream { Work* capture = nullptr; };
-struct Kernel { void (*entry)(const void*); int argument_bytes, shared_limit; };
-struct Attribute { int id, padding; unsigned value[16]; };
-struct Launch { unsigned grid[3], block[3], shared; Stream* stream; Attribute* attributes; unsigned attribute_count; };
+struct Stream {
+    Work* capture = nullptr;
+};
+struct Kernel {
+    void (*entry)(const void*);
+    int argument_bytes, shared_limit;
+};
+struct Attribute {
+    int id, padding;
+    unsigned value[16];
+};
+struct Launch {
+    unsigned grid[3], block[3], shared;
+    Stream* stream;
+    Attribute* attributes;
+    unsigned attribute_count;
+};
 
 constexpr size_t MEMORY = 8ull << 30;
 constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200;
@@ -56,17 +70,21 @@ int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const
     return (size_t)address % 16 ? INVALID_VALUE : 0;
 }
 
-}
+} // namespace
 
-#define ACCEPT(name) int name() { return 0; }
+#define ACCEPT(name) \
+    int name() { return 0; }
 
 extern "C" {
-ACCEPT(cuInit) ACCEPT(cuDevicePrimaryCtxRelease_v2) ACCEPT(cuCtxGetStreamPriorityRange) ACCEPT(cuStreamSynchronize)
-ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventQuery) ACCEPT(cuEventSynchronize) ACCEPT(cuModuleUnload) ACCEPT(cuGraphUpload)
-ACCEPT(cuFuncGetAttribute) ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+ACCEPT(cuInit)
+ACCEPT(cuDevicePrimaryCtxRelease_v2) ACCEPT(cuCtxGetStreamPriorityRange) ACCEPT(cuStreamSynchronize)
+    ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventQuery) ACCEPT(cuEventSynchronize) ACCEPT(cuModuleUnload)
+        ACCEPT(cuGraphUpload) ACCEPT(cuFuncGetAttribute) ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
 
-// The real NVRTC asks any driver it finds for a cache.
-int cuGetExportTable() { return INVALID_VALUE; }
+    // The real NVRTC asks any driver it finds for a cache.
+    int cuGetExportTable() {
+    return INVALID_VALUE;
+}
 int cuGetErrorName(int, const char** text) { return *text = "emulated", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the emulator refused", 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
@@ -76,8 +94,17 @@ int cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = MEMORY, 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
     const int multiprocessors = atoi(getenv("SCULL_EMULATED_MULTIPROCESSORS") ?: "132");
-    std::map<int, int> values = {{1, 1024}, {13, 1000000}, {16, multiprocessors}, {36, 1000000}, {37, 512}, {38, 50 << 20}, {39, 2048},
-        {75, capability() / 10}, {76, capability() % 10}, {81, shared_limit() + 1024}, {97, shared_limit()}};
+    std::map<int, int> values = {{1, 1024},
+                                 {13, 1000000},
+                                 {16, multiprocessors},
+                                 {36, 1000000},
+                                 {37, 512},
+                                 {38, 50 << 20},
+                                 {39, 2048},
+                                 {75, capability() / 10},
+                                 {76, capability() % 10},
+                                 {81, shared_limit() + 1024},
+                                 {97, shared_limit()}};
     return *value = values[which], 0;
 }
 int cuDevicePrimaryCtxRetain(void** handle, int) { return *handle = &lock, 0; }
@@ -101,12 +128,22 @@ int cuMemFree_v2(char* address) {
     const size_t bytes = allocations.extract(address).mapped(), pages = round_up(bytes, 4096);
     return allocated -= bytes, munmap(address + bytes - pages - 4096, pages + 8192);
 }
-int cuMemHostAlloc(void** address, size_t bytes, unsigned) { return *address = aligned_alloc(256, round_up(bytes, 256)), 0; }
+int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+    return *address = aligned_alloc(256, round_up(bytes, 256)), 0;
+}
 int cuMemFreeHost(void* address) { return free(address), 0; }
-int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return queue(stream, [=] { memcpy(to, from, bytes); }); }
-int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return cuMemcpyDtoDAsync_v2(to, from, bytes, stream); }
-int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) { return cuMemcpyDtoDAsync_v2(to, from, bytes, stream); }
-int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) { return queue(stream, [=] { memset(to, value, bytes); }); }
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return queue(stream, [=] { memcpy(to, from, bytes); });
+}
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
+    return queue(stream, [=] { memset(to, value, bytes); });
+}
 
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int) { return *stream = new Stream, 0; }
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
@@ -122,8 +159,12 @@ int cuGraphLaunch(Work* graph, Stream* stream) {
 }
 int cuEventCreate(Time** event, unsigned) { return *event = new Time, 0; }
 int cuEventDestroy_v2(Time* event) { return delete event, 0; }
-int cuEventRecord(Time* event, Stream* stream) { return queue(stream, [=] { *event = std::chrono::steady_clock::now(); }); }
-int cuEventElapsedTime(float* ms, Time* start, Time* end) { return *ms = std::chrono::duration<float, std::milli>(*end - *start).count(), 0; }
+int cuEventRecord(Time* event, Stream* stream) {
+    return queue(stream, [=] { *event = std::chrono::steady_clock::now(); });
+}
+int cuEventElapsedTime(float* ms, Time* start, Time* end) {
+    return *ms = std::chrono::duration<float, std::milli>(*end - *start).count(), 0;
+}
 
 int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
     if (image->e_machine == EM_CUDA) return *module = nullptr, 0;
@@ -140,7 +181,9 @@ int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
 }
 int cuModuleGetFunction(Kernel** kernel, void* module, const char*) {
     *kernel = new Kernel{nullptr, 0, 48 << 10};
-    if (module) (*kernel)->entry = (void (*)(const void*))dlsym(module, "entry"), (*kernel)->argument_bytes = *(int*)dlsym(module, "argument_bytes");
+    if (module)
+        (*kernel)->entry = (void (*)(const void*))dlsym(module, "entry"),
+        (*kernel)->argument_bytes = *(int*)dlsym(module, "argument_bytes");
     return 0;
 }
 int cuFuncSetAttribute(Kernel* kernel, int which, int value) {
@@ -153,18 +196,23 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
     for (unsigned i = 0; i < launch.attribute_count; i++) {
         if (launch.attributes[i].id == 4) cluster = launch.attributes[i].value[0];
     }
-    if ((int)launch.shared > kernel->shared_limit || cluster > 8 || (launch.attribute_count && capability() < 90)) return INVALID_VALUE;
+    if ((int)launch.shared > kernel->shared_limit || cluster > 8 || (launch.attribute_count && capability() < 90))
+        return INVALID_VALUE;
     if (!kernel->entry) return 0;
     const std::vector<char> bytes(arguments[0], arguments[0] + kernel->argument_bytes);
-    return queue(launch.stream, [=] { run_grid(kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared); });
+    return queue(launch.stream, [=] {
+        run_grid(kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared);
+    });
 }
 
-int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides, const unsigned* box) {
+int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
+                           const size_t* strides, const unsigned* box) {
     const int status = encode(map, type, rank, address, dims, strides);
     return map->box[0] = box[0], map->box[1] = box[1], status;
 }
-int cuTensorMapEncodeIm2col(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides,
-                            const int* lower, const int* upper, unsigned channels, unsigned pixels, const unsigned* steps) {
+int cuTensorMapEncodeIm2col(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
+                            const size_t* strides, const int* lower, const int* upper, unsigned channels,
+                            unsigned pixels, const unsigned* steps) {
     const int status = encode(map, type, rank, address, dims, strides);
     for (int i = 0; i < 2; i++) map->lower[i] = lower[i], map->upper[i] = upper[i], map->steps[i] = steps[i + 1];
     return map->box[0] = channels, map->box[1] = pixels, status;

@@ -1,7 +1,9 @@
 // What the emulated driver and the kernels compiled for it both see.
 #pragma once
 
-struct EmulatedIndex { unsigned x; };
+struct EmulatedIndex {
+    unsigned x;
+};
 
 // The running thread. The driver switches it together with the stack.
 struct EmulatedThread {

@@ -18,8 +18,14 @@ struct Barrier {
         if (arrived > 0 && arrived >= live) arrived = 0, generation++, result = votes, votes = 0;
     }
 };
-struct Warp { Barrier barrier; unsigned values[2][32][8]; };
-struct Copy { int offset, bytes, group; char data[16]; };
+struct Warp {
+    Barrier barrier;
+    unsigned values[2][32][8];
+};
+struct Copy {
+    int offset, bytes, group;
+    char data[16];
+};
 struct Fiber {
     EmulatedThread visible;
     void* stack_pointer;
@@ -75,7 +81,7 @@ float dot(int kind, const void* a, const void* b) {
     return (q[0] + q[1]) + (q[2] + q[3]);
 }
 
-}
+} // namespace
 
 void emulated_yield() { transfer(&fiber->stack_pointer, scheduler); }
 
@@ -146,7 +152,8 @@ void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b
     for (int i = 0; i < 8; i++) {
         const int half = i / 4, row = lane / 4, column = lane % 4 * 2 + i % 2;
         unsigned left[4], right[4];
-        for (int j = 0; j < 4; j++) left[j] = all[row * 4 + j][half * 2 + i / 2 % 2], right[j] = all[column * 4 + j][4 + half];
+        for (int j = 0; j < 4; j++)
+            left[j] = all[row * 4 + j][half * 2 + i / 2 % 2], right[j] = all[column * 4 + j][4 + half];
         d[i % 4] += dot(kind, left, right);
     }
 }
@@ -157,12 +164,14 @@ void emulated_wgmma(int kind, float* d, int columns, int a, int b, bool accumula
         const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + thread % 4 * 2 + i % 2;
         if (!accumulate) d[i] = 0;
         for (int byte = 0; byte < 32; byte += 16) {
-            d[i] += dot(kind, shared_range(swizzled(a + row * 128 + byte), 16), shared_range(swizzled(b + column * 128 + byte), 16));
+            d[i] += dot(kind, shared_range(swizzled(a + row * 128 + byte), 16),
+                        shared_range(swizzled(b + column * 128 + byte), 16));
         }
     }
 }
 
-void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, unsigned threads, unsigned cluster, int shared) {
+void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, unsigned threads, unsigned cluster,
+              int shared) {
     static char* stacks = (char*)aligned_alloc(64, STACK * MOST_THREADS);
     check(threads % 32 == 0 && threads * cluster <= MOST_THREADS && grid % cluster == 0, "bad launch");
     entry = kernel, arguments = bytes;
@@ -178,8 +187,11 @@ void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, uns
         for (unsigned i = 0; i < fibers.size(); i++) {
             void** top = (void**)(stacks + (i + 1) * STACK - i % 64 * 576) - 2;
             *top = (void*)start_fiber;
-            const EmulatedThread visible = {{i % threads}, {first + i / threads}, {grid}, memories[i / threads], shared};
-            fibers[i] = {visible, top - 6, {&warps[i / 32].barrier, &blocks[i / threads], &whole}, {}, 0, 0, &warps[i / 32], false, {}};
+            const EmulatedThread visible = {
+                {i % threads}, {first + i / threads}, {grid}, memories[i / threads], shared};
+            fibers[i] = {
+                visible, top - 6, {&warps[i / 32].barrier, &blocks[i / threads], &whole}, {}, 0, 0, &warps[i / 32],
+                false,   {}};
             for (Barrier* barrier : fibers[i].barriers) barrier->live++;
         }
         // A warp runs on until it meets a wider barrier, which exposes races between warps.

@@ -18,13 +18,11 @@ struct Grid {
     keys: i64,
 }
 
-/// From the most blocks to the most reuse. The first and the fourth serve shapes at first sight.
-const GRIDS: [Grid; 7] = [
+/// From the most blocks to the most reuse. The first and the third serve shapes at first sight.
+const GRIDS: [Grid; 5] = [
     Grid { query_warps: 1, fragments: 1, key_warps: 4, keys: 32 },
     Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 32 },
-    Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 64 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 32 },
-    Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 64 },
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 64 },
 ];
@@ -84,7 +82,7 @@ impl Lowering<'_> {
             let few_blocks = 2 * self.target.multiprocessors;
             let cost = if key_warps > 1 { Cost::UpTo(kernel.blocks.clone(), few_blocks) } else { Cost::Default };
             let name = format!("flash-{query_warps}x{fragments}-{key_warps}x{keys}");
-            variants.push(self.variant(name, kernel, index == 0 || index == 3, cost));
+            variants.push(self.variant(name, kernel, index == 0 || index == 2, cost));
         }
         variants
     }

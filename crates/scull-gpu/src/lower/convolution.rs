@@ -167,7 +167,7 @@ impl Lowering<'_> {
                 x: a.clone(),
                 weights,
                 output: output.clone(),
-                window: window.clone(),
+                window: Box::new(window.clone()),
                 groups,
             });
         }

@@ -51,7 +51,7 @@ pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
     let Some(first) = schedule.steps.first() else { return Ok(Plan::default()) };
     let (plan, source_ids, packed) = Default::default();
     let step = Arc::new(first.clone());
-    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, packed, step };
+    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, packed, step, backwards: false };
     for buffer in &schedule.buffers {
         let home = match &buffer.place {
             Place::Input(index) => Home::Input(*index),
@@ -138,6 +138,8 @@ struct Lowering<'a> {
     /// Each packed constant after its source, so that steps which share weights share the copy.
     packed: Vec<(Strided, Strided)>,
     step: Arc<Step>,
+    /// Whether the latest product walks its rows backwards. All other kernels walk forwards.
+    backwards: bool,
 }
 
 impl Lowering<'_> {

@@ -110,6 +110,9 @@ impl Lowering<'_> {
         let Product { a, b, rows, batches, window, .. } = product;
         let element = self.target.element(a.address.dtype);
         let width = self.epilogue_width(step, b.rows.alignment().min(8));
+        let follows_product =
+            self.plan.tasks.last().is_some_and(|task| task.variants.iter().any(|v| v.kernel.can_prefetch()));
+        self.backwards = !(follows_product && self.backwards);
         let mut variants = Vec::from_iter(self.gemv_variant(step, product));
         // When the only row count is a small one, no other kernel needs compiling at load.
         let only_gemv = !variants.is_empty() && rows.fixed().is_some_and(|rows| rows <= 2);
@@ -118,7 +121,8 @@ impl Lowering<'_> {
                 Engine::Persistent => self.persistent_kernel(step, product, tile, width),
                 _ => Some(self.tiled_kernel(step, product, tile, width.min(widest(a.address.dtype).max(4)))),
             };
-            if let Some(kernel) = kernel {
+            if let Some(mut kernel) = kernel {
+                kernel.int("backwards", i64::from(self.backwards));
                 let (tiles, steps) = (product.tiles(tile), product.steps(tile));
                 let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes.clone(), element };
                 variants.push(self.variant(tile.name(), kernel, eager && !only_gemv, Cost::Product(cost)));
@@ -203,18 +207,17 @@ impl Lowering<'_> {
     }
 
     fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Kernel {
-        let Product { a, b, rows, batches, batch_steps, window } = product;
+        let Product { a, b, batch_steps, window, .. } = product;
         let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
-        let (row_tiles, column_tiles) = (rows.divide_up(tile.rows), b.rows.divide_up(tile.columns));
         let mut kernel = product_kernel(Template::Gemm, product, tile, element);
         let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
-        kernel.blocks = Size::product(&[row_tiles.clone(), column_tiles.clone(), batches.clone(), Size::Split]);
+        kernel.blocks = &product.tiles(tile) * Size::Split;
         kernel.shared_bytes = (&slots * tile.ring_bytes(1)).max(tile.sums_bytes(element));
         kernel.define("ENGINE", tile.engine.min(Engine::Warpgroup) as u8).define("BLOCKS", tile.blocks(element));
         kernel
             .define("CLUSTERS", self.target.has_clusters())
             .int("b_constant", i64::from(self.is_constant(&b.address)));
-        kernel.divisor("split", Size::Split).divisor("row_tiles", row_tiles).divisor("column_tiles", column_tiles);
+        kernel.divisor("split", Size::Split);
         for (name, size) in ["a_batch", "b_batch", "batch_rows", "batch_columns"].into_iter().zip(batch_steps) {
             kernel.int(name, size);
         }
@@ -245,7 +248,7 @@ impl Lowering<'_> {
         let mut kernel = product_kernel(Template::GemmPersistent, product, tile, element);
         kernel.blocks = product.tiles(tile).min(self.target.multiprocessors);
         kernel.shared_bytes = Size::Fixed(tile.ring_bytes(tile.stages) + 8 * 16 * 64 * 4 + 16 * tile.stages + 16);
-        kernel.int("tiles", product.tiles(tile)).divisor("column_tiles", product.b.rows.divide_up(tile.columns));
+        kernel.int("tiles", product.tiles(tile));
         self.add_epilogue(&mut kernel, step, width);
         Some(kernel)
     }
@@ -258,6 +261,7 @@ fn product_kernel(template: Template, product: &Product, tile: Tile, element: El
     define_tile(&mut kernel, tile, a.address.dtype);
     kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
     kernel.int("rows", rows).int("columns", &b.rows).int("steps", product.steps(tile));
+    kernel.divisor("row_tiles", rows.divide_up(tile.rows)).divisor("column_tiles", b.rows.divide_up(tile.columns));
     if !tile.is_bulk() {
         kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
         kernel.int("depth", &b.columns);

@@ -73,6 +73,13 @@ impl Lowering<'_> {
 
         let (short, long) = if inner == Size::ONE { (32, 256) } else { (32, 128) };
         let mut variants = Vec::new();
+        // With slots enough to fill the chip, sharing each among many threads only adds work.
+        let plenty = 128 * self.target.multiprocessors;
+        if inner != Size::ONE && problem.slots.fixed().is_none_or(|slots| slots >= plenty) {
+            let (kernel, shortfall) =
+                (self.reduce_kernel(step, &problem, 4, false), Size::Fixed(plenty).divide_up(&problem.slots));
+            variants.push(self.variant("reduce-many", kernel, true, Cost::UpTo(shortfall, 1)));
+        }
         if length.fixed().is_none_or(|length| length <= 8 * short) {
             let down = length.fixed().map_or(short, |length| power_of_two_above(length / 4).min(short));
             let kernel = self.reduce_kernel(step, &problem, down, false);

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex};
 use scull_compile::Program;
 use scull_compile::backend::{Backend, Call, Executable, Peaks, Runner, StepTime};
 use scull_compile::schedule::Schedule;
-use scull_ir::{Attention, Binary, Conv, DType, Dim, Graph, Node, Op, Precision, Result, Tensor, Unary, ValueId};
+use scull_ir::{
+    Attention, Binary, Conv, DType, Dim, Graph, Node, Op, Precision, ReduceKind, Result, Tensor, Unary, ValueId,
+};
 use scull_testing::{Case, compare};
 
 use super::{backend_for, case, native, options};
@@ -262,4 +264,17 @@ fn attention_grids() {
     for case in [attention(150, 300, 64, false, false), attention(200, 200, 40, true, true)] {
         assert!(has(&check_candidates(&case, &backend), "flash-4x2"));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn reductions_in_parts_and_over_many_slots() {
+    let mut sample = Sample::new();
+    let x = sample.input(&[2, 9001, 12]);
+    let y = sample.graph.add(Op::Reduce { kind: ReduceKind::Mean, first: 1, end: 2 }, &[x]).unwrap();
+    assert!(has(&check_candidates(&sample.finish(y), &native(options(Precision::F32))), "reduce"));
+    let mut sample = Sample::new();
+    let x = sample.input(&[9, 49, 136]);
+    let y = sample.graph.add(Op::Reduce { kind: ReduceKind::Max, first: 1, end: 2 }, &[x]).unwrap();
+    assert!(has(&check_candidates(&sample.finish(y), &small_chip(Precision::F16)), "reduce-many"));
 }

@@ -179,3 +179,27 @@ fn memory_levels_off_over_many_shapes_and_long_transfers_arrive_whole() {
     let bytes = run(700_001);
     assert!((1..600).all(|length| run(length / 2) == bytes));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn callers_grow_capture_and_tune_side_by_side() {
+    let case = super::case("conv/wide/0");
+    let program = Program::compile(case.graph.clone(), &native(f16())).unwrap();
+    let feeds: Vec<Vec<&Tensor>> = case.feeds.iter().map(|feed| feed.iter().collect()).collect();
+    let expected: Vec<_> = feeds.iter().map(|feed| scull_reference::run(&case.graph, feed).unwrap()).collect();
+    std::thread::scope(|scope| {
+        for caller in 0..4 {
+            let (program, feeds, expected) = (&program, &feeds, &expected);
+            scope.spawn(move || {
+                // Each execution is dropped with its promotions at another stage.
+                for runs in [3, 20, 60, 200] {
+                    let mut execution = program.start().unwrap();
+                    for feed in (0..runs).map(|run| (caller + run / 18) % feeds.len()) {
+                        compare(&expected[feed][0], &execution.run(&feeds[feed]).unwrap()[0], Precision::F16).unwrap();
+                    }
+                    compare(&expected[0][0], &execution.tune(&feeds[0]).unwrap()[0], Precision::F16).unwrap();
+                }
+            });
+        }
+    });
+}
