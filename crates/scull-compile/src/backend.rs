@@ -63,7 +63,7 @@ pub struct Call<'a> {
     pub key: &'a [i64],
     /// By [`Place::Input`](crate::schedule::Place::Input) index.
     pub inputs: &'a [&'a Tensor],
-    /// By [`Place::Output`](crate::schedule::Place::Output) index, already allocated.
+    /// By [`Place::Output`](crate::schedule::Place::Output) index. Allocated, but not cleared: every element must be written.
     pub outputs: &'a mut [Tensor],
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use scull_ir::{DType, Graph, Node, Op, Result, Sizes, Tensor, ValueId, ensure, error};
+use scull_ir::{DType, Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error};
 
 use crate::backend::{Call, Runner, StepTime, Work};
 use crate::program::{Program, Segment, Stage};
@@ -20,7 +20,7 @@ pub struct Execution {
 }
 
 enum State {
-    Segment { runner: Box<dyn Runner>, validated_key: Option<Vec<i64>> },
+    Segment { runner: Box<dyn Runner>, validated_key: Option<Vec<i64>>, recyclers: Vec<Recycler> },
     Host { bodies: Vec<Execution> },
 }
 
@@ -33,7 +33,11 @@ enum Mode<'a> {
 impl Program {
     pub fn start(&self) -> Result<Execution> {
         let state = |stage: &Stage| match stage {
-            Stage::Segment(segment) => Ok(State::Segment { runner: segment.executable.start()?, validated_key: None }),
+            Stage::Segment(segment) => Ok(State::Segment {
+                runner: segment.executable.start()?,
+                validated_key: None,
+                recyclers: segment.outputs.iter().map(|_| Recycler::default()).collect(),
+            }),
             Stage::Host { bodies, .. } => {
                 Ok(State::Host { bodies: bodies.iter().map(Self::start).collect::<Result<_>>()? })
             }
@@ -70,7 +74,7 @@ impl Execution {
     /// See [`Runner::repeat_resident`]. False too if the program is more than one segment.
     pub fn repeat_resident(&mut self) -> Result<bool> {
         match &mut self.states[..] {
-            [State::Segment { runner, validated_key: Some(_) }] => runner.repeat_resident(),
+            [State::Segment { runner, validated_key: Some(_), .. }] => runner.repeat_resident(),
             _ => Ok(false),
         }
     }
@@ -135,7 +139,7 @@ impl Execution {
     }
 
     fn run_segment(&mut self, graph: &Graph, index: usize, segment: &Segment, mode: &mut Mode) -> Result<Vec<Tensor>> {
-        let State::Segment { runner, validated_key } = &mut self.states[index] else {
+        let State::Segment { runner, validated_key, recyclers } = &mut self.states[index] else {
             unreachable!("states mirror stages");
         };
         let sizes = &self.sizes;
@@ -146,8 +150,10 @@ impl Execution {
         }
         let key = validated_key.get_or_insert_with(|| key().flatten().collect());
         let inputs = segment.inputs.iter().map(|&id| read(graph, &self.slots, id)).collect::<Result<Vec<_>>>()?;
-        let allocate = |&id: &ValueId| Tensor::zeros(graph[id].dtype, &sizes.shape(&graph[id].shape)?);
-        let mut outputs = segment.outputs.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let allocate = |(&id, recycler): (&ValueId, _)| {
+            Tensor::recycled(graph[id].dtype, &sizes.shape(&graph[id].shape)?, recycler)
+        };
+        let mut outputs = segment.outputs.iter().zip(&*recyclers).map(allocate).collect::<Result<Vec<_>>>()?;
         let call = Call { sizes, key, inputs: &inputs, outputs: &mut outputs };
         match mode {
             Mode::Run => runner.run(call)?,

@@ -1,6 +1,6 @@
 //! The memory behind a tensor.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 use memmap2::MmapMut;
@@ -10,16 +10,60 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Aligned for any element type, except that borrowed bytes need only suit their own. May be longer than asked.
 #[derive(Clone)]
 pub(crate) enum Storage {
-    Heap(Arc<Vec<u128>>),
+    Heap(Arc<Words>),
     Pages(Arc<MmapMut>),
     /// Part of a mapped file or a caller's buffer.
     Borrowed(Bytes),
 }
 
+/// Heap memory, which goes back to its recycler if it has one.
+#[derive(Clone)]
+pub(crate) struct Words {
+    words: Vec<u128>,
+    home: Weak<Mutex<Vec<u128>>>,
+}
+
+impl Drop for Words {
+    fn drop(&mut self) {
+        // Never waits, here or below: a miss costs only an allocation, and a lock held across a fork cannot hang it.
+        if let Some(home) = self.home.upgrade()
+            && let Ok(mut spare) = home.try_lock()
+            && spare.len() < self.words.len()
+        {
+            std::mem::swap(&mut *spare, &mut self.words);
+        }
+    }
+}
+
+/// Keeps the largest dropped tensor's memory for the next one. When sizes change from run to run, the allocator would
+/// give a large output fresh pages each time, whose faults can cost more than a GPU's whole run.
+#[derive(Default)]
+pub struct Recycler(Arc<Mutex<Vec<u128>>>);
+
+impl Recycler {
+    /// Memory that holds zeros or an earlier tensor's bytes.
+    pub(crate) fn take(&self, bytes: usize) -> Option<Storage> {
+        let spare = self.0.try_lock().map(|mut spare| std::mem::take(&mut *spare)).unwrap_or_default();
+        let needed = bytes.div_ceil(16);
+        // Having outgrown one buffer, it may well outgrow the next. Pages that are never touched cost nothing.
+        let roomy = if spare.is_empty() { needed } else { needed + needed / 2 };
+        let words = if spare.len() >= needed { spare } else { zeroed(roomy).or_else(|| zeroed(needed))? };
+        Some(Storage::heap(words, Arc::downgrade(&self.0)))
+    }
+}
+
+fn zeroed(words: usize) -> Option<Vec<u128>> {
+    bytemuck::allocation::try_zeroed_vec(words).ok()
+}
+
 impl Storage {
-    /// Zeroed memory from the allocator, which reuses it from run to run.
+    fn heap(words: Vec<u128>, home: Weak<Mutex<Vec<u128>>>) -> Self {
+        Self::Heap(Arc::new(Words { words, home }))
+    }
+
+    /// Zeroed memory from the allocator.
     pub fn on_heap(bytes: usize) -> Option<Self> {
-        bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(16)).ok().map(|words| Self::Heap(Arc::new(words)))
+        zeroed(bytes.div_ceil(16)).map(|words| Self::heap(words, Weak::new()))
     }
 
     /// Zeroed memory for a weight on its way to a backend. It is touched once, so page faults are most of its cost, and
@@ -37,7 +81,7 @@ impl Storage {
 
     pub fn bytes(&self) -> &[u8] {
         match self {
-            Self::Heap(words) => bytemuck::cast_slice(words),
+            Self::Heap(heap) => bytemuck::cast_slice(&heap.words),
             Self::Pages(pages) => pages,
             Self::Borrowed(bytes) => bytes,
         }
@@ -53,12 +97,12 @@ impl Storage {
         if !is_own {
             let length = self.bytes().len();
             let mut copy =
-                Self::for_weights(length).unwrap_or_else(|| Self::Heap(Arc::new(vec![0; length.div_ceil(16)])));
+                Self::for_weights(length).unwrap_or_else(|| Self::heap(vec![0; length.div_ceil(16)], Weak::new()));
             copy.bytes_mut()[..length].copy_from_slice(self.bytes());
             *self = copy;
         }
         match self {
-            Self::Heap(words) => bytemuck::cast_slice_mut(Arc::make_mut(words).as_mut_slice()),
+            Self::Heap(heap) => bytemuck::cast_slice_mut(&mut Arc::make_mut(heap).words),
             Self::Pages(pages) => &mut Arc::get_mut(pages).expect("shared pages were just copied")[..],
             Self::Borrowed(_) => unreachable!("borrowed bytes were just copied"),
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use half::{bf16, f16};
 
-use crate::storage::Storage;
+use crate::storage::{Recycler, Storage};
 use crate::{DType, Element, MAX_RANK, Result, ensure, error};
 
 /// A dense row-major tensor. Clones share their data until one is written to.
@@ -45,7 +45,12 @@ impl Tensor {
         Self::allocate(dtype, shape, Storage::for_weights)
     }
 
-    fn allocate(dtype: DType, shape: &[usize], allocator: fn(usize) -> Option<Storage>) -> Result<Self> {
+    /// A tensor whose every element is about to be written: until then it holds zeros or stale bytes.
+    pub fn recycled(dtype: DType, shape: &[usize], recycler: &Recycler) -> Result<Self> {
+        Self::allocate(dtype, shape, |bytes| recycler.take(bytes))
+    }
+
+    fn allocate(dtype: DType, shape: &[usize], allocator: impl FnOnce(usize) -> Option<Storage>) -> Result<Self> {
         let bytes = Self::byte_size(dtype, shape)?;
         let storage = allocator(bytes)
             .ok_or_else(|| error!(Memory, "cannot allocate {bytes} bytes for a {dtype} tensor of shape {shape:?}"))?;
@@ -311,6 +316,21 @@ mod tests {
         let mut copy = original.clone();
         copy.bytes_mut().fill(7);
         assert!(original.bytes().iter().all(|&byte| byte == 0) && copy.bytes() == vec![7; original.len()]);
+    }
+
+    #[test]
+    fn memory_is_recycled_only_once_every_clone_is_gone() {
+        let recycler = Recycler::default();
+        let take = |length| Tensor::recycled(DType::U8, &[length], &recycler).unwrap();
+        let mut first = take(100);
+        first.bytes_mut().fill(7);
+        let clone = first.clone();
+        drop(first);
+        assert_eq!(take(50).bytes(), [0; 50]);
+        assert_eq!(clone.bytes(), [7; 100]);
+        drop(clone);
+        assert_eq!(take(60).bytes(), [7; 60]);
+        assert_eq!(take(200).bytes(), [0; 200]);
     }
 
     #[test]

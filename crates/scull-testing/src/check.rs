@@ -73,13 +73,15 @@ fn run_feeds(case: &Case, program: &Program, precision: Precision) -> Result<(),
                 scull_reference::run(&case.graph, &inputs).map_err(|error| format!("{place}: reference: {error}"))?
             }
         };
-        let actual = execution.run(&inputs).map_err(|error| format!("{place}: {error}"))?;
+        let mut actual = execution.run(&inputs).map_err(|error| format!("{place}: {error}"))?;
         if actual.len() != expected.len() {
             return Err(format!("{place}: expected {} outputs, found {}", expected.len(), actual.len()));
         }
         for (output, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
             compare(expected, actual, precision).map_err(|error| format!("{place}, output {output}: {error}"))?;
         }
+        // The next run gets this memory back, and must not pass on what it finds there.
+        actual.iter_mut().for_each(|tensor| tensor.bytes_mut().fill(0xff));
         answers.push(expected);
     }
     Ok(())
