@@ -123,7 +123,7 @@ fn spread<V: Vector, const WIDTH: usize, const STRIDE: usize>(
     for (pixel, sum) in sums.iter_mut().enumerate() {
         let tap = column.wrapping_sub(pixel * STRIDE);
         if tap < WIDTH {
-            *sum = value.mul_add(taps[tap], *sum);
+            *sum = value.accumulate(taps[tap], *sum);
         }
     }
 }

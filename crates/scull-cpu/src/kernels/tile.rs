@@ -43,7 +43,7 @@ pub(crate) struct Floats;
 impl<V: Vector> Multiply<V> for Floats {
     #[inline(always)]
     fn add(left: V, right: V, sum: V) -> V {
-        left.mul_add(right, sum)
+        left.accumulate(right, sum)
     }
 }
 
@@ -143,6 +143,7 @@ unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS
         for tap in 0..strip.taps {
             let rows: [*const f32; ROWS] = *strip.table.add(tap * strip.table_pitch + row).cast();
             let (mut k, end) = (strip.offset, strip.offset + strip.depth);
+            // The strip's fields are read afresh: as locals they would take the registers that eight row pointers need.
             while k != end - strip.depth % 4 {
                 for _ in 0..prefetches(width) {
                     prefetch(upcoming);
@@ -170,7 +171,7 @@ unsafe fn step<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usiz
     k: usize,
     panel: *const f32,
 ) {
-    // The largest tiles use every register. Loads hoisted from the next step would push sums onto the stack.
+    // The largest tiles have no registers to spare for loads hoisted from the next step.
     compiler_fence(Ordering::SeqCst);
     let mut right = [V::zero(); VECTORS];
     // SAFETY: see `accumulate`.

@@ -23,6 +23,17 @@ operators!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 /// Eight lanes read from `8 - count` on have their first `count` set.
 static FIRST_LANES: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
 
+/// In assembly, which nothing is moved across. Left to itself, the compiler keeps a sum of the 4x3 tile on the stack.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn accumulate_in_place(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vfmadd231ps {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nostack, preserves_flags));
+    }
+    sum
+}
+
 impl Vector for Avx2 {
     const LANES: usize = 8;
     type Mask = __m256;
@@ -70,6 +81,7 @@ impl Vector for Avx2 {
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn accumulate(self, factor: Self, sum: Self) -> Self { Self(accumulate_in_place(self.0, factor.0, sum.0)) }
         fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
         fn abs(self) -> Self { Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }

@@ -62,6 +62,13 @@ pub(crate) trait Vector:
     /// May or may not keep a NaN.
     fn max_lanes(self) -> f32;
 
+    /// [`Self::mul_add`] for a loop that needs nearly every register: the sum stays in its own, and the compiler does not
+    /// reorder the loop into one that needs more.
+    #[inline(always)]
+    fn accumulate(self, factor: Self, sum: Self) -> Self {
+        self.mul_add(factor, sum)
+    }
+
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)
