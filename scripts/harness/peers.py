@@ -21,6 +21,9 @@ def onnxruntime_runner(model: Path | bytes, threads: int, optimise: bool) -> Run
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
+    if optimise:
+        # Scull flushes them too, and on Intel processors they are very slow.
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda inputs: list(session.run(None, inputs))
 

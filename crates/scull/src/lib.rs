@@ -1,16 +1,6 @@
 //! Runs Paddle and ONNX models on a CPU or an NVIDIA GPU. A model is compiled once and takes any input shape.
 //!
-//! ```no_run
-//! use scull::{Device, Model, Options, Precision, Tensor};
-//!
-//! let options = Options::new().device(Device::Gpu(0)).precision(Precision::F16);
-//! let model = Model::load("resnet50/inference.json", &options)?;
-//! let image = Tensor::new(&[1, 3, 224, 224], &vec![0.5f32; 3 * 224 * 224])?;
-//! let outputs = model.run(&[("x", &image)])?;
-//! let scores: &[f32] = outputs[0].as_slice()?;
-//! # Ok::<(), scull::Error>(())
-//! ```
-
+#![doc = include_str!("../../../docs/rust.md")]
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 

@@ -26,7 +26,7 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) enum Engine {
-    Reference(Graph),
+    Reference(Box<Graph>),
     Compiled {
         backend: Box<dyn Backend>,
         program: Program,
@@ -79,7 +79,7 @@ impl Model {
                 }
                 Engine::Compiled { backend, program, exact: Mutex::new(None) }
             }
-            None => Engine::Reference(graph),
+            None => Engine::Reference(graph.into()),
         };
         Ok(Self(Arc::new(Loaded { source, engine, inputs, outputs, idle: Mutex::default() })))
     }
