@@ -188,7 +188,7 @@ def start_peer(session: Session) -> None:
 
 
 def peer(session: Session) -> None:
-    """Times PyTorch, eager and compiled, which takes up to five minutes. Not run by default."""
+    """Times PyTorch, eager and compiled, which can take over seven minutes. Not run by default."""
     assert session.peer
     session.peer.communicate()
     if session.peer.returncode != 0:
