@@ -18,6 +18,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use scull::{Device, Model, Options, Precision, Result};
+use scull_ir::printable;
 use tracing::level_filters::LevelFilter;
 
 /// Runs Paddle and ONNX models on a CPU or a GPU.
@@ -98,11 +99,6 @@ impl ModelArgs {
 /// What a model runs on, for reports.
 fn device_name(model: &Model) -> String {
     scull::internal::compiled(model).map_or("reference".into(), |(backend, _)| backend.description())
-}
-
-/// A name from a model or a path, made harmless to print.
-fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
 fn megabytes(bytes: usize) -> f64 {

@@ -47,9 +47,9 @@ impl CubinCache {
         Self { folder: root.join("cubins-v1"), limit_bytes }
     }
 
-    /// The cache in `$SCULL_CACHE_DIR`, `$XDG_CACHE_HOME/scull` or `~/.cache/scull`, whichever is set first.
+    /// The cache in [`cache_folder`].
     pub fn from_env() -> Option<Self> {
-        root(&|name| std::env::var_os(name)).map(|root| Self::new(&root, DEFAULT_LIMIT_BYTES))
+        cache_folder().map(|root| Self::new(&root, DEFAULT_LIMIT_BYTES))
     }
 
     fn path(&self, key: &Key) -> PathBuf {
@@ -119,6 +119,12 @@ impl CubinCache {
         }
         Ok(())
     }
+}
+
+/// Where Scull keeps all its caches: `$SCULL_CACHE_DIR`, `$XDG_CACHE_HOME/scull` or `~/.cache/scull`, whichever is set
+/// first.
+pub fn cache_folder() -> Option<PathBuf> {
+    root(&|name| if name == "HOME" { std::env::home_dir().map(Into::into) } else { std::env::var_os(name) })
 }
 
 fn root(variable: &dyn Fn(&str) -> Option<OsString>) -> Option<PathBuf> {

@@ -19,7 +19,7 @@ mod report;
 mod search;
 
 pub use compiler::Compiler;
-pub use cubin_cache::CubinCache;
+pub use cubin_cache::{CubinCache, cache_folder};
 pub use driver::{
     Arguments, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Function, Graph, LaunchConfig, MappedTensor,
     Module, PinnedBuffer, Priority, Stream, Swizzle, TensorMap,

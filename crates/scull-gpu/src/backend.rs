@@ -57,12 +57,6 @@ impl GpuBackend {
     pub fn memory_efficient_attention_available(&self) -> bool {
         self.0.target.efficient_attention
     }
-
-    /// Writes new tuning results to the files that ask for it. That also happens after each tuned shape, where a
-    /// failure is only a warning.
-    pub fn save_tuning(&self) -> Result<()> {
-        self.0.tuner.save()
-    }
 }
 
 impl Backend for GpuBackend {

@@ -29,19 +29,15 @@ pub struct Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Escapes control characters, so that text which quotes a model's names stays one harmless line.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
 impl Error {
-    /// Messages quote names from models, so control characters are escaped to keep them one harmless line.
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        let mut line = String::new();
-        for character in message.to_string().chars() {
-            if character.is_control() {
-                line.extend(character.escape_default());
-            } else {
-                line.push(character);
-            }
-        }
-        Self { kind, message: line }
+        Self { kind, message: printable(&message.to_string()) }
     }
 
     /// What the error is about.

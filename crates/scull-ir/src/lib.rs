@@ -16,7 +16,7 @@ mod tensor;
 pub use chain::{Chain, Term};
 pub use dims::{Check, Dim, Dims, ExprId, Relation, Shape};
 pub use dtype::{DType, Element, Precision};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, printable};
 pub use graph::{Broadcasting, Graph, Label, Node, Port, Value, ValueId};
 pub use op::*;
 pub use sizes::Sizes;

@@ -87,12 +87,9 @@ struct Hub {
 
 impl Hub {
     fn from_env() -> Result<Self> {
-        let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let text = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let cache = path("SCULL_CACHE_DIR").or_else(|| Some(user_cache()?.join("scull")));
-        let cache =
-            cache.ok_or_else(|| error!(Option, "there is no home folder to download to: set SCULL_CACHE_DIR"))?;
+        let cache = scull_device::cache_folder()
+            .ok_or_else(|| error!(Option, "there is no home folder to download to: set SCULL_CACHE_DIR"))?;
         let offline = text("HF_HUB_OFFLINE").is_some_and(|value| crate::flags::boolean(&value) == Some(true));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         Ok(Self::new((!offline).then_some(endpoint), text("HF_TOKEN"), cache.join("hub")))
