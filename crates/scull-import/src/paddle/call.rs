@@ -18,6 +18,8 @@ pub struct Call<'a> {
     /// Each slot holds a tensor or a list of them. An empty one is absent.
     pub operands: Vec<(&'a str, Vec<ValueId>)>,
     pub attributes: Vec<(&'a str, Attribute<'a>)>,
+    /// The sequence offsets of the slots whose first tensor has them.
+    pub sequences: Vec<(&'a str, ValueId)>,
 }
 
 /// An element type by its number, which legacy graphs and all parameter files use.
@@ -94,6 +96,11 @@ impl<'a> Call<'a> {
 
     pub fn input(&self, slots: &str) -> Result<ValueId> {
         self.optional(slots).ok_or_else(|| missing(slots))
+    }
+
+    /// Where the sequences in an operand's rows begin, then the number of rows: an i64 vector that rises from 0.
+    pub fn offsets(&self, slots: &str) -> Option<ValueId> {
+        slots.split(' ').find_map(|slot| self.sequences.iter().find(|found| found.0 == slot)).map(|found| found.1)
     }
 
     /// The main operand.

@@ -75,8 +75,9 @@ fn look_up(scope: &Scope, name: &str) -> Result<ValueId> {
 
 fn lower_node<'a>(b: &mut Builder, node: &'a proto::Node, scope: &mut Scope<'a>) -> Result<()> {
     let operator = OPERATORS[&*node.operator];
-    let names = node.outputs.iter().find(|slot| slot.name == operator.result).map_or(&[][..], |slot| &slot.variables);
-    let results = b.node(&node.operator, names.first().map_or("", String::as_str), |b| {
+    let slot = |name| node.outputs.iter().find(|slot| slot.name == name).map_or(&[][..], |slot| &slot.variables);
+    let names: Vec<&[String]> = operator.results.split(' ').map(slot).collect();
+    let results = b.node(&node.operator, names[0].first().map_or("", String::as_str), |b| {
         let mut call = Call::default();
         let values = |names: &[String]| names.iter().map(|name| look_up(scope, name)).collect::<Result<Vec<_>>>();
         for slot in &node.inputs {
@@ -90,10 +91,11 @@ fn lower_node<'a>(b: &mut Builder, node: &'a proto::Node, scope: &mut Scope<'a>)
             call.attributes.extend(attribute(stored).map(|value| (&*stored.name, value)));
         }
         let results = operator.lower(b, &call)?;
-        ensure!(results.len() == names.len(), Model, "expected {} results, found {}", results.len(), names.len());
+        let (expected, found) = (results[0].len(), names[0].len());
+        ensure!(expected == found, Model, "expected {expected} results, found {found}");
         Ok(results)
     })?;
-    for (name, value) in names.iter().zip(results) {
+    for (name, value) in names.iter().zip(results).flat_map(|(names, values)| names.iter().zip(values)) {
         b.label(value, name);
         scope.insert(name, value);
     }

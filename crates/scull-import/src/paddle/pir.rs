@@ -35,7 +35,7 @@ fn short_name<'a>(node: &'a Node) -> &'a str {
 
 fn attribute_call<'a>(attributes: &'a [Named]) -> Call<'a> {
     let attributes = attributes.iter().filter_map(|named| Some((&*named.name, named.value()?))).collect();
-    Call { operands: Vec::new(), attributes }
+    Call { attributes, ..Call::default() }
 }
 
 pub fn import(bytes: &[u8], parameters: &Parameters, broadcasting: Broadcasting) -> Result<Graph> {
@@ -161,7 +161,8 @@ fn lower_node(b: &mut Builder, node: &Node, scope: &Scope) -> Result<Vec<Vec<Val
         for (slot, operand) in slots.zip(&node.operands) {
             call.operands.push((slot, look_up(scope, operand.id)?));
         }
-        return Ok(vec![operator.lower(b, &call)?]);
+        let results = operator.lower(b, &call)?.into_iter().zip(operator.results.split(' '));
+        return Ok(results.filter(|(_, slot)| *slot != "LoD").map(|(values, _)| values).collect());
     }
     let operands = operands(node, scope)?;
     let tensors = match &*node.kind {
