@@ -8,7 +8,6 @@ record, once its peers have shown that they agree on all of them.
 
 import argparse
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from harness import agreement
 from harness.cache import models_folder
 from harness.cases import CASES
 from harness.catalogue import CORE, NETWORKS, Network, Task
-from harness.peers import Runner, onnxruntime_runner, paddle_runner
+from harness.peers import Runner, plain_peer
 from harness.preprocessing import model_inputs
 from harness.records import Record, record_file, save_record
 from harness.samples import load_sample
@@ -29,11 +28,7 @@ SHARING_TOLERANCE = agreement.F32_TOLERANCE / 4
 def peer_for(graph_file: Path) -> tuple[str, Runner]:
     if not graph_file.exists():
         sys.exit(f"error: {graph_file} is missing; run fetch_models.py, then make_models.py")
-    if graph_file.suffix == ".onnx":
-        runner = onnxruntime_runner(graph_file, threads=1, optimise=False)
-        return f"ONNX Runtime {version('onnxruntime')}", runner
-    runner = paddle_runner(graph_file, threads=1, optimise=False)
-    return f"Paddle Inference {version('paddlepaddle')}", runner
+    return plain_peer(graph_file)
 
 
 def summary(task: Task, output: agreement.Array, model_folder: Path) -> str:

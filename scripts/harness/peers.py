@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Inputs = dict[str, NDArray[Any]]
 Runner = Callable[[Inputs], list[NDArray[Any]]]
+
+# Ends the name of an input that holds another's sequence offsets.
+OFFSETS = ".lod"
 
 
 def onnxruntime_runner(model: Path | bytes, threads: int, optimise: bool) -> Runner:
@@ -53,7 +58,10 @@ def paddle_runner(model: Path, threads: int, optimise: bool) -> Runner:
     """Without `optimise`, runs Paddle's plain kernels: oneDNN changes some results."""
     from paddle import inference
 
-    config = inference.Config(str(model), str(model.with_suffix(".pdiparams")))
+    if model.name == "__model__":
+        config = inference.Config(str(model.parent))
+    else:
+        config = inference.Config(str(model), str(model.with_suffix(".pdiparams")))
     config.disable_gpu()
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(threads)
@@ -67,8 +75,25 @@ def paddle_runner(model: Path, threads: int, optimise: bool) -> Runner:
 
     def run(inputs: Inputs) -> list[NDArray[Any]]:
         for name, array in inputs.items():
-            predictor.get_input_handle(name).copy_from_cpu(array)
+            if not name.endswith(OFFSETS):
+                predictor.get_input_handle(name).copy_from_cpu(array)
+        offsets = [name for name in inputs if name.endswith(OFFSETS)]
+        for name in offsets:
+            predictor.get_input_handle(name.removesuffix(OFFSETS)).set_lod([inputs[name].tolist()])
         predictor.run()
-        return [predictor.get_output_handle(name).copy_to_cpu() for name in output_names]
+        handles = [predictor.get_output_handle(name) for name in output_names]
+        outputs = [handle.copy_to_cpu() for handle in handles]
+        if offsets:
+            outputs += [np.array(level, np.int64) for handle in handles for level in handle.lod()]
+        return outputs
 
     return run
+
+
+def plain_peer(graph_file: Path) -> tuple[str, Runner]:
+    """The format's own runtime with its optimisations off, and its name."""
+    if graph_file.suffix == ".onnx":
+        runner = onnxruntime_runner(graph_file, threads=1, optimise=False)
+        return f"ONNX Runtime {version('onnxruntime')}", runner
+    runner = paddle_runner(graph_file, threads=1, optimise=False)
+    return f"Paddle Inference {version('paddlepaddle')}", runner

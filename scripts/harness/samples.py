@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from tokenizers import Tokenizer
 
 from harness.cases import Case, Lines, Pictures, Texts
 from harness.peers import Inputs
@@ -50,6 +49,8 @@ def load_lines(models: Path, case: Lines) -> Inputs:
 
 
 def load_texts(models: Path, case: Texts) -> Inputs:
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_file(str(models / "minilm-onnx" / "tokenizer.json"))
     tokenizer.enable_truncation(case.length)
     tokenizer.enable_padding(length=case.length)
