@@ -129,7 +129,10 @@ impl Backend for CpuBackend {
 
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
         let takes_any_type = node.op.is_elementwise()
-            || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. });
+            || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. })
+            || matches!(node.op, Op::ArgSort { .. } | Op::Accumulate(_) | Op::Scatter(_) | Op::Noise { .. })
+            || matches!(node.op, Op::Viterbi | Op::Suppress(_) | Op::RegionPool(_))
+            || matches!(node.op, Op::Solve | Op::Cholesky | Op::SparseMatMul);
         if let Some(other) = node.inputs.iter().map(|&input| graph[input].dtype).find(|&dtype| dtype != DType::F32)
             && !takes_any_type
         {
@@ -142,6 +145,7 @@ impl Backend for CpuBackend {
             return Some(format!("the CPU has no {} for {}", node.op.name(), graph[node.inputs[0]].dtype));
         }
         match (&node.op, node.inputs.get(1).and_then(|&weights| graph[weights].constant.as_ref())) {
+            (Op::BitCast(_), _) => Some("the CPU has no BitCast".into()),
             (Op::Conv(_) | Op::ConvTranspose(_), None) => Some("the CPU convolves only with constant weights".into()),
             (Op::ConvTranspose(conv), Some(weights)) if crate::ops::transposed::is_too_sparse(conv, weights) => {
                 Some("its strides or dilations are far larger than its kernel".into())

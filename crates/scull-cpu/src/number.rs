@@ -124,6 +124,7 @@ impl Number {
             Binary::Pow => arithmetic(power, f64::powf),
             Binary::Min => other_if(other < self),
             Binary::Max => other_if(other > self),
+            Binary::BitAnd => arithmetic(|a, b| a & b, |_, _| unreachable!("inference admits no BitAnd of floats")),
             Binary::Equal => Integer((self == other).into()),
             Binary::Less => Integer((self < other).into()),
             Binary::LessOrEqual => Integer((self <= other).into()),

@@ -156,6 +156,13 @@ impl Worker<'_> {
     pub fn scratch<T>(&self, area: Area) -> *mut T {
         self.scratch.wrapping_add(area.0).cast()
     }
+
+    /// # Safety
+    /// The area must have been reserved for at least `length` values, and not be borrowed already. Any bytes must be a `T`.
+    pub unsafe fn scratch_slice<'a, T>(&self, area: Area, length: usize) -> &'a mut [T] {
+        // SAFETY: the caller's promise; scratch memory is mapped.
+        if length == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.scratch(area), length) } }
+    }
 }
 
 /// A place in each worker's scratch memory.

@@ -49,6 +49,7 @@ template <class T> DEVICE T op_max(T a, T b) {
 template <class T> DEVICE T op_equal(T a, T b) { return a == b; }
 template <class T> DEVICE T op_less(T a, T b) { return a < b; }
 template <class T> DEVICE T op_less_or_equal(T a, T b) { return a <= b; }
+template <class T> DEVICE T op_bit_and(T a, T b) { return a & b; }
 template <class T> DEVICE T op_and(T a, T b) { return a != 0 && b != 0; }
 template <class T> DEVICE T op_or(T a, T b) { return a != 0 || b != 0; }
 template <class T> DEVICE T op_not(T x) { return x == 0; }
@@ -63,6 +64,7 @@ template <class T> DEVICE T op_sqrt(T x) { return sqrt(x); }
 template <class T> DEVICE T op_log(T x) { return log(x); }
 template <class T> DEVICE T op_sin(T x) { return sin(x); }
 template <class T> DEVICE T op_cos(T x) { return cos(x); }
+template <class T> DEVICE T op_atan(T x) { return atan(x); }
 template <class T> DEVICE T op_tanh(T x) { return tanh(x); }
 template <class T> DEVICE T op_erf(T x) { return erf(x); }
 template <class T> DEVICE T op_reciprocal(T x) {

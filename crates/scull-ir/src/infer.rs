@@ -3,6 +3,8 @@
 use crate::{Binary, Body, Chain, Conv, DType, Dim, Graph, Node, Op, PadMode, Relation, Result, Shape, Term, Unary};
 use crate::{ValueId, bail, ensure, error};
 
+mod special;
+
 type Type = (DType, Shape);
 
 /// Strides, dilations, windows and groups stay below this, so that no backend's index arithmetic overflows.
@@ -13,6 +15,8 @@ impl Graph {
         let inputs: Vec<Type> = node.inputs.iter().map(|&id| self.type_of(id)).collect();
         let outputs = if node.op.is_host_step() {
             self.infer_host_step(&node.op, &inputs)?
+        } else if let Some(output) = self.infer_special(node, &inputs)? {
+            vec![output]
         } else {
             vec![self.infer_op(&node.op, &inputs)?]
         };
@@ -48,6 +52,11 @@ impl Graph {
                 (same_type(&inputs[1..])?, self.elementwise_shape(&shape, &condition.1)?)
             }
             (Op::Cast(dtype), [(_, shape)]) => (*dtype, shape.clone()),
+            (Op::BitCast(to), [(from, shape)]) => {
+                let fits = from.size() == to.size() && ![*from, *to].contains(&DType::Bool);
+                ensure!(fits, Unsupported, "the bits of {from} cannot be read as {to}");
+                (*to, shape.clone())
+            }
             (Op::Map(shape), []) => (DType::F32, shape.clone()),
             (Op::Conv(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, false, &x.1, &weight.1)?),
             (Op::ConvTranspose(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, true, &x.1, &weight.1)?),
@@ -301,6 +310,9 @@ impl Graph {
     }
 
     fn infer_host_step(&mut self, op: &Op, inputs: &[Type]) -> Result<Vec<Type>> {
+        if let (Op::Seed, []) = (op, inputs) {
+            return Ok(vec![(DType::I64, vec![Dim::ONE])]);
+        }
         let Some(((first_type, first_shape), arguments)) = inputs.split_first() else {
             bail!(Model, "{} needs an operand", op.name());
         };
@@ -360,6 +372,7 @@ fn unary_type(function: Unary, dtype: DType) -> Result<DType> {
 fn binary_type(function: Binary, dtype: DType) -> Result<DType> {
     let accepted = match function {
         Binary::And | Binary::Or => dtype == DType::Bool,
+        Binary::BitAnd => dtype.is_integer(),
         Binary::Equal => true,
         _ => dtype != DType::Bool,
     };

@@ -17,6 +17,8 @@ pub enum Op {
     Select,
     /// Floats truncate to integers, integers wrap, and anything non-zero is true.
     Cast(DType),
+    /// The same bits as another type of the same width. Neither is boolean.
+    BitCast(DType),
     /// No inputs: the f32 result is the node's epilogue alone.
     Map(Shape),
 
@@ -57,6 +59,45 @@ pub enum Op {
         axis: usize,
     },
 
+    /// The i64 indices of the first `count` elements of the last axis in sorted order. Ties keep their order, and NaN is
+    /// the largest value.
+    ArgSort {
+        descending: bool,
+        count: Dim,
+    },
+    /// Along the last axis, each element combined with all before it by `Add`, `Mul`, `Min` or `Max`.
+    Accumulate(Binary),
+    /// `(x [T, B, G * H], weights [H, G * H], state [B, S * H])` and perhaps the cell's vector. `x` is the input's share
+    /// of each gate, biases included. Gives the state after every step, `[T, B, S * H]`.
+    Recurrent(Recurrent),
+    /// `(scores [T, B, K], transitions [K + 2, K], i64 lengths [B])`. The transitions' rows are the scores of starting
+    /// with each tag, of ending with it, and then of going from each tag to it. Gives the i64 tags `[T, B]` of the best
+    /// paths, and 0 past a length, which is clamped to `0..=T`. Ties go to the lowest tag.
+    Viterbi,
+    /// `(boxes [B, M, 4], scores [B, C, M], f64 [score threshold, overlap threshold])`. Gives for each class the i64
+    /// indices `[B, C, count]` of the boxes that survive, best first, and then -1.
+    Suppress(Suppress),
+    /// `(x [N, H, W, C], regions [R, 4], i64 images [R])`. Gives `[R, height, width, C]`. An image's index is read as in
+    /// `Gather`.
+    RegionPool(RegionPool),
+
+    /// `(a [.., N, N], b [.., N, M])` in f64, with equal leading axes. Gives the `x` of `a x = b`. A pivot of exactly
+    /// zero under partial pivoting is an input error.
+    Solve,
+    /// `(a [.., N, N])` in f64, of which the lower triangle is read. Gives the lower triangular factor. A matrix that is
+    /// not positive definite is an input error.
+    Cholesky,
+    /// `(i32 row starts [M + 1], i32 columns [E], values [E], x [K, N])`: a constant matrix in compressed rows times
+    /// `x`. Gives `[M, N]`.
+    SparseMatMul,
+    /// `(i64 seed [1])`. Element `i` of the f32 result comes from output number `i` of SplitMix64 started at the seed.
+    /// With `u` and `v` its bits 41 to 63 and 9 to 31, each plus a half and over 2^23, it is `u`, or if `normal`,
+    /// `sqrt(-2 ln u) cos(2 pi v)`.
+    Noise {
+        normal: bool,
+        shape: Shape,
+    },
+
     Reshape(Shape),
     /// Output axis `i` is input axis `axes[i]`.
     Transpose(Vec<usize>),
@@ -82,12 +123,17 @@ pub enum Op {
     GatherElements {
         axis: usize,
     },
+    /// `(data [N, C], i64 indices [K], updates [K, C])`. Gives the data after each update in turn has replaced the row at
+    /// its index, or been combined with it by `Add`, `Mul`, `Min` or `Max`. Indices are read as in `Gather`.
+    Scatter(Option<Binary>),
 
     /// The i64 vector `0..length`.
     Iota(Dim),
     /// An i64 vector that the host computes from the input shapes.
     Sizes(Vec<Dim>),
 
+    /// One i64, different in every run.
+    Seed,
     /// Binds one fresh symbol to each element of an integer tensor. Has no outputs.
     ReadSizes(Vec<Dim>),
     /// The i64 coordinates `[rank, count]` of the non-zero elements. Binds the fresh symbol `count`.
@@ -127,6 +173,7 @@ pub enum Unary {
     Log,
     Sin,
     Cos,
+    Atan,
     Tanh,
     Erf,
     Sigmoid,
@@ -173,6 +220,8 @@ pub enum Binary {
     Pow,
     Min,
     Max,
+    /// Takes integers.
+    BitAnd,
     /// Gives a boolean, as do the rest.
     Equal,
     Less,
@@ -285,6 +334,69 @@ pub enum ReduceKind {
     Min,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recurrent {
+    pub cell: Cell,
+    /// The functions written `gate`, `candidate` and `output` in [`Cell`]: usually sigmoid, tanh and tanh.
+    pub gate: Unary,
+    pub candidate: Unary,
+    pub output: Unary,
+}
+
+/// One step from the state `h`. A gate's capital letter stands for its columns of `x + h weights`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    /// `h = candidate(N)`.
+    Simple,
+    /// The gates are `R, Z, N`, and `h = gate(Z) h + (1 - gate(Z)) candidate(n)`. With `w` the weights of `N` and `b` the
+    /// cell's vector `[H]`, `n = x + gate(R) (h w + b)` if `reset_after`, and otherwise `x + (gate(R) h) w + b`.
+    Gru { reset_after: bool },
+    /// The gates are `I, F, N, O` and the state is `h, c`. The cell's vector `[3 H]` is the peepholes `i, f, o`:
+    /// `c = gate(F + f c) c + gate(I + i c) candidate(N)`, and with that new `c`, `h = gate(O + o c) output(c)`.
+    Lstm,
+}
+
+impl Cell {
+    /// How many times `H` values there are in the gates, the state and the cell's vector. Without a vector it is zeros.
+    pub fn widths(self) -> [usize; 3] {
+        match self {
+            Self::Simple => [1, 1, 0],
+            Self::Gru { .. } => [3, 1, 1],
+            Self::Lstm => [4, 2, 3],
+        }
+    }
+}
+
+/// Greedy non-max suppression of boxes `left, top, right, bottom`. The best `candidates` boxes whose scores are above
+/// the score threshold are taken in order, ties by index. One is dropped if its intersection over union with a kept box
+/// is above the overlap threshold. Boxes that are apart or inside out have no overlap.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Suppress {
+    pub candidates: Dim,
+    pub count: Dim,
+    /// Added to every width and height: 1 where coordinates name pixels, and otherwise 0.
+    pub margin: f32,
+    /// Multiplies the overlap threshold after each kept box, while that is above a half.
+    pub decay: f32,
+    /// Whether boxes that touch and have no area, whose overlap is 0 / 0, count as above the threshold.
+    pub drop_degenerate: bool,
+}
+
+/// Cuts a region `left, top, right, bottom`, in pixels, into equal cells, and gives each the mean of bilinear samples at
+/// the centres of an even grid over it. A sample outside `-1..=size` is zero, and others are clamped to the image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RegionPool {
+    pub height: usize,
+    pub width: usize,
+    /// Along each axis of a cell. Zero stands for the cell's extent, rounded up. A cell with no samples gives zero.
+    pub samples: usize,
+}
+
+impl RegionPool {
+    /// Caps the samples along an axis, so that a wild region cannot take for ever.
+    pub const MAX_SAMPLES: usize = 1024;
+}
+
 /// The indices `start + i * step` for `i` in `0..length`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range {
@@ -338,7 +450,7 @@ impl Op {
 
     /// Whether the host must see data to run this, which ends a segment.
     pub fn is_host_step(&self) -> bool {
-        matches!(self, Self::ReadSizes(_) | Self::NonZero { .. } | Self::If { .. } | Self::While { .. })
+        matches!(self, Self::Seed | Self::ReadSizes(_) | Self::NonZero { .. } | Self::If { .. } | Self::While { .. })
     }
 
     /// Whether a node of this operator may carry an epilogue.
@@ -365,6 +477,7 @@ impl Op {
             | Self::Pad { pads, .. } => pads.iter().flat_map(|&(before, after)| [before, after]).collect(),
             Self::Slice(ranges) => ranges.iter().map(|range| range.start).collect(),
             Self::Sizes(values) => values.clone(),
+            Self::Suppress(suppress) => vec![suppress.candidates],
             _ => Vec::new(),
         }
     }

@@ -84,7 +84,7 @@ pub(crate) fn epilogue(chain: &Chain, mut result: Tensor, operands: &[&Tensor]) 
 }
 
 /// Booleans are 0 or 1, here and below.
-fn float_unary(function: Unary, x: f64) -> f64 {
+pub(crate) fn float_unary(function: Unary, x: f64) -> f64 {
     let clip = |x: f64, low: f64, high: f64| x.larger(low).smaller(high);
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     match function {
@@ -101,6 +101,7 @@ fn float_unary(function: Unary, x: f64) -> f64 {
         Unary::Log => x.ln(),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),
+        Unary::Atan => x.atan(),
         Unary::Tanh => x.tanh(),
         Unary::Erf => libm::erf(x),
         Unary::Sigmoid => sigmoid(x),
@@ -139,6 +140,7 @@ fn float_binary(function: Binary, a: f64, b: f64) -> f64 {
         Binary::Pow => a.powf(b),
         Binary::Min => a.smaller(b),
         Binary::Max => a.larger(b),
+        Binary::BitAnd => unreachable!("inference admits no BitAnd of floats"),
         Binary::Equal => (a == b).into(),
         Binary::Less => (a < b).into(),
         Binary::LessOrEqual => (a <= b).into(),
@@ -157,6 +159,7 @@ fn integer_binary(function: Binary, a: i128, b: i128) -> i128 {
         Binary::Pow => integer_power(a, b),
         Binary::Min => a.min(b),
         Binary::Max => a.max(b),
+        Binary::BitAnd => a & b,
         Binary::Equal => (a == b).into(),
         Binary::Less => (a < b).into(),
         Binary::LessOrEqual => (a <= b).into(),

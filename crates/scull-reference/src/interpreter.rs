@@ -3,7 +3,7 @@
 use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error};
 
 use crate::number::{Number, collect};
-use crate::{control, elementwise, image, movement, product, reduce};
+use crate::{algebra, boxes, control, elementwise, image, movement, noise, product, reduce, sequence};
 
 /// The graph's outputs for these inputs.
 pub fn run(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
@@ -57,6 +57,7 @@ pub fn evaluate(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &mut Sizes
             let bodies = node.op.bodies();
             return control::control_flow(graph, node, reads, sizes, &mut |body, inputs| run(&bodies[body].0, inputs));
         }
+        Op::Seed => noise::seed().map(|result| vec![result]),
         Op::ReadSizes(symbols) => control::read_sizes(reads[0], symbols, sizes).map(|()| Vec::new()),
         Op::NonZero { count } => control::non_zero(reads[0], *count, sizes).map(|result| vec![result]),
         _ => compute(graph, node, reads, sizes).map(|result| vec![result]),
@@ -116,6 +117,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Binary(function) => elementwise::binary(*function, inputs[0], inputs[1], dtype, shape),
         Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),
         Op::Cast(_) => elementwise::cast(inputs[0], dtype),
+        Op::BitCast(_) => Tensor::copy_from_bytes(dtype, shape, inputs[0].bytes()),
         Op::Map(_) => Tensor::zeros(dtype, shape),
 
         Op::Conv(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), false, shape),
@@ -131,6 +133,18 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Reduce { kind, first, end } => reduce::reduce::<T>(inputs[0], *kind, *first, *end, shape),
         Op::ArgReduce { largest, axis } => reduce::arg_reduce::<T>(inputs[0], *largest, *axis, shape),
 
+        Op::ArgSort { descending, .. } => reduce::arg_sort::<T>(inputs[0], *descending, shape),
+        Op::Accumulate(function) => reduce::accumulate::<T>(inputs[0], *function),
+        Op::Recurrent(recurrent) => sequence::recurrent(inputs, recurrent, shape),
+        Op::Viterbi => sequence::viterbi(inputs, shape),
+        Op::Suppress(suppress) => boxes::suppress(inputs, suppress, parameters[0] as usize, shape),
+        Op::RegionPool(pool) => boxes::region_pool(inputs, pool.samples, shape),
+
+        Op::Solve => algebra::solve(inputs[0], inputs[1]),
+        Op::Cholesky => algebra::cholesky(inputs[0]),
+        Op::SparseMatMul => algebra::sparse_matmul(inputs, shape),
+        Op::Noise { normal, .. } => noise::noise(inputs[0], *normal, shape),
+
         Op::Reshape(_) => inputs[0].reshaped(shape),
         Op::Transpose(axes) => inputs[0].transposed(axes),
         Op::Slice(ranges) => {
@@ -142,11 +156,12 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Pad { mode, .. } => movement::pad(inputs[0], &pads(), *mode, shape),
         Op::Gather { axis } => movement::gather(inputs[0], inputs[1], *axis, shape),
         Op::GatherElements { axis } => movement::gather_elements(inputs[0], inputs[1], *axis),
+        Op::Scatter(function) => movement::scatter::<T>(inputs[0], inputs[1], inputs[2], *function),
 
         Op::Iota(_) => Tensor::from_slice(shape, &collect(shape[0], 0..shape[0] as i64)?),
         Op::Sizes(_) => Tensor::from_slice(shape, parameters),
 
-        Op::ReadSizes(_) | Op::NonZero { .. } | Op::If { .. } | Op::While { .. } => {
+        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::If { .. } | Op::While { .. } => {
             unreachable!("host steps have no single result to compute")
         }
     }

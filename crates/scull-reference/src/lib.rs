@@ -6,15 +6,19 @@
 
 #![forbid(unsafe_code)]
 
+mod algebra;
+mod boxes;
 mod control;
 mod elementwise;
 mod image;
 mod interpreter;
 mod movement;
+mod noise;
 mod number;
 mod position;
 mod product;
 mod reduce;
+mod sequence;
 
 pub use control::{MAX_LOOP_TRIPS, RunBody, control_flow};
 pub use interpreter::{evaluate, fold, run, run_observed};

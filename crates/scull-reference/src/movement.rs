@@ -1,8 +1,8 @@
-//! Operators that move elements without reading them. They work on bytes, so every bit pattern survives.
+//! Operators that move elements. All but `Scatter` work on bytes, so that every bit pattern survives.
 
-use scull_ir::{PadMode, Result, Tensor, ensure};
+use scull_ir::{Binary, PadMode, Result, Tensor, ensure};
 
-use crate::number::{collect, load};
+use crate::number::{Number, collect, load};
 use crate::position::{coordinates, count, offset};
 
 /// Maps `(axis, output index)` to an index along the same axis of the input, or to `None` for outside it.
@@ -95,8 +95,23 @@ pub(crate) fn gather_elements(data: &Tensor, indices: &Tensor, axis: usize) -> R
     Ok(result)
 }
 
+pub(crate) fn scatter<T: Number>(
+    data: &Tensor,
+    indices: &Tensor,
+    updates: &Tensor,
+    function: Option<Binary>,
+) -> Result<Tensor> {
+    let (mut values, updates, columns) = (load::<T>(data)?, load::<T>(updates)?, data.shape()[1]);
+    for (row, update) in checked_indices(indices, data.shape()[0])?.into_iter().zip(updates.chunks_exact(columns)) {
+        for (value, &update) in values[row * columns..].iter_mut().zip(update) {
+            *value = function.map_or(update, |function| value.combined(function, update));
+        }
+    }
+    T::store(data.dtype(), data.shape(), &values)
+}
+
 /// Indices into an axis of this size, with the negative ones counted from its end.
-fn checked_indices(indices: &Tensor, size: usize) -> Result<Vec<usize>> {
+pub(crate) fn checked_indices(indices: &Tensor, size: usize) -> Result<Vec<usize>> {
     let (indices, size) = (load::<i128>(indices)?, size as i128);
     for index in &indices {
         ensure!((-size..size).contains(index), Input, "index {index} is out of range for an axis of size {size}");

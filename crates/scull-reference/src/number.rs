@@ -1,7 +1,7 @@
 //! The two types that arithmetic is done in, each wide enough to hold every element of its kind exactly.
 
 use half::{bf16, f16};
-use scull_ir::{DType, Element, Result, Tensor, error};
+use scull_ir::{Binary, DType, Element, Result, Tensor, error};
 
 /// `f64` for floats, and `i128` for integers and booleans.
 pub(crate) trait Number: Copy + PartialOrd {
@@ -28,6 +28,16 @@ pub(crate) trait Number: Copy + PartialOrd {
 
     fn smaller(self, other: Self) -> Self {
         if other < self || other.is_unordered() { other } else { self }
+    }
+
+    fn combined(self, function: Binary, other: Self) -> Self {
+        match function {
+            Binary::Add => self.plus(other),
+            Binary::Mul => self.times(other),
+            Binary::Min => self.smaller(other),
+            Binary::Max => self.larger(other),
+            _ => unreachable!("inference admits no combining by {function:?}"),
+        }
     }
 }
 

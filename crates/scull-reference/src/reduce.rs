@@ -1,8 +1,8 @@
-//! Reductions, norms and softmax.
+//! Reductions, sorting, norms and softmax.
 
-use scull_ir::{DType, NormKind, ReduceKind, Result, Tensor};
+use scull_ir::{Binary, DType, NormKind, ReduceKind, Result, Tensor};
 
-use crate::number::{Number, collect, load};
+use crate::number::{Number, collect, load, reserve};
 use crate::position::count;
 
 /// Combines elements of type `dtype`.
@@ -52,6 +52,26 @@ pub(crate) fn arg_reduce<T: Number>(x: &Tensor, largest: bool, axis: usize, shap
         best.map_or(0, |(index, _)| index as i64)
     });
     Tensor::from_slice(shape, &collect(count(shape), results)?)
+}
+
+pub(crate) fn arg_sort<T: Number>(x: &Tensor, descending: bool, shape: &[usize]) -> Result<Tensor> {
+    let (values, last) = (load::<T>(x)?, shape.len() - 1);
+    let ascending = |a: T, b: T| a.partial_cmp(&b).unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()));
+    let mut indices = reserve(count(shape))?;
+    for row in values.chunks_exact(x.shape()[last]) {
+        let mut order = collect(row.len(), 0..row.len())?;
+        order.sort_by(|&a, &b| if descending { ascending(row[b], row[a]) } else { ascending(row[a], row[b]) });
+        indices.extend(order[..shape[last]].iter().map(|&index| index as i64));
+    }
+    Tensor::from_slice(shape, &indices)
+}
+
+pub(crate) fn accumulate<T: Number>(x: &Tensor, function: Binary) -> Result<Tensor> {
+    let mut values = load::<T>(x)?;
+    for row in values.chunks_exact_mut(x.shape()[x.shape().len() - 1]) {
+        (1..row.len()).for_each(|index| row[index] = row[index - 1].combined(function, row[index]));
+    }
+    T::store(x.dtype(), x.shape(), &values)
 }
 
 pub(crate) fn norm(x: &Tensor, kind: NormKind, epsilon: f32) -> Result<Tensor> {

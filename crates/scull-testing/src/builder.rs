@@ -152,7 +152,11 @@ impl Builder {
     }
 
     pub fn typed_constant(&self, dtype: DType, shape: &[usize], fill: Fill) -> ValueId {
-        self.graph.borrow_mut().constant(self.tensor(dtype, shape, fill))
+        self.given(self.tensor(dtype, shape, fill))
+    }
+
+    pub fn given(&self, tensor: Tensor) -> ValueId {
+        self.graph.borrow_mut().constant(tensor)
     }
 
     pub fn constant(&self, shape: &[usize], fill: Fill) -> ValueId {

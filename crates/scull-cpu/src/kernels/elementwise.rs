@@ -78,6 +78,7 @@ pub(crate) unsafe fn elementwise<V: Vector>(function: Function, block: &Block) {
             Binary::Add => map!(block, |a, b| a + b),
             Binary::Sub => map!(block, |a, b| a - b),
             Binary::Mul => map!(block, |a, b| a * b),
+            Binary::BitAnd => unreachable!("inference admits no BitAnd of floats"),
             Binary::Div => map!(block, |a, b| a / b),
             Binary::Min => map!(block, |a, b| V::select(a.equal(a), a.min(b), a)),
             Binary::Max => map!(block, |a, b| V::select(a.equal(a), a.max(b), a)),
@@ -122,6 +123,7 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
         | Unary::Log
         | Unary::Sin
         | Unary::Cos
+        | Unary::Atan
         | Unary::Softplus => {
             // SAFETY: the caller's promise.
             unsafe { one_by_one(block, &|x, _| rare_unary(function, x)) }
@@ -150,6 +152,7 @@ fn rare_unary(function: Unary, x: f32) -> f32 {
         Unary::Log => x.ln(),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),
+        Unary::Atan => x.atan(),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
         _ => unreachable!("{function:?} has a vector form"),
     }

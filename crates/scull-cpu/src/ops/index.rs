@@ -25,6 +25,37 @@ impl Dense {
     pub fn at(&self, worker: &Worker, index: usize) -> *mut u8 {
         worker.address(self.place.buffer, (self.place.offset + index) * self.dtype.size())
     }
+
+    /// Run number `run` of `length` elements.
+    ///
+    /// # Safety
+    /// It must lie in the tensor, have the type `T`, and not be written while it is borrowed.
+    pub unsafe fn run<'a, T>(&self, worker: &Worker, run: usize, length: usize) -> &'a [T] {
+        // SAFETY: the caller's promise. An empty buffer may have no address.
+        if length == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(self.at(worker, run * length).cast(), length) }
+        }
+    }
+
+    /// # Safety
+    /// As [`Self::run`], and nothing else may read it. `length` is not zero.
+    pub unsafe fn run_mut<'a, T>(&self, worker: &Worker, run: usize, length: usize) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.at(worker, run * length).cast(), length) }
+    }
+}
+
+/// An index that may count from the end of an axis. One that is out of range fails the run.
+pub(super) fn checked_index(index: i128, size: usize, worker: &Worker, origin: &str) -> Option<usize> {
+    let position = usize::try_from(if index < 0 { index + size as i128 } else { index }).ok().filter(|&at| at < size);
+    if position.is_none() {
+        worker
+            .failure
+            .get_or_init(|| error!(Input, "index {index} is out of range for an axis of size {size}").at(origin));
+    }
+    position
 }
 
 /// Units are runs of `inner` elements of the output.
@@ -70,19 +101,14 @@ impl Task for Gather {
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        let ([data, indices, output], size) = (&self.tensors, self.axis_size as i128);
+        let [data, indices, output] = &self.tensors;
         for unit in units {
             // SAFETY: the caller's promise.
             let index = match unsafe { Number::read(indices.dtype, indices.at(worker, unit % self.index_count), 0) } {
                 Number::Integer(index) => index,
                 Number::Float(_) => unreachable!("indices are integers"),
             };
-            if !(-size..size).contains(&index) {
-                let failure = error!(Input, "index {index} is out of range for an axis of size {size}");
-                worker.failure.get_or_init(|| failure.at(&self.origin));
-                return;
-            }
-            let index = if index < 0 { index + size } else { index } as usize;
+            let Some(index) = checked_index(index, self.axis_size, worker, &self.origin) else { return };
             let from = data.at(worker, offset_of(unit, &self.shape, &self.strides) + index * self.axis_stride);
             // SAFETY: the index was just checked.
             unsafe {

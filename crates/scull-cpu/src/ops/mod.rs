@@ -1,6 +1,8 @@
 //! The operators: what each does once at load, and the tasks that it makes for a shape.
 
+mod algebra;
 mod attention;
+mod boxes;
 mod conv;
 mod copy;
 mod depthwise;
@@ -8,9 +10,12 @@ mod geometry;
 mod index;
 mod matmul;
 mod narrowed;
+mod noise;
+mod order;
 mod reduce;
 mod rows;
 mod sample;
+mod sequence;
 pub(crate) mod transposed;
 mod typed;
 mod winograd;
@@ -143,6 +148,17 @@ impl Prepared {
             (Op::Gather { axis }, _) => Box::new(index::Gather::slices(site, *axis)),
             (Op::GatherElements { axis }, _) => Box::new(index::Gather::elements(site, *axis)),
             (Op::Pad { pads, mode }, _) => Box::new(index::Pad::new(site, pads, *mode)?),
+            (Op::Scatter(function), _) => Box::new(order::Scatter::new(site, *function)),
+            (Op::ArgSort { descending, .. }, _) => Box::new(order::ArgSort::new(site, *descending)),
+            (Op::Accumulate(function), _) => Box::new(order::Accumulate::new(site, *function)),
+            (Op::Recurrent(settings), _) => Box::new(sequence::Recurrent::new(site, *settings)),
+            (Op::Viterbi, _) => Box::new(sequence::Viterbi::new(site)),
+            (Op::Suppress(settings), _) => Box::new(boxes::Suppress::new(site, *settings)),
+            (Op::RegionPool(pool), _) => Box::new(boxes::RegionPool::new(site, *pool)),
+            (Op::Solve, _) => Box::new(algebra::Solve::new(site)),
+            (Op::Cholesky, _) => Box::new(algebra::Cholesky::new(site)),
+            (Op::SparseMatMul, _) => Box::new(algebra::SparseMatMul::new(site)),
+            (Op::Noise { normal, .. }, _) => Box::new(noise::Noise::new(site, *normal)),
             _ => scull_ir::bail!(Unsupported, "{} cannot be a step on the CPU", op.name()),
         })
     }
@@ -202,6 +218,14 @@ impl Site<'_> {
 
     fn input(&self, index: usize) -> Matrix {
         Matrix::new(&self.step.inputs[index], self.sizes)
+    }
+
+    fn dense_input(&self, index: usize) -> index::Dense {
+        index::Dense::new(self, &self.step.inputs[index])
+    }
+
+    fn dense_output(&self) -> index::Dense {
+        index::Dense::new(self, &self.step.output)
     }
 
     fn output(&self) -> Output {

@@ -34,6 +34,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         Op::MatMul | Op::Pool(_) | Op::Resize(_) if !dtype.is_float() => {
             Some(format!("{} of {dtype} has no GPU kernel", node.op.name()))
         }
+        Op::BitCast(_) => Some("BitCast has no GPU kernel".into()),
         Op::Sizes(values) if values.len() > MOST_LISTED_SIZES => Some(format!("it lists {} sizes", values.len())),
         Op::Attention(attention) if !target.efficient_attention => {
             let stored = if dtype == DType::F32 { target.storage() } else { dtype };
@@ -174,6 +175,19 @@ impl Lowering<'_> {
             | Op::Slice(_)
             | Op::Expand(_)
             | Op::Concat { .. }
+            | Op::ArgSort { .. }
+            | Op::Accumulate(_)
+            | Op::Recurrent(_)
+            | Op::Viterbi
+            | Op::Suppress(_)
+            | Op::RegionPool(_)
+            | Op::Solve
+            | Op::Cholesky
+            | Op::SparseMatMul
+            | Op::Noise { .. }
+            | Op::Scatter(_)
+            | Op::BitCast(_)
+            | Op::Seed
             | Op::ReadSizes(_)
             | Op::NonZero { .. }
             | Op::If { .. }

@@ -1,6 +1,6 @@
 //! Operators that pick elements by position, or compute positions.
 
-use scull_ir::{Binary, DType, Dim, Op, Range, ReduceKind, Relation, Result, Shape, Unary, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Op, Range, Relation, Result, Shape, Unary, ValueId, bail, ensure};
 
 use super::Builder;
 
@@ -66,7 +66,7 @@ impl Builder {
         if whole { Ok(x) } else { self.add(Op::Slice(ranges), &[x]) }
     }
 
-    fn take_range(&mut self, x: ValueId, axis: usize, start: Dim, length: Dim) -> Result<ValueId> {
+    pub fn take_range(&mut self, x: ValueId, axis: usize, start: Dim, length: Dim) -> Result<ValueId> {
         let mut ranges: Vec<Range> = self.shape(x).into_iter().map(Range::all).collect();
         ranges[axis] = Range { start, step: 1, length };
         self.take_ranges(x, ranges)
@@ -123,6 +123,13 @@ impl Builder {
 
     /// Each row of the indices' last axis addresses the axes of `x` that follow the `batch` axes both have.
     pub fn gather_nd(&mut self, x: ValueId, indices: ValueId, batch: usize) -> Result<ValueId> {
+        let (offsets, addressed) = self.addressed_rows(x, indices, batch)?;
+        let rows = self.flatten(x, 0, addressed)?;
+        self.add(Op::Gather { axis: 0 }, &[rows, offsets])
+    }
+
+    /// The positions that [`Self::gather_nd`] reads, and how many leading axes of `x` they count through.
+    pub(super) fn addressed_rows(&mut self, x: ValueId, indices: ValueId, batch: usize) -> Result<(ValueId, usize)> {
         let (shape, index_shape) = (self.shape(x), self.shape(indices));
         let Some(depth) = index_shape.last().and_then(|size| size.size()) else {
             bail!(Unsupported, "the indices' last axis must have a fixed size");
@@ -137,14 +144,17 @@ impl Builder {
         let offsets = self.reshape(offsets, shape[..batch].to_vec())?;
         let mut offsets = self.align(offsets, 0, last)?;
         for (column, &size) in shape[batch..batch + depth].iter().enumerate() {
-            // Looking an index up in 0..size resolves a negative one and refuses one that is out of range.
-            let (index, valid) = (self.pick(indices, last, column.into())?, self.add(Op::Iota(size), &[])?);
-            let index = self.add(Op::Gather { axis: 0 }, &[valid, index])?;
+            let index = self.pick(indices, last, column.into())?;
+            let index = self.resolved(index, size)?;
             offsets = if batch == 0 && column == 0 { index } else { self.offset(offsets, size, index)? };
         }
-        let offsets = self.expand(offsets, index_shape[..last].to_vec())?;
-        let rows = self.flatten(x, 0, batch + depth)?;
-        self.add(Op::Gather { axis: 0 }, &[rows, offsets])
+        Ok((self.expand(offsets, index_shape[..last].to_vec())?, batch + depth))
+    }
+
+    /// Looking indices up in `0..size` makes them i64, resolves negative ones and refuses those out of range.
+    pub(super) fn resolved(&mut self, indices: ValueId, size: Dim) -> Result<ValueId> {
+        let valid = self.add(Op::Iota(size), &[])?;
+        self.add(Op::Gather { axis: 0 }, &[valid, indices])
     }
 
     /// `outer * size + inner`: the position in two axes that were merged.
@@ -198,18 +208,6 @@ impl Builder {
         let (low, high) = if upper { (diagonal, own) } else { (own, diagonal) };
         let (kept, zero) = (self.binary(Binary::LessOrEqual, low, high)?, self.scalar(self.dtype(x), 0.0)?);
         self.select(kept, x, zero)
-    }
-
-    /// Running sums, as a masked sum for each position: the work grows with the square of the axis.
-    pub fn cumulative_sum(&mut self, x: ValueId, axis: usize, exclusive: bool, reverse: bool) -> Result<ValueId> {
-        let shape = self.shape(x);
-        let repeated = self.unsqueeze(x, &[axis as i64])?;
-        let ahead = self.diagonals(shape[axis], shape[axis])?;
-        let ahead = if reverse { self.unary(Unary::Neg, ahead)? } else { ahead };
-        let counted = self.binary_with(if exclusive { Binary::Less } else { Binary::LessOrEqual }, ahead, 0.0)?;
-        let (counted, zero) = (self.align(counted, axis, shape.len() + 1)?, self.scalar(self.dtype(x), 0.0)?);
-        let terms = self.select(counted, repeated, zero)?;
-        self.reduce(ReduceKind::Sum, terms, &[axis + 1], false)
     }
 
     /// Booleans with a new axis of `depth` at position `axis`, true at each index.

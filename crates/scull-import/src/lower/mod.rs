@@ -1,10 +1,13 @@
 //! Lowerings that no model format owns: the operators that formats have in common, spelled in the IR's operator set.
 
+mod algebra;
 mod control;
 mod einsum;
 mod grid;
 mod index;
 mod math;
+mod order;
+mod recurrent;
 mod shape;
 mod spatial;
 mod symbolic;
@@ -15,6 +18,7 @@ use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result
 use scull_ir::{MAX_RANK, ensure, error};
 
 pub use index::Bounds;
+pub use recurrent::Layer;
 pub use spatial::{Divisor, Layout, Padding, Rounding, TransposedSize, Window};
 
 /// How many nodes one import may read and add, together. A loop's body can be lowered more than once.

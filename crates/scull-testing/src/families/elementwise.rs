@@ -37,7 +37,7 @@ fn each_unary(b: &Builder, fill: Fill, functions: &[Unary]) {
 }
 
 fn smooth(b: &Builder) {
-    let others = [Unary::Neg, Unary::Abs, Unary::Exp, Unary::Sin, Unary::Cos, Unary::Erf, Unary::Softplus];
+    let others = [Unary::Neg, Unary::Abs, Unary::Exp, Unary::Sin, Unary::Cos, Unary::Atan, Unary::Erf, Unary::Softplus];
     let shapes = [Unary::Clip { low: -0.5, high: 1.25 }, Unary::LeakyRelu { slope: 1.5 }];
     each_unary(b, Fill::Uniform(-4.0, 4.0), &[&ACTIVATIONS[..], &others, &shapes].concat());
 }
@@ -138,7 +138,7 @@ fn integers(b: &Builder) {
     let input = |low, high| b.typed_input(dtype, &sizes, Fill::Whole(low, high));
     let (x, y, small) = (input(i64::MIN, i64::MAX), input(i64::MIN, i64::MAX), input(-5, 5));
     ARITHMETIC.into_iter().chain(COMPARISONS).for_each(|function| b.output(b.binary(function, x, y)));
-    [Binary::Div, Binary::Rem].into_iter().for_each(|function| b.output(b.binary(function, x, small)));
+    [Binary::Div, Binary::Rem, Binary::BitAnd].into_iter().for_each(|function| b.output(b.binary(function, x, small)));
     [Unary::Neg, Unary::Abs, Unary::Sign].into_iter().for_each(|function| b.output(b.unary(function, small)));
     b.output(b.binary(Binary::Pow, small, input(0, 6)));
 }

@@ -1,15 +1,19 @@
 //! The case list, by family.
 
+mod algebra;
 mod blocks;
+mod boxes;
 mod control;
 mod convolution;
 mod elementwise;
 mod epilogues;
 mod movement;
+mod order;
 mod products;
 mod random;
 mod reductions;
 mod sampling;
+mod sequence;
 
 use scull_ir::DType;
 
@@ -31,6 +35,10 @@ pub const FAMILIES: &[&str] = &[
     "reduce",
     "elementwise",
     "movement",
+    "order",
+    "sequence",
+    "boxes",
+    "algebra",
     "epilogues",
     "blocks",
     "control",
@@ -71,6 +79,10 @@ fn recipes(family: &str) -> Vec<Recipe> {
         "reduce" => reductions::REDUCE,
         "elementwise" => elementwise::RECIPES,
         "movement" => movement::RECIPES,
+        "order" => order::RECIPES,
+        "sequence" => sequence::RECIPES,
+        "boxes" => boxes::RECIPES,
+        "algebra" => algebra::RECIPES,
         "epilogues" => epilogues::RECIPES,
         "blocks" => blocks::RECIPES,
         "control" => control::RECIPES,

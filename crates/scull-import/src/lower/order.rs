@@ -1,0 +1,107 @@
+//! Sorting, running totals and scattering, along any axis.
+
+use scull_ir::{Binary, DType, Dim, Op, PadMode, Relation, Result, ValueId, ensure};
+
+use super::Builder;
+
+impl Builder {
+    /// The first `count` values along an axis in sorted order, and their i64 indices. Ties keep their order.
+    pub fn top_k(&mut self, x: ValueId, axis: usize, count: Dim, descending: bool) -> Result<[ValueId; 2]> {
+        let last = self.rank(x) - 1;
+        let rows = self.move_axis(x, axis, last)?;
+        let indices = self.add(Op::ArgSort { descending, count }, &[rows])?;
+        let values = self.add(Op::GatherElements { axis: last }, &[rows, indices])?;
+        Ok([self.move_axis(values, last, axis)?, self.move_axis(indices, last, axis)?])
+    }
+
+    /// Running totals by `Add`, `Mul`, `Min` or `Max`. `exclusive` leaves each element out of its own sum or product.
+    pub fn accumulate(
+        &mut self,
+        function: Binary,
+        x: ValueId,
+        axis: usize,
+        exclusive: bool,
+        reverse: bool,
+    ) -> Result<ValueId> {
+        let (last, length) = (self.rank(x) - 1, self.shape(x)[axis]);
+        let flipped: &[usize] = if reverse { &[last] } else { &[] };
+        let rows = self.move_axis(x, axis, last)?;
+        let mut rows = self.flip(rows, flipped)?;
+        if exclusive {
+            let mut pads = vec![(Dim::ZERO, Dim::ZERO); last + 1];
+            pads[last].0 = Dim::ONE;
+            rows = self.add(Op::Pad { pads, mode: PadMode::Constant((function == Binary::Mul).into()) }, &[rows])?;
+            rows = self.take_range(rows, last, Dim::ZERO, length)?;
+        }
+        let totals = self.add(Op::Accumulate(function), &[rows])?;
+        let totals = self.flip(totals, flipped)?;
+        self.move_axis(totals, last, axis)
+    }
+
+    pub fn cumulative_sum(&mut self, x: ValueId, axis: usize, exclusive: bool, reverse: bool) -> Result<ValueId> {
+        self.accumulate(Binary::Add, x, axis, exclusive, reverse)
+    }
+
+    /// The reverse of a `Gather` along axis 0: `updates` broadcasts to the indices' shape and then a row's.
+    pub fn scatter_rows(
+        &mut self,
+        x: ValueId,
+        indices: ValueId,
+        updates: ValueId,
+        function: Option<Binary>,
+    ) -> Result<ValueId> {
+        ensure!(self.rank(x) > 0, Model, "a scalar has no rows to update");
+        let (shape, index_shape) = (self.shape(x), self.shape(indices));
+        let updates = self.expand(updates, [&index_shape[..], &shape[1..]].concat())?;
+        let [count, columns] = [&index_shape[..], &shape[1..]].map(|sizes| self.graph.dims.product(sizes));
+        let indices = self.cast(indices, DType::I64)?;
+        let inputs = [
+            self.reshape(x, vec![shape[0], columns])?,
+            self.reshape(indices, vec![count])?,
+            self.reshape(updates, vec![count, columns])?,
+        ];
+        let result = self.add(Op::Scatter(function), &inputs)?;
+        self.reshape(result, shape)
+    }
+
+    /// The reverse of [`Self::gather_nd`] with no batch axes.
+    pub fn scatter_nd(
+        &mut self,
+        x: ValueId,
+        indices: ValueId,
+        updates: ValueId,
+        function: Option<Binary>,
+    ) -> Result<ValueId> {
+        let (offsets, addressed) = self.addressed_rows(x, indices, 0)?;
+        let rows = self.flatten(x, 0, addressed)?;
+        let result = self.scatter_rows(rows, offsets, updates, function)?;
+        self.reshape(result, self.shape(x))
+    }
+
+    /// The reverse of `GatherElements`: `updates` broadcasts to the indices' shape.
+    pub fn scatter_elements(
+        &mut self,
+        x: ValueId,
+        [indices, updates]: [ValueId; 2],
+        axis: usize,
+        function: Option<Binary>,
+    ) -> Result<ValueId> {
+        let (shape, index_shape) = (self.shape(x), self.shape(indices));
+        let (rank, found) = (shape.len(), index_shape.len());
+        ensure!(rank == found, Model, "expected indices of rank {rank}, found {found}");
+        let mut offsets = self.scalar(DType::I64, 0.0)?;
+        for (own, (&size, &count)) in shape.iter().zip(&index_shape).enumerate() {
+            let positions = if own == axis {
+                self.resolved(indices, size)?
+            } else {
+                self.graph.require(size, Relation::AtLeast, count, "the updated tensor's size")?;
+                let positions = self.add(Op::Iota(count), &[])?;
+                self.align(positions, own, rank)?
+            };
+            offsets = if own == 0 { positions } else { self.offset(offsets, size, positions)? };
+        }
+        let elements = self.flatten(x, 0, rank)?;
+        let result = self.scatter_rows(elements, offsets, updates, function)?;
+        self.reshape(result, shape)
+    }
+}
