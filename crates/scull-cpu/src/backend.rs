@@ -1,5 +1,6 @@
 //! The backend's public face: options, the choice of kernels and threads, and what it refuses.
 
+use std::fmt;
 use std::sync::Arc;
 
 use scull_compile::backend::{Backend, Executable, Peaks};
@@ -48,12 +49,34 @@ fn default_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
 }
 
+/// Threads that several backends can share. They start on first use, and stop when the last user is gone.
+#[derive(Clone)]
+pub struct ThreadPool(Arc<Pool>);
+
+impl ThreadPool {
+    /// The count includes the caller's thread.
+    pub fn new(threads: usize) -> Result<Self> {
+        ensure!((1..=MAX_THREADS).contains(&threads), Option, "threads must be 1 to {MAX_THREADS}, found {threads}");
+        Ok(Self(Arc::new(Pool::new(threads))))
+    }
+
+    pub fn threads(&self) -> usize {
+        self.0.threads()
+    }
+}
+
+impl fmt::Debug for ThreadPool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("ThreadPool").field("threads", &self.threads()).finish()
+    }
+}
+
 /// What every executable and runner of one backend shares.
 pub(crate) struct Machine {
     pub kernels: &'static Kernels,
     /// Set if the precision is bf16.
     pub pairs: Option<&'static PairKernels>,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     /// One core's second-level cache.
     pub cache_bytes: usize,
 }
@@ -85,18 +108,25 @@ impl CpuBackend {
     }
 
     pub fn for_target(options: CpuOptions, target: Target) -> Result<Self> {
+        Self::build(options.precision, &ThreadPool::new(options.threads.unwrap_or_else(default_threads))?, target)
+    }
+
+    /// As [`Self::new`], on threads that other backends may use too.
+    pub fn with_pool(precision: Precision, pool: &ThreadPool) -> Result<Self> {
+        Self::build(precision, pool, cpu_info()?.instruction_set.into())
+    }
+
+    fn build(precision: Precision, pool: &ThreadPool, target: Target) -> Result<Self> {
         let Target { instruction_set, allows_amx, cache_bytes } = target;
-        let threads = options.threads.unwrap_or_else(default_threads);
-        ensure!((1..=MAX_THREADS).contains(&threads), Option, "threads must be 1 to {MAX_THREADS}, found {threads}");
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
-        let pairs = match options.precision {
+        let pairs = match precision {
             Precision::F32 => None,
             Precision::Bf16 => Some(instruction_set.pair_kernels(allows_amx).ok_or_else(|| {
                 error!(Option, "precision bf16 needs AMX or AVX-512 BF16, and this CPU runs plain {instruction_set}")
             })?),
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
-        let machine = Machine { kernels, pairs, pool: Pool::new(threads), cache_bytes };
+        let machine = Machine { kernels, pairs, pool: Arc::clone(&pool.0), cache_bytes };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }

@@ -22,5 +22,5 @@ mod simd;
 mod split;
 mod task;
 
-pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, cpu_info};
+pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info};
 pub use simd::InstructionSet;
