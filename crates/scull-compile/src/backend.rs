@@ -1,9 +1,12 @@
 //! What a device must provide. A backend sees only static segments, one [`Schedule`] at a time.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 use scull_ir::{DType, Graph, Node, Result, Sizes, Tensor};
 
+use crate::arena::Packing;
 use crate::schedule::Schedule;
 
 pub trait Backend: Send + Sync {
@@ -17,6 +20,12 @@ pub trait Backend: Send + Sync {
     /// host steps, views or `Concat`.
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String>;
 
+    /// Whether it has kernels for quantised products and the 8-bit steps around them. Otherwise quantised models run in
+    /// floats.
+    fn multiplies_integers(&self) -> bool {
+        false
+    }
+
     /// Packs the weights and prepares the kernels. Constants that are not needed afterwards should be dropped.
     fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>>;
 
@@ -29,19 +38,61 @@ pub trait Executable: Send + Sync {
     /// A runner keeps alive whatever it needs of the executable.
     fn start(&self) -> Result<Box<dyn Runner>>;
 
+    /// As `start`, for one of a caller's several segments. The first of them puts a workspace into `shared`.
+    fn start_sharing(&self, _shared: &mut Option<Arc<dyn Workspace>>) -> Result<Box<dyn Runner>> {
+        self.start()
+    }
+
     /// The bytes of packed weights and other constants.
     fn weight_bytes(&self) -> usize;
 }
 
-/// One caller's state for a segment: its arena and whatever was worked out for recent shapes.
+/// What all the runners of one caller share, such as the arena. They never run at the same time, and nothing in an
+/// arena outlasts a segment's run.
+pub trait Workspace: Any + Send + Sync {
+    /// The bytes of arena and scratch memory held now.
+    fn bytes(&self) -> usize;
+
+    /// `None` on a backend that works in host memory.
+    fn remote(&self) -> Option<&dyn Remote> {
+        None
+    }
+}
+
+/// A device's own memory, as one caller sees it. Work is queued in order, and only `download` and `finish` may wait.
+/// The other methods are called between `begin` and `finish`.
+pub trait Remote {
+    /// Starts a program's run, after whatever writes its inputs. `on_device` tells where its outputs will be.
+    fn begin(&self, inputs: &[&Tensor], on_device: bool) -> Result<()>;
+
+    /// Uninitialised.
+    fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor>;
+
+    fn upload(&self, tensor: &Tensor) -> Result<Tensor>;
+
+    fn download(&self, tensor: &Tensor) -> Result<Tensor>;
+
+    /// Makes an output the caller's alone, copying it if it is also an input or another output.
+    fn detach(&self, output: Tensor) -> Result<Tensor>;
+
+    /// Ends a run, a failed one too. Waits for it unless its outputs stay on the device.
+    fn finish(&self, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()>;
+}
+
+/// One caller's state for a segment: whatever was worked out for recent shapes.
 pub trait Runner: Send {
     fn run(&mut self, call: Call<'_>) -> Result<()>;
 
     /// Runs, and gives the typical time of each step over `runs` repetitions.
     fn profile(&mut self, call: Call<'_>, runs: usize) -> Result<Vec<StepTime>>;
 
-    /// The bytes of arena and scratch memory held now.
+    /// The bytes of arena and scratch memory held now, beyond a shared [`Workspace`].
     fn arena_bytes(&self) -> usize;
+
+    /// Of the latest shape.
+    fn packing(&self) -> Packing {
+        Packing::default()
+    }
 
     /// Runs, and finishes all the tuning that this shape would get by repeating.
     fn tune(&mut self, call: Call<'_>) -> Result<()> {
@@ -55,7 +106,8 @@ pub trait Runner: Send {
     }
 }
 
-/// The arguments of one run. Types and shapes were checked against the schedule.
+/// The arguments of one run. Types and shapes were checked against the schedule. If the runner's workspace has a
+/// [`Remote`], any tensor may be in it.
 pub struct Call<'a> {
     /// Has a value for every dim in the schedule. Sizes are not negative, and every buffer's bytes fit an `isize`.
     pub sizes: &'a Sizes,

@@ -1,129 +1,317 @@
 //! Runs a [`Program`] for one caller.
+//!
+//! On a device with memory of its own, a tensor stays there unless the host reads it: as a condition, as sizes, in a
+//! node that the backend refused, or as an output that the caller wants in host memory.
 
+use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Instant;
 
 use scull_ir::{DType, Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error};
 
-use crate::backend::{Call, Runner, StepTime, Work};
+use crate::arena::Packing;
+use crate::backend::{Call, Remote, Runner, StepTime, Work, Workspace};
+use crate::interrupt;
 use crate::program::{Program, Segment, Stage};
 
-/// One caller's state: a runner for every segment, and the sizes of the latest run.
+/// One caller's state: a runner for every segment, and what they share.
 pub struct Execution {
+    frame: Frame,
+    workspace: Option<Arc<dyn Workspace>>,
+}
+
+/// How to run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request {
+    /// Finishes all the tuning that these shapes would get by repeating.
+    pub tune: bool,
+    /// Leaves the outputs in the device's memory, if it has any, and does not wait for them.
+    pub on_device: bool,
+}
+
+/// The state of one graph: the program's own, or the body of a branch or loop.
+struct Frame {
     program: Program,
     states: Vec<State>,
+    values: Values,
+    needs_exact_broadcasting: bool,
+}
+
+struct Values {
     sizes: Sizes,
     /// The input sizes that `sizes` holds the results for, unless data decides some of them.
     evaluated_for: Option<Vec<usize>>,
     /// The tensors that pass between stages, by value.
     slots: Vec<Option<Tensor>>,
-    needs_exact_broadcasting: bool,
+    /// By value.
+    uses: Vec<Use>,
+}
+
+/// Where a value comes from, and who reads it.
+#[derive(Clone, Copy, Default)]
+struct Use {
+    input: Option<u32>,
+    /// The last of the graph's outputs that it is.
+    output: Option<u32>,
+    by_host: bool,
+    by_segment: bool,
+    /// Whether it is an output other than a loop's condition, which the host reads at once.
+    is_result: bool,
 }
 
 enum State {
-    Segment { runner: Box<dyn Runner>, validated_key: Option<Vec<i64>>, recyclers: Vec<Recycler> },
-    Host { bodies: Vec<Execution> },
+    Segment(SegmentState),
+    Host { bodies: Vec<Frame> },
 }
 
-enum Mode<'a> {
-    Run,
-    Tune,
-    Profile { runs: usize, times: &'a mut Vec<StepTime> },
+struct SegmentState {
+    runner: Box<dyn Runner>,
+    /// The latest key that was validated, with the outputs' shapes for it.
+    known: Option<(Vec<i64>, Vec<Vec<usize>>)>,
+    recyclers: Vec<Recycler>,
+}
+
+struct Pass<'a> {
+    request: Request,
+    remote: Option<&'a dyn Remote>,
+    /// The repetitions to time, and where the times go.
+    profile: Option<(usize, &'a mut Vec<StepTime>)>,
 }
 
 impl Program {
     pub fn start(&self) -> Result<Execution> {
-        let state = |stage: &Stage| match stage {
-            Stage::Segment(segment) => Ok(State::Segment {
-                runner: segment.executable.start()?,
-                validated_key: None,
-                recyclers: segment.outputs.iter().map(|_| Recycler::default()).collect(),
-            }),
-            Stage::Host { bodies, .. } => {
-                Ok(State::Host { bodies: bodies.iter().map(Self::start).collect::<Result<_>>()? })
-            }
-        };
-        Ok(Execution {
-            program: self.clone(),
-            states: self.0.stages.iter().map(state).collect::<Result<_>>()?,
-            sizes: Sizes::new(&self.graph().dims),
-            evaluated_for: None,
-            slots: vec![None; self.graph().value_count()],
-            needs_exact_broadcasting: false,
-        })
+        self.start_sharing(None)
+    }
+
+    /// As `start`, in the workspace of another execution on the same device. The two must not run at the same time.
+    pub fn start_sharing(&self, mut workspace: Option<Arc<dyn Workspace>>) -> Result<Execution> {
+        Ok(Execution { frame: Frame::new(self, false, &mut workspace)?, workspace })
     }
 }
 
 impl Execution {
-    /// Takes the inputs and gives the outputs in the graph's order.
+    /// Takes the inputs and gives the outputs in the graph's order. The outputs are in host memory.
     pub fn run(&mut self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.execute(inputs, &mut Mode::Run)
+        self.run_as(inputs, Request::default())
     }
 
     /// Runs, and finishes all the tuning that these shapes would get by repeating.
     pub fn tune(&mut self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.execute(inputs, &mut Mode::Tune)
+        self.run_as(inputs, Request { tune: true, on_device: false })
+    }
+
+    pub fn run_as(&mut self, inputs: &[&Tensor], request: Request) -> Result<Vec<Tensor>> {
+        self.execute(inputs, request, None)
     }
 
     /// The typical time of each step over `runs` repetitions. A host step, with all that it nests, is one step.
     pub fn profile(&mut self, inputs: &[&Tensor], runs: usize) -> Result<Vec<StepTime>> {
         let mut times = Vec::new();
-        self.execute(inputs, &mut Mode::Profile { runs, times: &mut times })?;
+        self.execute(inputs, Request::default(), Some((runs, &mut times)))?;
         Ok(times)
     }
 
     /// See [`Runner::repeat_resident`]. False too if the program is more than one segment.
     pub fn repeat_resident(&mut self) -> Result<bool> {
-        match &mut self.states[..] {
-            [State::Segment { runner, validated_key: Some(_), .. }] => runner.repeat_resident(),
+        match &mut self.frame.states[..] {
+            [State::Segment(SegmentState { runner, known: Some(_), .. })] => runner.repeat_resident(),
             _ => Ok(false),
         }
     }
 
+    pub fn workspace(&self) -> Option<&Arc<dyn Workspace>> {
+        self.workspace.as_ref()
+    }
+
+    /// The bytes of arena and scratch memory held now.
     pub fn arena_bytes(&self) -> usize {
-        let bytes = |state: &State| match state {
-            State::Segment { runner, .. } => runner.arena_bytes(),
-            State::Host { bodies } => bodies.iter().map(Self::arena_bytes).sum(),
-        };
-        self.states.iter().map(bytes).sum()
+        let mut bytes = self.workspace.as_ref().map_or(0, |workspace| workspace.bytes());
+        self.frame.visit_runners(&mut |runner| bytes += runner.arena_bytes());
+        bytes
+    }
+
+    /// The largest arena and the largest live set among the segments' latest shapes.
+    pub fn packing(&self) -> Packing {
+        let mut most = Packing::default();
+        self.frame.visit_runners(&mut |runner| {
+            let Packing { arena_bytes, live_bytes } = runner.packing();
+            most.arena_bytes = most.arena_bytes.max(arena_bytes);
+            most.live_bytes = most.live_bytes.max(live_bytes);
+        });
+        most
     }
 
     /// Whether the latest run failed on inputs that the graph would take if built with exact broadcasting.
     pub fn needs_exact_broadcasting(&self) -> bool {
-        self.needs_exact_broadcasting
+        self.frame.needs_exact_broadcasting
     }
 
-    fn execute(&mut self, inputs: &[&Tensor], mode: &mut Mode<'_>) -> Result<Vec<Tensor>> {
-        self.needs_exact_broadcasting = false;
-        let program = self.program.clone();
-        let outputs = self.run_stages(&program, inputs, mode);
-        if outputs.is_err() {
-            self.needs_exact_broadcasting |= self.sizes.needs_exact_broadcasting(&program.graph().dims);
-            self.evaluated_for = None;
-            self.slots.fill(None);
-        }
-        outputs
+    fn execute(
+        &mut self,
+        inputs: &[&Tensor],
+        request: Request,
+        profile: Option<(usize, &mut Vec<StepTime>)>,
+    ) -> Result<Vec<Tensor>> {
+        self.frame.needs_exact_broadcasting = false;
+        let Some(remote) = self.workspace.as_ref().and_then(|workspace| workspace.remote()) else {
+            let on_host = inputs.iter().all(|input| input.device_memory().is_none());
+            ensure!(on_host, Input, "an input is in device memory: copy it to the host first");
+            return self.frame.run(inputs, &mut Pass { request, remote: None, profile });
+        };
+        remote.begin(inputs, request.on_device)?;
+        let outputs = self.frame.run(inputs, &mut Pass { request, remote: Some(remote), profile });
+        let hand_over = |output: Tensor| match (request.on_device, output.device_memory().is_some()) {
+            (true, true) => remote.detach(output),
+            (true, false) => remote.detach(remote.upload(&output)?),
+            (false, true) => remote.download(&output),
+            (false, false) => Ok(output),
+        };
+        let outputs: Result<Vec<Tensor>> = outputs.and_then(|outputs| outputs.into_iter().map(hand_over).collect());
+        let finished = remote.finish(inputs, outputs.as_deref().unwrap_or_default());
+        outputs.and_then(|outputs| finished.map(|()| outputs))
     }
+}
 
-    fn run_stages(&mut self, program: &Program, inputs: &[&Tensor], mode: &mut Mode<'_>) -> Result<Vec<Tensor>> {
+impl Frame {
+    fn new(program: &Program, is_loop: bool, workspace: &mut Option<Arc<dyn Workspace>>) -> Result<Self> {
         let graph = program.graph();
-        self.evaluate_sizes(graph, inputs)?;
-        graph.inputs.iter().zip(inputs).for_each(|(port, &input)| self.slots[port.value.index()] = Some(input.clone()));
-        for (index, stage) in program.0.stages.iter().enumerate() {
-            let (values, tensors) = match stage {
-                Stage::Segment(segment) => (&segment.outputs, self.run_segment(graph, index, segment, mode)?),
-                Stage::Host { node, .. } => {
-                    let node = &graph.nodes()[*node];
-                    (&node.outputs, self.run_on_host(graph, index, node, mode)?)
-                }
-            };
-            values.iter().zip(tensors).for_each(|(value, tensor)| self.slots[value.index()] = Some(tensor));
-            program.0.expiring[index].iter().for_each(|value| self.slots[value.index()] = None);
+        let mut uses = vec![Use::default(); graph.value_count()];
+        (0..).zip(&graph.inputs).for_each(|(index, port)| uses[port.value.index()].input = Some(index));
+        for (index, port) in (0..).zip(&graph.outputs) {
+            let value = &mut uses[port.value.index()];
+            value.output = Some(index);
+            *(if is_loop && index == 0 { &mut value.by_host } else { &mut value.is_result }) = true;
         }
-        let outputs = graph.outputs.iter().map(|port| read(graph, &self.slots, port.value).cloned()).collect();
-        graph.inputs.iter().chain(&graph.outputs).for_each(|port| self.slots[port.value.index()] = None);
+        let mut states = Vec::with_capacity(program.0.stages.len());
+        for stage in &program.0.stages {
+            states.push(match stage {
+                Stage::Segment(segment) => {
+                    segment.inputs.iter().for_each(|value| uses[value.index()].by_segment = true);
+                    let recyclers = segment.outputs.iter().map(|_| Recycler::default()).collect();
+                    let runner = segment.executable.start_sharing(workspace)?;
+                    State::Segment(SegmentState { runner, known: None, recyclers })
+                }
+                Stage::Host { node, bodies } => {
+                    let node = &graph.nodes()[*node];
+                    let is_loop = matches!(node.op, Op::While { .. });
+                    let bodies = bodies.iter().map(|body| Self::new(body, is_loop, workspace));
+                    let bodies = bodies.collect::<Result<Vec<_>>>()?;
+                    for (index, value) in node.reads().enumerate() {
+                        let value = &mut uses[value.index()];
+                        value.by_host |= bodies.is_empty() || index == 0;
+                        for inner in bodies.iter().filter_map(|body| body.use_of_input(index.checked_sub(1)?)) {
+                            value.by_host |= inner.by_host;
+                            value.by_segment |= inner.by_segment || inner.is_result;
+                        }
+                    }
+                    State::Host { bodies }
+                }
+            });
+        }
+        let (sizes, slots) = (Sizes::new(&graph.dims), vec![None; graph.value_count()]);
+        let values = Values { sizes, evaluated_for: None, slots, uses };
+        Ok(Self { program: program.clone(), states, values, needs_exact_broadcasting: false })
+    }
+
+    fn use_of_input(&self, index: usize) -> Option<Use> {
+        self.program.graph().inputs.get(index).map(|port| self.values.uses[port.value.index()])
+    }
+
+    fn visit_runners(&self, visit: &mut dyn FnMut(&dyn Runner)) {
+        for state in &self.states {
+            match state {
+                State::Segment(segment) => visit(&*segment.runner),
+                State::Host { bodies } => bodies.iter().for_each(|body| body.visit_runners(visit)),
+            }
+        }
+    }
+
+    fn run(&mut self, inputs: &[&Tensor], pass: &mut Pass) -> Result<Vec<Tensor>> {
+        self.needs_exact_broadcasting = false;
+        let outputs = self.run_stages(inputs, pass);
+        if outputs.is_err() {
+            self.needs_exact_broadcasting |= self.values.sizes.needs_exact_broadcasting(&self.program.graph().dims);
+            self.values.evaluated_for = None;
+            self.values.slots.fill(None);
+        }
         outputs
     }
 
+    fn run_stages(&mut self, inputs: &[&Tensor], pass: &mut Pass) -> Result<Vec<Tensor>> {
+        let Self { program, states, values, needs_exact_broadcasting } = self;
+        let graph = program.graph();
+        interrupt::poll()?;
+        values.evaluate_sizes(graph, inputs)?;
+        for ((stage, state), expiring) in program.0.stages.iter().zip(states).zip(&program.0.expiring) {
+            let (written, tensors) = match (stage, state) {
+                (Stage::Segment(segment), State::Segment(state)) => {
+                    (&segment.outputs, state.run(graph, segment, values, inputs, pass)?)
+                }
+                (Stage::Host { node, .. }, State::Host { bodies }) => {
+                    let node = &graph.nodes()[*node];
+                    let outputs = values.run_on_host(graph, node, bodies, inputs, pass);
+                    *needs_exact_broadcasting |=
+                        outputs.is_err() && bodies.iter().any(|body| body.needs_exact_broadcasting);
+                    (&node.outputs, outputs?)
+                }
+                _ => unreachable!("states mirror stages"),
+            };
+            written.iter().zip(tensors).for_each(|(value, tensor)| values.slots[value.index()] = Some(tensor));
+            expiring.iter().for_each(|value| values.slots[value.index()] = None);
+        }
+        let mut outputs = Vec::with_capacity(graph.outputs.len());
+        for (index, port) in (0..).zip(&graph.outputs) {
+            let value = port.value.index();
+            let taken = values.slots[value].take_if(|_| values.uses[value].output == Some(index));
+            let copy = || read(graph, (&values.slots, &values.uses), inputs, port.value).cloned();
+            outputs.push(taken.map_or_else(copy, Ok)?);
+        }
+        Ok(outputs)
+    }
+}
+
+impl SegmentState {
+    fn run(
+        &mut self,
+        graph: &Graph,
+        segment: &Segment,
+        Values { sizes, slots, uses, .. }: &Values,
+        inputs: &[&Tensor],
+        pass: &mut Pass,
+    ) -> Result<Vec<Tensor>> {
+        let key = || segment.symbols.iter().map(|&symbol| sizes.try_get(symbol));
+        let (key, shapes) = match &mut self.known {
+            Some(known) if known.0.iter().copied().map(Some).eq(key()) => known,
+            known => {
+                *known = None;
+                validate(segment, sizes)?;
+                let shapes = segment.outputs.iter().map(|&id| sizes.shape(&graph[id].shape));
+                known.insert((key().flatten().collect(), shapes.collect::<Result<_>>()?))
+            }
+        };
+        let mut reads = Vec::with_capacity(segment.inputs.len());
+        for &id in &segment.inputs {
+            reads.push(read(graph, (slots, uses), inputs, id)?);
+        }
+        let mut outputs = Vec::with_capacity(segment.outputs.len());
+        for ((&id, shape), recycler) in segment.outputs.iter().zip(&*shapes).zip(&self.recyclers) {
+            let Use { by_segment, is_result, .. } = uses[id.index()];
+            outputs.push(match pass.remote.filter(|_| by_segment || (is_result && pass.request.on_device)) {
+                Some(remote) => remote.allocate(graph[id].dtype, shape)?,
+                None => Tensor::recycled(graph[id].dtype, shape, recycler)?,
+            });
+        }
+        let call = Call { sizes, key, inputs: &reads, outputs: &mut outputs };
+        match &mut pass.profile {
+            Some((runs, times)) => times.extend(self.runner.profile(call, *runs)?),
+            None if pass.request.tune => self.runner.tune(call)?,
+            None => self.runner.run(call)?,
+        }
+        Ok(outputs)
+    }
+}
+
+impl Values {
     fn evaluate_sizes(&mut self, graph: &Graph, inputs: &[&Tensor]) -> Result<()> {
         let given = || inputs.iter().flat_map(|input| input.shape());
         let is_repeat = self.evaluated_for.as_ref().is_some_and(|sizes| sizes.iter().eq(given()));
@@ -138,48 +326,49 @@ impl Execution {
         Ok(())
     }
 
-    fn run_segment(&mut self, graph: &Graph, index: usize, segment: &Segment, mode: &mut Mode) -> Result<Vec<Tensor>> {
-        let State::Segment { runner, validated_key, recyclers } = &mut self.states[index] else {
-            unreachable!("states mirror stages");
+    fn run_on_host(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        bodies: &mut [Frame],
+        inputs: &[&Tensor],
+        pass: &mut Pass,
+    ) -> Result<Vec<Tensor>> {
+        let (start, is_loop) = (pass.profile.is_some().then(Instant::now), matches!(node.op, Op::While { .. }));
+        let fetch = |(index, id): (usize, ValueId)| {
+            let tensor = read(graph, (&self.slots, &self.uses), inputs, id)?;
+            let Some(remote) = pass.remote else { return Ok(Cow::Borrowed(tensor)) };
+            // What a loop reads on one side only crosses once, and not on every trip.
+            let (by_host, by_segment) = match index.checked_sub(1).zip(bodies.first()) {
+                None => (true, false),
+                Some((argument, body)) => {
+                    let inner = body.use_of_input(argument).filter(|_| is_loop).unwrap_or_default();
+                    (inner.by_host, inner.by_segment)
+                }
+            };
+            match (tensor.device_memory().is_some(), by_host, by_segment) {
+                (true, true, false) => remote.download(tensor).map(Cow::Owned),
+                (false, false, true) => remote.upload(tensor).map(Cow::Owned),
+                _ => Ok(Cow::Borrowed(tensor)),
+            }
         };
-        let sizes = &self.sizes;
-        let key = || segment.symbols.iter().map(|&symbol| sizes.try_get(symbol));
-        if !validated_key.as_ref().is_some_and(|known| known.iter().copied().map(Some).eq(key())) {
-            *validated_key = None;
-            validate(segment, sizes)?;
-        }
-        let key = validated_key.get_or_insert_with(|| key().flatten().collect());
-        let inputs = segment.inputs.iter().map(|&id| read(graph, &self.slots, id)).collect::<Result<Vec<_>>>()?;
-        let allocate = |(&id, recycler): (&ValueId, _)| {
-            Tensor::recycled(graph[id].dtype, &sizes.shape(&graph[id].shape)?, recycler)
-        };
-        let mut outputs = segment.outputs.iter().zip(&*recyclers).map(allocate).collect::<Result<Vec<_>>>()?;
-        let call = Call { sizes, key, inputs: &inputs, outputs: &mut outputs };
-        match mode {
-            Mode::Run => runner.run(call)?,
-            Mode::Tune => runner.tune(call)?,
-            Mode::Profile { runs, times } => times.extend(runner.profile(call, *runs)?),
-        }
-        Ok(outputs)
-    }
-
-    fn run_on_host(&mut self, graph: &Graph, index: usize, node: &Node, mode: &mut Mode) -> Result<Vec<Tensor>> {
-        let State::Host { bodies } = &mut self.states[index] else { unreachable!("states mirror stages") };
-        let reads = node.reads().map(|id| read(graph, &self.slots, id)).collect::<Result<Vec<_>>>()?;
-        let start = Instant::now();
-        let outputs = if let Op::If { .. } | Op::While { .. } = node.op {
-            let needs_exact_broadcasting = &mut self.needs_exact_broadcasting;
+        let fetched = node.reads().enumerate().map(fetch).collect::<Result<Vec<_>>>()?;
+        let reads: Vec<&Tensor> = fetched.iter().map(|tensor| &**tensor).collect();
+        let outputs = if bodies.is_empty() {
+            scull_reference::evaluate(graph, node, &reads, &mut self.sizes)?
+        } else {
+            let (request, remote) = (Request { on_device: true, ..pass.request }, pass.remote);
             let mut run_body = |body: usize, inputs: &[&Tensor]| {
-                let body = &mut bodies[body];
-                let outputs = if let Mode::Tune = mode { body.tune(inputs) } else { body.run(inputs) };
-                *needs_exact_broadcasting |= body.needs_exact_broadcasting;
-                outputs
+                let mut results = bodies[body].run(inputs, &mut Pass { request, remote, profile: None })?;
+                let condition = results.first_mut().filter(|first| is_loop && first.device_memory().is_some());
+                if let Some((condition, remote)) = condition.zip(remote) {
+                    *condition = remote.download(condition)?;
+                }
+                Ok(results)
             };
             scull_reference::control_flow(graph, node, &reads, &mut self.sizes, &mut run_body)?
-        } else {
-            scull_reference::evaluate(graph, node, &reads, &mut self.sizes)?
         };
-        if let Mode::Profile { times, .. } = mode {
+        if let Some(((_, times), start)) = pass.profile.as_mut().zip(start) {
             let (name, origin) = (format!("{} on the host", node.op.name()), node.origin.to_string());
             times.push(StepTime { name, origin, time: start.elapsed(), work: Work::default() });
         }
@@ -191,8 +380,14 @@ impl Execution {
     }
 }
 
-fn read<'a>(graph: &'a Graph, slots: &'a [Option<Tensor>], value: ValueId) -> Result<&'a Tensor> {
-    let tensor = slots[value.index()].as_ref().or(graph[value].constant.as_ref());
+fn read<'a>(
+    graph: &'a Graph,
+    (slots, uses): (&'a [Option<Tensor>], &[Use]),
+    inputs: &[&'a Tensor],
+    value: ValueId,
+) -> Result<&'a Tensor> {
+    let input = uses[value.index()].input.map(|index| inputs[index as usize]);
+    let tensor = input.or(slots[value.index()].as_ref()).or(graph[value].constant.as_ref());
     tensor.ok_or_else(|| error!(Model, "a tensor is read before it is computed"))
 }
 

@@ -4,11 +4,13 @@ pub mod arena;
 mod axes;
 pub mod backend;
 mod execution;
+pub mod fast_memory;
+pub mod interrupt;
 pub mod passes;
 mod program;
 pub mod schedule;
 pub mod tuning;
 
 pub use backend::Backend;
-pub use execution::Execution;
+pub use execution::{Execution, Request};
 pub use program::{Fallback, Program, Summary};

@@ -20,7 +20,7 @@ pub use error::{Error, ErrorKind, Result, printable};
 pub use graph::{Broadcasting, Graph, Label, Node, Port, Value, ValueId};
 pub use op::*;
 pub use sizes::Sizes;
-pub use storage::Recycler;
+pub use storage::{DeviceMemory, Recycler};
 pub use tensor::{Tensor, dense_strides};
 
 /// The most axes a tensor may have.

@@ -1,11 +1,15 @@
 //! The memory behind a tensor.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Memory on a device, which only its backend understands.
+pub type DeviceMemory = Arc<dyn Any + Send + Sync>;
 
 /// Aligned for any element type, except that borrowed bytes need only suit their own. May be longer than asked.
 #[derive(Clone)]
@@ -14,6 +18,7 @@ pub(crate) enum Storage {
     Pages(Arc<MmapMut>),
     /// Part of a mapped file or a caller's buffer.
     Borrowed(Bytes),
+    Device(DeviceMemory),
 }
 
 /// Heap memory, which goes back to its recycler if it has one.
@@ -84,6 +89,7 @@ impl Storage {
             Self::Heap(heap) => bytemuck::cast_slice(&heap.words),
             Self::Pages(pages) => pages,
             Self::Borrowed(bytes) => bytes,
+            Self::Device(_) => unreachable!("a tensor is downloaded before the host reads it"),
         }
     }
 
@@ -92,7 +98,7 @@ impl Storage {
         let is_own = match self {
             Self::Heap(_) => true,
             Self::Pages(pages) => Arc::get_mut(pages).is_some(),
-            Self::Borrowed(_) => false,
+            Self::Borrowed(_) | Self::Device(_) => false,
         };
         if !is_own {
             let length = self.bytes().len();
@@ -104,7 +110,7 @@ impl Storage {
         match self {
             Self::Heap(heap) => bytemuck::cast_slice_mut(&mut Arc::make_mut(heap).words),
             Self::Pages(pages) => &mut Arc::get_mut(pages).expect("shared pages were just copied")[..],
-            Self::Borrowed(_) => unreachable!("borrowed bytes were just copied"),
+            Self::Borrowed(_) | Self::Device(_) => unreachable!("borrowed bytes were just copied"),
         }
     }
 }

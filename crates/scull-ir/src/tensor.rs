@@ -1,11 +1,11 @@
-//! Dense row-major tensors in host memory.
+//! Dense row-major tensors, in host memory unless a backend made them.
 
 use std::fmt;
 
 use bytes::Bytes;
 use half::{bf16, f16};
 
-use crate::storage::{Recycler, Storage};
+use crate::storage::{DeviceMemory, Recycler, Storage};
 use crate::{DType, Element, MAX_RANK, Result, ensure, error};
 
 /// A dense row-major tensor. Clones share their data until one is written to.
@@ -48,6 +48,15 @@ impl Tensor {
     /// A tensor whose every element is about to be written: until then it holds zeros or stale bytes.
     pub fn recycled(dtype: DType, shape: &[usize], recycler: &Recycler) -> Result<Self> {
         Self::allocate(dtype, shape, |bytes| recycler.take(bytes))
+    }
+
+    /// A tensor whose elements the host must not touch: only its type, its shape and its memory may be asked for.
+    pub fn on_device(dtype: DType, shape: &[usize], memory: DeviceMemory) -> Result<Self> {
+        Self::allocate(dtype, shape, |_| Some(Storage::Device(memory)))
+    }
+
+    pub fn device_memory(&self) -> Option<&DeviceMemory> {
+        if let Storage::Device(memory) = &self.storage { Some(memory) } else { None }
     }
 
     fn allocate(dtype: DType, shape: &[usize], allocator: impl FnOnce(usize) -> Option<Storage>) -> Result<Self> {
@@ -109,13 +118,17 @@ impl Tensor {
         self.len() == 0
     }
 
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
     pub fn bytes(&self) -> &[u8] {
-        &self.storage.bytes()[..self.len() * self.dtype.size()]
+        &self.storage.bytes()[..self.byte_len()]
     }
 
     /// Copies the data first if it is shared.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let length = self.len() * self.dtype.size();
+        let length = self.byte_len();
         &mut self.storage.bytes_mut()[..length]
     }
 
@@ -137,7 +150,7 @@ impl Tensor {
 
     /// The same data under another shape.
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
-        Self::check_length(self.dtype, shape, self.bytes().len())?;
+        Self::check_length(self.dtype, shape, self.byte_len())?;
         Ok(Self { shape: shape.to_vec(), ..self.clone() })
     }
 
@@ -279,7 +292,8 @@ impl PartialEq for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)?;
-        if self.len() <= 8 { write!(f, " {:?}", self.to_f64()) } else { Ok(()) }
+        let shows_values = self.len() <= 8 && self.device_memory().is_none();
+        if shows_values { write!(f, " {:?}", self.to_f64()) } else { Ok(()) }
     }
 }
 
