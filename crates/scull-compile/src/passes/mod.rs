@@ -6,6 +6,7 @@ mod affine;
 mod attention;
 mod epilogues;
 mod gating;
+mod hoisting;
 mod layout;
 mod lookups;
 mod norms;
@@ -22,7 +23,8 @@ type Pass = fn(Graph) -> Result<Graph>;
 
 /// Patterns are recognised first, while they still look as exporters wrote them. Fusion comes last, because no other
 /// pass understands epilogues.
-const PASSES: [(&str, Pass); 11] = [
+const PASSES: [(&str, Pass); 12] = [
+    ("hoisting", hoisting::hoist_invariants),
     ("simplify", simplify::simplify),
     ("lookups", lookups::fold_lookups),
     ("activations", activations::recognise_activations),

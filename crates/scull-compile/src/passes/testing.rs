@@ -108,11 +108,17 @@ impl Sketch {
         graph
     }
 
-    /// Runs a pass, and checks both the graph that it prints and that the results did not change.
+    /// Simplifies and runs a pass, and checks both the graph that it prints and that the results did not change.
     #[track_caller]
     pub fn expect(&self, pass: fn(Graph) -> Result<Graph>, outputs: &[ValueId], printed: &[&str]) {
+        self.expect_directly(|graph| pass(super::simplify::simplify(graph)?), outputs, printed);
+    }
+
+    /// As [`Self::expect`], without simplifying first.
+    #[track_caller]
+    pub fn expect_directly(&self, pass: impl Fn(Graph) -> Result<Graph>, outputs: &[ValueId], printed: &[&str]) {
         let before = self.finish(outputs);
-        let after = pass(super::simplify::simplify(before.clone()).unwrap()).unwrap();
+        let after = pass(before.clone()).unwrap();
         after.verify().unwrap();
         let found = after.to_string();
         assert!(found.lines().eq(printed.iter().copied()), "the pass gave:\n{found}");

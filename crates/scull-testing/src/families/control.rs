@@ -43,14 +43,16 @@ fn branch(b: &Builder) {
     b.output(b.concat(&[b.linear(y, WIDTH), x], 0));
 }
 
-/// The carried tensor grows on every trip. One feed makes no trip at all.
+/// The carried tensor grows on every trip, by rows that could be computed before the loop. One feed makes no trip at all.
 fn repeat(b: &Builder) {
     let body = body(b, |b| {
         let (left, carried, invariant) = (b.typed_input(DType::I64, &[fixed(1)], Fill::Whole(0, 0)), rows(b), rows(b));
         let left = b.with(Binary::Sub, left, 1.0);
         b.output(b.binary(Binary::Less, b.scalar(DType::I64, 1.0), left));
         b.output(left);
-        b.output(b.concat(&[b.unary(Unary::Tanh, b.linear(carried, WIDTH)), invariant], 0));
+        let same = b.transpose(b.activated(b.linear(invariant, WIDTH)), &[1, 0]);
+        let same = b.transpose(b.softmax(same, 0), &[1, 0]);
+        b.output(b.concat(&[b.unary(Unary::Tanh, b.linear(carried, WIDTH)), same, invariant], 0));
     });
     let x = rows(b);
     let count = row_count(b, x);
