@@ -44,6 +44,17 @@ pub fn check_family(
     assert!(failures.is_empty(), "{failed} of {total} cases fail on {device} in {precision}:\n{}", failures.join("\n"));
 }
 
+/// Checks random graphs, 46 to a seed. `SCULL_RANDOM_SEEDS=FIRST..END` replaces `seeds` for a longer search.
+#[track_caller]
+pub fn check_random_graphs(seeds: Range<u64>, backend: &dyn Backend, precision: Precision) {
+    let parse = |text: String| {
+        let (first, end) = text.split_once("..")?;
+        Some(first.parse().ok()?..end.parse().ok()?)
+    };
+    let given = std::env::var("SCULL_RANDOM_SEEDS").map(|text| parse(text).expect("SCULL_RANDOM_SEEDS is FIRST..END"));
+    check_family("random", given.unwrap_or(seeds), backend, precision, &[]);
+}
+
 fn check(case: &Case, backend: &dyn Backend, precision: Precision, may_fall_back: &[&str]) -> Result<(), String> {
     let mut listing = String::new();
     let outcome = catch_unwind(AssertUnwindSafe(|| {

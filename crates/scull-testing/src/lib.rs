@@ -11,6 +11,6 @@ mod layers;
 mod patterns;
 
 pub use builder::Case;
-pub use check::{check_case, check_family};
+pub use check::{check_case, check_family, check_random_graphs};
 pub use compare::compare;
 pub use families::{FAMILIES, cases};

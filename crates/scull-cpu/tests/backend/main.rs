@@ -31,6 +31,11 @@ fn check_family(family: &str, may_fall_back: &[&str]) {
     }
 }
 
+#[test]
+fn many_random_graphs() {
+    scull_testing::check_random_graphs(2..8, &CpuBackend::new(options(1)).unwrap(), Precision::F32);
+}
+
 macro_rules! families {
     ($($family:ident $may_fall_back:expr,)*) => {
         $(#[test]
