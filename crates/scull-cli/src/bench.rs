@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use scull::{Context, Model, Result, internal};
+use scull::{Context, Device, Model, Result, internal};
 use scull_ir::ensure;
 use serde_json::{Map, Value};
 
@@ -75,21 +75,25 @@ impl Bench {
         Ok(context)
     }
 
-    /// Shapes that never repeat, and then each of the same shapes warm.
+    /// Shapes that never repeat, and the same shapes warm. On a GPU, a shape that repeats starts tuning in the
+    /// background, so the warm runs come in a later pass. Elsewhere each follows its first run, which cancels drift.
     fn unseen(&self, model: &Model, figures: &mut Figures) -> Result<Context> {
         let draws = self.inputs.draws(self.runs.map_or(100, |runs| runs.get()).saturating_add(1));
         ensure!(draws.len() > 1, Input, "the ranges hold only one shape");
         let (mut context, first_ms) = first_run(model, &self.inputs.feed_for(model, &draws[0])?)?;
-        let mut pass = |untimed: usize| -> Result<Vec<f64>> {
-            let time = |draw| {
-                let feed = self.inputs.feed_for(model, draw)?;
-                let inputs = feed.named();
-                (0..untimed).try_for_each(|_| context.run(&inputs).map(drop))?;
-                Ok(timed(|| context.run(&inputs))?.1)
-            };
-            draws[1..].iter().map(time).collect()
+        let mut time = |draw, untimed: usize| -> Result<f64> {
+            let feed = self.inputs.feed_for(model, draw)?;
+            let inputs = feed.named();
+            (0..untimed).try_for_each(|_| context.run(&inputs).map(drop))?;
+            Ok(timed(|| context.run(&inputs))?.1)
         };
-        let (unseen, warm) = (pass(0)?, pass(self.warmup.max(1))?);
+        let (mut unseen, mut warm) = (Vec::new(), Vec::new());
+        let pass = if matches!(self.model.device, Some(Device::Gpu(_))) { draws.len() } else { 1 };
+        for draws in draws[1..].chunks(pass) {
+            for (times, untimed) in [(&mut unseen, 0), (&mut warm, self.warmup.max(1))] {
+                draws.iter().try_for_each(|draw| time(draw, untimed).map(|ms| times.push(ms)))?;
+            }
+        }
         let ratios: Vec<f64> = unseen.iter().zip(&warm).map(|(unseen, warm)| unseen / warm).collect();
         figures.extend([("first_ms", first_ms), ("shapes", unseen.len() as f64)]);
         figures.extend([("median_ms", quantile(&unseen, 0.5)), ("p99_ms", quantile(&unseen, 0.99))]);

@@ -40,11 +40,12 @@ impl Inspect {
         let summary = compiled.map(|(_, program)| program.summary().clone()).unwrap_or_default();
         let operators = counted(graph.nodes().iter().map(|node| node.op.name()));
         let steps = counted(summary.steps.iter().cloned());
-        let mut arena_mb = None;
+        let (mut arena_mb, mut packing) = (None, None);
         if !self.inputs.is_empty() {
             let mut context = model.context()?;
             context.run(&self.inputs.feed(&model)?.named())?;
             arena_mb = internal::execution(&mut context).map(|execution| megabytes(execution.arena_bytes()));
+            packing = internal::execution(&mut context).map(|execution| execution.packing());
         }
         let weights_mb = compiled.map(|_| megabytes(summary.weight_bytes));
 
@@ -69,6 +70,8 @@ impl Inspect {
                 "fallbacks": fallbacks.collect::<Value>(),
                 "weights_mb": weights_mb,
                 "arena_mb": arena_mb,
+                "planned_arena_bytes": packing.map(|packing| packing.arena_bytes),
+                "live_bytes": packing.map(|packing| packing.live_bytes),
             });
             lines.push(report.to_string());
             return Ok(());

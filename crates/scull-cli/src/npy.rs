@@ -1,8 +1,10 @@
 //! NumPy's `.npy` format, versions 1 to 3, for plain numeric arrays in either byte order and either axis order.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use scull_ir::{DType, Result, Tensor, ensure, error};
+use scull_ir::{DType, Limit, Result, Tensor, ensure, error};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -22,7 +24,16 @@ const CODES: [(DType, &str); 12] = [
 ];
 
 pub fn read(path: &Path) -> Result<Tensor> {
-    let bytes = std::fs::read(path).map_err(|cause| error!(Input, "cannot read {}: {cause}", path.display()))?;
+    let failed = |cause| error!(Input, "cannot read {}: {cause}", path.display());
+    let (mut file, mut bytes) = (File::open(path).map_err(failed)?, Vec::new());
+    let within_limit = |size: usize| Limit::FileBytes.check(size).map_err(|error| error.at(path.display()));
+    within_limit(file.metadata().map_err(failed)?.len() as usize)?;
+    // A pipe or a device has no size and may have no end.
+    (&mut file).take(MAGIC.len() as u64).read_to_end(&mut bytes).map_err(failed)?;
+    if bytes == MAGIC {
+        file.take(Limit::FileBytes.get() as u64).read_to_end(&mut bytes).map_err(failed)?;
+        within_limit(bytes.len())?;
+    }
     decode(&bytes).map_err(|error| error.at(path.display()))
 }
 

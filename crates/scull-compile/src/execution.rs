@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use scull_ir::{DType, Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error};
+use scull_ir::{Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error};
 
 use crate::arena::Packing;
 use crate::backend::{Call, Remote, Runner, StepTime, Work, Workspace};
@@ -395,5 +395,5 @@ fn read<'a>(
 fn validate(segment: &Segment, sizes: &Sizes) -> Result<()> {
     let defined = segment.dims.iter().all(|&dim| sizes.try_get(dim).is_some());
     ensure!(defined, Input, "the input shapes make a tensor's size undefined or too large");
-    segment.shapes.iter().try_for_each(|shape| Tensor::byte_size(DType::F64, &sizes.shape(shape)?).map(drop))
+    segment.shapes.iter().try_for_each(|(dtype, shape)| Tensor::byte_size(*dtype, &sizes.shape(shape)?).map(drop))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use scull_ir::{Dim, Graph, Node, Result, ValueId};
+use scull_ir::{DType, Dim, Graph, Node, Result, ValueId};
 
 use crate::backend::{Backend, Executable};
 use crate::schedule::{self, Step};
@@ -38,8 +38,8 @@ pub(crate) struct Segment {
     pub dims: Vec<Dim>,
     /// The symbols that `dims` depend on.
     pub symbols: Vec<Dim>,
-    /// Every distinct shape that a step touches.
-    pub shapes: Vec<Vec<Dim>>,
+    /// Every distinct type and shape that a step touches.
+    pub shapes: Vec<(DType, Vec<Dim>)>,
 }
 
 /// What compilation made of a graph, nested graphs included.
@@ -154,7 +154,8 @@ impl Segment {
 
         let dims = schedule.dims();
         let symbols = graph.dims.symbols_of(&dims);
-        let shapes: BTreeSet<_> = schedule.steps.iter().flat_map(Step::views).map(|view| view.shape.clone()).collect();
+        let shapes: BTreeSet<_> =
+            schedule.steps.iter().flat_map(Step::views).map(|view| (view.dtype, view.shape.clone())).collect();
         summary.segments += 1;
         summary.steps.extend(schedule.steps.iter().map(Step::name));
         let executable = backend.load(schedule)?;

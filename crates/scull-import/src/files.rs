@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use memmap2::Mmap;
-use scull_ir::{DType, Result, Tensor, bail, ensure, error};
+use scull_ir::{DType, Limit, Result, Tensor, bail, ensure, error};
 
 /// Smaller tensors are copied, so that a bias or a shape does not keep a whole file mapped.
 const SMALLEST_SHARED: usize = 1 << 14;
@@ -38,7 +38,9 @@ impl Content {
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |cause| error!(Model, "cannot open '{}': {cause}", path.display());
         // Opening a pipe would wait for a writer.
-        ensure!(path.metadata().map_err(failed)?.is_file(), Model, "'{}' is not a regular file", path.display());
+        let metadata = path.metadata().map_err(failed)?;
+        ensure!(metadata.is_file(), Model, "'{}' is not a regular file", path.display());
+        Limit::FileBytes.check(metadata.len() as usize).map_err(|error| error.at(path.display()))?;
         Ok(Self::File(Arc::new(File::open(path).map_err(failed)?), path.into()))
     }
 
@@ -108,13 +110,13 @@ impl Folder {
 }
 
 pub fn stored_shape(sizes: &[i64]) -> Result<Vec<usize>> {
-    ensure!(sizes.len() <= scull_ir::MAX_RANK, Unsupported, "rank {} is over the limit", sizes.len());
+    Limit::Rank.check(sizes.len())?;
     let shape: Option<_> = sizes.iter().map(|&size| usize::try_from(size).ok()).collect();
     shape.ok_or_else(|| error!(Model, "the shape {sizes:?} has a negative size"))
 }
 
 pub fn stored_size(dtype: DType, shape: &[usize]) -> Result<usize> {
-    Tensor::byte_size(dtype, shape).map_err(|_| error!(Model, "the sizes {shape:?} are too large"))
+    Tensor::byte_size(dtype, shape).map_err(|error| error!(Model, "{error}"))
 }
 
 pub fn stored_tensor(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tensor> {

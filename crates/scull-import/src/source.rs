@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use scull_ir::{Broadcasting, Error, ErrorKind, Graph, Result, bail, ensure, error};
+use scull_ir::{Broadcasting, Error, ErrorKind, Graph, Limit, Result, bail, ensure, error};
 
 use crate::files::{Content, Folder, is_contained};
 use crate::sniff::{self, Format};
@@ -34,11 +34,13 @@ impl Source {
     }
 
     pub fn from_bytes(graph: Bytes, params: Option<Bytes>) -> Result<Self> {
+        params.iter().chain([&graph]).try_for_each(|bytes| Limit::FileBytes.check(bytes.len()))?;
         let format = sniff::graph_format(&graph)?;
         Self { format, graph: Content::Memory(graph), params: params.map(Content::Memory), path: None }.checked()
     }
 
     fn checked(self) -> Result<Self> {
+        Limit::check_variables()?;
         if let Some(params) = &self.params {
             ensure!(self.format != Format::Onnx, Model, "an ONNX model takes no parameters file");
             sniff::check_parameters(&params.view()?.bytes).map_err(|error| params.blame(error))?;

@@ -3,7 +3,7 @@
 use std::ops::Index;
 use std::sync::Arc;
 
-use crate::{Chain, Check, DType, Dim, Dims, MAX_RANK, Op, Relation, Result, Shape, Sizes, Tensor};
+use crate::{Chain, Check, DType, Dim, Dims, Limit, Op, Relation, Result, Shape, Sizes, Tensor};
 use crate::{bail, ensure, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -181,12 +181,12 @@ impl Graph {
     }
 
     pub(crate) fn check_shape(&mut self, shape: &[Dim]) -> Result<()> {
-        ensure!(shape.len() <= MAX_RANK, Unsupported, "rank {} is over the limit of {MAX_RANK}", shape.len());
+        Limit::Rank.check(shape.len())?;
         for &size in shape {
             self.require(size, Relation::AtLeast, Dim::ZERO, "a size")?;
         }
         let fixed: Vec<usize> = shape.iter().filter_map(|size| size.size()).collect();
-        Tensor::byte_size(DType::F64, &fixed).map(drop).map_err(|_| error!(Model, "the sizes {fixed:?} are too large"))
+        Tensor::byte_size(DType::U8, &fixed).map(drop).map_err(|error| error!(Model, "{error}"))
     }
 
     /// Checks tensors against the inputs, in order, and binds the inputs' symbols. Call [`Sizes::evaluate`] next.

@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod graph;
 mod infer;
+mod limits;
 mod op;
 mod print;
 mod sizes;
@@ -18,10 +19,8 @@ pub use dims::{Check, Dim, Dims, ExprId, Relation, Shape};
 pub use dtype::{DType, Element, Precision};
 pub use error::{Error, ErrorKind, Result, printable};
 pub use graph::{Broadcasting, Graph, Label, Node, Port, Value, ValueId};
+pub use limits::Limit;
 pub use op::*;
 pub use sizes::Sizes;
 pub use storage::{DeviceMemory, Recycler};
 pub use tensor::{Tensor, dense_strides};
-
-/// The most axes a tensor may have.
-pub const MAX_RANK: usize = 16;

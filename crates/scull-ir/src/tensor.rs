@@ -6,7 +6,7 @@ use bytes::Bytes;
 use half::{bf16, f16};
 
 use crate::storage::{DeviceMemory, Recycler, Storage};
-use crate::{DType, Element, MAX_RANK, Result, ensure, error};
+use crate::{DType, Element, Limit, Result, ensure, error};
 
 /// A dense row-major tensor. Clones share their data until one is written to.
 #[derive(Clone)]
@@ -28,12 +28,14 @@ pub fn dense_strides(shape: &[usize]) -> Vec<isize> {
 impl Tensor {
     /// The bytes that a tensor needs, or an error if no machine could hold it.
     pub fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
-        ensure!(shape.len() <= MAX_RANK, Unsupported, "rank {} is over the limit of {MAX_RANK}", shape.len());
-        // Empty axes count as 1 here so that the strides of an empty tensor cannot overflow either.
-        let span = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+        Limit::Rank.check(shape.len())?;
+        // Empty axes count as 1 here and elements as the widest, so that no stride or converted copy can overflow either.
+        let span = shape.iter().try_fold(8usize, |bytes, &size| bytes.checked_mul(size.max(1)));
         let span = span.filter(|&bytes| isize::try_from(bytes).is_ok());
-        let span = span.ok_or_else(|| error!(Memory, "a {dtype} tensor of shape {shape:?} is too large"))?;
-        Ok(if shape.contains(&0) { 0 } else { span })
+        let span = span.ok_or_else(|| error!(Memory, "a tensor of shape {shape:?} is too large"))?;
+        let bytes = if shape.contains(&0) { 0 } else { span / 8 * dtype.size() };
+        Limit::TensorBytes.check(bytes).map_err(|error| error.at(format_args!("the shape {shape:?} is too large")))?;
+        Ok(bytes)
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {

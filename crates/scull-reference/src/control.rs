@@ -1,13 +1,10 @@
 //! Host steps: the operators that bind symbols to what they find in data.
 
-use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, bail, ensure, error};
+use scull_ir::{DType, Dim, Graph, Limit, Node, Op, Result, Sizes, Tensor, bail, ensure, error};
 
 use crate::elementwise::cast;
 use crate::number::load;
 use crate::position::coordinates;
-
-/// A loop that has not ended after this many trips is an input error, so that no model hangs its caller for ever.
-pub const MAX_LOOP_TRIPS: usize = 1_000_000;
 
 /// Runs the body with this index in [`Op::bodies`] on these inputs.
 pub type RunBody<'a> = dyn FnMut(usize, &[&Tensor]) -> Result<Vec<Tensor>> + 'a;
@@ -45,7 +42,7 @@ fn branch_or_loop(node: &Node, reads: &[&Tensor], run_body: &mut RunBody) -> Res
             let mut carried: Vec<Tensor> = carried.iter().copied().cloned().collect();
             let (mut again, mut trips) = (is_true(condition)?, 0);
             while again {
-                ensure!(trips < MAX_LOOP_TRIPS, Input, "the loop has not ended after {MAX_LOOP_TRIPS} trips");
+                Limit::LoopTrips.check(trips + 1)?;
                 let arguments: Vec<&Tensor> = carried.iter().chain(invariant.iter().copied()).collect();
                 let mut results = run_body(0, &arguments)?.into_iter();
                 again = is_true(&results.next().ok_or_else(|| error!(Model, "the loop gives no condition"))?)?;

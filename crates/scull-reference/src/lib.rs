@@ -20,5 +20,5 @@ mod product;
 mod reduce;
 mod sequence;
 
-pub use control::{MAX_LOOP_TRIPS, RunBody, control_flow};
+pub use control::{RunBody, control_flow};
 pub use interpreter::{evaluate, fold, run, run_observed};

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use scull_ir::DType::{Bool, F32, I64, U64};
 use scull_ir::{Binary, Body, Chain, Dim, ErrorKind, Graph, Op, Sizes, Unary, ValueId};
-use scull_reference::{MAX_LOOP_TRIPS, control_flow, evaluate, fold, run, run_observed};
+use scull_reference::{control_flow, evaluate, fold, run, run_observed};
 
 use crate::{dims, floats, integers};
 
@@ -140,6 +140,6 @@ fn an_endless_loop_is_stopped() {
         trips += 1;
         Ok(vec![yes.clone(), x.clone()])
     });
-    assert_eq!(result.unwrap_err().to_string(), "outer: the loop has not ended after 1000000 trips");
-    assert_eq!(trips, MAX_LOOP_TRIPS);
+    assert!(result.unwrap_err().to_string().starts_with("outer: a loop's number of trips reaches 1000001, over"));
+    assert_eq!(trips, 1_000_000);
 }
