@@ -1,8 +1,9 @@
 //! Loading: packs the weights of every step, in parallel, and lets go of the originals.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use scull_compile::backend::{Executable, Runner};
+use scull_compile::backend::{Executable, Runner, Workspace};
 use scull_compile::schedule::{BufferId, Place, Schedule, Step};
 use scull_ir::{Result, Tensor};
 
@@ -10,7 +11,7 @@ use crate::backend::Machine;
 use crate::denormals::FlushDenormals;
 use crate::memory::WeightStore;
 use crate::ops::{self, Prepared};
-use crate::runner::CpuRunner;
+use crate::runner::{CpuRunner, Memory};
 
 pub(crate) struct Loaded {
     pub machine: Arc<Machine>,
@@ -25,7 +26,12 @@ struct CpuExecutable(Arc<Loaded>);
 
 impl Executable for CpuExecutable {
     fn start(&self) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(CpuRunner::new(Arc::clone(&self.0))))
+        Ok(Box::new(CpuRunner::new(Arc::clone(&self.0), None)))
+    }
+
+    fn start_sharing(&self, shared: &mut Option<Arc<dyn Workspace>>) -> Result<Box<dyn Runner>> {
+        let workspace: Arc<dyn Any + Send + Sync> = shared.get_or_insert_with(|| Arc::new(Memory::default())).clone();
+        Ok(Box::new(CpuRunner::new(Arc::clone(&self.0), workspace.downcast().ok())))
     }
 
     fn weight_bytes(&self) -> usize {

@@ -1,11 +1,12 @@
 //! Everything that is worked out once for a shape: tasks, how they are shared between threads, and where buffers lie.
 
-use scull_compile::arena::{Block, plan_arena};
+use scull_compile::arena::{Block, Packing, plan_arena};
 use scull_compile::schedule::{Place, View};
 use scull_ir::{DType, Result, Sizes, ensure};
 
 use crate::band::{self, Band};
 use crate::load::Loaded;
+use crate::lookahead::{Errands, assign_errands};
 use crate::memory::{ALIGNMENT, Pages};
 use crate::split::Split;
 use crate::task::Task;
@@ -76,10 +77,12 @@ pub(crate) enum Location {
 
 pub(crate) struct Plan {
     pub jobs: Vec<Job>,
+    /// By job.
+    pub errands: Vec<Errands>,
     pub phases: Vec<Phase>,
     /// By buffer: the schedule's, then the jobs' own.
     pub locations: Vec<Location>,
-    pub arena_bytes: usize,
+    pub packing: Packing,
     /// For each thread.
     pub scratch_bytes: usize,
     pub ring_bytes: usize,
@@ -128,11 +131,12 @@ impl Plan {
             lifetime.map_or_else(Block::default, |(a, b)| Block { bytes, first: phase_of[a], last: phase_of[b] })
         };
         let arena = plan_arena(&lifetimes.iter().zip(&buffer_bytes).map(block).collect::<Vec<_>>(), ALIGNMENT)?;
+        let packing = arena.packing();
         for (buffer, offset) in arena.offsets.into_iter().enumerate().filter(|&(index, _)| lifetimes[index].is_some()) {
             locations[buffer] = Location::Arena { offset };
         }
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
-        Ok(Self { jobs, phases, locations, arena_bytes: arena.bytes, scratch_bytes, ring_bytes })
+        Ok(Self { errands: assign_errands(&jobs), jobs, phases, locations, packing, scratch_bytes, ring_bytes })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::tile::{LINE, Strip, prefetches};
+use crate::kernels::tile::{LINE, STREAMS, Strip, prefetches};
 use crate::kernels::{Activation, Kernels, Rows, TileKernel};
 use crate::lookahead::{Lookahead, Span};
 use crate::simd::MAX_LANES;
@@ -19,7 +19,7 @@ const RESIDENT_BYTES: usize = 128 << 10;
 /// The bytes that a prefetch for the lookahead moves on: under a line, which keeps it below the memory's speed.
 const LOOKAHEAD_STEP: usize = 48;
 
-static NO_BIAS: [f32; 4 * MAX_LANES] = [0.0; 4 * MAX_LANES];
+static NO_BIAS: [f32; 4 * STREAMS * MAX_LANES] = [0.0; _];
 
 /// The layout of a packed right side: panels of a few vectors' width, one after another, each `[depth][width]`.
 /// Columns are padded with zeros to whole vectors.
@@ -200,7 +200,9 @@ impl Pass {
 /// # Safety
 /// All three sides must be valid, and the output must overlap nothing that is read.
 pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, lookahead: &Lookahead) {
-    let Right { layout, packed, ref panels, cold } = *right;
+    let Right { layout, packed, cold, .. } = *right;
+    // SAFETY: the caller's promise.
+    let panels = if left.rows == 1 { unsafe { stream_panels(left, right, to) } } else { right.panels.clone() };
     let (kernels, run) = (layout.kernels, layout.depth / left.taps);
     let limit = PASS_BYTES / 4 / layout.usual_width();
     let mut position = 0;
@@ -245,6 +247,38 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
         }
         position = end;
     }
+}
+
+/// Multiplies a single row by whole groups of panels, and gives the panels that are left.
+unsafe fn stream_panels(left: Left, right: &Right, to: &Destination) -> Range<usize> {
+    let (layout, mut panels) = (right.layout, right.panels.clone());
+    while let Some(kernel) = layout.kernels.streaming
+        && panels.len() >= STREAMS
+        && let columns = layout.columns_of(panels.start..panels.start + STREAMS)
+        && columns.len() == STREAMS * layout.usual_width()
+    {
+        let to = to.skip_columns(columns.start);
+        let mut strip = Strip {
+            table: left.table,
+            table_pitch: 1,
+            taps: left.taps,
+            offset: left.offset,
+            depth: layout.depth / left.taps,
+            panel: right.packed.wrapping_add(columns.start * layout.depth),
+            initial: Rows::new(to.bias.unwrap_or(NO_BIAS.as_ptr()), 0),
+            residual: to.residual,
+            activation: to.activation,
+            output: to.output,
+            last_lanes: layout.kernels.lanes,
+            upcoming: right.packed.cast(),
+            upcoming_step: 0,
+            cold_output: false,
+        };
+        // SAFETY: as for `multiply`.
+        unsafe { kernel(&mut strip, 0, 1) };
+        panels.start += STREAMS;
+    }
+    panels
 }
 
 /// Covers the rows with tiles, each of which has `slots` prefetches to spend on the next weights or the lookahead.

@@ -2,10 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use scull_compile::backend::{Call, Runner, StepTime};
+use scull_compile::arena::Packing;
+use scull_compile::backend::{Call, Runner, StepTime, Workspace};
+use scull_compile::interrupt;
 use scull_compile::schedule::Place;
 use scull_ir::{Error, Result, error};
 
@@ -24,13 +26,37 @@ pub(crate) struct CpuRunner {
     loaded: Arc<Loaded>,
     /// The most recently used first.
     plans: Vec<(Vec<i64>, Plan)>,
-    arena: Growing,
-    /// For each thread: registers, rings, then the task's scratch memory.
-    private: Growing,
+    memory: Arc<Memory>,
+    /// Whether the caller's other segments use the memory too.
+    is_shared: bool,
     private_bytes: usize,
     slots: Vec<Slot>,
     /// For each thread, the part of the current band that its rings are ready for.
     next_parts: Vec<AtomicUsize>,
+}
+
+/// What a caller's segments share. A run holds the lock, which nobody else wants then.
+#[derive(Default)]
+pub(crate) struct Memory(Mutex<Regions>);
+
+#[derive(Default)]
+struct Regions {
+    arena: Growing,
+    /// For each thread: registers, rings, then the task's scratch memory.
+    private: Growing,
+}
+
+impl Memory {
+    fn lock(&self) -> MutexGuard<'_, Regions> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Workspace for Memory {
+    fn bytes(&self) -> usize {
+        let regions = self.lock();
+        regions.arena.used + regions.private.used
+    }
 }
 
 /// Memory that keeps the largest size asked of it.
@@ -57,14 +83,14 @@ impl Growing {
 }
 
 impl CpuRunner {
-    pub fn new(loaded: Arc<Loaded>) -> Self {
+    pub fn new(loaded: Arc<Loaded>, shared: Option<Arc<Memory>>) -> Self {
         let next_parts = (0..loaded.machine.pool.threads()).map(|_| AtomicUsize::new(0)).collect();
-        let (plans, arena, private, slots) = Default::default();
-        Self { loaded, plans, arena, private, private_bytes: 0, slots, next_parts }
+        let (is_shared, memory) = (shared.is_some(), shared.unwrap_or_default());
+        Self { loaded, plans: Vec::new(), memory, is_shared, private_bytes: 0, slots: Vec::new(), next_parts }
     }
 
     /// Brings the call's plan to the front, and points the slots at its buffers.
-    fn bind(&mut self, call: &mut Call<'_>) -> Result<()> {
+    fn bind(&mut self, call: &mut Call<'_>, regions: &mut Regions) -> Result<()> {
         match self.plans.iter().position(|(key, _)| key == call.key) {
             Some(position) => self.plans[..=position].rotate_right(1),
             None => {
@@ -73,9 +99,9 @@ impl CpuRunner {
             }
         }
         let plan = &self.plans[0].1;
-        let arena = self.arena.reserve(plan.arena_bytes)?;
+        let arena = regions.arena.reserve(plan.packing.arena_bytes)?;
         self.private_bytes = (REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes);
-        self.private.reserve(self.private_bytes.saturating_mul(self.next_parts.len()))?;
+        regions.private.reserve(self.private_bytes.saturating_mul(self.next_parts.len()))?;
         // Taken once each, since a second mutable borrow of an output would invalidate the first one's address.
         let slot = |(buffer, &location): (usize, &Location)| match location {
             Location::Arena { offset } => Slot::Whole(arena.wrapping_add(offset)),
@@ -92,8 +118,8 @@ impl CpuRunner {
         Ok(())
     }
 
-    fn worker<'a>(&'a self, thread: usize, failure: &'a OnceLock<Error>) -> Worker<'a> {
-        let start = self.private.pages.as_ref().map_or(std::ptr::null_mut(), Pages::start);
+    fn worker<'a>(&'a self, regions: &Regions, thread: usize, failure: &'a OnceLock<Error>) -> Worker<'a> {
+        let start = regions.private.pages.as_ref().map_or(std::ptr::null_mut(), Pages::start);
         let registers = start.wrapping_add(thread * self.private_bytes);
         let rings = registers.wrapping_add(REGISTER_BYTES);
         let scratch = rings.wrapping_add(self.plans[0].1.ring_bytes);
@@ -110,21 +136,25 @@ impl CpuRunner {
     }
 
     /// Runs one phase of the bound plan. In a band, `clocks` gets the nanoseconds that threads spend in each job.
-    fn run_phase(&self, phase: &Phase, clocks: Option<&[AtomicU64]>) -> Result<()> {
-        let (pool, jobs, failure) = (&self.loaded.machine.pool, &self.plans[0].1.jobs, OnceLock::new());
+    fn run_phase(&self, regions: &Regions, phase: &Phase, clocks: Option<&[AtomicU64]>) -> Result<()> {
+        interrupt::poll()?;
+        let (pool, plan, failure) = (&self.loaded.machine.pool, &self.plans[0].1, OnceLock::new());
         match phase {
             Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
-                let (units, slices) = split.part(part);
+                let ((units, slices), worker) = (split.part(part), self.worker(regions, thread, &failure));
+                for errand in plan.errands[split.job] {
+                    worker.lookahead.push(errand.share(part..part + 1, split.parts()));
+                }
                 // SAFETY: `bind` placed every buffer, parts are disjoint, and the pool gives a thread one at a time.
-                unsafe { jobs[split.job].task.run(units, slices, &self.worker(thread, &failure)) };
+                unsafe { plan.jobs[split.job].task.run(units, slices, &worker) };
             }),
             Phase::Band(band) => {
                 self.next_parts.iter().for_each(|next| next.store(0, Relaxed));
                 pool.run(band.parts, &|part, thread| {
                     let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
-                    let worker = Worker { in_band: true, ..self.worker(thread, &failure) };
+                    let worker = Worker { in_band: true, ..self.worker(regions, thread, &failure) };
                     // SAFETY: as above.
-                    unsafe { band.run(jobs, part, continues, &worker, clocks) };
+                    unsafe { band.run(plan, part, continues, &worker, clocks) };
                 });
             }
         }
@@ -132,13 +162,13 @@ impl CpuRunner {
     }
 
     /// Runs once, and gives each step's time. A band's time is shared out by where its threads spent theirs.
-    fn time_steps(&self) -> Result<Vec<Duration>> {
+    fn time_steps(&self, regions: &Regions) -> Result<Vec<Duration>> {
         let plan = &self.plans[0].1;
         let clocks: Vec<_> = plan.jobs.iter().map(|_| AtomicU64::new(1)).collect();
         let mut times = vec![Duration::ZERO; self.loaded.schedule.steps.len()];
         for phase in &plan.phases {
             let start = Instant::now();
-            self.run_phase(phase, Some(&clocks))?;
+            self.run_phase(regions, phase, Some(&clocks))?;
             let elapsed = start.elapsed();
             let jobs = match phase {
                 Phase::Split(split) => split.job..split.job + 1,
@@ -170,15 +200,19 @@ impl CpuRunner {
 
 impl Runner for CpuRunner {
     fn run(&mut self, mut call: Call<'_>) -> Result<()> {
-        self.bind(&mut call)?;
+        let memory = Arc::clone(&self.memory);
+        let mut regions = memory.lock();
+        self.bind(&mut call, &mut regions)?;
         let _flush = FlushDenormals::new();
-        self.plans[0].1.phases.iter().try_for_each(|phase| self.run_phase(phase, None))
+        self.plans[0].1.phases.iter().try_for_each(|phase| self.run_phase(&regions, phase, None))
     }
 
     fn profile(&mut self, mut call: Call<'_>, runs: usize) -> Result<Vec<StepTime>> {
-        self.bind(&mut call)?;
+        let memory = Arc::clone(&self.memory);
+        let mut regions = memory.lock();
+        self.bind(&mut call, &mut regions)?;
         let _flush = FlushDenormals::new();
-        let samples = (0..runs.max(1)).map(|_| self.time_steps()).collect::<Result<Vec<_>>>()?;
+        let samples = (0..runs.max(1)).map(|_| self.time_steps(&regions)).collect::<Result<Vec<_>>>()?;
         let report = |(index, step): (usize, &scull_compile::schedule::Step)| {
             let mut times: Vec<Duration> = samples.iter().map(|sample| sample[index]).collect();
             times.sort();
@@ -189,6 +223,10 @@ impl Runner for CpuRunner {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.arena.used + self.private.used
+        if self.is_shared { 0 } else { self.memory.bytes() }
+    }
+
+    fn packing(&self) -> Packing {
+        self.plans.first().map_or_else(Packing::default, |(_, plan)| plan.packing)
     }
 }

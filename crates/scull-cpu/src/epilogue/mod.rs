@@ -227,7 +227,18 @@ impl Output {
     pub unsafe fn finish(&self, worker: &Worker, rows: Range<usize>, columns: Range<usize>) {
         if let Some(program) = &self.form.program {
             // SAFETY: the caller's promise.
-            unsafe { program.run(worker, &self.arguments, self.matrix, rows, columns) };
+            unsafe { program.run(worker, &self.arguments, &|row| worker.rows(self.matrix, row), rows, columns) };
+        }
+    }
+
+    /// As [`Self::finish`], for a block that lies elsewhere: element `(row, column)` is at `origin.at(row, column)`.
+    ///
+    /// # Safety
+    /// As for [`Self::finish`].
+    pub unsafe fn finish_in(&self, worker: &Worker, origin: Rows, rows: Range<usize>, columns: Range<usize>) {
+        if let Some(program) = &self.form.program {
+            // SAFETY: the caller's promise.
+            unsafe { program.run(worker, &self.arguments, &|row| origin.skip(row, 0), rows, columns) };
         }
     }
 }

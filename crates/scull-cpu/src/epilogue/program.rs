@@ -9,7 +9,7 @@ use crate::kernels::Rows;
 use crate::kernels::elementwise::{Block, Function, Source};
 use crate::number::Number;
 use crate::simd::MAX_LANES;
-use crate::task::{Matrix, Worker, blocks};
+use crate::task::{Worker, blocks};
 
 /// Values in a tile.
 const TILE: usize = 1536;
@@ -89,13 +89,15 @@ impl Program {
         self.instructions.iter().map(|step| if matches!(step.function, Function::Unary(_)) { 12 } else { 4 }).sum()
     }
 
+    /// `output` gives the rows from one on.
+    ///
     /// # Safety
     /// The output and the arguments must be valid for the block.
     pub unsafe fn run(
         &self,
         worker: &Worker,
         arguments: &[Argument],
-        output: Matrix,
+        output: &dyn Fn(usize) -> Rows,
         rows: Range<usize>,
         columns: Range<usize>,
     ) {
@@ -108,7 +110,7 @@ impl Program {
                     let (start, pitch, limit) = arguments[operand].locate(worker, row);
                     (places[operand], height) = ((start, pitch), height.min(limit));
                 }
-                let output = Source { rows: worker.rows(output, row).skip(0, columns.start), step: 1 };
+                let output = Source { rows: output(row).skip(0, columns.start), step: 1 };
                 let mut tile = Tile { worker, height, columns: columns.clone(), output, operands: [output; _] };
                 // SAFETY: the caller's promise; the tile fits a register, and lies within each operand's even rows.
                 unsafe {
@@ -152,6 +154,14 @@ fn fuse_multiply_adds(operations: &mut [Option<Operation>], uses: &mut [usize]) 
     }
 }
 
+/// # Safety
+/// `from` must hold as many values as `to`.
+unsafe fn convert<T: Copy>(from: *const T, to: &mut [f32], widen: impl Fn(T) -> f32) {
+    // SAFETY: the caller's promise.
+    let from = unsafe { std::slice::from_raw_parts(from, to.len()) };
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = widen(from));
+}
+
 struct Tile<'a> {
     worker: &'a Worker<'a>,
     height: usize,
@@ -182,10 +192,13 @@ impl Tile<'_> {
                 return Source { rows: Rows::new(register.rows.start, 0), step: 0 };
             }
             for index in 0..self.height {
-                if varies {
-                    row(index, width).iter_mut().zip(index * pitch + first..).for_each(|(to, from)| *to = read(from));
-                } else {
-                    row(index, width).fill(read(index * pitch));
+                let (to, from) = (row(index, width), index * pitch + first);
+                match argument.dtype {
+                    _ if !varies => to.fill(read(from)),
+                    DType::U8 | DType::Bool => convert(start.add(from), to, f32::from),
+                    DType::I8 => convert(start.cast::<i8>().add(from), to, f32::from),
+                    DType::I32 => convert(start.cast::<i32>().add(from), to, |value| value as f32),
+                    _ => to.iter_mut().zip(from..).for_each(|(to, from)| *to = read(from)),
                 }
             }
         }

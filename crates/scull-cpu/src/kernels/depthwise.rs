@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use super::tile::LINE;
 use super::{Activation, Rows};
-use crate::simd::Vector;
+use crate::simd::{Vector, prefetch_soon};
 
 pub(crate) const PIXELS: usize = 8;
 
@@ -77,6 +78,9 @@ unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize>(
     let start = (x * STRIDE).wrapping_sub(line.padding).wrapping_mul(pitch);
     for vector in 0..line.channels.div_ceil(V::LANES) {
         let channel = (vector * V::LANES).min(line.channels - V::LANES);
+        // The block reads too many streams for the hardware to follow. Where a cache line holds two vectors, they take
+        // turns to ask for the next line of every other pixel.
+        let ahead = LINE + vector % 2 * pitch;
         // SAFETY: the caller's promise.
         unsafe {
             let bias = line.weights.add(vector * line.weights_pitch);
@@ -92,6 +96,11 @@ unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize>(
                 for_each_column!(COLUMN, {
                     if const { COLUMN < (PIXELS - 1) * STRIDE + WIDTH } && present & (1 << COLUMN) != 0 {
                         let value = V::load(input.wrapping_byte_add(COLUMN.wrapping_mul(pitch * 4)));
+                        if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) } {
+                            prefetch_soon(
+                                input.wrapping_add(ahead).wrapping_byte_add(COLUMN.wrapping_mul(pitch * 4)).cast(),
+                            );
+                        }
                         spread::<V, WIDTH, STRIDE>(&mut sums[0], value, &taps, COLUMN);
                     }
                 });

@@ -114,17 +114,12 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
         Unary::Swish => map!(block, |x| math::swish(x)),
         Unary::Gelu => map!(block, |x| math::gelu(x)),
         Unary::GeluTanh => map!(block, |x| math::gelu_tanh(x)),
+        Unary::Round => map!(block, |x| math::round(x)),
+        Unary::Floor => map!(block, |x| math::floor(x)),
+        Unary::Ceil => map!(block, |x| math::floor(x * V::splat(-1.0)) * V::splat(-1.0)),
         Unary::IsNan => map!(block, |x| V::select(x.equal(x), zero, one)),
         Unary::Not => map!(block, |x| V::select(x.equal(zero), one, zero)),
-        Unary::Sign
-        | Unary::Floor
-        | Unary::Ceil
-        | Unary::Round
-        | Unary::Log
-        | Unary::Sin
-        | Unary::Cos
-        | Unary::Atan
-        | Unary::Softplus => {
+        Unary::Sign | Unary::Log | Unary::Sin | Unary::Cos | Unary::Atan | Unary::Softplus => {
             // SAFETY: the caller's promise.
             unsafe { one_by_one(block, &|x, _| rare_unary(function, x)) }
         }
@@ -146,9 +141,6 @@ fn rare_unary(function: Unary, x: f32) -> f32 {
     match function {
         Unary::Sign if x == 0.0 => 0.0,
         Unary::Sign => x.signum(),
-        Unary::Floor => x.floor(),
-        Unary::Ceil => x.ceil(),
-        Unary::Round => x.round_ties_even(),
         Unary::Log => x.ln(),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),

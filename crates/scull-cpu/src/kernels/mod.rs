@@ -6,6 +6,7 @@ pub(crate) mod elementwise;
 mod finish;
 pub(crate) mod pairs;
 pub(crate) mod reduce;
+pub(crate) mod strassen;
 pub(crate) mod tile;
 pub(crate) mod window;
 pub(crate) mod winograd;
@@ -23,6 +24,10 @@ pub(crate) struct Kernels {
     pub panel_vectors: usize,
     /// By vectors, then rows, both counted from one.
     pub tiles: &'static [&'static [TileKernel]],
+    /// One row against [`tile::STREAMS`] whole panels.
+    pub streaming: Option<TileKernel>,
+    /// Only where it was measured to pay.
+    pub strassen: Option<&'static strassen::StrassenKernels>,
     /// By kernel width (3, 5, 7), then stride (1, 2).
     pub depthwise: [[DepthwiseKernel; 2]; 3],
     pub window: unsafe fn(&window::WindowRun),
@@ -42,6 +47,7 @@ macro_rules! kernel_table {
     (
         $vector:ty, #[$attribute:meta],
         panel_vectors: $panel_vectors:literal,
+        strassen: $strassen:expr,
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
@@ -55,6 +61,12 @@ macro_rules! kernel_table {
             }
 
             #[$attribute]
+            unsafe fn streaming(strip: &mut tile::Strip, row: usize, _: usize) {
+                // SAFETY: the contract is the same.
+                unsafe { tile::streaming::<$vector, { tile::STREAMS * $panel_vectors }>(strip, row) }
+            }
+
+            #[$attribute]
             unsafe fn line<const WIDTH: usize, const STRIDE: usize>(line: &depthwise::DepthwiseLine) {
                 // SAFETY: the contract is the same.
                 unsafe { depthwise::depthwise::<$vector, WIDTH, STRIDE>(line) }
@@ -64,6 +76,8 @@ macro_rules! kernel_table {
                 lanes: <$vector as Vector>::LANES,
                 panel_vectors: $panel_vectors,
                 tiles: &[$(&[$(tiles::<$rows, $vectors>),+]),+],
+                streaming: Some(streaming),
+                strassen: $strassen,
                 depthwise: [[line::<3, 1>, line::<3, 2>], [line::<5, 1>, line::<5, 2>], [line::<7, 1>, line::<7, 2>]],
             }
                 window::window(run: &window::WindowRun) -> ();

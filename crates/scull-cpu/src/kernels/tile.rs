@@ -84,6 +84,34 @@ pub(crate) unsafe fn tiles<V: Vector, M: Multiply<V>, const ROWS: usize, const V
     }
 }
 
+/// The panels that one row is multiplied by at a time. Memory delivers several streams faster than one.
+pub(crate) const STREAMS: usize = 4;
+
+/// Computes one row against [`STREAMS`] adjacent panels of `VECTORS` in all. The strip must cover their whole depth.
+///
+/// # Safety
+/// As for [`tiles`].
+#[inline(always)]
+pub(crate) unsafe fn streaming<V: Vector, const VECTORS: usize>(strip: &Strip, row: usize) {
+    let (mut sums, vectors) = ([[V::zero(); VECTORS]], VECTORS / STREAMS);
+    let (mut panel, pitch) = (strip.panel, strip.taps * strip.depth * vectors * V::LANES);
+    // SAFETY: the caller's promise.
+    unsafe {
+        read::<V, 1, VECTORS, false>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
+        for tap in 0..strip.taps {
+            let values = *strip.table.add(tap * strip.table_pitch + row);
+            for k in strip.offset..strip.offset + strip.depth {
+                let left = V::splat(*values.add(k));
+                for (index, sum) in sums[0].iter_mut().enumerate() {
+                    *sum = left.mul_add(V::load(panel.add(index / vectors * pitch + index % vectors * V::LANES)), *sum);
+                }
+                panel = panel.add(vectors * V::LANES);
+            }
+        }
+        finish(sums, strip, row);
+    }
+}
+
 #[inline(always)]
 unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
     mut sums: [[V; VECTORS]; ROWS],

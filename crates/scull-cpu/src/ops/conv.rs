@@ -11,7 +11,7 @@ use super::narrowed::{self, Narrower};
 use crate::epilogue::Output;
 use crate::kernels::Kernels;
 use crate::kernels::pairs::PairKernels;
-use crate::lookahead::Lookahead;
+use crate::lookahead::{Lookahead, Span};
 use crate::memory::{WeightStore, Weights};
 use crate::product::{Left, Panels, Right, multiply};
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
@@ -23,6 +23,9 @@ const BLOCK_BYTES: usize = 24 << 10;
 /// such a block stay in the second-level cache.
 const COLD_BLOCK_ROWS: usize = 216;
 const BLOCK_COLUMNS: usize = 256;
+
+/// With no more rows than this, a product spends its time waiting for its weights.
+const STARVED_ROWS: usize = 6;
 
 /// One packed matrix for each group.
 pub(super) struct Filters {
@@ -99,13 +102,46 @@ fn pack(
     Ok((layout, packed))
 }
 
-enum Source {
+/// Where the left side comes from.
+pub(super) enum Source {
     /// Each output row reads the same input row.
     Rows {
         input: Matrix,
         table: Area,
     },
     Patches(Patches),
+}
+
+impl Source {
+    /// `channels` is what one tap reads of a pixel, and `rows` the largest block.
+    pub fn new(site: &Site, conv: Option<&Conv>, channels: usize, rows: usize, scratch: &mut Scratch) -> Self {
+        let input = site.input(0);
+        match conv.map(|conv| Geometry::of_conv(site, conv)).filter(|geometry| !geometry.is_pointwise()) {
+            Some(geometry) => Self::Patches(Patches::new(geometry, input, channels, rows, scratch)),
+            None => Self::Rows { input, table: scratch.reserve::<*const f32>(&[rows]) },
+        }
+    }
+
+    /// # Safety
+    /// As for [`Patches::left`].
+    pub unsafe fn left(&self, worker: &Worker, rows: Range<usize>, zeros: *const f32) -> Left {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Rows { input, table } => {
+                    Left::plain(worker.scratch(*table), worker.rows(*input, rows.start), rows.len())
+                }
+                Self::Patches(patches) => patches.left(worker, rows, zeros),
+            }
+        }
+    }
+
+    pub fn reach(&self, line: isize) -> Range<isize> {
+        match self {
+            Self::Rows { .. } => line..line + 1,
+            Self::Patches(patches) => patches.geometry.axes[1].reach(line),
+        }
+    }
 }
 
 /// Units are output rows, and slices are the panels of all groups.
@@ -119,11 +155,8 @@ pub(super) struct Convolution {
 
 impl Convolution {
     pub fn new(site: &Site, conv: Option<&Conv>, filters: &Arc<Filters>) -> Self {
-        let (mut scratch, input, rows) = (Scratch::default(), site.input(0), filters.block_rows());
-        let source = match conv.map(|conv| Geometry::of_conv(site, conv)).filter(|geometry| !geometry.is_pointwise()) {
-            Some(geometry) => Source::Patches(Patches::new(geometry, input, filters.channels, rows, &mut scratch)),
-            None => Source::Rows { input, table: scratch.reserve::<*const f32>(&[rows]) },
-        };
+        let (mut scratch, rows) = (Scratch::default(), filters.block_rows());
+        let source = Source::new(site, conv, filters.channels, rows, &mut scratch);
         let depth = site.input_shape(1).iter().product::<usize>() / site.output().columns;
         let narrower = filters.pairs.map(|pairs| Narrower::new(pairs, depth, rows, &mut scratch));
         Self { filters: Arc::clone(filters), source, narrower, output: site.output(), scratch }
@@ -158,12 +191,7 @@ impl Task for Convolution {
             let is_first_use = block == 0 && !worker.in_band;
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
-                let left = match &self.source {
-                    Source::Rows { input, table } => {
-                        Left::plain(worker.scratch(*table), worker.rows(*input, rows.start), rows.len())
-                    }
-                    Source::Patches(patches) => patches.left(worker, rows.clone(), filters.zeros.start()),
-                };
+                let left = self.source.left(worker, rows.clone(), filters.zeros.start());
                 let left = self.narrower.as_ref().map_or(left, |narrower| narrower.narrow(worker, left));
                 let destination = self.output.destination(worker, rows.start);
                 for (group, panels) in segments(slices.clone(), layout.count) {
@@ -188,9 +216,11 @@ impl Task for Convolution {
     }
 
     fn reach(&self, line: isize) -> Range<isize> {
-        match &self.source {
-            Source::Rows { .. } => line..line + 1,
-            Source::Patches(patches) => patches.geometry.axes[1].reach(line),
-        }
+        self.source.reach(line)
+    }
+
+    fn streamed_weights(&self) -> Option<Span> {
+        let packed = &self.filters.packed;
+        (self.output.rows <= STARVED_ROWS).then(|| Span { start: packed.start().cast(), bytes: packed.bytes() })
     }
 }

@@ -16,6 +16,7 @@ mod reduce;
 mod rows;
 mod sample;
 mod sequence;
+mod strassen;
 pub(crate) mod transposed;
 mod typed;
 mod winograd;
@@ -50,6 +51,7 @@ pub(crate) struct Prepared {
 enum Packed {
     Dense(Arc<conv::Filters>),
     Winograd(Arc<winograd::Filters>),
+    Strassen(Arc<strassen::Filters>),
     Depthwise(Arc<depthwise::Filters>),
     /// For a depthwise convolution with no kernel of its own.
     Channelwise(Arc<sample::Filters>),
@@ -128,6 +130,7 @@ impl Prepared {
             (Op::Conv(conv) | Op::ConvTranspose(conv), Some(packed)) => match packed {
                 Packed::Dense(filters) => Box::new(conv::Convolution::new(site, Some(conv), filters)),
                 Packed::Winograd(filters) => Box::new(winograd::Winograd::new(site, conv, filters)),
+                Packed::Strassen(filters) => Box::new(strassen::Strassen::new(site, conv, filters)),
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
                 Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
                 Packed::Transposed(filters) => Box::new(transposed::Transposed::new(site, conv, filters)),
@@ -186,6 +189,10 @@ fn pack_convolution(
         Packed::Depthwise(depthwise::Filters::new(weights, &form.bias, kernels, store)?.into())
     } else if pairs.is_none() && winograd::pays(conv, shape, &step.output) {
         Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into())
+    } else if let Some(kernels) =
+        strassen::kernels_for(kernels, conv, weights, &step.output).filter(|_| pairs.is_none())
+    {
+        Packed::Strassen(strassen::Filters::new(weights, kernels, store)?.into())
     } else {
         Packed::Dense(conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?.into())
     };

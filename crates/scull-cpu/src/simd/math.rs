@@ -19,6 +19,23 @@ pub(crate) fn clamp<V: Vector>(x: V, low: f32, high: f32) -> V {
     V::splat(high).min(V::splat(low).max(x))
 }
 
+/// To the nearest whole number, and to the even one at a tie.
+#[inline(always)]
+pub(crate) fn round<V: Vector>(x: V) -> V {
+    // From here on every value is whole, so a sum with it has no room for a fraction.
+    let whole = V::splat(8_388_608.0);
+    let size = x.abs() + whole - whole;
+    // The product keeps the sign of a zero.
+    let signed = size * V::select(x.less(V::zero()), V::splat(-1.0), V::splat(1.0));
+    V::select(V::zero().less(x.abs()), V::select(x.abs().less(whole), signed, x), x)
+}
+
+#[inline(always)]
+pub(crate) fn floor<V: Vector>(x: V) -> V {
+    let nearest = round(x);
+    V::select(x.less(nearest), nearest - V::splat(1.0), nearest)
+}
+
 /// Zero below -87, where the result is about to become denormal.
 #[inline(always)]
 pub(crate) fn exp<V: Vector>(x: V) -> V {

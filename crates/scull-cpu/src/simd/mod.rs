@@ -205,7 +205,19 @@ impl fmt::Display for InstructionSet {
     }
 }
 
-/// Asks for a cache line that will be needed soon. Any address will do: a prefetch never faults.
+/// As [`prefetch`], into the first-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_soon(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as for `prefetch`.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
+/// Asks for a cache line that will be needed before long. Any address will do: a prefetch never faults.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]

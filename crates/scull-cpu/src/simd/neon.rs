@@ -5,7 +5,7 @@ use std::arch::aarch64::*;
 use super::{Vector, intrinsics, operators};
 use crate::kernels::{Kernels, kernel_table};
 
-kernel_table!(Neon, #[target_feature(enable = "neon")], panel_vectors: 3, tiles: [
+kernel_table!(Neon, #[target_feature(enable = "neon")], panel_vectors: 3, strassen: None, tiles: [
     1: [1, 2, 3, 4, 5, 6, 7, 8],
     2: [1, 2, 3, 4, 5, 6, 7, 8],
     3: [1, 2, 3, 4, 5, 6, 7, 8],

@@ -7,7 +7,7 @@ use crate::kernels::pairs::{self, PairKernels, Round};
 use crate::kernels::tile::{self, Multiply};
 use crate::kernels::{Kernels, kernel_table};
 
-kernel_table!(Portable, #[inline(never)], panel_vectors: 2, tiles: [
+kernel_table!(Portable, #[inline(never)], panel_vectors: 2, strassen: None, tiles: [
     1: [1, 2, 3, 4],
     2: [1, 2, 3, 4]
 ]);
@@ -156,6 +156,7 @@ pub(super) static PAIRS: PairKernels = PairKernels {
             &[tile::tiles::<Portable, Pairs, 1, 1>, tile::tiles::<Portable, Pairs, 2, 1>],
             &[tile::tiles::<Portable, Pairs, 1, 2>, tile::tiles::<Portable, Pairs, 2, 2>],
         ],
+        streaming: None,
         ..KERNELS
     },
     depth_multiple: 4,

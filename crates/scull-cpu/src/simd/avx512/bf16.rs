@@ -72,6 +72,7 @@ static DOT_PRODUCTS: PairKernels = PairKernels {
     name: "avx512-bf16",
     kernels: &Kernels {
         tiles: &[heights!(1: 1 2 3 4 5 6), heights!(2: 1 2 3 4 5 6), heights!(3: 1 2 3 4 5 6)],
+        streaming: None,
         ..KERNELS
     },
     depth_multiple: 1,
@@ -86,7 +87,7 @@ const SIDE: usize = 16;
 /// Its tiles are listed as one row high, so each call gets all the rows and cuts them up itself.
 static AMX: PairKernels = PairKernels {
     name: "amx",
-    kernels: &Kernels { panel_vectors: 2, tiles: &[&[amx_strip::<1>], &[amx_strip::<2>]], ..KERNELS },
+    kernels: &Kernels { panel_vectors: 2, tiles: &[&[amx_strip::<1>], &[amx_strip::<2>]], streaming: None, ..KERNELS },
     depth_multiple: SIDE,
     row_multiple: SIDE,
     narrow,

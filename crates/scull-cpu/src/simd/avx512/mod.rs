@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 use super::{Vector, intrinsics, operators};
 use crate::kernels::{Kernels, kernel_table};
 
-kernel_table!(Avx512, #[target_feature(enable = "avx512f,avx2,fma")], panel_vectors: 3, tiles: [
+kernel_table!(Avx512, #[target_feature(enable = "avx512f,avx2,fma")], panel_vectors: 3, strassen: None, tiles: [
     1: [1, 2, 3, 4, 5, 6, 7, 8],
     2: [1, 2, 3, 4, 5, 6, 7, 8],
     3: [1, 2, 3, 4, 5, 6, 7, 8],
