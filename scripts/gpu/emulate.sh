@@ -3,19 +3,34 @@
 # without a GPU. A pass here is not a GPU pass. Needs x86-64 and g++.
 #
 #   emulate.sh COMMAND...                 kernels are compiled by g++ and run
-#   emulate.sh --compile-only COMMAND...  kernels are compiled by the real NVRTC and skipped
+#   emulate.sh --compile-only COMMAND...  kernels are compiled by the real NVRTC or hipRTC and skipped
 #
 # SCULL_EMULATED_CAPABILITY (default 90) and SCULL_EMULATED_MULTIPROCESSORS (default 132) choose the card.
+# SCULL_EMULATED_AMD=gfx942 makes it an AMD card behind HIP instead.
 set -euo pipefail
 sources=$(cd "$(dirname "$0")/emulator" && pwd)
 build=$(realpath -m "$sources/../../../target/gpu-emulator/$(cat "$sources"/* | cksum | cut -d' ' -f1)")
+compile=(g++ -std=c++20 -O2 -fPIC -shared)
+folders=(-DSOURCES="\"$sources\"" -DBUILD="\"$build\"")
 
 if [ ! -e "$build/compiler/libnvrtc.so.13" ]; then
     mkdir -p "$build/compiler"
-    compile=(g++ -std=c++20 -O2 -fPIC -shared)
     "${compile[@]}" -mavx2 -mf16c -Wl,-soname,libcuda.so.1 "$sources"/{driver,threads}.cpp -o "$build/libcuda.so.1"
     "${compile[@]}" -x c++ /dev/null -o "$build/compiler/libnvrtc-builtins.so.13.0"
-    "${compile[@]}" -DSOURCES="\"$sources\"" -DBUILD="\"$build\"" "$sources/compiler.cpp" -o "$build/compiler/libnvrtc.so.13"
+    "${compile[@]}" "${folders[@]}" "$sources/compiler.cpp" -o "$build/compiler/libnvrtc.so.13"
+fi
+
+if [ -n "${SCULL_EMULATED_AMD:-}" ]; then
+    if [ ! -e "$build/rocm/lib/libhiprtc.so.6" ]; then
+        mkdir -p "$build"/{hip,rocm/lib}
+        "${compile[@]}" "$sources/hip.cpp" "$build/libcuda.so.1" -o "$build/hip/libamdhip64.so.6"
+        names=(-DnvrtcGetCUBIN=hiprtcGetCode -DnvrtcGetCUBINSize=hiprtcGetCodeSize)
+        for name in GetErrorString Version {Create,Destroy,Compile}Program GetProgramLog{,Size}; do
+            names+=("-Dnvrtc$name=hiprtc$name")
+        done
+        "${compile[@]}" "${names[@]}" "${folders[@]}" "$sources/compiler.cpp" -o "$build/rocm/lib/libhiprtc.so.6"
+    fi
+    export FLAGS_rocm_dir=$build/hip
 fi
 
 export LD_LIBRARY_PATH=$build${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
@@ -23,6 +38,7 @@ if [ "$1" = --compile-only ]; then
     shift
 else
     export FLAGS_cuda_dir=$build/compiler SCULL_CACHE_DIR=$build/cache
+    export ROCM_PATH=$build/rocm
     unset PYTHONPATH
 fi
 exec "$@"

@@ -4,7 +4,8 @@ use clap::Args;
 use scull::Result;
 use scull_compile::Backend;
 use scull_cpu::{CpuBackend, CpuOptions};
-use scull_device::Libraries;
+use scull_device::{DeviceReport, Libraries, Report, Version, parse_selected_gpus};
+use scull_ir::{ensure, error};
 use serde_json::json;
 
 use crate::{megabytes, printable};
@@ -19,31 +20,90 @@ pub struct Devices {
 impl Devices {
     pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
         let cpu = CpuBackend::new(CpuOptions::default())?.description();
-        let report = Libraries::shared().report();
+        let report = report()?;
         if self.json {
             let mut object = json!(report);
             object["cpu"] = cpu.into();
+            object["gpu_count"] = report.gpus.len().into();
             lines.push(object.to_string());
             return Ok(());
         }
         let mut text = vec![cpu];
-        for gpu in &report.gpus {
-            let ((major, minor), memory) = (gpu.compute_capability, megabytes(gpu.memory_bytes).round());
-            let details = format!("compute capability {major}.{minor}, {} multiprocessors", gpu.multiprocessors);
-            text.push(format!("gpu:{} ({}, {details}, {memory} MiB)", gpu.ordinal, gpu.name));
-        }
+        text.extend(report.gpus.iter().flat_map(describe));
         if report.gpus.is_empty() {
             text.push(format!("no GPU{}", report.gpu_error.map_or(String::new(), |cause| format!(": {cause}"))));
+        } else {
+            let [driver, runtime, cudnn] =
+                [report.driver_version, report.runtime_version, report.cudnn_version].map(state);
+            text.push(format!("GPUs: {}; driver {driver}, runtime {runtime}, cuDNN {cudnn}", report.gpus.len()));
         }
+        text.push(format!("last error: {}", report.last_error.as_deref().unwrap_or("none")));
         for library in report.libraries {
-            let state = library.version.map_or("not usable".into(), |version| version.to_string());
-            text.extend([String::new(), format!("{}: {state}", library.component)]);
+            text.extend([String::new(), format!("{}: {}", library.component, state(library.version))]);
             for attempt in library.tried {
                 let outcome = attempt.problem.as_deref().unwrap_or("in use");
                 text.push(format!("  {} ({}): {outcome}", attempt.path, attempt.origin));
             }
+            text.extend(library.error.map(|error| format!("  {error}")));
         }
         lines.extend(text.iter().map(|line| printable(line)));
         Ok(())
     }
+}
+
+/// The report on the GPUs that `FLAGS_selected_gpus` leaves.
+fn report() -> Result<Report> {
+    let flag = std::env::var_os("FLAGS_selected_gpus").unwrap_or_default();
+    let selected = parse_selected_gpus(&flag.to_string_lossy()).map_err(|cause| error!(Option, "{cause}"))?;
+    let report = Libraries::shared().report_on(&selected);
+    for ordinal in selected {
+        let exists = report.gpus.iter().any(|gpu| gpu.info.ordinal == ordinal);
+        ensure!(
+            exists || report.gpu_error.is_some(),
+            Option,
+            "FLAGS_selected_gpus names GPU {ordinal}, which does not exist"
+        );
+    }
+    Ok(report)
+}
+
+fn state(version: Option<Version>) -> String {
+    version.map_or("not usable".into(), |version| version.to_string())
+}
+
+fn describe(DeviceReport { info, free_bytes, stream_priority_range }: &DeviceReport) -> [String; 7] {
+    let size = |bytes: usize| format!("{} MiB", megabytes(bytes).round());
+    let axes = |limits: [u32; 3]| limits.map(|limit| limit.to_string()).join(" x ");
+    let answer = |yes| if yes { "yes" } else { "no" };
+    let ((major, minor), unknown) = (info.compute_capability, || "unknown".to_owned());
+    [
+        format!(
+            "gpu:{} ({}, compute capability {major}.{minor}, {} multiprocessors, {})",
+            info.ordinal,
+            info.name,
+            info.multiprocessors,
+            size(info.memory_bytes)
+        ),
+        format!("  architecture: {}; tensor cores: {}", info.architecture, answer(info.tensor_cores)),
+        format!(
+            "  threads: {} a warp, {} a block, {} a multiprocessor",
+            info.warp_threads, info.threads_per_block, info.threads_per_multiprocessor
+        ),
+        format!("  largest block: {}; largest grid: {}", axes(info.block_limits), axes(info.grid_limits)),
+        format!(
+            "  stream priorities: {}",
+            stream_priority_range.map_or_else(unknown, |(least, greatest)| format!("{least} (least) to {greatest}"))
+        ),
+        format!(
+            "  free memory: {}; managed memory: {}; oversubscription: {}",
+            free_bytes.map_or_else(unknown, size),
+            answer(info.managed_memory),
+            answer(info.oversubscription)
+        ),
+        format!(
+            "  L2: {}, of which {} can persist",
+            size(info.l2_bytes as usize),
+            size(info.persisting_l2_bytes as usize)
+        ),
+    ]
 }

@@ -10,9 +10,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::driver::between_captures;
 use crate::error::narrow;
 use crate::libraries::Loaded;
+use crate::session::{Owned, borrowed_handle};
 use crate::sys::Handle;
 use crate::sys::cublas::*;
-use crate::{Device, Element, Error, Result, Stream, Version};
+use crate::{Component, Device, Element, Error, Result, Stream, Version};
 
 /// How a matrix lies in memory, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -153,29 +154,6 @@ impl Algorithm {
     }
 }
 
-/// An object of the library, with the function that destroys it.
-struct Owned {
-    handle: Handle,
-    destroy: unsafe extern "C" fn(Handle) -> i32,
-}
-
-impl Owned {
-    fn new(
-        destroy: unsafe extern "C" fn(Handle) -> i32,
-        create: impl FnOnce(&mut Handle) -> Result<()>,
-    ) -> Result<Self> {
-        let mut handle = Handle::NULL;
-        create(&mut handle).map(|()| Self { handle, destroy })
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: the object is destroyed once, by its own kind's function, and libraries are never unloaded.
-        unsafe { (self.destroy)(self.handle) };
-    }
-}
-
 /// Sets an attribute to a value, which must have the type that the header gives for it.
 macro_rules! set {
     ($library:expr, $setter:ident, $object:expr, $attribute:expr, $value:expr) => {{
@@ -193,10 +171,14 @@ struct Session {
     device: Device,
     library: Arc<Loaded<Functions>>,
     handle: Handle,
+    borrowed: bool,
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
+        if self.borrowed {
+            return;
+        }
         // SAFETY: the handle is destroyed once, after its last plan.
         self.device.release(|_| between_captures(|| unsafe { call!(self.library, cublasLtDestroy(self.handle)) }));
     }
@@ -204,12 +186,24 @@ impl Drop for Session {
 
 impl Blas {
     pub fn new(device: &Device) -> Result<Self> {
+        device.expect(Component::CublasLt)?;
         let library = device.libraries().cublas()?;
         let _context = device.enter()?;
         let mut handle = Handle::NULL;
         // SAFETY: the pointer is valid.
         unsafe { call!(library, cublasLtCreate(&mut handle)) }?;
-        Ok(Self(Arc::new(Session { device: device.clone(), library, handle })))
+        Ok(Self(Arc::new(Session { device: device.clone(), library, handle, borrowed: false })))
+    }
+
+    /// Uses the caller's `cublasLtHandle_t`, or `cublasHandle_t`, which holds one. It is never destroyed, and since
+    /// the stream and all modes are arguments of each call, never changed.
+    ///
+    /// # Safety
+    /// The handle must belong to this device and to the process's cuBLAS, and outlive all clones and plans.
+    pub unsafe fn borrow(device: &Device, raw: usize) -> Result<Self> {
+        device.expect(Component::CublasLt)?;
+        let (library, handle) = (device.libraries().cublas()?, borrowed_handle(Component::CublasLt, raw)?);
+        Ok(Self(Arc::new(Session { device: device.clone(), library, handle, borrowed: true })))
     }
 
     pub fn version(&self) -> Version {
@@ -298,7 +292,7 @@ impl MatmulPlan {
     pub fn algorithms(&self, workspace_limit: usize, count: usize) -> Result<Vec<Algorithm>> {
         /// More than the heuristics ever offer.
         const MOST: usize = 256;
-        let Session { device, library, handle } = &*self.session;
+        let Session { device, library, handle, .. } = &*self.session;
         let _context = device.enter()?;
         let preference = preference(library, &self.problem, workspace_limit)?;
         let operation = self.operation_for_choosing()?;
@@ -327,7 +321,7 @@ impl MatmulPlan {
         let data: AlgorithmData = words
             .and_then(|words| words.try_into().ok())
             .ok_or_else(|| Error::Invalid(format!("{identity:?} does not name a cuBLASLt algorithm")))?;
-        let Session { device, library, handle } = &*self.session;
+        let Session { device, library, handle, .. } = &*self.session;
         let _context = device.enter()?;
         let operation = self.operation_for_choosing()?;
         let [a, b, c, d] = self.layout_handles();
@@ -343,7 +337,7 @@ impl MatmulPlan {
     /// `algorithm` must come from a plan for this problem. Each operand must cover what the problem describes, at
     /// its alignment, until the product has run; nothing else may use the workspace meanwhile.
     pub unsafe fn execute(&self, stream: &Stream, algorithm: &Algorithm, operands: &MatmulOperands) -> Result<()> {
-        let Session { device, library, handle } = &*self.session;
+        let Session { device, library, handle, .. } = &*self.session;
         let _context = device.enter()?;
         let operation = self.operation_with_bias(operands.bias)?;
         let (beta, residual) =

@@ -1,4 +1,4 @@
-//! CUDA source to cubin, through NVRTC. It needs no driver and no GPU.
+//! Kernel source to a cubin through NVRTC, or to AMD's code object through hipRTC. Neither needs a driver or a GPU.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -6,9 +6,10 @@ use std::time::UNIX_EPOCH;
 use std::{fs, ptr};
 
 use crate::cubin_cache::Key;
+use crate::error::compiler_for;
 use crate::sys::nvrtc::Functions;
 use crate::sys::{Handle, buffer_text};
-use crate::{CubinCache, Error, Libraries, Result};
+use crate::{Component, CubinCache, Error, Libraries, Result};
 
 /// Any number of threads may compile at once.
 #[derive(Clone)]
@@ -27,7 +28,7 @@ impl Compiler {
         Self { libraries: libraries.clone(), cache }
     }
 
-    /// Gives the cubin for an architecture such as `sm_80` or `sm_90a`. A cached one does not load NVRTC.
+    /// Gives the cubin for an architecture such as `sm_80`, `sm_90a` or `gfx942`. A cached one loads no compiler.
     ///
     /// Included files are not part of the cache's key, so `source` must stand alone.
     pub fn compile(&self, source: &str, architecture: &str, options: &[&str]) -> Result<Vec<u8>> {
@@ -39,7 +40,7 @@ impl Compiler {
             return Ok(cubin);
         }
         // The copy that loads may not be the first one found.
-        self.libraries.nvrtc()?;
+        self.libraries.compiler(compiler_for(architecture))?;
         let key = self.key(source, architecture, options);
         if let Some(cubin) = key.filter(|_| key != expected).and_then(|key| cache.get(&key)) {
             return Ok(cubin);
@@ -53,11 +54,15 @@ impl Compiler {
 
     /// Always compiles, and also gives the log: warnings, and with `--ptxas-options=-v` registers and spills.
     pub fn compile_with_log(&self, source: &str, architecture: &str, options: &[&str]) -> Result<(Vec<u8>, String)> {
-        if !architecture.starts_with("sm_") {
-            return Err(Error::Invalid(format!("a cubin needs an architecture such as sm_90, not {architecture:?}")));
-        }
-        let nvrtc = self.libraries.nvrtc()?;
-        let target = format!("--gpu-architecture={architecture}");
+        let compiler = compiler_for(architecture);
+        let target = match compiler {
+            Component::Hiprtc => format!("--offload-arch={architecture}"),
+            _ if architecture.starts_with("sm_") => format!("--gpu-architecture={architecture}"),
+            _ => {
+                return Err(Error::Invalid(format!("{architecture:?} is not an architecture such as sm_90 or gfx942")));
+            }
+        };
+        let nvrtc = self.libraries.compiler(compiler)?;
         let options = options.iter().copied().chain([target.as_str()]).map(c_string).collect::<Result<Vec<_>>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
@@ -73,10 +78,10 @@ impl Compiler {
         }
     }
 
-    /// NVRTC's version is represented by its file's size and date. Those can be read without loading it, and also
+    /// The compiler's version is represented by its file's size and date. Those can be read without loading it, and also
     /// tell patch releases apart, which the version it reports does not.
     fn key(&self, source: &str, architecture: &str, options: &[&str]) -> Option<Key> {
-        let file = fs::metadata(self.libraries.nvrtc_file()?).ok()?;
+        let file = fs::metadata(self.libraries.compiler_file(compiler_for(architecture))?).ok()?;
         let modified = file.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
         let compiler = format!("nvrtc {} {}", file.len(), modified.as_nanos());
         Some(Key::new([compiler.as_str(), architecture, source].iter().chain(options).copied()))

@@ -1,4 +1,4 @@
-//! NVIDIA's driver, NVRTC, cuBLASLt and cuDNN, found and loaded at run time.
+//! The GPU vendors' drivers, compilers and libraries, found and loaded at run time.
 //!
 //! Nothing is linked, so one binary serves machines with and without a GPU. [`Libraries`] loads each library at its
 //! first use. Every handle is released on drop, keeps its [`Device`] alive, and makes that device's context current
@@ -6,26 +6,36 @@
 
 #[macro_use]
 mod sys;
+#[macro_use]
+mod session;
 
 pub mod blas;
 mod compiler;
+mod component;
 mod cubin_cache;
 pub mod dnn;
 mod driver;
 mod element;
 mod error;
 mod libraries;
+mod logging;
+mod opening;
 mod report;
 mod search;
+pub mod solver;
+pub mod sparse;
 
 pub use compiler::Compiler;
+pub use component::Component;
 pub use cubin_cache::{CubinCache, cache_folder};
 pub use driver::{
-    Arguments, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Function, Graph, LaunchConfig, MappedTensor,
-    Module, PinnedBuffer, Priority, Stream, Swizzle, TensorMap,
+    AccessWindow, Arguments, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, L2SetAside,
+    LaunchConfig, MappedTensor, MemoryKind, MemoryStats, Module, PinnedBuffer, PointerInfo, Priority, Stream, Swizzle,
+    TensorMap, Vendor, WindowGuard, parse_selected_gpus,
 };
 pub use element::Element;
-pub use error::{Error, Result};
+pub use error::{Error, Result, take_last_error};
 pub use libraries::{Libraries, Version};
-pub use report::{Attempt, LibraryReport, Report};
-pub use search::{Component, Origin, Search, set_site_packages};
+pub use logging::log_level;
+pub use report::{Attempt, DeviceReport, LibraryReport, Report};
+pub use search::{Origin, Search, set_site_packages};

@@ -5,12 +5,14 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use libloading::Library;
 use serde::{Serialize, Serializer};
 
-use crate::search::{Candidate, entries, held_libraries, is_version_of};
-use crate::sys::{cublas, cuda, cudnn, nvrtc};
-use crate::{Attempt, Component, Error, LibraryReport, Result, Search};
+use crate::driver::{Opened, count};
+use crate::opening::*;
+use crate::search::{Candidate, held_libraries, is_version_of};
+use crate::sys::driver::Driver;
+use crate::sys::{cublas, cudnn, cusolver, cusparse, nvrtc};
+use crate::{Attempt, Component, Error, LibraryReport, Result, Search, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version {
@@ -25,13 +27,13 @@ impl Version {
     }
 
     /// From the form cuBLASLt and cuDNN use: 91900 is 9.19.0.
-    fn from_library(number: usize) -> Self {
+    pub(crate) fn from_library(number: usize) -> Self {
         let number = number as u32;
         Self::new(number / 10_000, number / 100 % 100, number % 100)
     }
 
     /// From the form CUDA itself uses: 12080 is 12.8.
-    fn from_cuda(number: u32) -> Self {
+    pub(crate) fn from_cuda(number: u32) -> Self {
         Self::new(number / 1000, number % 1000 / 10, 0)
     }
 }
@@ -73,41 +75,37 @@ impl<F> Outcome<F> {
         Self { result: Err(Error::Unavailable { component, reason }), attempts: Vec::new() }
     }
 
-    fn report(&self, component: Component) -> LibraryReport {
-        let loaded = self.result.as_ref().ok();
-        LibraryReport {
-            component,
-            path: loaded.map(|library| library.path.display().to_string()),
-            version: loaded.map(|library| library.version),
-            error: self.result.as_ref().err().map(Error::to_string),
-            tried: self.attempts.clone(),
-        }
+    /// What is known of the library without its functions.
+    fn summary(&self) -> (Result<(&Path, Version)>, &[Attempt]) {
+        let loaded = self.result.as_ref().map(|library| (library.path.as_path(), library.version));
+        (loaded.map_err(Error::clone), &self.attempts)
     }
 }
 
-/// Opens the library at a path for a CUDA major, or says why it will not do.
+/// Opens the library at a path for a major of CUDA or ROCm, or says why it will not do.
 type Open<F> = fn(&mut Files, &Path, u32) -> Result<(F, Version), String>;
 
 /// The libraries of one [`Search`]. Each is loaded at its first use, and a failure is remembered.
+#[derive(Default)]
 pub struct Libraries {
     search: Search,
-    major: OnceLock<u32>,
-    driver: OnceLock<Outcome<cuda::Functions>>,
+    vendor: OnceLock<Vendor>,
+    cuda_major: OnceLock<u32>,
+    rocm_major: OnceLock<u32>,
+    cuda: OnceLock<Outcome<Driver>>,
     nvrtc: OnceLock<Outcome<nvrtc::Functions>>,
     cublas: OnceLock<Outcome<cublas::Functions>>,
     cudnn: OnceLock<Outcome<cudnn::Functions>>,
+    cusolver: OnceLock<Outcome<cusolver::Functions>>,
+    cusparse: OnceLock<Outcome<cusparse::Functions>>,
+    hip: OnceLock<Outcome<Driver>>,
+    hiprtc: OnceLock<Outcome<nvrtc::Functions>>,
+    pub(crate) opened: Opened,
 }
 
 impl Libraries {
     pub fn new(search: Search) -> Arc<Self> {
-        Arc::new(Self {
-            search,
-            major: OnceLock::new(),
-            driver: OnceLock::new(),
-            nvrtc: OnceLock::new(),
-            cublas: OnceLock::new(),
-            cudnn: OnceLock::new(),
-        })
+        Arc::new(Self { search, ..Self::default() })
     }
 
     /// The process's own set, searched for as the environment says at the first call.
@@ -116,22 +114,36 @@ impl Libraries {
         SHARED.get_or_init(|| Self::new(Search::from_env())).clone()
     }
 
-    /// Loads a library and gives its version. For the driver, that is the newest CUDA it supports.
-    pub fn version(&self, component: Component) -> Result<Version> {
-        Ok(match component {
-            Component::Driver => self.driver()?.version,
-            Component::Nvrtc => self.nvrtc()?.version,
-            Component::CublasLt => self.cublas()?.version,
-            Component::Cudnn => self.cudnn()?.version,
+    /// Whose GPUs are used: NVIDIA's if there are any, or else AMD's if there are any.
+    pub fn vendor(&self) -> Vendor {
+        let has_gpus = |driver: &Outcome<Driver>| driver.result.as_ref().is_ok_and(|d| count(d).is_ok_and(|n| n > 0));
+        *self.vendor.get_or_init(|| {
+            let is_amd = !has_gpus(self.cuda_outcome()) && (self.search.sees_amd_gpu || has_gpus(self.hip_outcome()));
+            if is_amd { Vendor::Amd } else { Vendor::Nvidia }
         })
     }
 
-    pub(crate) fn driver(&self) -> Result<Arc<Loaded<cuda::Functions>>> {
-        self.driver_outcome().result.clone()
+    /// Loads a library and gives its version. For NVIDIA's driver, that is the newest CUDA it supports.
+    pub fn version(&self, component: Component) -> Result<Version> {
+        self.summary(component).0.map(|(_, version)| version)
     }
 
-    pub(crate) fn nvrtc(&self) -> Result<Arc<Loaded<nvrtc::Functions>>> {
-        self.nvrtc_outcome().result.clone()
+    pub fn driver_version(&self) -> Result<Version> {
+        Ok(self.driver()?.version)
+    }
+
+    /// The version of the toolkit that compiles the kernels. Scull does not use CUDA's runtime library.
+    pub fn runtime_version(&self) -> Result<Version> {
+        self.version(if self.vendor() == Vendor::Amd { Component::Hiprtc } else { Component::Nvrtc })
+    }
+
+    pub(crate) fn driver(&self) -> Result<Arc<Loaded<Driver>>> {
+        if self.vendor() == Vendor::Amd { self.hip_outcome() } else { self.cuda_outcome() }.result.clone()
+    }
+
+    /// NVRTC or hipRTC.
+    pub(crate) fn compiler(&self, which: Component) -> Result<Arc<Loaded<nvrtc::Functions>>> {
+        self.compiler_outcome(which).result.clone()
     }
 
     pub(crate) fn cublas(&self) -> Result<Arc<Loaded<cublas::Functions>>> {
@@ -142,64 +154,115 @@ impl Libraries {
         self.cudnn_outcome().result.clone()
     }
 
-    /// The file NVRTC was loaded from, or else the one it would be loaded from.
-    pub(crate) fn nvrtc_file(&self) -> Option<PathBuf> {
-        if let Some(outcome) = self.nvrtc.get() {
+    pub(crate) fn cusolver(&self) -> Result<Arc<Loaded<cusolver::Functions>>> {
+        self.cusolver_outcome().result.clone()
+    }
+
+    pub(crate) fn cusparse(&self) -> Result<Arc<Loaded<cusparse::Functions>>> {
+        self.cusparse_outcome().result.clone()
+    }
+
+    /// The file a compiler was loaded from, or else the one it would be loaded from.
+    pub(crate) fn compiler_file(&self, which: Component) -> Option<PathBuf> {
+        if let Some(outcome) = if which == Component::Hiprtc { &self.hiprtc } else { &self.nvrtc }.get() {
             return outcome.result.as_ref().ok().map(|library| library.path.clone());
         }
-        if self.search.hides(Component::Nvrtc) {
+        if self.search.hides(which) {
             return None;
         }
-        let candidates = self.search.candidates(Component::Nvrtc, self.major());
+        let candidates = self.search.candidates(which, self.major(which));
         candidates.into_iter().find(|file| !file.is_bare() && file.path.is_file()).map(|file| file.path)
     }
 
     pub(crate) fn library_report(&self, component: Component) -> LibraryReport {
-        match component {
-            Component::Driver => self.driver_outcome().report(component),
-            Component::Nvrtc => self.nvrtc_outcome().report(component),
-            Component::CublasLt => self.cublas_outcome().report(component),
-            Component::Cudnn => self.cudnn_outcome().report(component),
+        let (loaded, attempts) = self.summary(component);
+        LibraryReport {
+            component,
+            path: loaded.as_ref().ok().map(|(path, _)| path.display().to_string()),
+            version: loaded.as_ref().ok().map(|(_, version)| *version),
+            error: loaded.err().map(|error| error.to_string()),
+            tried: attempts.to_vec(),
         }
     }
 
-    fn major(&self) -> u32 {
-        *self.major.get_or_init(|| self.search.major(self.driver().ok().map(|driver| driver.version.major)))
+    fn summary(&self, component: Component) -> (Result<(&Path, Version)>, &[Attempt]) {
+        match component {
+            Component::Driver => self.cuda_outcome().summary(),
+            Component::Nvrtc | Component::Hiprtc => self.compiler_outcome(component).summary(),
+            Component::CublasLt => self.cublas_outcome().summary(),
+            Component::Cudnn => self.cudnn_outcome().summary(),
+            Component::Cusolver => self.cusolver_outcome().summary(),
+            Component::Cusparse => self.cusparse_outcome().summary(),
+            Component::Hip => self.hip_outcome().summary(),
+        }
     }
 
-    fn driver_outcome(&self) -> &Outcome<cuda::Functions> {
-        // One driver serves every CUDA major, so the value is not used.
-        self.driver.get_or_init(|| self.load(Component::Driver, 0, open_driver))
+    /// The major of CUDA or ROCm that `component` must belong to.
+    fn major(&self, component: Component) -> u32 {
+        let newest = || self.version(Component::Driver).ok().map(|version| version.major);
+        match component.vendor() {
+            // One driver serves every CUDA major, so the value is not used.
+            _ if component == Component::Driver => 0,
+            Vendor::Nvidia => *self.cuda_major.get_or_init(|| self.search.major(newest())),
+            Vendor::Amd => *self.rocm_major.get_or_init(|| self.search.rocm_major()),
+        }
     }
 
-    fn nvrtc_outcome(&self) -> &Outcome<nvrtc::Functions> {
-        self.nvrtc.get_or_init(|| self.load(Component::Nvrtc, self.major(), open_nvrtc))
+    fn cuda_outcome(&self) -> &Outcome<Driver> {
+        self.cuda.get_or_init(|| self.load(Component::Driver, open_driver))
+    }
+
+    fn hip_outcome(&self) -> &Outcome<Driver> {
+        self.hip.get_or_init(|| self.load(Component::Hip, open_hip))
+    }
+
+    fn compiler_outcome(&self, which: Component) -> &Outcome<nvrtc::Functions> {
+        match which {
+            Component::Hiprtc => self.hiprtc.get_or_init(|| self.load(which, open_hiprtc)),
+            _ => self.nvrtc.get_or_init(|| self.load(Component::Nvrtc, open_nvrtc)),
+        }
     }
 
     fn cublas_outcome(&self) -> &Outcome<cublas::Functions> {
-        self.cublas.get_or_init(|| self.load(Component::CublasLt, self.major(), open_cublas))
+        self.cublas.get_or_init(|| self.load(Component::CublasLt, open_cublas))
     }
 
     fn cudnn_outcome(&self) -> &Outcome<cudnn::Functions> {
-        self.cudnn.get_or_init(|| {
-            let outcome = self.load(Component::Cudnn, self.major(), open_cudnn);
-            if outcome.result.is_err() {
-                return outcome;
-            }
-            // cuDNN's engines open these two by name when they need them, and so get the copies loaded here.
-            match self.cublas().and(self.nvrtc()) {
-                Ok(_) => outcome,
-                Err(error) => Outcome {
-                    attempts: outcome.attempts,
-                    ..Outcome::refused(Component::Cudnn, format!("it needs another library, and {error}"))
-                },
-            }
-        })
+        // cuDNN's engines open these two by name when they need them.
+        let needs = [Component::CublasLt, Component::Nvrtc];
+        self.cudnn.get_or_init(|| self.load_after(&needs, Component::Cudnn, open_cudnn))
     }
 
-    fn load<F>(&self, component: Component, major: u32, open: Open<F>) -> Outcome<F> {
+    fn cusolver_outcome(&self) -> &Outcome<cusolver::Functions> {
+        let needs = [Component::CublasLt, Component::Cusparse];
+        self.cusolver.get_or_init(|| self.load_after(&needs, Component::Cusolver, open_cusolver))
+    }
+
+    fn cusparse_outcome(&self) -> &Outcome<cusparse::Functions> {
+        self.cusparse.get_or_init(|| self.load(Component::Cusparse, open_cusparse))
+    }
+
+    /// Loads a library after others that it asks the loader for by name, so that it gets our copies of them.
+    fn load_after<F>(&self, needs: &[Component], component: Component, open: Open<F>) -> Outcome<F> {
+        let files = self.search.candidates(component, self.major(component));
+        // A library that is nowhere to be seen is not worth loading the others for.
+        let is_present = !self.search.hides(component) && files.iter().any(|file| file.path.is_file());
+        let missing = || needs.iter().find_map(|&other| self.version(other).err());
+        let refusal = |error| Outcome::refused(component, format!("it needs another library, and {error}"));
+        if let Some(error) = is_present.then(missing).flatten() {
+            return refusal(error);
+        }
+        let outcome = self.load(component, open);
+        match outcome.result.is_ok().then(missing).flatten() {
+            Some(error) => Outcome { attempts: outcome.attempts, ..refusal(error) },
+            None => outcome,
+        }
+    }
+
+    fn load<F>(&self, component: Component, open: Open<F>) -> Outcome<F> {
+        let major = self.major(component);
         if self.search.hides(component) {
-            return Outcome::refused(component, "it is switched off".to_owned());
+            return Outcome::refused(component, format!("it is switched off; {}", component.remedy(major)));
         }
         let mut attempts = Vec::new();
         let mut first_refusal = None;
@@ -211,13 +274,16 @@ impl Libraries {
                 Err(absence(component, &candidate.path))
             };
             let shown = candidate.path.display().to_string();
+            if let Err(problem) = &opened {
+                tracing::debug!("passed over {shown} for {component}: {problem}");
+            }
             attempts.push(Attempt { origin: candidate.origin, path: shown, problem: opened.as_ref().err().cloned() });
             match opened {
                 Ok((functions, version)) => {
                     // These libraries start threads and register exit handlers, so they are never unloaded.
                     std::mem::forget(files);
                     let path = true_path(candidate);
-                    tracing::debug!("loaded {component} {version} from {}", path.display());
+                    tracing::info!("loaded {component} {version} from {}", path.display());
                     return Outcome { result: Ok(Arc::new(Loaded { functions, path, version })), attempts };
                 }
                 Err(problem) if problem == ABSENT => {}
@@ -234,8 +300,6 @@ impl Libraries {
         Outcome { attempts, ..Outcome::refused(component, reason) }
     }
 }
-
-const ABSENT: &str = "not there";
 
 fn absence(component: Component, path: &Path) -> String {
     let is_here = |major: &u32| path.with_file_name(format!("libcudnn.so.{major}")).is_file();
@@ -254,77 +318,4 @@ fn true_path(candidate: Candidate) -> PathBuf {
     // The driver's file is named after its release, not after the `.1` it is asked for by.
     let name = name.strip_suffix(".1").unwrap_or(&name);
     held_libraries().into_iter().find(|path| is_version_of(path, name)).unwrap_or(candidate.path.clone())
-}
-
-/// The files opened for one candidate. Dropping them keeps a refused copy from answering to its name later.
-#[derive(Default)]
-struct Files(Vec<Library>);
-
-impl Files {
-    fn open(&mut self, path: &Path) -> Result<&Library, String> {
-        // SAFETY: loading runs the library's initialisers. It has one of NVIDIA's names and lies where the user's
-        // own settings point, which is the trust the system's loader gives it too.
-        let library = unsafe { Library::new(path) }.map_err(|error| {
-            let message = error.to_string();
-            let message = message.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&message);
-            if message.starts_with("cannot open shared object file: No such") { ABSENT } else { message }.to_owned()
-        })?;
-        self.0.push(library);
-        Ok(&self.0[self.0.len() - 1])
-    }
-
-    /// Opens the files beside `path` whose names start with `prefix`. A library asks for its parts by bare name,
-    /// which finds none in a pip package, or those of another installation, unless they are already loaded.
-    fn open_parts(&mut self, path: &Path, prefix: &str, version: &str) -> Result<(), String> {
-        let parts = entries(path.parent().unwrap_or(path), prefix);
-        for part in parts.iter().filter(|part| part.to_string_lossy().ends_with(version)) {
-            self.open(part).map_err(|problem| format!("its part {} failed to load: {problem}", part.display()))?;
-        }
-        Ok(())
-    }
-}
-
-fn open_driver(files: &mut Files, path: &Path, _major: u32) -> Result<(cuda::Functions, Version), String> {
-    // SAFETY: the file has the driver's name, and `load` keeps it loaded if the table is kept.
-    let functions = unsafe { cuda::Functions::resolve(files.open(path)?) }?;
-    let mut number = 0;
-    // SAFETY: the pointer is valid, and this call needs no initialisation.
-    unsafe { call!(functions, cuDriverGetVersion(&mut number)) }.map_err(|error| error.to_string())?;
-    Ok((functions, Version::from_cuda(number as u32)))
-}
-
-fn open_nvrtc(files: &mut Files, path: &Path, _major: u32) -> Result<(nvrtc::Functions, Version), String> {
-    // SAFETY: the file has NVRTC's name, and `load` keeps it loaded if the table is kept.
-    let functions = unsafe { nvrtc::Functions::resolve(files.open(path)?) }?;
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: both pointers are valid.
-    unsafe { call!(functions, nvrtcVersion(&mut major, &mut minor)) }.map_err(|error| error.to_string())?;
-    let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
-    files.open(&path.with_file_name(&builtins)).map_err(|problem| format!("its part {builtins}: {problem}"))?;
-    Ok((functions, Version::new(major as u32, minor as u32, 0)))
-}
-
-fn open_cublas(files: &mut Files, path: &Path, _major: u32) -> Result<(cublas::Functions, Version), String> {
-    // SAFETY: the file has cuBLASLt's name, and `load` keeps it loaded if the table is kept.
-    let functions = unsafe { cublas::Functions::resolve(files.open(path)?) }?;
-    // SAFETY: the call takes no arguments and needs no handle.
-    let version = Version::from_library(unsafe { (functions.cublasLtGetVersion)() });
-    Ok((functions, version))
-}
-
-fn open_cudnn(files: &mut Files, path: &Path, major: u32) -> Result<(cudnn::Functions, Version), String> {
-    // SAFETY: the file has cuDNN's name, and `load` keeps it loaded if the table is kept.
-    let functions = unsafe { cudnn::Functions::resolve(files.open(path)?) }?;
-    // The front library ends the process at the first call if it cannot find this part.
-    let graph = "libcudnn_graph.so.9";
-    files.open(&path.with_file_name(graph)).map_err(|problem| format!("its part {graph}: {problem}"))?;
-    // SAFETY: neither call takes arguments or needs a handle.
-    let (version, cuda) = unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)()) };
-    let built_for = Version::from_cuda(cuda as u32).major;
-    if built_for != major {
-        return Err(format!("built for CUDA {built_for}, while the other libraries are for CUDA {major}"));
-    }
-    files.open_parts(path, "libcudnn_engines_", ".so.9")?;
-    files.open_parts(path, "libcudnn_heuristic", ".so.9")?;
-    Ok((functions, Version::from_library(version)))
 }

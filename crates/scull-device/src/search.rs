@@ -7,54 +7,11 @@ use std::{env, fmt, fs};
 
 use serde::Serialize;
 
-/// The supported CUDA major versions, best first.
+use crate::{Component, Vendor};
+
+/// The supported major versions of CUDA and ROCm, best first.
 const MAJORS: [u32; 2] = [13, 12];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Component {
-    Driver,
-    Nvrtc,
-    CublasLt,
-    Cudnn,
-}
-
-impl Component {
-    pub const ALL: [Self; 4] = [Self::Driver, Self::Nvrtc, Self::CublasLt, Self::Cudnn];
-
-    pub(crate) fn file_name(self, major: u32) -> String {
-        match self {
-            Self::Driver => "libcuda.so.1".to_owned(),
-            Self::Nvrtc => format!("libnvrtc.so.{major}"),
-            Self::CublasLt => format!("libcublasLt.so.{major}"),
-            Self::Cudnn => "libcudnn.so.9".to_owned(),
-        }
-    }
-
-    /// What the user can do about this library's absence.
-    pub(crate) fn remedy(self, major: u32) -> String {
-        let (package, flag) = match (self, major) {
-            (Self::Driver, _) => return "install NVIDIA's driver 525 or newer, or use the CPU".to_owned(),
-            (Self::Nvrtc, 12) => ("nvidia-cuda-nvrtc-cu12".to_owned(), "cuda"),
-            (Self::Nvrtc, _) => (format!("'nvidia-cuda-nvrtc=={major}.*'"), "cuda"),
-            (Self::CublasLt, 12) => ("nvidia-cublas-cu12".to_owned(), "cuda"),
-            (Self::CublasLt, _) => (format!("'nvidia-cublas=={major}.*'"), "cuda"),
-            (Self::Cudnn, _) => (format!("nvidia-cudnn-cu{major}"), "cudnn"),
-        };
-        format!("run `pip install {package}` or set FLAGS_{flag}_dir to its folder")
-    }
-}
-
-impl fmt::Display for Component {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Driver => "the NVIDIA driver",
-            Self::Nvrtc => "NVRTC",
-            Self::CublasLt => "cuBLASLt",
-            Self::Cudnn => "cuDNN",
-        })
-    }
-}
+const ROCM_MAJORS: [u32; 2] = [7, 6];
 
 /// Why a place is searched, in the order of the search.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -64,9 +21,11 @@ pub enum Origin {
     Process,
     CudnnFlag,
     CudaFlag,
+    RocmFlag,
     Pip,
     Conda,
     Toolkit,
+    Rocm,
     Loader,
 }
 
@@ -77,9 +36,11 @@ impl fmt::Display for Origin {
             Self::Process => "this process",
             Self::CudnnFlag => "FLAGS_cudnn_dir",
             Self::CudaFlag => "FLAGS_cuda_dir",
+            Self::RocmFlag => "FLAGS_rocm_dir",
             Self::Pip => "pip packages",
             Self::Conda => "conda",
             Self::Toolkit => "the CUDA toolkit",
+            Self::Rocm => "ROCm",
             Self::Loader => "the loader's path",
         })
     }
@@ -113,6 +74,8 @@ pub struct Search {
     held: Vec<PathBuf>,
     roots: Vec<(Origin, PathBuf)>,
     asks_loader: bool,
+    /// Whether the kernel has AMD's compute driver.
+    pub(crate) sees_amd_gpu: bool,
     hidden: Vec<Component>,
 }
 
@@ -121,10 +84,11 @@ impl Search {
     pub fn from_env() -> Self {
         let mut search = Self::from_variables(&|name| env::var_os(name));
         search.add(Origin::Toolkit, "/usr/local/cuda".into());
+        search.add(Origin::Rocm, "/opt/rocm".into());
         for folder in system_folders() {
             search.add(Origin::Loader, folder);
         }
-        Self { held: held_libraries(), asks_loader: true, ..search }
+        Self { held: held_libraries(), asks_loader: true, sees_amd_gpu: Path::new("/dev/kfd").exists(), ..search }
     }
 
     /// Looks for every library, the driver too, in these folders and nowhere else.
@@ -162,9 +126,11 @@ impl Search {
         for (origin, folders) in [
             (Origin::CudnnFlag, Vec::from_iter(folder("FLAGS_cudnn_dir"))),
             (Origin::CudaFlag, Vec::from_iter(folder("FLAGS_cuda_dir"))),
+            (Origin::RocmFlag, Vec::from_iter(folder("FLAGS_rocm_dir"))),
             (Origin::Pip, packages),
             (Origin::Conda, Vec::from_iter(folder("CONDA_PREFIX"))),
             (Origin::Toolkit, [folder("CUDA_HOME"), folder("CUDA_PATH")].into_iter().flatten().collect()),
+            (Origin::Rocm, [folder("ROCM_PATH"), folder("HIP_PATH")].into_iter().flatten().collect()),
             (Origin::Loader, list("LD_LIBRARY_PATH")),
         ] {
             folders.into_iter().for_each(|folder| search.add(origin, folder));
@@ -185,18 +151,24 @@ impl Search {
     }
 
     fn roots_of(&self, component: Component) -> impl Iterator<Item = &(Origin, PathBuf)> {
-        self.roots.iter().filter(move |(origin, _)| match component {
+        self.roots.iter().filter(move |(origin, _)| match origin {
+            Origin::Given => true,
             // Only the loader knows which copy matches the kernel module; toolkits carry stubs.
-            Component::Driver => *origin == Origin::Given,
-            Component::Cudnn => true,
-            Component::Nvrtc | Component::CublasLt => *origin != Origin::CudnnFlag,
+            _ if component == Component::Driver => false,
+            Origin::CudnnFlag => component == Component::Cudnn,
+            Origin::CudaFlag | Origin::Toolkit => component.vendor() == Vendor::Nvidia,
+            Origin::RocmFlag | Origin::Rocm => component.vendor() == Vendor::Amd,
+            Origin::Process | Origin::Pip | Origin::Conda | Origin::Loader => true,
         })
     }
 
-    /// Every file that could be `component` for one CUDA major, best first, whether it exists or not.
+    /// Every file that could be `component` for one major, best first, whether it exists or not.
     pub(crate) fn candidates(&self, component: Component, major: u32) -> Vec<Candidate> {
         let name = component.file_name(major);
-        let held = self.held.iter().filter(|path| is_version_of(path, &name));
+        // PyTorch ships AMD's libraries without a version in their names.
+        let plain = name.rsplit_once('.').filter(|_| component.vendor() == Vendor::Amd).map(|(plain, _)| plain);
+        let is_it = |path: &&PathBuf| is_version_of(path, &name) || plain.is_some_and(|plain| path.ends_with(plain));
+        let held = self.held.iter().filter(is_it);
         let mut all: Vec<_> = held.map(|path| Candidate { origin: Origin::Process, path: path.clone() }).collect();
         for (origin, root) in self.roots_of(component) {
             let files = folders(*origin, root, component, major).into_iter().map(|folder| folder.join(&name));
@@ -226,6 +198,16 @@ impl Search {
         found.or(allowed().next()).unwrap_or(MAJORS[MAJORS.len() - 1])
     }
 
+    /// The one ROCm major that all libraries are taken from: that of the first HIP or hipRTC found.
+    pub(crate) fn rocm_major(&self) -> u32 {
+        let first = |major: u32| {
+            let candidates = [Component::Hip, Component::Hiprtc].map(|component| self.candidates(component, major));
+            let found = candidates.iter().flatten().filter(|file| !file.is_bare() && file.path.is_file());
+            found.map(|file| file.origin as u8).min().unwrap_or(u8::MAX)
+        };
+        ROCM_MAJORS.into_iter().min_by_key(|&major| first(major)).unwrap_or(ROCM_MAJORS[0])
+    }
+
     /// The places searched for `component`, short enough for an error message.
     pub(crate) fn summary(&self, component: Component) -> String {
         let named = self.roots_of(component).filter(|(origin, _)| *origin != Origin::Loader);
@@ -240,18 +222,18 @@ impl Search {
 fn folders(origin: Origin, root: &Path, component: Component, major: u32) -> Vec<PathBuf> {
     match origin {
         Origin::Given | Origin::Process | Origin::Loader => vec![root.to_owned()],
-        Origin::CudnnFlag | Origin::CudaFlag => vec![root.to_owned(), root.join("lib64"), root.join("lib")],
-        Origin::Conda => vec![root.join("lib")],
-        Origin::Toolkit => vec![root.join("lib64"), root.join("lib")],
-        Origin::Pip => {
-            let package = match (component, major) {
-                (Component::Cudnn, _) => "cudnn".to_owned(),
-                (Component::Nvrtc, 12) => "cuda_nvrtc".to_owned(),
-                (Component::CublasLt, 12) => "cublas".to_owned(),
-                _ => format!("cu{major}"),
-            };
-            vec![root.join("nvidia").join(package).join("lib")]
+        Origin::CudnnFlag | Origin::CudaFlag | Origin::RocmFlag => {
+            vec![root.to_owned(), root.join("lib64"), root.join("lib")]
         }
+        Origin::Conda => vec![root.join("lib")],
+        Origin::Toolkit | Origin::Rocm => vec![root.join("lib64"), root.join("lib")],
+        Origin::Pip => vec![root.join(match component.package() {
+            Some(package) if component == Component::Cudnn || major == 12 => {
+                format!("nvidia/{}/lib", package.replace('-', "_"))
+            }
+            Some(_) => format!("nvidia/cu{major}/lib"),
+            None => "_rocm_sdk_core/lib".to_owned(),
+        })],
     }
 }
 

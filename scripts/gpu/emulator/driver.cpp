@@ -1,5 +1,5 @@
 // A stand-in for libcuda that runs kernels on the host, at once and in order. Device memory starts as NaNs and ends at
-// a protected page. Real cubins load too, and are skipped when launched.
+// a protected page. Real GPU code loads too, and is skipped when launched.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -26,6 +26,13 @@ using Work = std::vector<std::function<void()>>;
 using Time = std::chrono::steady_clock::time_point;
 struct Stream {
     Work* capture = nullptr;
+    int priority = 0;
+    unsigned window[16] = {};
+};
+enum Kind { HOST = 1, DEVICE = 2, MANAGED = 3 };
+struct Allocation {
+    size_t bytes;
+    Kind kind;
 };
 struct Kernel {
     void (*entry)(const void*);
@@ -43,19 +50,22 @@ struct Launch {
 };
 
 constexpr size_t MEMORY = 8ull << 30;
-constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200;
+constexpr int INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201;
 std::recursive_mutex lock;
-std::map<char*, size_t> allocations;
-size_t allocated;
+std::map<char*, Allocation> allocations;
+size_t allocated, persisting;
+Stream default_stream;
 thread_local void* context;
 
 int capability() { return atoi(getenv("SCULL_EMULATED_CAPABILITY") ?: "90"); }
 int shared_limit() { return capability() >= 90 ? 227 << 10 : capability() >= 80 ? 99 << 10 : 64 << 10; }
 size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
+Stream* named(Stream* stream) { return (size_t)stream > 2 ? stream : &default_stream; }
+
 int queue(Stream* stream, std::function<void()> work) {
     const std::lock_guard guard(lock);
-    if (stream->capture) stream->capture->push_back(work);
+    if (named(stream)->capture) stream->capture->push_back(work);
     else work();
     return 0;
 }
@@ -76,25 +86,44 @@ int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const
     int name() { return 0; }
 
 extern "C" {
+// clang-format off
 ACCEPT(cuInit)
-ACCEPT(cuDevicePrimaryCtxRelease_v2) ACCEPT(cuCtxGetStreamPriorityRange) ACCEPT(cuStreamSynchronize)
-    ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventQuery) ACCEPT(cuEventSynchronize) ACCEPT(cuModuleUnload)
-        ACCEPT(cuGraphUpload) ACCEPT(cuFuncGetAttribute) ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+ACCEPT(cuDevicePrimaryCtxRelease_v2)
+ACCEPT(cuDeviceCanAccessPeer)
+ACCEPT(cuCtxSynchronize)
+ACCEPT(cuCtxResetPersistingL2Cache)
+ACCEPT(cuStreamQuery)
+ACCEPT(cuStreamSynchronize)
+ACCEPT(cuStreamWaitEvent)
+ACCEPT(cuEventQuery)
+ACCEPT(cuEventSynchronize)
+ACCEPT(cuModuleUnload)
+ACCEPT(cuGraphUpload)
+ACCEPT(cuGraphNodeGetType)
+ACCEPT(cuGraphKernelNodeSetAttribute)
+ACCEPT(cuFuncGetAttribute)
+ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+// clang-format on
 
-    // The real NVRTC asks any driver it finds for a cache.
-    int cuGetExportTable() {
-    return INVALID_VALUE;
-}
+// The real NVRTC asks any driver it finds for a cache.
+int cuGetExportTable() { return INVALID_VALUE; }
 int cuGetErrorName(int, const char** text) { return *text = "emulated", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the emulator refused", 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetCount(int* count) { return *count = !getenv("SCULL_EMULATED_AMD"), 0; }
 int cuDeviceGet(int* device, int) { return *device = 0; }
 int cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "Emulated GPU"), 0; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = MEMORY, 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
     const int multiprocessors = atoi(getenv("SCULL_EMULATED_MULTIPROCESSORS") ?: "132");
     std::map<int, int> values = {{1, 1024},
+                                 {2, 1024},
+                                 {3, 1024},
+                                 {4, 64},
+                                 {5, 0x7fffffff},
+                                 {6, 65535},
+                                 {7, 65535},
+                                 {10, 32},
                                  {13, 1000000},
                                  {16, multiprocessors},
                                  {36, 1000000},
@@ -104,13 +133,21 @@ int cuDeviceGetAttribute(int* value, int which, int) {
                                  {75, capability() / 10},
                                  {76, capability() % 10},
                                  {81, shared_limit() + 1024},
-                                 {97, shared_limit()}};
+                                 {83, 1},
+                                 {89, 1},
+                                 {97, shared_limit()},
+                                 {108, capability() >= 80 ? 30 << 20 : 0},
+                                 {109, capability() >= 80 ? 128 << 20 : 0}};
     return *value = values[which], 0;
 }
 int cuDevicePrimaryCtxRetain(void** handle, int) { return *handle = &lock, 0; }
 int cuCtxGetCurrent(void** handle) { return *handle = context, 0; }
 int cuCtxPushCurrent_v2(void* handle) { return context = handle, 0; }
 int cuCtxPopCurrent_v2(void**) { return context = nullptr, 0; }
+int cuCtxGetDevice(int* device) { return *device = 0, context ? 0 : INVALID_CONTEXT; }
+int cuCtxGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -5, 0; }
+int cuCtxGetLimit(size_t* bytes, int) { return *bytes = persisting, 0; }
+int cuCtxSetLimit(int, size_t bytes) { return persisting = bytes, 0; }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = MEMORY - allocated, *total = MEMORY, 0; }
 int cuMemAlloc_v2(char** address, size_t bytes) {
@@ -120,32 +157,73 @@ int cuMemAlloc_v2(char** address, size_t bytes) {
     const size_t pages = round_up(bytes, 4096);
     char* start = (char*)mmap(nullptr, pages + 8192, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;
     mprotect(start, pages, PROT_READ | PROT_WRITE), memset(start, 0xff, pages);
-    allocated += allocations[*address = start + pages - bytes] = bytes;
-    return 0;
+    allocations[*address = start + pages - bytes] = {bytes, DEVICE};
+    return allocated += bytes, 0;
+}
+int cuMemAllocManaged(char** address, size_t bytes, unsigned) {
+    const std::lock_guard guard(lock);
+    return cuMemAlloc_v2(address, bytes) ?: (allocations[*address].kind = MANAGED, 0);
 }
 int cuMemFree_v2(char* address) {
     const std::lock_guard guard(lock);
-    const size_t bytes = allocations.extract(address).mapped(), pages = round_up(bytes, 4096);
+    const size_t bytes = allocations.extract(address).mapped().bytes, pages = round_up(bytes, 4096);
     return allocated -= bytes, munmap(address + bytes - pages - 4096, pages + 8192);
 }
-int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
-    return *address = aligned_alloc(256, round_up(bytes, 256)), 0;
+int cuMemHostAlloc(char** address, size_t bytes, unsigned) {
+    const std::lock_guard guard(lock);
+    return allocations[*address = (char*)aligned_alloc(256, round_up(bytes, 256))] = {bytes, HOST}, 0;
 }
-int cuMemFreeHost(void* address) { return free(address), 0; }
-int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+int cuMemFreeHost(char* address) {
+    const std::lock_guard guard(lock);
+    return allocations.erase(address), free(address), 0;
+}
+int cuPointerGetAttributes(unsigned count, const int* names, void** slots, char* address) {
+    const std::lock_guard guard(lock);
+    auto found = allocations.upper_bound(address);
+    if (found == allocations.begin() || (--found, address >= found->first + found->second.bytes)) return 0;
+    const auto [bytes, kind] = found->second;
+    for (unsigned i = 0; i < count; i++) {
+        if (names[i] == 2) *(int*)slots[i] = kind == HOST ? HOST : DEVICE;
+        if (names[i] == 8) *(int*)slots[i] = kind == MANAGED;
+        if (names[i] == 9) *(int*)slots[i] = 0;
+        if (names[i] == 11) *(char**)slots[i] = found->first;
+        if (names[i] == 12) *(size_t*)slots[i] = bytes;
+    }
+    return 0;
+}
+int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
     return queue(stream, [=] { memcpy(to, from, bytes); });
 }
+int cuMemcpyPeerAsync(void* to, void*, const void* from, void*, size_t bytes, Stream* stream) {
+    return cuMemcpyAsync(to, from, bytes, stream);
+}
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
-    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+    return cuMemcpyAsync(to, from, bytes, stream);
 }
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
-    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+    return cuMemcpyAsync(to, from, bytes, stream);
+}
+int cuMemsetD2D32Async(char* to, size_t pitch, unsigned value, size_t width, size_t height, Stream* stream) {
+    return queue(stream, [=] {
+        for (size_t row = 0; row < height; row++) std::fill_n((unsigned*)(to + row * pitch), width, value);
+    });
+}
+int cuMemsetD32Async(char* to, unsigned value, size_t count, Stream* stream) {
+    return cuMemsetD2D32Async(to, 0, value, count, 1, stream);
 }
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
     return queue(stream, [=] { memset(to, value, bytes); });
 }
 
-int cuStreamCreateWithPriority(Stream** stream, unsigned, int) { return *stream = new Stream, 0; }
+int cuStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
+    return *stream = new Stream{nullptr, priority}, 0;
+}
+int cuStreamGetPriority(Stream* stream, int* priority) { return *priority = named(stream)->priority, 0; }
+int cuStreamGetCtx(Stream*, void** handle) { return *handle = &lock, 0; }
+int cuStreamGetAttribute(Stream* stream, int, void* value) { return memcpy(value, named(stream)->window, 64), 0; }
+int cuStreamSetAttribute(Stream* stream, int, void* value) { return memcpy(named(stream)->window, value, 64), 0; }
+int cuStreamIsCapturing(Stream* stream, int* status) { return *status = named(stream)->capture != nullptr, 0; }
+int cuGraphGetNodes(Work*, void**, size_t* count) { return *count = 0; }
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
 int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Work, 0; }
 int cuStreamEndCapture(Stream* stream, Work** graph) { return *graph = stream->capture, stream->capture = nullptr, 0; }
@@ -167,7 +245,7 @@ int cuEventElapsedTime(float* ms, Time* start, Time* end) {
 }
 
 int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
-    if (image->e_machine == EM_CUDA) return *module = nullptr, 0;
+    if (image->e_machine != EM_X86_64) return *module = nullptr, 0;
     static int serial;
     const std::lock_guard guard(lock);
     // The loader knows a library by its path, so no path is used twice.
@@ -194,10 +272,10 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
     const Launch launch = *given;
     unsigned cluster = 1;
     for (unsigned i = 0; i < launch.attribute_count; i++) {
+        if (capability() < (launch.attributes[i].id == 1 ? 80 : 90)) return INVALID_VALUE;
         if (launch.attributes[i].id == 4) cluster = launch.attributes[i].value[0];
     }
-    if ((int)launch.shared > kernel->shared_limit || cluster > 8 || (launch.attribute_count && capability() < 90))
-        return INVALID_VALUE;
+    if ((int)launch.shared > kernel->shared_limit || cluster > 8) return INVALID_VALUE;
     if (!kernel->entry) return 0;
     const std::vector<char> bytes(arguments[0], arguments[0] + kernel->argument_bytes);
     return queue(launch.stream, [=] {

@@ -12,7 +12,7 @@ mod engine;
 mod graph;
 mod plan;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 pub use attention::Attention;
 pub use convolution::Convolution;
@@ -20,32 +20,34 @@ pub use engine::{Config, EngineChoice, Filter, OperationGraph};
 pub use graph::Layout;
 pub use plan::{Binding, Operands, Plan};
 
-use crate::driver::between_captures;
+use crate::session::Session;
 use crate::sys::Handle;
+use crate::sys::cudnn::Functions;
 use crate::{Device, Result, Version};
-use descriptor::Library;
+
+handle_calls!(Functions, Cudnn, cudnnCreate, cudnnDestroy, cudnnGetStream, cudnnSetStream);
 
 /// cuDNN on one device. Clones share it.
 ///
 /// It serves one thread at a time and building a plan can take a second, so a thread that must not wait should run
 /// its plans through a `Dnn` on which nothing is being built.
 #[derive(Clone)]
-pub struct Dnn(Arc<Session>);
-
-struct Session {
-    device: Device,
-    library: Library,
-    handle: Mutex<Handle>,
-}
+pub struct Dnn(Arc<Session<Functions>>);
 
 impl Dnn {
     pub fn new(device: &Device) -> Result<Self> {
-        let library = device.libraries().cudnn()?;
-        let _context = device.enter()?;
-        let mut handle = Handle::NULL;
-        // SAFETY: the pointer is valid.
-        unsafe { call!(library, cudnnCreate(&mut handle)) }?;
-        Ok(Self(Arc::new(Session { device: device.clone(), library, handle: Mutex::new(handle) })))
+        // SAFETY: nothing is borrowed.
+        unsafe { Session::open(device, || device.libraries().cudnn(), None) }.map(Arc::new).map(Self)
+    }
+
+    /// Uses the caller's `cudnnHandle_t`, which is never destroyed and keeps its stream.
+    ///
+    /// # Safety
+    /// The handle must belong to this device and to the process's cuDNN, outlive all clones and plans, and not be
+    /// used by its owner during a call on them.
+    pub unsafe fn borrow(device: &Device, raw: usize) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { Session::open(device, || device.libraries().cudnn(), Some(raw)) }.map(Arc::new).map(Self)
     }
 
     pub fn version(&self) -> Version {
@@ -64,14 +66,6 @@ impl Dnn {
     }
 
     fn lock(&self) -> MutexGuard<'_, Handle> {
-        self.0.handle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        let handle = *self.handle.get_mut().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the handle is destroyed once, after every graph and plan made with it.
-        self.device.release(|_| between_captures(|| unsafe { call!(self.library, cudnnDestroy(handle)) }));
+        self.0.lock()
     }
 }

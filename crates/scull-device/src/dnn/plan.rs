@@ -120,13 +120,10 @@ impl Binding {
     /// alive, until the plan has run. Nothing else may use the workspace meanwhile.
     pub unsafe fn execute(&self, stream: &Stream) -> Result<()> {
         let Built { descriptor, graph, .. } = &*self.plan.0;
-        let library = &graph.dnn.0.library;
-        let _context = graph.dnn.0.device.enter()?;
-        let handle = graph.dnn.lock();
+        let session = &graph.dnn.0;
         // SAFETY: the handle is locked and all objects are alive. The addresses are the caller's concern.
-        unsafe {
-            call!(library, cudnnSetStream(*handle, stream.handle))?;
-            call!(library, cudnnBackendExecute(*handle, descriptor.handle(), self.addresses.handle()))
-        }
+        session.on_stream(stream, |handle| unsafe {
+            call!(session.library, cudnnBackendExecute(handle, descriptor.handle(), self.addresses.handle()))
+        })
     }
 }

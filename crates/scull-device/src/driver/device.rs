@@ -1,45 +1,31 @@
-//! A GPU and its primary context.
+//! An open GPU.
 
 use std::fmt;
-use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use serde::Serialize;
-
-use crate::libraries::Loaded;
-use crate::sys::cuda::*;
-use crate::sys::{Handle, buffer_text};
+use super::cache::SetAsides;
+use super::context::Context;
+use super::info::identify;
+use super::pool::Pool;
+use super::{ContextGuard, DeviceInfo, between_captures};
+use crate::sys::cuda::{self, *};
+use crate::sys::driver::{Driver, Own};
 use crate::{Component, Error, Libraries, Result};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct DeviceInfo {
-    pub ordinal: usize,
-    pub name: String,
-    pub compute_capability: (u32, u32),
-    pub multiprocessors: u32,
-    pub memory_bytes: usize,
-    pub l2_bytes: u32,
-    /// The most a block can have, after [`crate::Function::set_max_shared_bytes`].
-    pub shared_bytes_per_block: u32,
-    pub shared_bytes_per_multiprocessor: u32,
-    pub threads_per_block: u32,
-    pub threads_per_multiprocessor: u32,
-    pub clock_khz: u32,
-    pub memory_clock_khz: u32,
-    pub memory_bus_bits: u32,
-}
-
-/// A GPU's primary context, which is the one PyTorch and the CUDA runtime use too. Clones share it.
+/// A GPU with its context and memory pool. All who open it through one [`Libraries`] share them.
 #[derive(Clone)]
-pub struct Device(Arc<Context>);
+pub struct Device(pub(super) Arc<Shared>);
 
-struct Context {
+pub(super) struct Shared {
     libraries: Arc<Libraries>,
-    driver: Arc<Loaded<Functions>>,
-    device: i32,
-    handle: Handle,
-    info: DeviceInfo,
+    pub context: Arc<Context>,
+    pub pool: Pool,
+    pub set_asides: Mutex<SetAsides>,
 }
+
+/// The devices that are open. It keeps none alive.
+#[derive(Default)]
+pub(crate) struct Opened(Mutex<Vec<Weak<Shared>>>);
 
 impl Device {
     /// The GPUs that the driver shows. No context is made.
@@ -48,132 +34,138 @@ impl Device {
         (0..count(&driver)?).map(|ordinal| Ok(identify(&driver, ordinal)?.1)).collect()
     }
 
+    pub fn count(libraries: &Libraries) -> Result<usize> {
+        count(&*libraries.driver()?)
+    }
+
+    /// The GPU that is current on this thread, if any.
+    pub fn current(libraries: &Libraries) -> Result<Option<usize>> {
+        let driver = libraries.driver()?;
+        if count(&driver)? == 0 {
+            return Ok(None);
+        }
+        let mut device = 0;
+        // SAFETY: the pointer is valid.
+        let status = unsafe { (driver.cuCtxGetDevice)(&mut device) };
+        Ok(driver.succeeded("cuCtxGetDevice", status, CUDA_ERROR_INVALID_CONTEXT)?.then_some(device as usize))
+    }
+
     pub fn open(libraries: &Arc<Libraries>, ordinal: usize) -> Result<Self> {
+        let mut opened = libraries.opened.0.lock().unwrap_or_else(PoisonError::into_inner);
+        opened.retain(|device| device.strong_count() > 0);
+        if let Some(open) = opened.iter().filter_map(Weak::upgrade).find(|open| open.context.info.ordinal == ordinal) {
+            return Ok(Self(open));
+        }
         let driver = libraries.driver()?;
         let count = count(&driver)?;
         if ordinal >= count {
-            return Err(Error::NoSuchDevice { ordinal, count });
+            return Err(Error::NoSuchDevice { ordinal, count }.noted());
         }
         let (device, info) = identify(&driver, ordinal)?;
-        let mut handle = Handle::NULL;
-        // SAFETY: the pointer is valid and the driver named this device.
-        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
-        Ok(Self(Arc::new(Context { libraries: libraries.clone(), driver, device, handle, info })))
+        let context = Arc::new(Context::new(driver, device, info)?);
+        tracing::info!("opened {context:?}, {}", context.info.architecture);
+        let pool = Pool::new(context.clone());
+        let shared = Arc::new(Shared { libraries: libraries.clone(), context, pool, set_asides: Mutex::default() });
+        opened.push(Arc::downgrade(&shared));
+        Ok(Self(shared))
     }
 
     pub fn info(&self) -> &DeviceInfo {
-        &self.0.info
+        &self.0.context.info
     }
 
     pub fn libraries(&self) -> &Arc<Libraries> {
         &self.0.libraries
     }
 
-    /// Makes the context current on this thread until the guard drops, then restores the caller's.
+    /// Makes this GPU current on this thread until the guard drops, then restores the caller's.
     ///
     /// Every call in this crate does so itself; a guard around many calls saves each of them the switch.
     pub fn enter(&self) -> Result<ContextGuard<'_>> {
-        let driver = self.driver();
-        let mut current = Handle::NULL;
-        // SAFETY: the pointer is valid.
-        unsafe { call!(driver, cuCtxGetCurrent(&mut current)) }?;
-        let pushed = current != self.0.handle;
-        if pushed {
-            // SAFETY: the context is retained for as long as the guard borrows `self`.
-            unsafe { call!(driver, cuCtxPushCurrent_v2(self.0.handle)) }?;
-        }
-        Ok(ContextGuard { driver, pushed, same_thread: PhantomData })
+        self.0.context.enter()
     }
 
-    pub(crate) fn driver(&self) -> &Functions {
-        &self.0.driver
+    /// Waits for all work on the device, the caller's too.
+    pub fn synchronize(&self) -> Result<()> {
+        let _context = self.enter()?;
+        // SAFETY: the call takes no arguments.
+        between_captures(|| unsafe { call!(self.driver(), cuCtxSynchronize()) })
+    }
+
+    /// The least and the greatest priority of a stream. Greater priorities are lower numbers.
+    pub fn priority_range(&self) -> Result<(i32, i32)> {
+        let _context = self.enter()?;
+        let (mut least, mut greatest) = (0, 0);
+        // SAFETY: both pointers are valid.
+        unsafe { call!(self.driver(), cuCtxGetStreamPriorityRange(&mut least, &mut greatest)) }?;
+        Ok((least, greatest))
+    }
+
+    /// Whether this GPU can reach the other's memory directly. Copies work either way.
+    pub fn can_access_peer(&self, other: &Self) -> Result<bool> {
+        let (own, peer, mut can) = (self.0.context.device, other.0.context.device, 1);
+        if own != peer {
+            // SAFETY: the pointer is valid and the driver named both devices.
+            unsafe { call!(self.driver(), cuDeviceCanAccessPeer(&mut can, own, peer)) }?;
+        }
+        Ok(can != 0)
+    }
+
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.0.context.driver
+    }
+
+    /// CUDA's own functions, or an error that says `feature` needs them.
+    pub(crate) fn cuda(&self, feature: &str) -> Result<&cuda::Functions> {
+        match &self.driver().own {
+            Own::Cuda(cuda) => Ok(cuda),
+            Own::Hip(_) => Err(Error::Invalid(format!("{feature} needs an NVIDIA GPU, which {self:?} is not"))),
+        }
+    }
+
+    /// Refuses a library of the other vendor before it is loaded.
+    pub(crate) fn expect(&self, component: Component) -> Result<()> {
+        match component.vendor() == self.info().vendor {
+            true => Ok(()),
+            false => Err(Error::Unavailable { component, reason: format!("it does not run on {self:?}") }),
+        }
     }
 
     /// Releases an object from a `Drop`, where a failure can only be logged.
-    pub(crate) fn release(&self, release: impl FnOnce(&Functions) -> Result<()>) {
-        if let Err(error) = self.enter().and_then(|_context| release(self.driver())) {
-            tracing::debug!("a GPU object was not released: {error}");
-        }
+    pub(crate) fn release(&self, release: impl FnOnce(&Driver) -> Result<()>) {
+        self.0.context.release(release);
     }
 }
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "GPU {} ({})", self.info().ordinal, self.info().name)
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: balances the retain in `open`; every object made in the context held a `Device` and is gone.
-        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
-    }
-}
-
-#[must_use = "the context is current only while the guard lives"]
-pub struct ContextGuard<'a> {
-    driver: &'a Functions,
-    pushed: bool,
-    same_thread: PhantomData<*const ()>,
-}
-
-impl Drop for ContextGuard<'_> {
-    fn drop(&mut self) {
-        if self.pushed {
-            let mut popped = Handle::NULL;
-            // SAFETY: balances the push in `enter`, on the same thread.
-            unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut popped) };
-        }
+        self.0.context.fmt(f)
     }
 }
 
 /// Starts the driver, which is free after the first time, and counts its GPUs.
-fn count(driver: &Functions) -> Result<usize> {
+pub(crate) fn count(driver: &Driver) -> Result<usize> {
+    let (component, tool, none) = match driver.own {
+        Own::Cuda(_) => (Component::Driver, "nvidia-smi", [CUDA_ERROR_NO_DEVICE; 2]),
+        Own::Hip(_) => (Component::Hip, "rocminfo", [CUDA_ERROR_NO_DEVICE, CUDA_ERROR_INVALID_DEVICE]),
+    };
     // SAFETY: the flags must be zero, and are.
-    match unsafe { call!(driver, cuInit(0)) } {
-        Ok(()) => {}
-        Err(Error::Call { status: CUDA_ERROR_NO_DEVICE, .. }) => return Ok(0),
-        Err(error) => {
-            let reason = format!("{error}; check that `nvidia-smi` works");
-            return Err(Error::Unavailable { component: Component::Driver, reason });
-        }
-    }
+    let status = unsafe { (driver.cuInit)(0) };
+    let started = driver.succeeded("cuInit", status, none[usize::from(status == none[1])]);
+    let broken = |error| Error::Unavailable { component, reason: format!("{error}; check that `{tool}` works") };
     let mut count = 0;
-    // SAFETY: the pointer is valid.
-    unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
-    Ok(count as usize)
-}
-
-fn identify(driver: &Functions, ordinal: usize) -> Result<(i32, DeviceInfo)> {
-    let (mut device, mut memory_bytes, mut name) = (0, 0, [0u8; 256]);
-    // SAFETY: the pointers are valid, and the name's length is passed with it.
-    unsafe {
-        call!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
-        call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
-        call!(driver, cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
-    }
-    let attribute = |which| {
-        let mut value = 0;
+    if started.map_err(broken)? {
         // SAFETY: the pointer is valid.
-        unsafe { call!(driver, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
-    };
-    let info = DeviceInfo {
-        ordinal,
-        name: buffer_text(&name),
-        compute_capability: (
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        ),
-        multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        memory_bytes,
-        l2_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-        shared_bytes_per_block: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        shared_bytes_per_multiprocessor: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
-        threads_per_block: attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-        threads_per_multiprocessor: attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
-        clock_khz: attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
-        memory_clock_khz: attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
-        memory_bus_bits: attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,
-    };
-    Ok((device, info))
+        let status = unsafe { (driver.cuDeviceGetCount)(&mut count) };
+        driver.succeeded("cuDeviceGetCount", status, CUDA_ERROR_NO_DEVICE)?;
+    }
+    Ok(count as usize)
 }

@@ -10,7 +10,8 @@ use bytemuck::NoUninit;
 use crate::error::narrow;
 use crate::sys::Handle;
 use crate::sys::cuda::*;
-use crate::{Device, Error, Result, Stream};
+use crate::sys::driver::Own;
+use crate::{AccessWindow, Device, Error, Result, Stream};
 
 /// A cubin loaded on a device. Clones share it, and its functions keep it loaded.
 #[derive(Clone, Debug)]
@@ -39,11 +40,29 @@ pub struct LaunchConfig {
     /// Lets the kernel start before the previous one has finished. It must then run `griddepcontrol.wait` before
     /// touching anything that earlier kernels use. Needs compute capability 9.0.
     pub dependent: bool,
+    /// Addresses that should stay in L2. A capture keeps it with the kernel.
+    pub window: Option<AccessWindow>,
 }
 
 impl LaunchConfig {
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block, shared_bytes: 0, cluster: None, dependent: false }
+        Self { grid, block, shared_bytes: 0, cluster: None, dependent: false, window: None }
+    }
+
+    /// The attributes, and how many of them are set.
+    fn attributes(&self) -> ([LaunchAttribute; 3], u32) {
+        let numbers = |first: &[u32]| AttributeValue { words: std::array::from_fn(|i| *first.get(i).unwrap_or(&0)) };
+        let wanted = [
+            self.cluster.map(|blocks| (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, numbers(&blocks))),
+            self.dependent.then(|| (CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, numbers(&[1]))),
+            self.window.map(|window| (CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, window.value())),
+        ];
+        let (mut attributes, mut count) = ([LaunchAttribute::default(); 3], 0);
+        for (id, value) in wanted.into_iter().flatten() {
+            attributes[count] = LaunchAttribute { id, padding: 0, value };
+            count += 1;
+        }
+        (attributes, count as u32)
     }
 }
 
@@ -100,7 +119,7 @@ impl Arguments {
 }
 
 impl Device {
-    /// Loads a cubin from [`crate::Compiler`]. The driver trusts the sizes written inside it.
+    /// Loads a cubin or an AMD code object from [`crate::Compiler`]. The driver trusts the sizes written inside it.
     pub fn load_module(&self, cubin: &[u8]) -> Result<Module> {
         // Anything else would be read as PTX text, up to a terminator that it may not have.
         if !cubin.starts_with(b"\x7fELF") {
@@ -176,10 +195,12 @@ impl Function {
     }
 
     fn set(&self, attribute: i32, value: u32) -> Result<()> {
+        // AMD's shared memory is apart from the cache, and all of it is allowed without asking.
+        let Own::Cuda(cuda) = &self.device().driver().own else { return Ok(()) };
         let _context = self.device().enter()?;
         let value = narrow(value as usize, "a kernel attribute")?;
         // SAFETY: the function is loaded.
-        unsafe { call!(self.device().driver(), cuFuncSetAttribute(self.handle, attribute, value)) }
+        unsafe { call!(self.device().driver() => cuda, cuFuncSetAttribute(self.handle, attribute, value)) }
     }
 
     fn get(&self, attribute: i32) -> Result<u32> {
@@ -222,27 +243,30 @@ impl Stream {
         if config.grid.contains(&0) {
             return Ok(());
         }
-        let mut attributes = [LaunchAttribute::default(); 2];
-        let mut count = 0;
-        let cluster = config.cluster.map(|blocks| (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, blocks));
-        let dependent = config.dependent.then_some((CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
-        for (id, value) in cluster.into_iter().chain(dependent) {
-            attributes[count].id = id;
-            attributes[count].value[..3].copy_from_slice(&value);
-            count += 1;
-        }
-        let launch = Launch {
-            grid: config.grid,
-            block: config.block,
-            shared_bytes: config.shared_bytes,
-            stream: self.handle,
-            attributes: attributes.as_mut_ptr(),
-            attribute_count: count as u32,
-        };
         let _context = self.device().enter()?;
-        let driver = self.device().driver();
-        // SAFETY: the driver only reads the arguments, and copies them before it returns. The rest is the caller's.
-        unsafe { call!(driver, cuLaunchKernelEx(&launch, function.handle, pointers.as_mut_ptr(), ptr::null_mut())) }
+        let (driver, arguments, extra) = (self.device().driver(), pointers.as_mut_ptr(), ptr::null_mut());
+        let LaunchConfig { grid, block, shared_bytes, .. } = *config;
+        let (mut attributes, attribute_count) = config.attributes();
+        let (function, stream) = (function.handle, self.handle);
+        match &driver.own {
+            Own::Hip(hip) if attribute_count == 0 => {
+                let ([x, y, z], [width, height, depth]) = (grid, block);
+                // SAFETY: as below.
+                unsafe {
+                    call!(driver => hip, hipModuleLaunchKernel(
+                        function, x, y, z, width, height, depth, shared_bytes, stream, arguments, extra
+                    ))
+                }
+            }
+            _ => {
+                let cuda = self.device().cuda("a launch with clusters, overlap or an L2 window")?;
+                let attributes = attributes.as_mut_ptr();
+                let launch = Launch { grid, block, shared_bytes, stream, attributes, attribute_count };
+                // SAFETY: the driver only reads the arguments, and copies them before it returns. The rest is the
+                // caller's.
+                unsafe { call!(driver => cuda, cuLaunchKernelEx(&launch, function, arguments, extra)) }
+            }
+        }
     }
 }
 

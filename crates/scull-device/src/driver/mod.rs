@@ -1,16 +1,28 @@
 //! Owned, context-aware forms of the driver's objects.
 
+mod cache;
+mod context;
 mod device;
 mod graph;
+mod info;
 mod kernel;
+mod ledger;
 mod memory;
+mod pointer;
+mod pool;
 mod stream;
 mod tensor_map;
 
-pub use device::{ContextGuard, Device, DeviceInfo};
+pub use cache::{AccessWindow, L2SetAside, WindowGuard};
+pub use context::ContextGuard;
+pub use device::Device;
+pub(crate) use device::{Opened, count};
 pub use graph::Graph;
 pub(crate) use graph::between_captures;
+pub use info::{DeviceInfo, Vendor, parse_selected_gpus};
 pub use kernel::{Arguments, Function, LaunchConfig, Module};
 pub use memory::{DeviceBuffer, PinnedBuffer};
-pub use stream::{Event, Priority, Stream};
+pub use pointer::{MemoryKind, PointerInfo};
+pub use pool::MemoryStats;
+pub use stream::{Event, Fence, Priority, Stream};
 pub use tensor_map::{MappedTensor, Swizzle, TensorMap};

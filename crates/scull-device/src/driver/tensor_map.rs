@@ -71,12 +71,12 @@ impl Device {
     /// A map that copies boxes of `extent` elements, innermost first, each at most 256.
     pub fn tiled_map(&self, tensor: &MappedTensor<'_>, extent: &[u32]) -> Result<TensorMap> {
         let (element, swizzle) = tensor.codes(extent.len() == tensor.dims.len())?;
-        let _context = self.enter()?;
+        let (cuda, _context) = (self.cuda("a tensor map")?, self.enter()?);
         let mut map = TensorMap([0; 16]);
         // SAFETY: `codes` checked every slice against the rank, and the address is only recorded.
         unsafe {
             call!(
-                self.driver(),
+                self.driver() => cuda,
                 cuTensorMapEncodeTiled(
                     &mut map,
                     element,
@@ -110,12 +110,12 @@ impl Device {
     ) -> Result<TensorMap> {
         let corners_fit = !lower.is_empty() && lower.len() + 2 == tensor.dims.len() && upper.len() == lower.len();
         let (element, swizzle) = tensor.codes(corners_fit)?;
-        let _context = self.enter()?;
+        let (cuda, _context) = (self.cuda("a tensor map")?, self.enter()?);
         let mut map = TensorMap([0; 16]);
         // SAFETY: `codes` checked every slice against the rank, and the address is only recorded.
         unsafe {
             call!(
-                self.driver(),
+                self.driver() => cuda,
                 cuTensorMapEncodeIm2col(
                     &mut map,
                     element,

@@ -115,6 +115,7 @@ functions! {
     fn cudnnGetCudartVersion() -> usize;
     fn cudnnCreate(*mut Handle) -> i32;
     fn cudnnDestroy(Handle) -> i32;
+    fn cudnnGetStream(Handle, *mut Handle) -> i32;
     fn cudnnSetStream(Handle, Handle) -> i32;
     fn cudnnBackendCreateDescriptor(i32, *mut Handle) -> i32;
     fn cudnnBackendDestroyDescriptor(Handle) -> i32;

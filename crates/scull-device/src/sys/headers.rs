@@ -7,7 +7,8 @@ use std::path::Path;
 use std::process::Command;
 
 use super::cublas::{AlgorithmData, HeuristicResult};
-use super::cuda::{Launch, LaunchAttribute};
+use super::cuda::{AttributeValue, Launch, LaunchAttribute};
+use super::hip::{PointerAttributes, Properties};
 use super::{Handle, cublas, cuda, cudnn, nvrtc};
 use crate::{Libraries, TensorMap};
 
@@ -32,6 +33,7 @@ macro_rules! plain {
 }
 
 plain!((), i8, u8, i32, u32, f32, i64, u64, usize, TensorMap, Launch, AlgorithmData, HeuristicResult);
+plain!(AttributeValue, PointerAttributes, Properties);
 
 impl Abi for c_void {
     const SHAPE: Shape = <()>::SHAPE;
@@ -113,8 +115,12 @@ fn assertions() -> String {
 #[ignore = "needs g++, and NVIDIA's headers beside NVRTC, cuBLASLt and cuDNN"]
 fn declarations_match_the_headers() {
     let libraries = Libraries::shared();
-    let files = [&libraries.cudnn().unwrap().path, &libraries.nvrtc().unwrap().path, &libraries.cublas().unwrap().path]
-        .map(|library| library.parent().and_then(Path::parent).unwrap().join("include"));
+    let files = [
+        &libraries.cudnn().unwrap().path,
+        &libraries.compiler(crate::Component::Nvrtc).unwrap().path,
+        &libraries.cublas().unwrap().path,
+    ]
+    .map(|library| library.parent().and_then(Path::parent).unwrap().join("include"));
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("check.cpp");
     std::fs::write(&source, assertions()).unwrap();

@@ -6,11 +6,33 @@ use std::ffi::{CStr, c_char, c_void};
 
 use libloading::Library;
 
-/// Declares `Functions`, a table of a library's entry points.
+use crate::Error;
+
+/// Declares `Functions`, a table of a library's entry points. `= name` gives a function's twin in AMD's library.
 macro_rules! functions {
-    ($(fn $name:ident($($argument:ty),*) -> $result:ty;)*) => {
+    ($(fn $name:ident($($argument:ty),*) -> $result:ty = $twin:ident;)+) => {
+        functions!(@table $($name($($argument),*) -> $result;)*);
+
+        /// Each function's name and its twin's.
+        pub const TWINS: &[(&str, &str)] = &[$((stringify!($name), stringify!($twin))),*];
+
+        impl Functions {
+            /// # Safety
+            /// As for `resolve`, with AMD's library.
+            pub unsafe fn resolve_twins(library: &libloading::Library) -> Result<Self, String> {
+                // SAFETY: passed on to the caller.
+                unsafe { Ok(Self { twins: TWINS, $($name: super::symbol(library, stringify!($twin))?,)* }) }
+            }
+        }
+    };
+    ($(fn $name:ident($($argument:ty),*) -> $result:ty;)+) => {
+        functions!(@table $($name($($argument),*) -> $result;)*);
+    };
+    (@table $($name:ident($($argument:ty),*) -> $result:ty;)*) => {
         #[allow(non_snake_case)]
         pub struct Functions {
+            /// Empty unless the twins were loaded.
+            twins: &'static [(&'static str, &'static str)],
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
@@ -19,7 +41,12 @@ macro_rules! functions {
             /// `library` must be the one these declarations describe, and stay loaded while the table is used.
             pub unsafe fn resolve(library: &libloading::Library) -> Result<Self, String> {
                 // SAFETY: passed on to the caller.
-                unsafe { Ok(Self { $($name: super::symbol(library, stringify!($name))?,)* }) }
+                unsafe { Ok(Self { twins: &[], $($name: super::symbol(library, stringify!($name))?,)* }) }
+            }
+
+            /// What the loaded library calls a function.
+            pub fn name(&self, declared: &'static str) -> &'static str {
+                self.twins.iter().find(|(name, _)| *name == declared).map_or(declared, |(_, twin)| twin)
             }
         }
 
@@ -42,13 +69,16 @@ macro_rules! constants {
 }
 
 /// Calls a function that returns a status, and turns a failure into an error with the library's own message.
+///
+/// `library => table` takes the function from a second table of that library.
 macro_rules! call {
     ($library:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        match ($library.$name)($($argument),*) {
+        call!($library => $library, $name($($argument),*))
+    };
+    ($library:expr => $table:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        match ($table.$name)($($argument),*) {
             0 => Ok(()),
-            status => {
-                Err($crate::Error::Call { function: stringify!($name), status, message: $library.describe(status) })
-            }
+            status => Err($crate::sys::failure($table.name(stringify!($name)), status, $library.describe(status))),
         }
     };
 }
@@ -56,9 +86,18 @@ macro_rules! call {
 pub mod cublas;
 pub mod cuda;
 pub mod cudnn;
+pub mod cusolver;
+pub mod cusparse;
+pub mod driver;
 #[cfg(test)]
 mod headers;
+pub mod hip;
 pub mod nvrtc;
+
+#[cold]
+pub fn failure(function: &'static str, status: i32, message: String) -> Error {
+    Error::Call { function, status, message }.noted()
+}
 
 /// An opaque object of a library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +106,14 @@ pub struct Handle(*mut c_void);
 
 impl Handle {
     pub const NULL: Self = Self(std::ptr::null_mut());
+
+    pub fn from_raw(raw: usize) -> Self {
+        Self(raw as *mut c_void)
+    }
+
+    pub fn raw(self) -> usize {
+        self.0 as usize
+    }
 }
 
 // SAFETY: Rust never reads through a handle, and none of these libraries ties an object to a thread. Where one

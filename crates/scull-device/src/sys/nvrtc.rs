@@ -1,21 +1,21 @@
-//! `nvrtc.h`.
+//! `nvrtc.h`, and its twin `hiprtc.h`.
 
 use std::ffi::c_char;
 
 use super::{Handle, text};
 
 functions! {
-    fn nvrtcGetErrorString(i32) -> *const c_char;
-    fn nvrtcVersion(*mut i32, *mut i32) -> i32;
+    fn nvrtcGetErrorString(i32) -> *const c_char = hiprtcGetErrorString;
+    fn nvrtcVersion(*mut i32, *mut i32) -> i32 = hiprtcVersion;
     fn nvrtcCreateProgram(
         *mut Handle, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char
-    ) -> i32;
-    fn nvrtcDestroyProgram(*mut Handle) -> i32;
-    fn nvrtcCompileProgram(Handle, i32, *const *const c_char) -> i32;
-    fn nvrtcGetProgramLogSize(Handle, *mut usize) -> i32;
-    fn nvrtcGetProgramLog(Handle, *mut c_char) -> i32;
-    fn nvrtcGetCUBINSize(Handle, *mut usize) -> i32;
-    fn nvrtcGetCUBIN(Handle, *mut c_char) -> i32;
+    ) -> i32 = hiprtcCreateProgram;
+    fn nvrtcDestroyProgram(*mut Handle) -> i32 = hiprtcDestroyProgram;
+    fn nvrtcCompileProgram(Handle, i32, *const *const c_char) -> i32 = hiprtcCompileProgram;
+    fn nvrtcGetProgramLogSize(Handle, *mut usize) -> i32 = hiprtcGetProgramLogSize;
+    fn nvrtcGetProgramLog(Handle, *mut c_char) -> i32 = hiprtcGetProgramLog;
+    fn nvrtcGetCUBINSize(Handle, *mut usize) -> i32 = hiprtcGetCodeSize;
+    fn nvrtcGetCUBIN(Handle, *mut c_char) -> i32 = hiprtcGetCode;
 }
 
 impl Functions {

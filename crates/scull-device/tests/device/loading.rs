@@ -6,6 +6,8 @@ use std::process::Command;
 
 use scull_device::{Compiler, Component, Device, Error, Libraries, Origin, Search, Version};
 
+const DRIVER: &str = concat!(include_str!("../../src/sys/driver.rs"), include_str!("../../src/sys/cuda.rs"));
+
 /// Builds a library that exports every function declared in `table`, each returning 0 unless `bodies` defines it.
 fn build(path: &Path, table: &str, bodies: &str) {
     let names = table.lines().filter_map(|line| line.strip_prefix("    fn ")?.split('(').next());
@@ -25,7 +27,7 @@ fn nvrtc(folder: &Path, major: u32) {
 
 fn driver(folder: &Path, bodies: &str) {
     let version = "int cuDriverGetVersion(int *version) { *version = 12080; return 0; }";
-    build(&folder.join("libcuda.so.1"), include_str!("../../src/sys/cuda.rs"), &format!("{version}\n{bodies}"));
+    build(&folder.join("libcuda.so.1"), DRIVER, &format!("{version}\n{bodies}"));
 }
 
 fn folders<const N: usize>() -> (tempfile::TempDir, [PathBuf; N]) {
@@ -77,7 +79,7 @@ fn unusable_copies_are_passed_over_with_their_reasons() {
     assert!(problems[2].as_ref().unwrap().contains("libnvrtc-builtins.so.13.4"), "{problems:?}");
 
     let hidden = Libraries::new(Search::only(all).without(Component::Nvrtc)).version(Component::Nvrtc);
-    assert_eq!(hidden.unwrap_err().to_string(), "NVRTC is not available: it is switched off");
+    assert!(hidden.unwrap_err().to_string().starts_with("NVRTC is not available: it is switched off"));
 }
 
 #[test]

@@ -1,0 +1,150 @@
+//! Opening one copy of a library with its parts, and checking that it will do.
+
+use std::path::Path;
+
+use libloading::Library;
+
+use crate::search::entries;
+use crate::sys::driver::{self, Driver, Own};
+use crate::sys::{cublas, cuda, cudnn, cusolver, cusparse, hip, nvrtc};
+use crate::{Result, Version};
+
+/// The problem of a file that does not exist, which is not worth a mention.
+pub const ABSENT: &str = "not there";
+
+/// The files opened for one candidate. Dropping them keeps a refused copy from answering to its name later.
+#[derive(Default)]
+pub struct Files(Vec<Library>);
+
+impl Files {
+    fn open(&mut self, path: &Path) -> Result<&Library, String> {
+        // SAFETY: loading runs the library's initialisers. It has a vendor's library's name and lies where the user's
+        // own settings point, which is the trust the system's loader gives it too.
+        let library = unsafe { Library::new(path) }.map_err(|error| {
+            let message = error.to_string();
+            let message = message.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&message);
+            if message.starts_with("cannot open shared object file: No such") { ABSENT } else { message }.to_owned()
+        })?;
+        self.0.push(library);
+        Ok(&self.0[self.0.len() - 1])
+    }
+
+    /// Opens a library that the one at `path` links to, if it lies in the same folder.
+    fn open_if_beside(&mut self, path: &Path, name: &str) -> Result<(), String> {
+        match self.open(&path.with_file_name(name)) {
+            Err(problem) if problem != ABSENT => Err(format!("it needs {name}: {problem}")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Opens the files beside `path` whose names start with `prefix`. A library asks for its parts by bare name,
+    /// which finds none in a pip package, or those of another installation, unless they are already loaded.
+    fn open_parts(&mut self, path: &Path, prefix: &str, version: &str) -> Result<(), String> {
+        let parts = entries(path.parent().unwrap_or(path), prefix);
+        for part in parts.iter().filter(|part| part.to_string_lossy().ends_with(version)) {
+            self.open(part).map_err(|problem| format!("its part {} failed to load: {problem}", part.display()))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn open_driver(files: &mut Files, path: &Path, _major: u32) -> Result<(Driver, Version), String> {
+    let library = files.open(path)?;
+    // SAFETY: the file has the driver's name, and `load` keeps it loaded if the tables are kept.
+    let (common, own) = unsafe { (driver::Functions::resolve(library)?, cuda::Functions::resolve(library)?) };
+    let driver = Driver { common, own: Own::Cuda(own) };
+    driver_version(&driver).map(|number| (driver, Version::from_cuda(number)))
+}
+
+pub fn open_nvrtc(files: &mut Files, path: &Path, _major: u32) -> Result<(nvrtc::Functions, Version), String> {
+    // SAFETY: the file has NVRTC's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { nvrtc::Functions::resolve(files.open(path)?) }?;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: both pointers are valid.
+    unsafe { call!(functions, nvrtcVersion(&mut major, &mut minor)) }.map_err(|error| error.to_string())?;
+    let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
+    files.open(&path.with_file_name(&builtins)).map_err(|problem| format!("its part {builtins}: {problem}"))?;
+    Ok((functions, Version::new(major as u32, minor as u32, 0)))
+}
+
+pub fn open_cublas(files: &mut Files, path: &Path, _major: u32) -> Result<(cublas::Functions, Version), String> {
+    // SAFETY: the file has cuBLASLt's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { cublas::Functions::resolve(files.open(path)?) }?;
+    // SAFETY: the call takes no arguments and needs no handle.
+    let version = Version::from_library(unsafe { (functions.cublasLtGetVersion)() });
+    Ok((functions, version))
+}
+
+pub fn open_cudnn(files: &mut Files, path: &Path, major: u32) -> Result<(cudnn::Functions, Version), String> {
+    // SAFETY: the file has cuDNN's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { cudnn::Functions::resolve(files.open(path)?) }?;
+    // The front library ends the process at the first call if it cannot find this part.
+    let graph = "libcudnn_graph.so.9";
+    files.open(&path.with_file_name(graph)).map_err(|problem| format!("its part {graph}: {problem}"))?;
+    // SAFETY: neither call takes arguments or needs a handle.
+    let (version, cuda) = unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)()) };
+    same_major(Version::from_cuda(cuda as u32).major, major)?;
+    files.open_parts(path, "libcudnn_engines_", ".so.9")?;
+    files.open_parts(path, "libcudnn_heuristic", ".so.9")?;
+    Ok((functions, Version::from_library(version)))
+}
+
+pub fn open_cusparse(files: &mut Files, path: &Path, major: u32) -> Result<(cusparse::Functions, Version), String> {
+    files.open_if_beside(path, &format!("libnvJitLink.so.{major}"))?;
+    // SAFETY: the file has cuSPARSE's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { cusparse::Functions::resolve(files.open(path)?) }?;
+    // SAFETY: the pointer is valid, and the call needs no handle.
+    let version = read_version(|part, value| unsafe { call!(functions, cusparseGetProperty(part, value)) })?;
+    // The file has one name under both majors.
+    same_major(if version >= Version::new(12, 6, 0) { 13 } else { 12 }, major)?;
+    Ok((functions, version))
+}
+
+pub fn open_cusolver(files: &mut Files, path: &Path, major: u32) -> Result<(cusolver::Functions, Version), String> {
+    files.open_if_beside(path, &format!("libcublas.so.{major}"))?;
+    // SAFETY: the file has cuSOLVER's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { cusolver::Functions::resolve(files.open(path)?) }?;
+    // SAFETY: the pointer is valid, and the call needs no handle.
+    let version = read_version(|part, value| unsafe { call!(functions, cusolverGetProperty(part, value)) })?;
+    Ok((functions, version))
+}
+
+pub fn open_hip(files: &mut Files, path: &Path, _major: u32) -> Result<(Driver, Version), String> {
+    let library = files.open(path)?;
+    // SAFETY: the file has HIP's name, and `load` keeps it loaded if the tables are kept.
+    let (common, own) = unsafe { (driver::Functions::resolve_twins(library)?, hip::Functions::resolve(library)?) };
+    let driver = Driver { common, own: Own::Hip(own) };
+    let number = driver_version(&driver)?;
+    Ok((driver, Version::new(number / 10_000_000, number / 100_000 % 100, number % 100_000)))
+}
+
+pub fn open_hiprtc(files: &mut Files, path: &Path, major: u32) -> Result<(nvrtc::Functions, Version), String> {
+    // SAFETY: the file has hipRTC's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { nvrtc::Functions::resolve_twins(files.open(path)?) }?;
+    // What hipRTC reports is the version of its interface, so the release is read from the file's full name.
+    let file = path.canonicalize().unwrap_or_default();
+    let minor = file.to_str().and_then(|file| file.rsplit_once(".so.")?.1.split('.').nth(1)?.parse().ok());
+    Ok((functions, Version::new(major, minor.unwrap_or(0), 0)))
+}
+
+fn driver_version(driver: &Driver) -> Result<u32, String> {
+    let mut number = 0;
+    // SAFETY: the pointer is valid, and this call needs no initialisation.
+    unsafe { call!(driver, cuDriverGetVersion(&mut number)) }.map_err(|error| error.to_string())?;
+    Ok(number as u32)
+}
+
+fn read_version(get: impl Fn(i32, &mut i32) -> Result<()>) -> Result<Version, String> {
+    let part = |which| {
+        let mut value = 0;
+        get(which, &mut value).map(|()| value as u32).map_err(|error| error.to_string())
+    };
+    Ok(Version::new(part(cusparse::MAJOR_VERSION)?, part(cusparse::MINOR_VERSION)?, part(cusparse::PATCH_LEVEL)?))
+}
+
+fn same_major(built_for: u32, major: u32) -> Result<(), String> {
+    match built_for == major {
+        true => Ok(()),
+        false => Err(format!("built for CUDA {built_for}, while the other libraries are for CUDA {major}")),
+    }
+}
