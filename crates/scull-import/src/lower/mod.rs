@@ -1,28 +1,39 @@
 //! Lowerings that no model format owns: the operators that formats have in common, spelled in the IR's operator set.
 
 mod algebra;
+mod attention;
+mod axes;
+mod collect;
 mod control;
+mod determinant;
 mod einsum;
+mod functions;
 mod grid;
 mod index;
 mod math;
 mod order;
+mod quantized;
 mod recurrent;
+mod resample;
 mod shape;
 mod spatial;
 mod symbolic;
+mod term;
+mod windows;
 
 use std::collections::HashMap;
 
 use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
-use scull_ir::{MAX_RANK, ensure, error};
+use scull_ir::{Limit, ensure, error};
 
+pub use attention::{Reach, Scoring, Stage};
 pub use index::Bounds;
+pub use quantized::Quantization;
 pub use recurrent::Layer;
+pub use resample::{Filter, Placement};
 pub use spatial::{Divisor, Layout, Padding, Rounding, TransposedSize, Window};
+pub use term::{Term, term};
 
-/// How many nodes one import may read and add, together. A loop's body can be lowered more than once.
-const MAX_NODES: usize = 2_000_000;
 const MAX_INPUTS: usize = 10_000;
 
 /// A graph under construction. Its methods mirror the graph's own, but keep small constants folded and shape
@@ -34,7 +45,8 @@ pub struct Builder {
     /// For a size that a check makes equal to a simpler one, that one. Exporters use such sizes interchangeably.
     equal: HashMap<Dim, Dim>,
     depth: usize,
-    nodes_left: usize,
+    /// How many were read and added, together. A loop's body can be lowered more than once.
+    nodes: usize,
 }
 
 /// The type that a model's type is computed in. Narrowing is the precision policy's choice, not the file's.
@@ -51,7 +63,7 @@ pub fn axis(index: i64, rank: usize) -> Result<usize> {
 
 /// Distinct axes that may count from the end, in the order given.
 pub fn axes(indices: &[i64], rank: usize) -> Result<Vec<usize>> {
-    ensure!(rank <= MAX_RANK, Unsupported, "rank {rank} is over the limit of {MAX_RANK}");
+    Limit::Rank.check(rank)?;
     let mut positions = Vec::new();
     for &index in indices {
         let position = axis(index, rank)?;
@@ -70,6 +82,11 @@ pub fn fixed(values: &[i64]) -> Vec<Dim> {
     values.iter().map(|&value| Dim::Fixed(value)).collect()
 }
 
+/// The inverse of [`fixed`], if every size is.
+pub fn known(sizes: &[Dim]) -> Option<Vec<i64>> {
+    sizes.iter().map(|size| size.fixed()).collect()
+}
+
 /// Fails with one line that names each unsupported operator once.
 pub fn refuse_operators(mut names: Vec<String>) -> Result<()> {
     names.sort();
@@ -83,7 +100,7 @@ impl Builder {
     pub fn new(broadcasting: Broadcasting) -> Self {
         let mut graph = Graph::default();
         graph.broadcasting = broadcasting;
-        Self { graph, symbolic: HashMap::new(), equal: HashMap::new(), depth: 0, nodes_left: MAX_NODES }
+        Self { graph, symbolic: HashMap::new(), equal: HashMap::new(), depth: 0, nodes: 0 }
     }
 
     pub fn finish(mut self) -> Graph {
@@ -102,10 +119,9 @@ impl Builder {
         })
     }
 
-    fn count_node(&mut self) -> Result<()> {
-        ensure!(self.nodes_left > 0, Unsupported, "the model is over the limit of {MAX_NODES} nodes");
-        self.nodes_left -= 1;
-        Ok(())
+    pub fn count_node(&mut self) -> Result<()> {
+        self.nodes += 1;
+        Limit::Nodes.check(self.nodes)
     }
 
     /// Records which of the model's tensors a computed float value is. The first name stays.

@@ -1,6 +1,6 @@
 //! Sorting, running totals and scattering, along any axis.
 
-use scull_ir::{Binary, DType, Dim, Op, PadMode, Relation, Result, ValueId, ensure};
+use scull_ir::{Binary, DType, Dim, Op, PadMode, Relation, Result, ValueId, bail, ensure};
 
 use super::Builder;
 
@@ -61,6 +61,27 @@ impl Builder {
             self.reshape(updates, vec![count, columns])?,
         ];
         let result = self.add(Op::Scatter(function), &inputs)?;
+        self.reshape(result, shape)
+    }
+
+    /// The reverse of a `Gather` of a vector of indices: `updates` broadcasts to what that gives.
+    pub fn scatter_along(
+        &mut self,
+        x: ValueId,
+        axis: usize,
+        [indices, updates]: [ValueId; 2],
+        function: Option<Binary>,
+    ) -> Result<ValueId> {
+        let (shape, [count]) = (self.shape(x), &self.shape(indices)[..]) else {
+            bail!(Model, "expected a vector of indices")
+        };
+        let updates = self.expand(updates, [&shape[..axis], &[*count], &shape[axis + 1..]].concat())?;
+        let outer = self.graph.dims.product(&shape[..axis]);
+        let (outer, inner) = (self.positions(DType::I64, outer, 0, 2)?, self.resolved(indices, shape[axis])?);
+        let offsets = self.offset(outer, shape[axis], inner)?;
+        let [offsets, rows] = [self.flatten(offsets, 0, 2)?, self.flatten(x, 0, axis + 1)?];
+        let updates = self.flatten(updates, 0, axis + 1)?;
+        let result = self.scatter_rows(rows, offsets, updates, function)?;
         self.reshape(result, shape)
     }
 

@@ -1,5 +1,6 @@
 //! The Paddle importers. `legacy` and `pir` decode a format each, into calls of one table of operators.
 
+mod boxes;
 mod call;
 mod json;
 pub mod legacy;
@@ -8,7 +9,11 @@ mod network;
 mod parameters;
 pub mod pir;
 pub mod proto;
+mod quantized;
+mod regions;
 mod shape;
+mod subscript;
+mod suppression;
 
 use std::collections::HashMap;
 
@@ -87,7 +92,15 @@ impl Operator {
     }
 }
 
-const TABLES: &[&[Operator]] = &[math::OPERATORS, network::OPERATORS, shape::OPERATORS];
+const TABLES: &[&[Operator]] = &[
+    math::OPERATORS,
+    network::OPERATORS, quantized::OPERATORS,
+    shape::OPERATORS,
+    boxes::OPERATORS,
+    regions::OPERATORS,
+    subscript::OPERATORS,
+    suppression::OPERATORS,
+];
 
 type Index = HashMap<&'static str, &'static Operator>;
 

@@ -5,14 +5,14 @@ use scull_ir::{Binary, DType, Dim, Op, PadMode, Result, Tensor, ValueId, bail, e
 use super::call::{Attribute, missing, unsupported};
 use super::{Call, Operator, list, one};
 use crate::files;
-use crate::lower::{self, Bounds, Builder, Layout};
+use crate::lower::{self, Builder, Layout};
 
 /// More parts than any model splits into, since each is a node.
 const MAX_PARTS: usize = 1 << 16;
 
 pub const OPERATORS: &[Operator] = &[
     one("assign share_data", "assign assign_out share_data", "X Output", |_, c| c.x()),
-    one("assign_value", "assign_value", "Output", assign_value),
+    one("assign_value", "assign_value", "Output", |b, c| stored_values(b, c, result_type(c)?)),
     one("", "full_int_array", "", integer_array),
     one("fill_constant", "full full_with_tensor", "ValueTensor ShapeTensor", full),
     one("fill_any_like fill_zeros_like", "full_like", "X ValueTensor", full_like),
@@ -37,8 +37,6 @@ pub const OPERATORS: &[Operator] = &[
     list("unstack", "unstack", "X", unstack).giving("Y"),
     list("unbind", "unbind", "X", unstack),
     list("meshgrid", "meshgrid", "X", meshgrid),
-    one("slice", "slice strided_slice", "Input starts ends strides", |b, c| slice(b, c, bounds)),
-    one("strided_slice", "", "", |b, c| slice(b, c, legacy_bounds)),
     one("flip", "flip", "X", flip),
     one("roll", "roll", "X ShiftsTensor", roll),
     one("channel_shuffle shuffle_channel", "channel_shuffle shuffle_channel", "X", channel_shuffle),
@@ -83,10 +81,11 @@ fn filled<'a>(c: &'a Call, names: &str) -> Option<&'a Attribute<'a>> {
     })
 }
 
-fn assign_value(b: &mut Builder, c: &Call) -> Result<ValueId> {
+/// The constant that a node holds in its attributes.
+pub fn stored_values(b: &mut Builder, c: &Call, dtype: DType) -> Result<ValueId> {
     let shape = files::stored_shape(&c.ints("shape")?.ok_or_else(|| missing("shape"))?)?;
-    let values = filled(c, "values fp32_values fp64_values int32_values int64_values bool_values");
-    b.constant(tensor_from(values.unwrap_or(&Attribute::Ints(Vec::new())), result_type(c)?, &shape)?)
+    let values = filled(c, "values fp16_values fp32_values fp64_values int32_values int64_values bool_values");
+    b.constant(tensor_from(values.unwrap_or(&Attribute::Ints(Vec::new())), dtype, &shape)?)
 }
 
 fn integer_array(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -147,7 +146,8 @@ fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
 /// Each position counts in the result of the insertions before it.
 fn unsqueeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let mut shape = b.shape(c.x()?);
-    for position in c.constants(b, "AxesTensorList AxesTensor axes")?.into_iter().take(scull_ir::MAX_RANK + 1) {
+    for position in c.constants(b, "AxesTensorList AxesTensor axes")?.into_iter().take(scull_ir::Limit::Rank.get() + 1)
+    {
         shape.insert(lower::axis(position, shape.len() + 1)?, Dim::ONE);
     }
     b.reshape(c.x()?, shape)
@@ -230,34 +230,6 @@ fn meshgrid(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let shape: Vec<Dim> = lines.iter().map(|&line| b.shape(line)[0]).collect();
     let grid = |(axis, line)| b.align(line, axis, shape.len()).and_then(|line| b.expand(line, shape.clone()));
     lines.into_iter().enumerate().map(grid).collect()
-}
-
-fn bounds(b: &mut Builder, c: &Call) -> Result<Vec<Bounds>> {
-    let axes = lower::axes(&c.constants(b, "axes")?, b.rank(c.x()?))?;
-    let starts = c.required_sizes(b, "StartsTensor StartsTensorList starts")?;
-    let ends = c.required_sizes(b, "EndsTensor EndsTensorList ends")?;
-    let steps = Some(c.constants(b, "StridesTensor StridesTensorList strides")?).filter(|steps| !steps.is_empty());
-    Bounds::zip(&axes, &starts, &ends, &steps.unwrap_or_else(|| vec![1; axes.len()]))
-}
-
-/// Paddle 2 writes `x[::-1]` with an end of -1, which means before the first element and not the last one.
-fn legacy_bounds(b: &mut Builder, c: &Call) -> Result<Vec<Bounds>> {
-    let mut all = bounds(b, c)?;
-    for bounds in all.iter_mut().filter(|bounds| bounds.step < 0 && bounds.end == Dim::Fixed(-1)) {
-        bounds.end = Dim::Fixed(i64::MIN);
-    }
-    Ok(all)
-}
-
-fn slice(b: &mut Builder, c: &Call, read: fn(&mut Builder, &Call) -> Result<Vec<Bounds>>) -> Result<ValueId> {
-    let (x, bounds) = (c.x()?, read(b, c)?);
-    // A dropped axis was written `x[i]`, and its end, `i + 1`, means nothing when `i` is -1.
-    let dropped = lower::axes(&c.constants(b, "decrease_axis")?, b.rank(x))?;
-    let (indexed, ranged): (Vec<Bounds>, Vec<Bounds>) =
-        bounds.iter().partition(|bounds| dropped.contains(&bounds.axis));
-    let y = indexed.iter().try_fold(x, |y, bounds| b.take_one(y, bounds.axis, bounds.start))?;
-    let y = b.slice(y, &ranged)?;
-    b.squeeze(y, &dropped)
 }
 
 fn flip(b: &mut Builder, c: &Call) -> Result<ValueId> {
