@@ -30,6 +30,25 @@ impl Chain {
     pub fn is_empty(&self) -> bool {
         self.terms.is_empty()
     }
+
+    /// The term that reads this one, if only one does.
+    pub fn sole_reader(&self, term: usize) -> Option<usize> {
+        let mut readers = (0..self.terms.len()).filter(|&index| self.terms[index].arguments().contains(&term));
+        readers.next().filter(|_| readers.next().is_none())
+    }
+
+    /// What is left to do if the operator's result is already the term `done`. Later terms must depend on the result
+    /// through that term alone. Those that it made unnecessary stay, unread.
+    pub fn resumed_at(&self, done: usize) -> Self {
+        let renamed = |index: usize| if index == done { 0 } else { index };
+        let resumed = |&term: &Term| match term {
+            Term::Unary(function, a) => Term::Unary(function, renamed(a)),
+            Term::Binary(function, a, b) => Term::Binary(function, renamed(a), renamed(b)),
+            Term::Select(condition, a, b) => Term::Select(renamed(condition), renamed(a), renamed(b)),
+            Term::Result | Term::Operand(_) | Term::Scalar(_) => term,
+        };
+        Self { terms: if done + 1 < self.terms.len() { self.terms.iter().map(resumed).collect() } else { Vec::new() } }
+    }
 }
 
 impl Term {

@@ -3,6 +3,7 @@
 use crate::{Binary, Body, Chain, Conv, DType, Dim, Graph, Node, Op, PadMode, Relation, Result, Shape, Term, Unary};
 use crate::{ValueId, bail, ensure, error};
 
+mod quantized;
 mod special;
 
 type Type = (DType, Shape);
@@ -22,7 +23,8 @@ impl Graph {
         };
         outputs.iter().try_for_each(|(_, shape)| self.check_shape(shape))?;
         if !node.epilogue.is_empty() || !node.operands.is_empty() || matches!(node.op, Op::Map(_)) {
-            ensure!(node.op.takes_epilogue() && outputs[0].0 == DType::F32, Model, "cannot have an epilogue");
+            let computes_f32 = outputs[0].0 == DType::F32 || matches!(node.op, Op::QuantizedProduct(_));
+            ensure!(node.op.takes_epilogue() && computes_f32, Model, "cannot have an epilogue");
             self.check_epilogue(node, &outputs[0].1)?;
         }
         Ok(outputs)
@@ -57,6 +59,8 @@ impl Graph {
                 ensure!(fits, Unsupported, "the bits of {from} cannot be read as {to}");
                 (*to, shape.clone())
             }
+            (Op::Quantize | Op::Dequantize, [x, scale, zero]) => self.conversion_type(op, [x, scale, zero])?,
+            (Op::QuantizedProduct(product), _) => self.quantized_product_type(product, inputs)?,
             (Op::Map(shape), []) => (DType::F32, shape.clone()),
             (Op::Conv(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, false, &x.1, &weight.1)?),
             (Op::ConvTranspose(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, true, &x.1, &weight.1)?),

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::{DType, Dim, Graph, Shape};
+use crate::{DType, Dim, Graph, QuantizedProduct, Shape, Store};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -19,6 +19,11 @@ pub enum Op {
     Cast(DType),
     /// The same bits as another type of the same width. Neither is boolean.
     BitCast(DType),
+    /// `(f32 x, f32 scale, zero)`. Gives `x / scale` in f32, rounded with ties to even, plus `zero`, and saturated to
+    /// `zero`'s type: an integer of 8 or 16 bits. NaN may give any value.
+    Quantize,
+    /// `(integer x, scale, zero of x's type)`. Gives `(x - zero) * scale` in the scale's type. Folding leaves it alone.
+    Dequantize,
     /// No inputs: the f32 result is the node's epilogue alone.
     Map(Shape),
 
@@ -29,6 +34,8 @@ pub enum Op {
     ConvTranspose(Conv),
     /// `(a [.., M, K], b [K, N])`, or `b [.., K, N]` of `a`'s rank with broadcast leading axes.
     MatMul,
+    /// Only passes make it, for a backend that asks.
+    QuantizedProduct(QuantizedProduct),
     /// `(q [B, Sq, H, D], k [B, Sk, H, D], v [B, Sk, H, Dv])` and optionally an additive mask that broadcasts to
     /// `[B, H, Sq, Sk]`. Gives `[B, Sq, H, Dv]`.
     Attention(Attention),
@@ -436,6 +443,7 @@ impl Op {
         let text = match self {
             Self::Unary(function) => format!("{function:?}"),
             Self::Binary(function) => format!("{function:?}"),
+            Self::QuantizedProduct(_) => "QuantizedProduct".into(),
             Self::If { .. } => "If".into(),
             Self::While { .. } => "While".into(),
             _ => format!("{self:?}"),
@@ -445,7 +453,10 @@ impl Op {
 
     /// Whether each output element depends only on the inputs' elements at its own position.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_))
+        matches!(
+            self,
+            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::Quantize | Self::Dequantize
+        )
     }
 
     /// Whether the host must see data to run this, which ends a segment.
@@ -461,6 +472,7 @@ impl Op {
                 | Self::Conv(_)
                 | Self::ConvTranspose(_)
                 | Self::MatMul
+                | Self::QuantizedProduct(QuantizedProduct { store: Store::Float | Store::Quantized { .. }, .. })
                 | Self::Norm { .. }
                 | Self::Resize(_)
                 | Self::Pool(_)
@@ -473,6 +485,7 @@ impl Op {
         match self {
             Self::Conv(Conv { pads, .. })
             | Self::ConvTranspose(Conv { pads, .. })
+            | Self::QuantizedProduct(QuantizedProduct { conv: Some(Conv { pads, .. }), .. })
             | Self::Pool(Pool { pads, .. })
             | Self::Pad { pads, .. } => pads.iter().flat_map(|&(before, after)| [before, after]).collect(),
             Self::Slice(ranges) => ranges.iter().map(|range| range.start).collect(),
@@ -488,6 +501,14 @@ impl Op {
             Self::If { branches, .. } => branches,
             Self::While { body, .. } => std::slice::from_ref(body),
             _ => &[],
+        }
+    }
+
+    pub fn bodies_mut(&mut self) -> &mut [Body] {
+        match self {
+            Self::If { branches, .. } => branches,
+            Self::While { body, .. } => std::slice::from_mut(body),
+            _ => &mut [],
         }
     }
 }

@@ -3,7 +3,7 @@
 use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error};
 
 use crate::number::{Number, collect};
-use crate::{algebra, boxes, control, elementwise, image, movement, noise, product, reduce, sequence};
+use crate::{algebra, boxes, control, elementwise, image, movement, noise, product, quantized, reduce, sequence};
 
 /// The graph's outputs for these inputs.
 pub fn run(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
@@ -65,13 +65,15 @@ pub fn evaluate(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &mut Sizes
     results.map_err(|error| error.at(&node.origin))
 }
 
-/// The result of a node that depends on no input, or `None` for any other node and for host steps.
+/// The result of a node that depends on no input, or `None` for any other node, for host steps and for
+/// `Dequantize`, whose integers a backend may want.
 pub fn fold(graph: &Graph, node: &Node) -> Result<Option<Tensor>> {
     let Some(reads) = node.reads().map(|value| graph[value].constant.as_ref()).collect::<Option<Vec<_>>>() else {
         return Ok(None);
     };
     let all_fixed = |dims: &[Dim]| dims.iter().all(|dim| dim.fixed().is_some());
-    if node.op.is_host_step() || !all_fixed(&graph[node.outputs[0]].shape) || !all_fixed(&node.op.parameters()) {
+    let must_stay = node.op.is_host_step() || node.op == Op::Dequantize;
+    if must_stay || !all_fixed(&graph[node.outputs[0]].shape) || !all_fixed(&node.op.parameters()) {
         return Ok(None);
     }
     compute(graph, node, &reads, &Sizes::default()).map(Some).map_err(|error| error.at(&node.origin))
@@ -106,7 +108,9 @@ fn compute(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &Sizes) -> Resu
     } else {
         apply::<i128>(&node.op, inputs, &parameters, dtype, &shape)?
     };
-    if node.epilogue.is_empty() { Ok(result) } else { elementwise::epilogue(&node.epilogue, result, operands) }
+    let result =
+        if node.epilogue.is_empty() { result } else { elementwise::epilogue(&node.epilogue, result, operands)? };
+    if let Op::QuantizedProduct(product) = &node.op { quantized::stored(result, product.store) } else { Ok(result) }
 }
 
 /// `T` suits the first input, and `parameters` holds the values of [`Op::parameters`].
@@ -118,11 +122,14 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),
         Op::Cast(_) => elementwise::cast(inputs[0], dtype),
         Op::BitCast(_) => Tensor::copy_from_bytes(dtype, shape, inputs[0].bytes()),
+        Op::Quantize => quantized::quantize([inputs[0], inputs[1], inputs[2]], shape),
+        Op::Dequantize => quantized::dequantize([inputs[0], inputs[1], inputs[2]], shape),
         Op::Map(_) => Tensor::zeros(dtype, shape),
 
         Op::Conv(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), false, shape),
         Op::ConvTranspose(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), true, shape),
         Op::MatMul => product::matmul::<T>(inputs[0], inputs[1], shape),
+        Op::QuantizedProduct(product) => quantized::product(inputs, product, &pads(), shape),
         Op::Attention(attention) => product::attention(inputs, *attention, shape),
         Op::Pool(pool) => image::pool::<T>(inputs[0], pool, &pads(), shape),
         Op::AdaptivePool { kind, .. } => image::adaptive_pool(inputs[0], *kind, shape),

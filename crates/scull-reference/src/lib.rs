@@ -17,6 +17,7 @@ mod noise;
 mod number;
 mod position;
 mod product;
+mod quantized;
 mod reduce;
 mod sequence;
 

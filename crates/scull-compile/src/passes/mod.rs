@@ -11,6 +11,7 @@ mod layout;
 mod lookups;
 mod norms;
 mod projections;
+mod quantized;
 mod reshapes;
 mod rewriter;
 mod simplify;
@@ -19,12 +20,16 @@ pub(crate) mod testing;
 
 use scull_ir::{Graph, Result};
 
+use crate::Backend;
+
 type Pass = fn(Graph) -> Result<Graph>;
 
-/// Patterns are recognised first, while they still look as exporters wrote them. Fusion comes last, because no other
-/// pass understands epilogues.
-const PASSES: [(&str, Pass); 12] = [
+/// Patterns are recognised first, while they still look as exporters wrote them. Fusion comes last, because the passes
+/// before it do not understand epilogues.
+const PASSES: &[(&str, Pass)] = &[
     ("hoisting", hoisting::hoist_invariants),
+    ("sums", quantized::scale_operands),
+    ("dequantized", quantized::fold_dequantized),
     ("simplify", simplify::simplify),
     ("lookups", lookups::fold_lookups),
     ("activations", activations::recognise_activations),
@@ -35,8 +40,15 @@ const PASSES: [(&str, Pass); 12] = [
     ("affine", affine::fold_affine),
     ("gating", gating::cheapen_gating),
     ("projections", projections::pack_projections),
+    ("conversions", quantized::expand_conversions),
     ("epilogues", epilogues::fuse_epilogues),
+    ("requantization", quantized::fuse_requantization),
 ];
+
+/// As [`optimise`], with integer products if the backend has them.
+pub fn optimise_for(graph: Graph, backend: &dyn Backend) -> Result<Graph> {
+    optimise(if backend.multiplies_integers() { quantized::form_integer_products(graph)? } else { graph })
+}
 
 /// Optimises a graph that has no epilogues yet, and the graphs nested in it.
 pub fn optimise(mut graph: Graph) -> Result<Graph> {

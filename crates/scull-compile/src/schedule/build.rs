@@ -60,7 +60,7 @@ enum Form {
 
 fn input_form(op: &Op, index: usize, ranks: &[usize]) -> Form {
     match op {
-        Op::Conv(_) | Op::ConvTranspose(_) if index == 0 => Form::Rows,
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) if index == 0 => Form::Rows,
         Op::MatMul if ranks[1] == 2 => Form::Rows,
         Op::Attention(_) if index == 3 => Form::Mask,
         Op::MatMul | Op::Attention(_) => Form::UnitColumns,
@@ -218,8 +218,9 @@ impl Builder<'_> {
 
     fn add_step(&mut self, node: &Node) -> Result<View> {
         let (op, shape) = (&node.op, &self.graph[node.outputs[0]].shape);
+        let reads_operands = op.is_elementwise() && *op != Op::Quantize;
         let (inputs, operands) =
-            if op.is_elementwise() { (&[][..], &node.inputs) } else { (&node.inputs[..], &node.operands) };
+            if reads_operands { (&[][..], &node.inputs) } else { (&node.inputs[..], &node.operands) };
         let inputs = (0..inputs.len()).map(|index| self.input(node, index)).collect::<Result<_>>()?;
         let operands = operands.iter().map(|&value| self.operand(value, shape)).collect::<Result<_>>()?;
         let home = self.homes.get(&node.outputs[0]).filter(|home| self.fits(home, output_form(op))).cloned();

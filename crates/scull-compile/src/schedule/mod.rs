@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | `Copy` | any strides, negative and zero too | any positive strides |
 //! | `Conv`, `ConvTranspose` | rows; weights dense | rows |
+//! | `QuantizedProduct` | rows; the others dense | rows |
 //! | `MatMul`, `b` of rank 2 | both rows | rows |
 //! | `MatMul`, batched | unit stride on the last axis; a broadcast axis has size `Fixed(1)` or stride 0 | rows |
 //! | `Attention` | unit stride on the last axis; the mask's may be 0, and broadcast axes are as in `MatMul` | dense |
@@ -17,7 +18,8 @@
 //! | the rest | dense | dense |
 //!
 //! "Rows" means that [`View::row_stride`] is set. Elementwise steps remain only where the result is not f32 or the
-//! arithmetic is on integers or f64.
+//! arithmetic is on integers or f64. `Quantize` remains only beside a `QuantizedProduct`, per tensor and to 8 bits, and
+//! `Dequantize` never does.
 //!
 //! Types: f32 tensors in the arena have the backend's storage type, and so do all of a step's float `inputs` and its
 //! output. The exceptions are `Copy`, which converts, `operands`, which may have any type, and constant weights (input 1
@@ -32,7 +34,7 @@ mod view;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use scull_ir::{Chain, DType, Dim, Op, Sizes, Tensor};
+use scull_ir::{Chain, DType, Dim, Op, QuantizedProduct, Sizes, Tensor};
 
 pub(crate) use build::{build, is_free};
 pub use view::{Operand, View};
@@ -161,8 +163,15 @@ impl Step {
     /// A short description, such as `Conv 3x3 + Add.Relu`.
     pub fn name(&self) -> String {
         let Action::Op(op) = &self.action else { return "Copy".into() };
-        let mut name = op.name();
-        if let Op::Conv(conv) | Op::ConvTranspose(conv) = op {
+        let mut name = match op {
+            Op::QuantizedProduct(QuantizedProduct { conv: Some(_), .. }) => "QuantizedConv".into(),
+            Op::QuantizedProduct(_) => "QuantizedMatMul".into(),
+            _ => op.name(),
+        };
+        if let Op::Conv(conv)
+        | Op::ConvTranspose(conv)
+        | Op::QuantizedProduct(QuantizedProduct { conv: Some(conv), .. }) = op
+        {
             let weight = &self.inputs[1].shape;
             let kernel = weight[1..weight.len() - 1].iter().filter_map(|taps| Some(taps.size()?.to_string()));
             let kind = match (conv.groups, weight[weight.len() - 1]) {
@@ -183,7 +192,7 @@ impl Step {
         let last = |shape: &[Dim]| count(&shape[shape.len() - 1..]);
         let outputs = count(&self.output.shape);
         let flops = match &self.action {
-            Action::Op(Op::Conv(_)) => 2.0 * outputs * count(&input(1)[1..]),
+            Action::Op(Op::Conv(_) | Op::QuantizedProduct(_)) => 2.0 * outputs * count(&input(1)[1..]),
             Action::Op(Op::ConvTranspose(_)) => 2.0 * count(&input(0)[..input(0).len() - 1]) * count(input(1)),
             Action::Op(Op::MatMul) => 2.0 * outputs * last(input(0)),
             Action::Op(Op::Attention(_)) => 2.0 * (count(input(0)) + outputs) * count(&input(1)[1..2]),

@@ -1,0 +1,132 @@
+//! Turns products of dequantised tensors into integer products, and keeps the tensors between them in 8 bits.
+
+use std::sync::Arc;
+
+use scull_ir::{Body, DType, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, ValueId};
+
+use super::sums::{Sums, exact_sums};
+use super::{Conversion, MAX_STEPS, dequantized, has_conversions, is_along, scale_operands};
+use crate::passes::rewriter::{Rewriter, rewrite, rewrite_nodes};
+
+/// Runs before all other passes, on nested graphs too.
+pub(in crate::passes) fn form_integer_products(graph: Graph) -> Result<Graph> {
+    if !is_quantized(&graph) {
+        return Ok(graph);
+    }
+    rewrite_nodes(scale_operands(graph)?, |r, mut node| {
+        for body in node.op.bodies_mut() {
+            *body = Body(Arc::new(form_integer_products(Graph::clone(&body.0))?));
+        }
+        replacement(r, &node)?.map_or_else(|| r.keep(node), |value| Ok(vec![value]))
+    })
+}
+
+fn is_quantized(graph: &Graph) -> bool {
+    has_conversions(graph) || graph.nodes().iter().flat_map(|node| node.op.bodies()).any(|body| is_quantized(&body.0))
+}
+
+fn replacement(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
+    match node.op {
+        Op::Conv(_) | Op::MatMul if r.is_f32(node.inputs[0]) => {
+            let Some(x) = dequantized(r, node.inputs[0], MAX_STEPS)? else { return Ok(None) };
+            let Some(weights) = dequantized(r, node.inputs[1], MAX_STEPS)? else { return Ok(None) };
+            integer_product(r, &node.op, [x, weights], Store::Float)
+        }
+        Op::Cast(DType::I32) => {
+            let Some(Sums { product, operands: [x, weights], axes }) = exact_sums(r, node.inputs[0])? else {
+                return Ok(None);
+            };
+            let x = Conversion { scale: r.add(Op::Cast(DType::F32), &[x.scale])?, ..x };
+            let sums = integer_product(r, &product.op, [x, weights], Store::Sums)?;
+            sums.map(|sums| r.transpose(sums, &axes)).transpose()
+        }
+        Op::Quantize if Conversion::of(node).numbers(r).is_some() && r.graph[node.inputs[2]].dtype.is_byte() => {
+            quantized_early(r, Conversion::of(node), MAX_STEPS).map(Some)
+        }
+        // A table of embeddings stays in 8 bits.
+        Op::Gather { .. } => match dequantized(r, node.inputs[0], 0)?.filter(|table| table.is_per_tensor(r)) {
+            Some(table) => {
+                let rows = r.add(node.op.clone(), &[table.x, node.inputs[1]])?;
+                table.applied_to(r, rows)?.add(r, Op::Dequantize).map(Some)
+            }
+            None => Ok(None),
+        },
+        _ => Ok(None),
+    }
+}
+
+fn integer_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2], store: Store) -> Result<Option<ValueId>> {
+    let (conv, column_axis) = match op {
+        Op::Conv(conv) if conv.groups == 1 => (Some(conv.clone()), 0),
+        Op::MatMul if r.graph.rank(w.x) == 2 => (None, 1),
+        _ => return Ok(None),
+    };
+    let [Some(weights), Some(scales), Some(zeros)] = [w.x, w.scale, w.zero].map(|id| r.graph[id].constant.clone())
+    else {
+        return Ok(None);
+    };
+    let columns = weights.shape()[column_axis];
+    let fits = (1..=QuantizedProduct::MAX_DEPTH).contains(&(weights.len() / columns.max(1)))
+        && weights.dtype().is_byte()
+        && r.graph[x.x].dtype.is_byte()
+        && x.is_per_tensor(r)
+        && is_along(r, w.scale, column_axis)
+        && is_along(r, w.zero, column_axis);
+    if !fits {
+        return Ok(None);
+    }
+    let scales = scales.to_f64().iter().cycle().take(columns).map(|&scale| scale as f32).collect();
+    let zeros = zeros.to_i64().iter().cycle().take(columns).map(|&zero| zero as i32).collect();
+    let weights = if conv.is_some() { w.x } else { r.transpose(w.x, &[1, 0])? };
+    let product = QuantizedProduct { conv, scales, zeros, store };
+    r.add(Op::QuantizedProduct(product), &[x.x, weights, x.scale, x.zero]).map(Some)
+}
+
+/// Quantises before the operators that only move or pick elements, where it may undo a `Dequantize` or join a product.
+fn quantized_early(r: &mut Rewriter, conversion: Conversion, steps: usize) -> Result<ValueId> {
+    let Some(source) = r.graph.producer(conversion.x).cloned() else { return conversion.add(r, Op::Quantize) };
+    let only_picks = match &source.op {
+        Op::Dequantize => {
+            let earlier = Conversion::of(&source);
+            let same_type = r.graph[earlier.zero].dtype == r.graph[conversion.zero].dtype;
+            if same_type && earlier.numbers(r) == conversion.numbers(r) {
+                return Ok(earlier.x);
+            }
+            false
+        }
+        Op::Pool(pool) => pool.kind == PoolKind::Max,
+        op => matches!(op, Op::Transpose(_) | Op::Reshape(_) | Op::Concat { .. }),
+    };
+    if !only_picks || steps == 0 || !r.is_sole(conversion.x) {
+        return conversion.add(r, Op::Quantize);
+    }
+    let mut inputs = Vec::new();
+    for &input in &source.inputs {
+        let earlier = conversion.applied_to(r, input)?;
+        inputs.push(quantized_early(r, earlier, steps - 1)?);
+    }
+    r.add(source.op, &inputs)
+}
+
+/// Lets an integer product quantise its own result. Runs last, once the work in between is the product's epilogue.
+pub(in crate::passes) fn fuse_requantization(graph: Graph) -> Result<Graph> {
+    if !has_conversions(&graph) {
+        return Ok(graph);
+    }
+    rewrite(graph, |r, node| {
+        if node.op != Op::Quantize || !r.is_sole(node.inputs[0]) {
+            return Ok(None);
+        }
+        let conversion = Conversion::of(node);
+        let (Some(Node { op: Op::QuantizedProduct(product), inputs, epilogue, operands, origin, .. }), Some(numbers)) =
+            (r.graph.producer(conversion.x).cloned(), conversion.numbers(r))
+        else {
+            return Ok(None);
+        };
+        let dtype = r.graph[conversion.zero].dtype;
+        let store = Store::Quantized { dtype, scale: numbers.0 as f32, zero: numbers.1 as i32 };
+        r.graph.origin = origin;
+        let op = Op::QuantizedProduct(QuantizedProduct { store, ..product });
+        Ok(r.graph.add_node(op, &inputs, epilogue, &operands)?.pop())
+    })
+}
