@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use scull_compile::backend::{Backend, Executable, Peaks};
 use scull_compile::schedule::Schedule;
-use scull_ir::{DType, Graph, Node, Op, Precision, Result, bail, ensure, error};
+use scull_ir::{DType, Graph, Node, Op, PoolKind, Precision, Result, bail, ensure, error};
 
+use crate::int8::IntegerKernels;
 use crate::kernels::Kernels;
 use crate::kernels::pairs::PairKernels;
 use crate::number::Number;
@@ -74,6 +75,7 @@ impl fmt::Debug for ThreadPool {
 /// What every executable and runner of one backend shares.
 pub(crate) struct Machine {
     pub kernels: &'static Kernels,
+    pub integers: &'static IntegerKernels,
     /// Set if the precision is bf16.
     pub pairs: Option<&'static PairKernels>,
     pub pool: Arc<Pool>,
@@ -126,7 +128,8 @@ impl CpuBackend {
             })?),
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
-        let machine = Machine { kernels, pairs, pool: Arc::clone(&pool.0), cache_bytes };
+        let integers = IntegerKernels::best(instruction_set);
+        let machine = Machine { kernels, integers, pairs, pool: Arc::clone(&pool.0), cache_bytes };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
@@ -157,12 +160,17 @@ impl Backend for CpuBackend {
         DType::F32
     }
 
+    fn multiplies_integers(&self) -> bool {
+        true
+    }
+
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
         let takes_any_type = node.op.is_elementwise()
             || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. })
             || matches!(node.op, Op::ArgSort { .. } | Op::Accumulate(_) | Op::Scatter(_) | Op::Noise { .. })
             || matches!(node.op, Op::Viterbi | Op::Suppress(_) | Op::RegionPool(_))
-            || matches!(node.op, Op::Solve | Op::Cholesky | Op::SparseMatMul);
+            || matches!(node.op, Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::QuantizedProduct(_))
+            || matches!(&node.op, Op::Pool(pool) if pool.kind == PoolKind::Max && graph[node.inputs[0]].dtype.is_byte());
         if let Some(other) = node.inputs.iter().map(|&input| graph[input].dtype).find(|&dtype| dtype != DType::F32)
             && !takes_any_type
         {

@@ -7,6 +7,7 @@ mod backend;
 mod band;
 mod denormals;
 mod epilogue;
+mod int8;
 mod kernels;
 mod load;
 mod lookahead;

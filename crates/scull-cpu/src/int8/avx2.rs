@@ -1,0 +1,140 @@
+//! Integer products on AVX2.
+//!
+//! `vpmaddubsw` adds two products in 16 bits, and saturates if both weights have one sign and all four numbers are large.
+//! Packing works out the largest left value that is safe at each depth. Real activations seldom pass it, so those few
+//! quads are taken out of the block and multiplied exactly afterwards.
+
+use std::arch::x86_64::*;
+
+use super::tile::{self, LINE, Lanes};
+use super::{GROUP, Guard, IntegerKernels, Left, Outlier, PANEL, PITCH_MULTIPLE, Strip, integer_kernels};
+
+integer_kernels!(
+    KERNELS, "avx2", #[target_feature(enable = "avx2")], Halves<Saturating>, [4, 1],
+    density: 16, guard: Some(Guard { find, add, multiply_wide })
+);
+
+pub(super) fn detect() -> Option<&'static IntegerKernels> {
+    is_x86_feature_detected!("avx2").then_some(&KERNELS)
+}
+
+/// A way to add the products of the quads in eight lanes.
+pub(super) trait Dot: Copy {
+    /// # Safety
+    /// The CPU must have the instructions.
+    unsafe fn add(sums: __m256i, left: __m256i, weights: __m256i) -> __m256i;
+}
+
+#[derive(Clone, Copy)]
+struct Saturating;
+
+impl Dot for Saturating {
+    #[inline(always)]
+    unsafe fn add(sums: __m256i, left: __m256i, weights: __m256i) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe { accumulate(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(left, weights), _mm256_set1_epi16(1))) }
+    }
+}
+
+/// Widens the even and the odd bytes to 16 bits first.
+#[derive(Clone, Copy)]
+struct Wide;
+
+impl Dot for Wide {
+    #[inline(always)]
+    unsafe fn add(sums: __m256i, left: __m256i, weights: __m256i) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let even_weights = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(weights));
+            let even = _mm256_madd_epi16(_mm256_and_si256(left, _mm256_set1_epi16(0xff)), even_weights);
+            let odd = _mm256_madd_epi16(_mm256_srli_epi16::<8>(left), _mm256_srai_epi16::<8>(weights));
+            accumulate(accumulate(sums, even), odd)
+        }
+    }
+}
+
+/// In assembly, or the compiler regroups the sums of several steps and runs out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn accumulate(mut sums: __m256i, products: __m256i) -> __m256i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) products, options(nostack, preserves_flags));
+    }
+    sums
+}
+
+/// A panel in two registers.
+#[derive(Clone, Copy)]
+pub(super) struct Halves<D>([__m256i; 2], std::marker::PhantomData<D>);
+
+impl<D: Dot> Lanes for Halves<D> {
+    #[inline(always)]
+    unsafe fn load(from: *const i32) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { [_mm256_loadu_si256(from.cast()), _mm256_loadu_si256(from.add(8).cast())] }, Default::default())
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut i32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm256_storeu_si256(to.cast(), self.0[0]);
+            _mm256_storeu_si256(to.add(8).cast(), self.0[1]);
+        }
+    }
+
+    #[inline(always)]
+    fn add_products(self, left: u32, weights: Self) -> Self {
+        // SAFETY: the type is only used in functions compiled for, and called on, its instruction set.
+        unsafe {
+            let left = _mm256_set1_epi32(left as i32);
+            Self([D::add(self.0[0], left, weights.0[0]), D::add(self.0[1], left, weights.0[1])], self.1)
+        }
+    }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn multiply_wide(strip: &Strip) {
+    // SAFETY: the contract is the same.
+    unsafe { tile::multiply::<Halves<Wide>, 4, 1>(strip) }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn find(left: &Left, limits: &[u8], list: &mut [Outlier]) -> Option<usize> {
+    let mut count = 0;
+    for row in 0..left.rows {
+        for (chunk, limits) in limits.as_chunks::<PITCH_MULTIPLE>().0.iter().enumerate() {
+            let values = left.start.wrapping_add(row * left.pitch + chunk * PITCH_MULTIPLE).cast::<u32>();
+            // SAFETY: there are as many limits as the pitch has bytes.
+            let excess = unsafe {
+                _mm256_subs_epu8(_mm256_loadu_si256(values.cast()), _mm256_loadu_si256(limits.as_ptr().cast()))
+            };
+            let within = _mm256_castsi256_ps(_mm256_cmpeq_epi32(excess, _mm256_setzero_si256()));
+            let mut over = !_mm256_movemask_ps(within) as u8;
+            while over != 0 {
+                let lane = over.trailing_zeros() as usize;
+                // SAFETY: the lane is one of the eight just read.
+                let values = unsafe { values.add(lane).read_unaligned() };
+                *list.get_mut(count)? = Outlier { row: row as u16, quad: (8 * chunk + lane) as u16, values };
+                (count, over) = (count + 1, over & (over - 1));
+            }
+        }
+    }
+    Some(count)
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn add(strip: &Strip, outliers: &[Outlier]) {
+    for &Outlier { row, quad, values } in outliers {
+        for panel in 0..strip.panels {
+            // SAFETY: the outlier's row and quad lie inside the strip.
+            unsafe {
+                let weights =
+                    Halves::<Wide>::load(strip.weights.add((panel * strip.quads + usize::from(quad)) * LINE).cast());
+                let sums = strip.sums.add(usize::from(row) * GROUP + panel * PANEL);
+                Halves::load(sums).add_products(values, weights).store(sums);
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Loops that make and move 8-bit values, written for the compiler to vectorise.
+
+use scull_ir::DType;
+
+/// Adding this rounds a number below 2^22 in size, with ties to even, and leaves the integer in the lowest bits.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
+
+/// What to exclusive-or a u8 or i8 with, to get a u8 in the same order.
+pub(crate) fn flip_of(dtype: DType) -> u8 {
+    if dtype == DType::I8 { 0x80 } else { 0 }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Bounds {
+    pub low: f32,
+    pub high: f32,
+}
+
+impl Bounds {
+    pub const NONE: Self = Self { low: f32::NEG_INFINITY, high: f32::INFINITY };
+
+    /// Keeps NaN.
+    #[inline(always)]
+    pub fn clamp(self, x: f32) -> f32 {
+        let x = if x < self.low { self.low } else { x };
+        if x > self.high { self.high } else { x }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Quantization {
+    pub scale: f32,
+    /// The type's range, less the zero point.
+    pub bounds: Bounds,
+    /// The zero point's bits.
+    pub zero: u8,
+}
+
+impl Quantization {
+    pub fn new(dtype: DType, scale: f32, zero: u8) -> Self {
+        let below = f32::from(zero ^ flip_of(dtype));
+        Self { scale, bounds: Bounds { low: -below, high: 255.0 - below }, zero }
+    }
+}
+
+/// Rounds a number that is within its type's range once the zero point is added.
+#[inline(always)]
+pub(super) fn level(steps: f32, zero: u8) -> u8 {
+    ((steps + ROUNDER).to_bits() as u8).wrapping_add(zero)
+}
+
+#[inline(always)]
+pub(super) fn quantize(from: &[f32], quantization: &Quantization, to: &mut [u8]) {
+    let Quantization { scale, bounds, zero } = *quantization;
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = level(bounds.clamp(from / scale), zero);
+    }
+}
+
+/// Runs of bytes, each `pitch` after the one before.
+#[derive(Clone, Copy)]
+pub(crate) struct ByteRows {
+    pub start: *mut u8,
+    pub pitch: usize,
+}
+
+impl ByteRows {
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *mut u8 {
+        self.start.wrapping_add(row.wrapping_mul(self.pitch)).wrapping_add(column)
+    }
+
+    pub fn skip(self, rows: usize, columns: usize) -> Self {
+        Self { start: self.at(rows, columns), ..self }
+    }
+}
+
+/// Copies rows, with an exclusive-or by `flip`.
+///
+/// # Safety
+/// Both sides must be valid, and apart.
+pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
+    // SAFETY: the caller's promise; each piece is no longer than a row.
+    unsafe {
+        match length {
+            64.. => copy_pieces::<64>(from, to, rows, length, flip),
+            16.. => copy_pieces::<16>(from, to, rows, length, flip),
+            4.. => copy_pieces::<4>(from, to, rows, length, flip),
+            1.. => copy_pieces::<1>(from, to, rows, length, flip),
+            0 => {}
+        }
+    }
+}
+
+/// A row's last piece overlaps the one before, so short rows need neither a call nor a tail.
+#[inline(always)]
+unsafe fn copy_pieces<const PIECE: usize>(from: ByteRows, to: ByteRows, rows: usize, length: usize, flip: u8) {
+    for row in 0..rows {
+        for piece in 0..length.div_ceil(PIECE) {
+            let start = (piece * PIECE).min(length - PIECE);
+            // SAFETY: the piece lies inside its row.
+            unsafe {
+                let mut bytes = from.at(row, start).cast::<[u8; PIECE]>().read();
+                bytes.iter_mut().for_each(|byte| *byte ^= flip);
+                to.at(row, start).cast::<[u8; PIECE]>().write(bytes);
+            }
+        }
+    }
+}
+
+/// Raises each value of `to` to that of `from`. Both have the type that `flip` stands for.
+pub(crate) fn keep_larger(from: &[u8], to: &mut [u8], flip: u8) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = (*to ^ flip).max(from ^ flip) ^ flip);
+}

@@ -1,0 +1,130 @@
+//! Turns a block of sums into outputs in one pass, written for the compiler to vectorise.
+//!
+//! A first stage scales, shifts and clamps each column. A second may round that, as quantising does, then scale it, add a
+//! residual and clamp again. The result is stored as f32 or rounded to 8 bits.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use super::GROUP;
+use super::bytes::{Bounds, ByteRows, ROUNDER, level};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Second {
+    /// Only after a first stage whose bounds are below 2^22 in size.
+    pub rounds: bool,
+    pub gain: f32,
+    pub residual_gain: f32,
+    pub offset: f32,
+    pub bounds: Bounds,
+}
+
+impl Second {
+    pub const IDENTITY: Self = Self { rounds: false, gain: 1.0, residual_gain: 0.0, offset: 0.0, bounds: Bounds::NONE };
+}
+
+/// Rows of a tensor that is read or written.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Floats(ByteRows),
+    /// With what to exclusive-or a residual by, or the zero point of an output.
+    Bytes(ByteRows, u8),
+}
+
+pub(crate) struct Finish<'a> {
+    /// `[rows][GROUP]`.
+    pub sums: &'a [i32],
+    pub columns: usize,
+    pub gains: &'a [f32; GROUP],
+    pub biases: &'a [f32; GROUP],
+    pub bounds: Bounds,
+    pub second: Option<Second>,
+    /// Only with a second stage.
+    pub residual: Option<Side>,
+    pub output: Side,
+}
+
+/// An element of a [`Side`], given its byte.
+trait Element: Copy {
+    fn read(self, flip: u8) -> f32;
+    fn written(value: f32, zero: u8) -> Self;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn read(self, _: u8) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn written(value: f32, _: u8) -> Self {
+        value
+    }
+}
+
+impl Element for u8 {
+    #[inline(always)]
+    fn read(self, flip: u8) -> f32 {
+        f32::from(self ^ flip)
+    }
+
+    #[inline(always)]
+    fn written(value: f32, zero: u8) -> Self {
+        level(value, zero)
+    }
+}
+
+/// # Safety
+/// The residual and the output must be valid for the block, and apart.
+#[inline(always)]
+pub(super) unsafe fn finish(block: &Finish) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match block.output {
+            Side::Floats(output) => finish_to::<f32>(block, (output, 0)),
+            Side::Bytes(output, zero) => finish_to::<u8>(block, (output, zero)),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn finish_to<O: Element>(block: &Finish, output: (ByteRows, u8)) {
+    static ZEROS: [u8; GROUP] = [0; GROUP];
+    let nothing = (ByteRows { start: ZEROS.as_ptr().cast_mut(), pitch: 0 }, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (block.second, block.residual) {
+            (None, _) => rows::<u8, O, false>(block, Second::IDENTITY, nothing, output),
+            (Some(second), Some(Side::Floats(residual))) => rows::<f32, O, true>(block, second, (residual, 0), output),
+            (Some(second), Some(Side::Bytes(residual, flip))) => {
+                rows::<u8, O, true>(block, second, (residual, flip), output)
+            }
+            (Some(second), None) => rows::<u8, O, true>(block, second, nothing, output),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn rows<R: Element, O: Element, const SECOND: bool>(
+    block: &Finish,
+    second: Second,
+    (residual, flip): (ByteRows, u8),
+    (output, zero): (ByteRows, u8),
+) {
+    let (columns, bounds, gains, biases) = (block.columns.min(GROUP), block.bounds, *block.gains, *block.biases);
+    let rounder = if second.rounds { ROUNDER } else { 0.0 };
+    for (row, sums) in block.sums.as_chunks::<GROUP>().0.iter().enumerate() {
+        // SAFETY: the row lies inside both sides.
+        let (residual, output) = unsafe {
+            let residual = from_raw_parts(residual.at(row, 0).cast::<R>(), columns);
+            (residual, from_raw_parts_mut(output.at(row, 0).cast::<O>(), columns))
+        };
+        for column in 0..columns {
+            let mut value = bounds.clamp(sums[column] as f32 * gains[column] + biases[column]);
+            if SECOND {
+                let addend = residual[column].read(flip) * second.residual_gain + second.offset;
+                value = second.bounds.clamp((value + rounder - rounder) * second.gain + addend);
+            }
+            output[column] = O::written(value, zero);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Kernels for products of 8-bit integers, and for the steps around them.
+//!
+//! The left side is always u8 and the weights i8: the other types have their top bit flipped, which moves values and
+//! zero points alike by 128. Four steps of depth make a *quad*, the unit that one lane multiplies and sums.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+pub(crate) mod bytes;
+pub(crate) mod finish;
+mod portable;
+pub(crate) mod tail;
+#[cfg(test)]
+mod tests;
+mod tile;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
+pub(crate) mod weights;
+
+pub(crate) use tile::Strip;
+
+use crate::simd::InstructionSet;
+
+/// The columns of a panel of weights, whose quads fill a cache line.
+pub(crate) const PANEL: usize = 16;
+
+/// The columns whose sums are finished together.
+pub(crate) const GROUP: usize = 4 * PANEL;
+
+/// A multiple of every tile's height.
+pub(crate) const ROW_MULTIPLE: usize = 12;
+
+/// Rows of the left side are a multiple of this many bytes apart.
+pub(crate) const PITCH_MULTIPLE: usize = 32;
+
+/// Only handed out on a CPU that can run it.
+pub(crate) struct IntegerKernels {
+    pub name: &'static str,
+    /// Roughly the products that take as long as one f32 vector instruction.
+    pub density: usize,
+    multiply: unsafe fn(&Strip),
+    /// Set if `multiply` saturates where a value is over its limit.
+    guard: Option<Guard>,
+    pub finish: unsafe fn(&finish::Finish),
+    pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
+}
+
+/// What makes a saturating kernel exact.
+struct Guard {
+    /// Lists the quads with a value over its limit and gives their number, or `None` if the list is too short.
+    find: unsafe fn(&Left, &[u8], &mut [Outlier]) -> Option<usize>,
+    /// Adds the listed quads' products to the sums.
+    add: unsafe fn(&Strip, &[Outlier]),
+    /// Slower than `multiply`, and right for any values.
+    multiply_wide: unsafe fn(&Strip),
+}
+
+/// A block of the left side, in a worker's own memory. Bytes between a row's end and the next row may be anything.
+#[derive(Clone, Copy)]
+pub(crate) struct Left {
+    pub start: *mut u8,
+    pub pitch: usize,
+    pub rows: usize,
+}
+
+/// A quad that was taken out of the left side.
+#[derive(Clone, Copy)]
+pub(crate) struct Outlier {
+    row: u16,
+    quad: u16,
+    values: u32,
+}
+
+impl Outlier {
+    /// The most that are worth listing: each costs three quads, and widening them all costs 40% more.
+    pub fn capacity(rows: usize, pitch: usize) -> usize {
+        rows * pitch / 4 / 8
+    }
+}
+
+/// How one block is multiplied. Both ways give the same sums.
+pub(crate) enum Method<'a> {
+    Direct(&'a [Outlier]),
+    Wide,
+}
+
+impl IntegerKernels {
+    /// Every table that this CPU can run at this level, slowest first.
+    pub fn available(set: InstructionSet) -> impl Iterator<Item = &'static Self> {
+        let faster = match set {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => [avx2::detect(), vnni::detect_256(), None],
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => [avx2::detect(), vnni::detect_256(), vnni::detect_512()],
+            _ => [None; 3],
+        };
+        [&portable::KERNELS].into_iter().chain(faster.into_iter().flatten())
+    }
+
+    pub fn best(set: InstructionSet) -> &'static Self {
+        Self::available(set).last().unwrap_or(&portable::KERNELS)
+    }
+
+    /// Moves the quads that could saturate from a block to `list`, unless they are too many. `limits` has a value for
+    /// each byte of the pitch, or none if the weights cannot saturate.
+    ///
+    /// # Safety
+    /// The block must be valid.
+    pub unsafe fn prepare<'a>(&self, left: &Left, limits: &[u8], list: &'a mut [Outlier]) -> Method<'a> {
+        let Some(guard) = self.guard.as_ref().filter(|_| !limits.is_empty()) else { return Method::Direct(&[]) };
+        // SAFETY: the caller's promise; outliers lie inside the block.
+        unsafe {
+            let Some(count) = (guard.find)(left, limits, list) else { return Method::Wide };
+            for outlier in &list[..count] {
+                left.start.add(usize::from(outlier.row) * left.pitch + 4 * usize::from(outlier.quad)).write_bytes(0, 4);
+            }
+            Method::Direct(&list[..count])
+        }
+    }
+
+    /// # Safety
+    /// The strip must be valid, and `method` what [`Self::prepare`] gave for its left side.
+    pub unsafe fn sum(&self, strip: &Strip, method: &Method) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (&self.guard, method) {
+                (Some(guard), Method::Wide) => (guard.multiply_wide)(strip),
+                (Some(guard), Method::Direct(outliers @ [_, ..])) => {
+                    (self.multiply)(strip);
+                    (guard.add)(strip, outliers);
+                }
+                _ => (self.multiply)(strip),
+            }
+        }
+    }
+}
+
+/// Defines a table, compiling its kernels under the given attribute. The brackets hold a tile's rows and panels.
+macro_rules! integer_kernels {
+    (
+        $table:ident, $name:literal, #[$attribute:meta], $lanes:ty, [$rows:literal, $panels:literal],
+        density: $density:literal, guard: $guard:expr
+    ) => {
+        pub(super) static $table: $crate::int8::IntegerKernels = {
+            use $crate::int8::{IntegerKernels, Strip, bytes, finish, tile};
+
+            #[$attribute]
+            unsafe fn multiply(strip: &Strip) {
+                // SAFETY: the contract is the same.
+                unsafe { tile::multiply::<$lanes, $rows, $panels>(strip) }
+            }
+
+            #[$attribute]
+            unsafe fn finish(block: &finish::Finish) {
+                // SAFETY: the contract is the same.
+                unsafe { finish::finish(block) }
+            }
+
+            #[$attribute]
+            unsafe fn quantize(from: &[f32], quantization: &bytes::Quantization, to: &mut [u8]) {
+                bytes::quantize(from, quantization, to);
+            }
+
+            IntegerKernels { name: $name, density: $density, multiply, guard: $guard, finish, quantize }
+        };
+    };
+}
+use integer_kernels;

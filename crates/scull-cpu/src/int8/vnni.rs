@@ -1,0 +1,63 @@
+//! Integer products with `vpdpbusd`, which adds a quad's products in 32 bits and so never saturates.
+
+use std::arch::x86_64::*;
+
+use super::avx2::{Dot, Halves};
+use super::tile::Lanes;
+use super::{IntegerKernels, integer_kernels};
+
+integer_kernels!(
+    KERNELS_256, "avx-vnni", #[target_feature(enable = "avx2,avxvnni")], Halves<Vnni256>, [6, 1],
+    density: 32, guard: None
+);
+
+integer_kernels!(
+    KERNELS_512, "avx512-vnni", #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")], Vnni512, [6, 4],
+    density: 64, guard: None
+);
+
+pub(super) fn detect_256() -> Option<&'static IntegerKernels> {
+    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni")).then_some(&KERNELS_256)
+}
+
+pub(super) fn detect_512() -> Option<&'static IntegerKernels> {
+    let present = is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("avx512vnni");
+    present.then_some(&KERNELS_512)
+}
+
+#[derive(Clone, Copy)]
+struct Vnni256;
+
+impl Dot for Vnni256 {
+    #[inline(always)]
+    unsafe fn add(sums: __m256i, left: __m256i, weights: __m256i) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_dpbusd_avx_epi32(sums, left, weights) }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Vnni512(__m512i);
+
+impl Lanes for Vnni512 {
+    #[inline(always)]
+    unsafe fn load(from: *const i32) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { _mm512_loadu_si512(from.cast()) })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut i32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_storeu_si512(to.cast(), self.0) }
+    }
+
+    #[inline(always)]
+    fn add_products(self, left: u32, weights: Self) -> Self {
+        // SAFETY: the type is only used in functions compiled for, and called on, its instruction set.
+        Self(unsafe { _mm512_dpbusd_epi32(self.0, _mm512_set1_epi32(left as i32), weights.0) })
+    }
+}

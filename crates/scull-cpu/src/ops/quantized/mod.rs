@@ -1,0 +1,131 @@
+//! The steps of quantised models: integer products, quantising, and max pooling of 8-bit images.
+
+mod patches;
+mod product;
+
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+pub(super) use product::{Filters, Product};
+use scull_ir::Pool;
+
+use super::Site;
+use super::geometry::Geometry;
+use super::index::Dense;
+use crate::int8::IntegerKernels;
+use crate::int8::bytes::{ByteRows, Quantization, flip_of, keep_larger};
+use crate::task::{Extent, Matrix, Task, Worker};
+
+/// The rows from `row` on, of a tensor whose elements have this many bytes.
+fn byte_rows(worker: &Worker, matrix: Matrix, row: usize, size: usize) -> ByteRows {
+    let start = worker.address(matrix.buffer, (matrix.offset + row * matrix.pitch) * size);
+    ByteRows { start, pitch: matrix.pitch * size }
+}
+
+/// A scale and a zero point, which may be computed in the same run.
+struct Parameters([Dense; 2]);
+
+impl Parameters {
+    /// The step's inputs `first` and the one after.
+    fn new(site: &Site, first: usize) -> Self {
+        Self([first, first + 1].map(|index| site.dense_input(index)))
+    }
+
+    /// # Safety
+    /// The worker must have the step's buffers.
+    unsafe fn read(&self, worker: &Worker) -> Quantization {
+        let [scale, zero] = &self.0;
+        // SAFETY: each has one element, of f32 and of 8 bits.
+        unsafe { Quantization::new(zero.dtype, *scale.at(worker, 0).cast(), *zero.at(worker, 0)) }
+    }
+}
+
+/// Per tensor, to 8 bits. Units are runs of elements.
+pub(super) struct Quantize {
+    kernels: &'static IntegerKernels,
+    input: Dense,
+    parameters: Parameters,
+    output: Dense,
+    length: usize,
+}
+
+impl Quantize {
+    const RUN: usize = 1024;
+
+    pub fn new(site: &Site) -> Self {
+        Self {
+            kernels: site.machine.integers,
+            input: site.dense_input(0),
+            parameters: Parameters::new(site, 1),
+            output: site.dense_output(),
+            length: site.input_shape(0).iter().product(),
+        }
+    }
+}
+
+impl Task for Quantize {
+    fn extent(&self) -> Extent {
+        Extent::new(self.length.div_ceil(Self::RUN), Self::RUN)
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let start = units.start * Self::RUN;
+        let length = self.length.min(units.end * Self::RUN) - start;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let from = from_raw_parts(self.input.at(worker, start).cast(), length);
+            let to = from_raw_parts_mut(self.output.at(worker, start), length);
+            (self.kernels.quantize)(from, &self.parameters.read(worker), to);
+        }
+    }
+}
+
+/// Units are output lines.
+pub(super) struct MaxPool {
+    geometry: Geometry,
+    channels: usize,
+    flip: u8,
+    input: Matrix,
+    output: Matrix,
+}
+
+impl MaxPool {
+    pub fn new(site: &Site, pool: &Pool) -> Self {
+        let output = &site.step.output;
+        Self {
+            geometry: Geometry::new(site, [&pool.kernel, &pool.strides, &pool.dilations], &pool.pads),
+            channels: site.sizes.size(output.columns()),
+            flip: flip_of(output.dtype),
+            input: site.input(0),
+            output: Matrix::new(output, site.sizes),
+        }
+    }
+}
+
+impl Task for MaxPool {
+    fn extent(&self) -> Extent {
+        let taps: usize = self.geometry.axes.iter().map(|axis| axis.kernel.min(axis.input)).product();
+        Extent::new(self.geometry.lines(), self.geometry.axes[2].output.saturating_mul(taps * (8 + self.channels / 8)))
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let [depth, height, width] = &self.geometry.axes;
+        for line in units {
+            let ([image, z, y], output) =
+                (self.geometry.place_of(line), byte_rows(worker, self.output, line * width.output, 1));
+            // SAFETY: the pixel lies in this unit's line.
+            let pixel = |x: usize| unsafe { from_raw_parts_mut(output.at(x, 0), self.channels) };
+            (0..width.output).for_each(|x| pixel(x).fill(self.flip));
+            for (tap_z, tap_y) in depth.taps_of(z).flat_map(|tap_z| height.taps_of(y).map(move |tap_y| (tap_z, tap_y)))
+            {
+                let (z, y) = (depth.position(z, tap_z) as usize, height.position(y, tap_y) as usize);
+                let input = byte_rows(worker, self.input, self.geometry.first_row(image, z, y), 1);
+                for (x, tap) in (0..width.output).flat_map(|x| width.taps_of(x).map(move |tap| (x, tap))) {
+                    // SAFETY: the tap lies inside the input.
+                    let from = unsafe { from_raw_parts(input.at(width.position(x, tap) as usize, 0), self.channels) };
+                    keep_larger(from, pixel(x), self.flip);
+                }
+            }
+        }
+    }
+}
