@@ -24,6 +24,7 @@ if [ -n "${SCULL_EMULATED_AMD:-}" ]; then
     if [ ! -e "$build/rocm/lib/libhiprtc.so.6" ]; then
         mkdir -p "$build"/{hip,rocm/lib}
         "${compile[@]}" "$sources/hip.cpp" "$build/libcuda.so.1" -o "$build/hip/libamdhip64.so.6"
+        "${compile[@]}" "$sources/miopen.cpp" "$build/libcuda.so.1" -o "$build/hip/libMIOpen.so.1"
         names=(-DnvrtcGetCUBIN=hiprtcGetCode -DnvrtcGetCUBINSize=hiprtcGetCodeSize)
         for name in GetErrorString Version {Create,Destroy,Compile}Program GetProgramLog{,Size}; do
             names+=("-Dnvrtc$name=hiprtc$name")

@@ -63,7 +63,15 @@ impl Compiler {
             }
         };
         let nvrtc = self.libraries.compiler(compiler)?;
-        let options = options.iter().copied().chain([target.as_str()]).map(c_string).collect::<Result<Vec<_>>>()?;
+        // A source says this to hipRTC with a pragma.
+        let applies = |option: &&str| compiler == Component::Nvrtc || *option != "--device-as-default-execution-space";
+        let options = options
+            .iter()
+            .copied()
+            .filter(applies)
+            .chain([target.as_str()])
+            .map(c_string)
+            .collect::<Result<Vec<_>>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
         let program = Program::new(&nvrtc, source)?;

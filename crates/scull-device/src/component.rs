@@ -17,10 +17,11 @@ pub enum Component {
     Cusparse,
     Hip,
     Hiprtc,
+    Miopen,
 }
 
 impl Component {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Driver,
         Self::Nvrtc,
         Self::CublasLt,
@@ -29,6 +30,7 @@ impl Component {
         Self::Cusparse,
         Self::Hip,
         Self::Hiprtc,
+        Self::Miopen,
     ];
 
     pub fn vendor(self) -> Vendor {
@@ -36,7 +38,7 @@ impl Component {
             Self::Driver | Self::Nvrtc | Self::CublasLt | Self::Cudnn | Self::Cusolver | Self::Cusparse => {
                 Vendor::Nvidia
             }
-            Self::Hip | Self::Hiprtc => Vendor::Amd,
+            Self::Hip | Self::Hiprtc | Self::Miopen => Vendor::Amd,
         }
     }
 
@@ -51,6 +53,7 @@ impl Component {
             Self::Cusparse => "libcusparse.so.12".to_owned(),
             Self::Hip => format!("libamdhip64.so.{major}"),
             Self::Hiprtc => format!("libhiprtc.so.{major}"),
+            Self::Miopen => "libMIOpen.so.1".to_owned(),
         }
     }
 
@@ -62,7 +65,7 @@ impl Component {
             Self::Cudnn => Some("cudnn"),
             Self::Cusolver => Some("cusolver"),
             Self::Cusparse => Some("cusparse"),
-            Self::Driver | Self::Hip | Self::Hiprtc => None,
+            Self::Driver | Self::Hip | Self::Hiprtc | Self::Miopen => None,
         }
     }
 
@@ -93,6 +96,7 @@ impl fmt::Display for Component {
             Self::Cusparse => "cuSPARSE",
             Self::Hip => "HIP",
             Self::Hiprtc => "hipRTC",
+            Self::Miopen => "MIOpen",
         })
     }
 }

@@ -19,6 +19,7 @@ mod element;
 mod error;
 mod libraries;
 mod logging;
+pub mod miopen;
 mod opening;
 mod report;
 mod search;

@@ -11,7 +11,7 @@ use crate::driver::{Opened, count};
 use crate::opening::*;
 use crate::search::{Candidate, held_libraries, is_version_of};
 use crate::sys::driver::Driver;
-use crate::sys::{cublas, cudnn, cusolver, cusparse, nvrtc};
+use crate::sys::{cublas, cudnn, cusolver, cusparse, miopen, nvrtc};
 use crate::{Attempt, Component, Error, LibraryReport, Result, Search, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,6 +100,7 @@ pub struct Libraries {
     cusparse: OnceLock<Outcome<cusparse::Functions>>,
     hip: OnceLock<Outcome<Driver>>,
     hiprtc: OnceLock<Outcome<nvrtc::Functions>>,
+    miopen: OnceLock<Outcome<miopen::Functions>>,
     pub(crate) opened: Opened,
 }
 
@@ -162,6 +163,10 @@ impl Libraries {
         self.cusparse_outcome().result.clone()
     }
 
+    pub(crate) fn miopen(&self) -> Result<Arc<Loaded<miopen::Functions>>> {
+        self.miopen_outcome().result.clone()
+    }
+
     /// The file a compiler was loaded from, or else the one it would be loaded from.
     pub(crate) fn compiler_file(&self, which: Component) -> Option<PathBuf> {
         if let Some(outcome) = if which == Component::Hiprtc { &self.hiprtc } else { &self.nvrtc }.get() {
@@ -194,6 +199,7 @@ impl Libraries {
             Component::Cusolver => self.cusolver_outcome().summary(),
             Component::Cusparse => self.cusparse_outcome().summary(),
             Component::Hip => self.hip_outcome().summary(),
+            Component::Miopen => self.miopen_outcome().summary(),
         }
     }
 
@@ -240,6 +246,11 @@ impl Libraries {
 
     fn cusparse_outcome(&self) -> &Outcome<cusparse::Functions> {
         self.cusparse.get_or_init(|| self.load(Component::Cusparse, open_cusparse))
+    }
+
+    fn miopen_outcome(&self) -> &Outcome<miopen::Functions> {
+        let needs = [Component::Hip, Component::Hiprtc];
+        self.miopen.get_or_init(|| self.load_after(&needs, Component::Miopen, open_miopen))
     }
 
     /// Loads a library after others that it asks the loader for by name, so that it gets our copies of them.

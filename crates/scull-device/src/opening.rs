@@ -6,7 +6,7 @@ use libloading::Library;
 
 use crate::search::entries;
 use crate::sys::driver::{self, Driver, Own};
-use crate::sys::{cublas, cuda, cudnn, cusolver, cusparse, hip, nvrtc};
+use crate::sys::{cublas, cuda, cudnn, cusolver, cusparse, hip, miopen, nvrtc};
 use crate::{Result, Version};
 
 /// The problem of a file that does not exist, which is not worth a mention.
@@ -125,6 +125,15 @@ pub fn open_hiprtc(files: &mut Files, path: &Path, major: u32) -> Result<(nvrtc:
     let file = path.canonicalize().unwrap_or_default();
     let minor = file.to_str().and_then(|file| file.rsplit_once(".so.")?.1.split('.').nth(1)?.parse().ok());
     Ok((functions, Version::new(major, minor.unwrap_or(0), 0)))
+}
+
+pub fn open_miopen(files: &mut Files, path: &Path, _major: u32) -> Result<(miopen::Functions, Version), String> {
+    // SAFETY: the file has MIOpen's name, and `load` keeps it loaded if the table is kept.
+    let functions = unsafe { miopen::Functions::resolve(files.open(path)?) }?;
+    let [mut major, mut minor, mut patch] = [0; 3];
+    // SAFETY: the pointers are valid, and the call needs no handle.
+    unsafe { call!(functions, miopenGetVersion(&mut major, &mut minor, &mut patch)) }.map_err(|e| e.to_string())?;
+    Ok((functions, Version::new(major as u32, minor as u32, patch as u32)))
 }
 
 fn driver_version(driver: &Driver) -> Result<u32, String> {

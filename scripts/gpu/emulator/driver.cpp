@@ -82,6 +82,8 @@ int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const
 
 } // namespace
 
+int emulated_queue(void* stream, std::function<void()> work) { return queue((Stream*)stream, work); }
+
 #define ACCEPT(name) \
     int name() { return 0; }
 

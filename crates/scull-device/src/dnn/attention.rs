@@ -1,13 +1,13 @@
-//! Attention as cuDNN's single fused operation.
+//! Attention as cuDNN's single fused operation, or with a mask as the graph that its fused engines recognise.
 
-use super::descriptor::{Library, Value};
-use super::graph::{Description, Layout, Role};
+use super::descriptor::{Descriptor, Library, Value};
+use super::graph::{Description, Layout, Role, data_type};
 use crate::sys::cudnn::*;
 use crate::{Element, Error, Result, Version};
 
 const FIRST_VERSION: Version = Version::new(9, 13, 1);
 
-/// `output = softmax(scale * query keyᵀ) value`, with no mask. Every tensor is `[batch, heads, sequence, head size]`
+/// `output = softmax(scale * query keyᵀ + mask) value`. Every tensor is `[batch, heads, sequence, head size]`
 /// with its last dimension contiguous; the other strides are free, so a packed QKV needs no copy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
@@ -16,6 +16,10 @@ pub struct Attention {
     pub query: Layout,
     pub key: Layout,
     pub value: Layout,
+    /// `[batch, heads, queries, keys]`, of which the first three may be 1.
+    pub mask: Option<Layout>,
+    /// Query `i` sees only keys `0..=i`.
+    pub causal: bool,
     pub output: Layout,
     /// A power of two, in bytes, that divides every operand's address.
     pub alignment: usize,
@@ -25,6 +29,9 @@ impl Attention {
     pub(super) fn describe(&self, library: &Library) -> Result<Description> {
         self.check(library.version)?;
         let mut graph = Description::new(library, self.element, self.alignment)?;
+        if self.mask.is_some() || self.causal {
+            return self.spell_out(&mut graph).map(|()| graph);
+        }
         let attributes = [
             (CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, Value::Child(&graph.tensor(Role::Query, &self.query)?)),
             (CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC, Value::Child(&graph.tensor(Role::Key, &self.key)?)),
@@ -34,6 +41,46 @@ impl Attention {
         ];
         graph.operation(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR, &attributes)?;
         Ok(graph)
+    }
+
+    /// The single operation takes no mask before version 9.21.
+    fn spell_out(&self, graph: &mut Description) -> Result<()> {
+        let mut keys = self.key.clone();
+        keys.dims.swap(2, 3);
+        keys.strides.swap(2, 3);
+        let [square, rows] = [keys.dims[3], 1].map(|last| Layout::row_major(&[&self.query.dims[..3], &[last]].concat()));
+        let apply = |graph: &mut Description, mode, operands: &[&Descriptor]| {
+            let y = graph.intermediate(&square)?;
+            graph.pointwise_in(graph.compute_type(), (mode, None), operands, &y).map(|()| y)
+        };
+
+        let (query, keys) = (graph.tensor(Role::Query, &self.query)?, graph.tensor(Role::Key, &keys)?);
+        let (products, scale) = (graph.intermediate(&square)?, graph.scalar(Role::Scale)?);
+        graph.matmul(&query, &keys, &products)?;
+        let mut scores = apply(graph, CUDNN_POINTWISE_MUL, &[&products, &scale])?;
+        if let Some(mask) = &self.mask {
+            let mask = graph.tensor(Role::Mask, mask)?;
+            scores = apply(graph, CUDNN_POINTWISE_ADD, &[&scores, &mask])?;
+        }
+        if self.causal {
+            let mut typed = |code, mode, operands: &[&Descriptor]| {
+                let y = graph.intermediate_of(Value::Enum(CUDNN_TYPE_DATA_TYPE, code), &square)?;
+                graph.pointwise_in(Value::Enum(CUDNN_TYPE_DATA_TYPE, code), mode, operands, &y).map(|()| y)
+            };
+            let row = typed(CUDNN_DATA_INT32, (CUDNN_POINTWISE_GEN_INDEX, Some(2)), &[&scores])?;
+            let column = typed(CUDNN_DATA_INT32, (CUDNN_POINTWISE_GEN_INDEX, Some(3)), &[&scores])?;
+            let visible = typed(CUDNN_DATA_BOOLEAN, (CUDNN_POINTWISE_CMP_GE, None), &[&row, &column])?;
+            let hidden = graph.scalar(Role::Hidden)?;
+            scores = apply(graph, CUDNN_POINTWISE_BINARY_SELECT, &[&scores, &hidden, &visible])?;
+        }
+        let largest = graph.reduced(CUDNN_REDUCE_TENSOR_MAX, &scores, &rows)?;
+        let shifted = apply(graph, CUDNN_POINTWISE_SUB, &[&scores, &largest])?;
+        let powers = apply(graph, CUDNN_POINTWISE_EXP, &[&shifted])?;
+        let total = graph.reduced(CUDNN_REDUCE_TENSOR_ADD, &powers, &rows)?;
+        let weights = graph.intermediate_of(data_type(self.element), &square)?;
+        graph.pointwise(CUDNN_POINTWISE_DIV, &powers, Some(&total), &weights)?;
+        let (value, output) = (graph.tensor(Role::Value, &self.value)?, graph.tensor(Role::Output, &self.output)?);
+        graph.matmul(&weights, &value, &output)
     }
 
     fn check(&self, version: Version) -> Result<()> {
@@ -57,7 +104,10 @@ impl Attention {
     fn sizes_agree(&self) -> bool {
         let [query, key, value, output] = [&self.query, &self.key, &self.value, &self.output].map(|l| &l.dims);
         let heads_fit = query[0] == key[0] && query[1] % key[1] == 0;
-        heads_fit && key[..3] == value[..3] && query[..3] == output[..3] && query[3] == key[3] && value[3] == output[3]
+        let scores = [query[0], query[1], query[2], key[2]];
+        let broadcasts = |mask: &Layout| (0..4).all(|axis| mask.dims[axis] == scores[axis] || (axis < 3 && mask.dims[axis] == 1));
+        let mask_fits = self.mask.as_ref().is_none_or(|mask| mask.has_rank(4) && broadcasts(mask));
+        heads_fit && mask_fits && key[..3] == value[..3] && query[..3] == output[..3] && query[3] == key[3] && value[3] == output[3]
     }
 }
 
@@ -69,7 +119,7 @@ mod tests {
     fn packed(head: usize) -> Attention {
         let part = Layout { dims: vec![2, 4, 50, head], strides: vec![50 * 12 * head, head, 12 * head, 1] };
         let output = Layout::row_major(&part.dims);
-        Attention { element: Element::F16, query: part.clone(), key: part.clone(), value: part, output, alignment: 16 }
+        Attention { element: Element::F16, query: part.clone(), key: part.clone(), value: part, mask: None, causal: false, output, alignment: 16 }
     }
 
     #[test]
@@ -81,6 +131,7 @@ mod tests {
             (Attention { key: Layout::row_major(&[8, 8]), ..packed(64) }, FIRST_VERSION, "rank 4"),
             (packed(15), FIRST_VERSION, "multiple of 8"),
             (Attention { key: packed(32).key, ..packed(64) }, FIRST_VERSION, "sizes disagree"),
+            (Attention { mask: Some(Layout::row_major(&[2, 1, 50, 1])), ..packed(64) }, FIRST_VERSION, "sizes disagree"),
         ] {
             assert!(problem.check(version).unwrap_err().to_string().contains(reason), "{problem:?}");
         }
@@ -89,6 +140,9 @@ mod tests {
     #[test]
     #[ignore = "needs cuDNN"]
     fn cudnn_accepts_a_packed_projection() {
-        packed(64).describe(&Libraries::shared().cudnn().unwrap()).unwrap().finalize(None).unwrap();
+        let (library, mask) = (Libraries::shared().cudnn().unwrap(), Some(Layout::row_major(&[2, 1, 1, 50])));
+        for (mask, causal) in [(None, false), (None, true), (mask.clone(), false), (mask, true)] {
+            Attention { mask, causal, ..packed(64) }.describe(&library).unwrap().finalize(None).unwrap();
+        }
     }
 }

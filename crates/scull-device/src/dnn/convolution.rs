@@ -64,7 +64,7 @@ impl Convolution {
         Ok(graph)
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let spatial = self.strides.len();
         let lists = [&self.dilations, &self.padding_before, &self.padding_after];
         let mut layouts = [&self.input, &self.weights, &self.output].into_iter().chain(&self.residual);
@@ -81,11 +81,11 @@ impl Convolution {
         } else {
             return Ok(());
         };
-        Err(Error::Invalid(format!("cuDNN cannot take this convolution, as {problem}: {self:?}")))
+        Err(Error::Invalid(format!("no library can take this convolution, as {problem}: {self:?}")))
     }
 
     /// The same problem over images of one row, as cuDNN's engines start at two dimensions.
-    fn with_one_row(&self) -> Self {
+    pub(crate) fn with_one_row(&self) -> Self {
         let lift = |layout: &Layout| {
             let mut lifted = layout.clone();
             lifted.dims.insert(2, 1);

@@ -49,7 +49,10 @@ pub(super) enum Role {
     Query,
     Key,
     Value,
+    Mask,
     Scale,
+    /// The score of a key that the causal order hides.
+    Hidden,
     Output,
 }
 
@@ -107,8 +110,12 @@ impl Description {
 
     /// A value between two operations, which is never stored.
     pub fn intermediate(&mut self, layout: &Layout) -> Result<Descriptor> {
+        self.intermediate_of(self.compute_type(), layout)
+    }
+
+    pub fn intermediate_of(&mut self, element: Value<'_>, layout: &Layout) -> Result<Descriptor> {
         self.last_id += 1;
-        self.describe_tensor(self.last_id, layout, self.compute_type(), Some(CUDNN_ATTR_TENSOR_IS_VIRTUAL))
+        self.describe_tensor(self.last_id, layout, element, Some(CUDNN_ATTR_TENSOR_IS_VIRTUAL))
     }
 
     fn describe_tensor(&self, id: i64, layout: &Layout, element: Value<'_>, flag: Option<i32>) -> Result<Descriptor> {
@@ -131,20 +138,62 @@ impl Description {
     }
 
     pub fn pointwise(&mut self, mode: i32, x: &Descriptor, other: Option<&Descriptor>, y: &Descriptor) -> Result<()> {
-        let settings = [
+        let operands: Vec<_> = [x].into_iter().chain(other).collect();
+        self.pointwise_in(self.compute_type(), (mode, None), &operands, y)
+    }
+
+    /// Takes one to three operands. Only the mode that counts along an axis has one.
+    pub fn pointwise_in(
+        &mut self,
+        precision: Value<'_>,
+        (mode, axis): (i32, Option<i64>),
+        operands: &[&Descriptor],
+        y: &Descriptor,
+    ) -> Result<()> {
+        let mut settings = vec![
             (CUDNN_ATTR_POINTWISE_MODE, Value::Enum(CUDNN_TYPE_POINTWISE_MODE, mode)),
-            (CUDNN_ATTR_POINTWISE_MATH_PREC, self.compute_type()),
+            (CUDNN_ATTR_POINTWISE_MATH_PREC, precision),
         ];
+        settings.extend(axis.map(|axis| (CUDNN_ATTR_POINTWISE_AXIS, Value::Integer(axis))));
         let settings = Descriptor::new(&self.library, CUDNN_BACKEND_POINTWISE_DESCRIPTOR, &settings)?;
         let mut attributes = vec![
             (CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, Value::Child(&settings)),
-            (CUDNN_ATTR_OPERATION_POINTWISE_XDESC, Value::Child(x)),
             (CUDNN_ATTR_OPERATION_POINTWISE_YDESC, Value::Child(y)),
             (CUDNN_ATTR_OPERATION_POINTWISE_ALPHA1, self.factor(1.0)),
             (CUDNN_ATTR_OPERATION_POINTWISE_ALPHA2, self.factor(1.0)),
         ];
-        attributes.extend(other.map(|other| (CUDNN_ATTR_OPERATION_POINTWISE_BDESC, Value::Child(other))));
+        let names = [CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_POINTWISE_TDESC];
+        attributes.extend(names.into_iter().zip(operands.iter().map(|operand| Value::Child(operand))));
         self.operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, &attributes)
+    }
+
+    pub fn matmul(&mut self, a: &Descriptor, b: &Descriptor, product: &Descriptor) -> Result<()> {
+        let settings = [(CUDNN_ATTR_MATMUL_COMP_TYPE, self.compute_type())];
+        let settings = Descriptor::new(&self.library, CUDNN_BACKEND_MATMUL_DESCRIPTOR, &settings)?;
+        let attributes = [
+            (CUDNN_ATTR_OPERATION_MATMUL_ADESC, Value::Child(a)),
+            (CUDNN_ATTR_OPERATION_MATMUL_BDESC, Value::Child(b)),
+            (CUDNN_ATTR_OPERATION_MATMUL_CDESC, Value::Child(product)),
+            (CUDNN_ATTR_OPERATION_MATMUL_DESC, Value::Child(&settings)),
+        ];
+        self.operation(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, &attributes)
+    }
+
+    /// Over the axes that have size 1 in `result`.
+    pub fn reduced(&mut self, operator: i32, x: &Descriptor, result: &Layout) -> Result<Descriptor> {
+        let settings = [
+            (CUDNN_ATTR_REDUCTION_OPERATOR, Value::Enum(CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, operator)),
+            (CUDNN_ATTR_REDUCTION_COMP_TYPE, self.compute_type()),
+        ];
+        let settings = Descriptor::new(&self.library, CUDNN_BACKEND_REDUCTION_DESCRIPTOR, &settings)?;
+        let y = self.intermediate(result)?;
+        let attributes = [
+            (CUDNN_ATTR_OPERATION_REDUCTION_DESC, Value::Child(&settings)),
+            (CUDNN_ATTR_OPERATION_REDUCTION_XDESC, Value::Child(x)),
+            (CUDNN_ATTR_OPERATION_REDUCTION_YDESC, Value::Child(&y)),
+        ];
+        self.operation(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR, &attributes)?;
+        Ok(y)
     }
 
     /// The finished graph. Without a handle it is only validated.
@@ -155,7 +204,7 @@ impl Description {
     }
 }
 
-fn data_type(element: Element) -> Value<'static> {
+pub(super) fn data_type(element: Element) -> Value<'static> {
     let code = match element {
         Element::F16 => CUDNN_DATA_HALF,
         Element::Bf16 => CUDNN_DATA_BFLOAT16,

@@ -13,7 +13,7 @@ use crate::{Error, Result, Stream};
 #[derive(Clone, Copy, Debug)]
 pub enum Operands {
     Convolution { input: u64, weights: u64, residual: u64, bias: u64, output: u64 },
-    Attention { query: u64, key: u64, value: u64, output: u64, scale: f32 },
+    Attention { query: u64, key: u64, value: u64, mask: u64, output: u64, scale: f32 },
 }
 
 /// A built configuration, for any addresses. Clones share it.
@@ -30,6 +30,8 @@ struct Built {
 /// A number that cuDNN reads from the host at each run, with the alignment its tensor declares.
 #[repr(align(16))]
 struct HostScalar(f32);
+
+static HIDDEN: HostScalar = HostScalar(f32::NEG_INFINITY);
 
 /// A plan with its addresses.
 pub struct Binding {
@@ -92,12 +94,14 @@ impl Plan {
             | (Role::Bias, Operands::Convolution { bias: address, .. })
             | (Role::Query, Operands::Attention { query: address, .. })
             | (Role::Key, Operands::Attention { key: address, .. })
+            | (Role::Mask, Operands::Attention { mask: address, .. })
             | (Role::Value, Operands::Attention { value: address, .. })
             | (
                 Role::Output,
                 Operands::Convolution { output: address, .. } | Operands::Attention { output: address, .. },
             ) if address != 0 => Ok(address),
             (Role::Scale, Operands::Attention { .. }) => Ok((&raw const scale.0).expose_provenance() as u64),
+            (Role::Hidden, _) => Ok((&raw const HIDDEN.0).expose_provenance() as u64),
             _ => Err(Error::Invalid(format!("a cuDNN plan needs its {role:?}, which {operands:?} lacks"))),
         };
         let addresses = roles.iter().map(address).collect::<Result<Vec<_>>>()?;

@@ -1,16 +1,19 @@
-//! Has a C++ compiler check every constant, signature and layout against the headers beside the libraries in use.
+//! Has a C++ compiler check every constant, signature and layout against the vendors' headers.
+//!
+//! NVIDIA's are taken from beside the libraries that would be loaded, so the search decides between CUDA 12 and 13.
 
 use std::ffi::c_void;
-use std::fmt::Write;
 use std::mem::offset_of;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::cublas::{AlgorithmData, HeuristicResult};
-use super::cuda::{AttributeValue, Launch, LaunchAttribute};
+use super::cuda::{AttributeValue, Launch, LaunchAttribute, Window};
 use super::hip::{PointerAttributes, Properties};
-use super::{Handle, cublas, cuda, cudnn, nvrtc};
-use crate::{Libraries, TensorMap};
+use super::miopen::Listed;
+use super::{Handle, cublas, cuda, cudnn, cusolver, cusparse, driver, hip, miopen, nvrtc};
+use crate::search::entries;
+use crate::{Component, Search, TensorMap};
 
 /// How a value is passed: its size, and how many pointers lead to what. `target` is 0 for an opaque type.
 #[derive(Clone, Copy)]
@@ -18,6 +21,8 @@ pub struct Shape {
     bytes: usize,
     pointers: usize,
     target: usize,
+    /// The target is a `u64`, which may stand for a pointer to device memory.
+    address: bool,
 }
 
 pub trait Abi {
@@ -27,13 +32,17 @@ pub trait Abi {
 macro_rules! plain {
     ($($type:ty),*) => {
         $(impl Abi for $type {
-            const SHAPE: Shape = Shape { bytes: size_of::<Self>(), pointers: 0, target: size_of::<Self>() };
+            const SHAPE: Shape = Shape { bytes: size_of::<Self>(), pointers: 0, target: size_of::<Self>(), address: false };
         })*
     };
 }
 
-plain!((), i8, u8, i32, u32, f32, i64, u64, usize, TensorMap, Launch, AlgorithmData, HeuristicResult);
-plain!(AttributeValue, PointerAttributes, Properties);
+plain!((), i8, u8, i32, u32, f32, i64, usize, TensorMap, Launch, AlgorithmData, HeuristicResult);
+plain!(AttributeValue, PointerAttributes, Properties, Listed);
+
+impl Abi for u64 {
+    const SHAPE: Shape = Shape { address: true, ..i64::SHAPE };
+}
 
 impl Abi for c_void {
     const SHAPE: Shape = <()>::SHAPE;
@@ -44,7 +53,7 @@ impl Abi for Handle {
 }
 
 impl<T: Abi> Abi for *mut T {
-    const SHAPE: Shape = Shape { bytes: size_of::<Self>(), pointers: T::SHAPE.pointers + 1, target: T::SHAPE.target };
+    const SHAPE: Shape = Shape { bytes: size_of::<Self>(), pointers: T::SHAPE.pointers + 1, ..T::SHAPE };
 }
 
 impl<T: Abi> Abi for *const T {
@@ -55,10 +64,6 @@ const PRELUDE: &str = r"
 #include <cstddef>
 #include <tuple>
 #include <type_traits>
-#include <cuda.h>
-#include <nvrtc.h>
-#include <cublasLt.h>
-#include <cudnn.h>
 template <class T, class = void> constexpr size_t bytes = 0;
 template <class T> constexpr size_t bytes<T, std::enable_if_t<!std::is_void_v<T> && sizeof(T) != 0>> = sizeof(T);
 template <class T> constexpr size_t pointers = 0;
@@ -70,16 +75,83 @@ template <class R, class... A> std::tuple<R, A...>* parts(R (*)(A...));
 #define PART(f, i) std::tuple_element_t<i, PARTS(f)>
 ";
 
-fn layouts() -> Vec<(&'static str, usize)> {
-    vec![
+fn equal(pairs: &[(&str, usize)]) -> Vec<String> {
+    pairs.iter().map(|(what, value)| format!("{what} == {value}")).collect()
+}
+
+fn constants(lists: &[&[(&str, i32)]]) -> Vec<String> {
+    lists.concat().iter().map(|(name, value)| format!("{name} == {value}")).collect()
+}
+
+/// `twins` renames the functions that it lists.
+fn signatures(lists: &[&[(&str, &[Shape])]], twins: &[(&str, &str)]) -> Vec<String> {
+    let mut claims = Vec::new();
+    for (declared, shapes) in lists.concat() {
+        let name = twins.iter().find(|(name, _)| *name == declared).map_or(declared, |(_, twin)| twin);
+        claims.push(format!("std::tuple_size_v<PARTS({name})> == {}", shapes.len()));
+        for (index, Shape { bytes, pointers, target, address }) in shapes.iter().enumerate() {
+            let part = format!("<PART({name}, {index})>");
+            let exact = format!("pointers{part} == {pointers} && ({target} == 0 || target{part} == {target})");
+            claims.push(format!(
+                "bytes{part} == {bytes} && (({exact}) || ({address} && pointers{part} == {pointers} + 1))"
+            ));
+        }
+    }
+    claims
+}
+
+fn check(folders: &[PathBuf], headers: &[&str], claims: &[Vec<String>]) {
+    let includes = headers.iter().map(|header| format!("#include <{header}>\n"));
+    let assertions = claims.iter().flatten().map(|claim| format!("static_assert({claim});\n"));
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("check.cpp");
+    std::fs::write(&source, String::from_iter(includes.chain([PRELUDE.to_owned()]).chain(assertions))).unwrap();
+    let mut compiler = Command::new("g++");
+    for include in folders {
+        compiler.arg("-I").arg(include);
+    }
+    // The second definition leaves out overloads that only C++ has.
+    compiler.args(["-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__", "-std=c++17", "-fsyntax-only", "-w"]);
+    let output = compiler.arg(&source).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// The header folders beside the libraries, and a claim that they are of the libraries' CUDA major.
+fn nvidia(components: &[Component]) -> (Vec<PathBuf>, Vec<String>) {
+    let search = Search::from_env();
+    let (major, mut folders) = (search.major(None), Vec::new());
+    for &component in components {
+        let file = search.candidates(component, major).into_iter().find(|file| file.path.is_file());
+        let package =
+            file.unwrap_or_else(|| panic!("{component} is absent")).path.ancestors().nth(2).unwrap().to_owned();
+        folders.push(package.join("include"));
+        // CUDA 12 spreads its headers over several pip packages.
+        folders.extend(entries(package.parent().unwrap(), "cuda_").iter().map(|other| other.join("include")));
+    }
+    (folders, vec![format!("CUDA_VERSION / 1000 == {major}")])
+}
+
+fn rocm() -> [PathBuf; 1] {
+    [Path::new(&std::env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into())).join("include")]
+}
+
+#[test]
+#[ignore = "needs g++, and NVIDIA's headers beside NVRTC, cuBLASLt and cuDNN"]
+fn declarations_match_the_headers() {
+    let value = offset_of!(LaunchAttribute, value);
+    let layouts = equal(&[
         ("sizeof(CUlaunchAttribute)", size_of::<LaunchAttribute>()),
         ("alignof(CUlaunchAttribute)", align_of::<LaunchAttribute>()),
-        ("offsetof(CUlaunchAttribute, value.clusterDim.x)", offset_of!(LaunchAttribute, value)),
-        ("offsetof(CUlaunchAttribute, value.clusterDim.z)", offset_of!(LaunchAttribute, value) + 8),
-        (
-            "offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed)",
-            offset_of!(LaunchAttribute, value),
-        ),
+        ("offsetof(CUlaunchAttribute, value.clusterDim.x)", value),
+        ("offsetof(CUlaunchAttribute, value.clusterDim.z)", value + 8),
+        ("offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed)", value),
+        ("offsetof(CUlaunchAttribute, value.accessPolicyWindow)", value),
+        ("sizeof(CUlaunchAttributeValue)", size_of::<Window>()),
+        ("offsetof(CUaccessPolicyWindow, base_ptr)", offset_of!(Window, address)),
+        ("offsetof(CUaccessPolicyWindow, num_bytes)", offset_of!(Window, bytes)),
+        ("offsetof(CUaccessPolicyWindow, hitRatio)", offset_of!(Window, hit_ratio)),
+        ("offsetof(CUaccessPolicyWindow, hitProp)", offset_of!(Window, hit)),
+        ("offsetof(CUaccessPolicyWindow, missProp)", offset_of!(Window, miss)),
         ("offsetof(CUlaunchConfig, gridDimX)", offset_of!(Launch, grid)),
         ("offsetof(CUlaunchConfig, blockDimX)", offset_of!(Launch, block)),
         ("offsetof(CUlaunchConfig, sharedMemBytes)", offset_of!(Launch, shared_bytes)),
@@ -89,45 +161,63 @@ fn layouts() -> Vec<(&'static str, usize)> {
         ("(alignof(CUtensorMap) < 128 ? 128 : alignof(CUtensorMap))", align_of::<TensorMap>()),
         ("offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize)", offset_of!(HeuristicResult, workspace_bytes)),
         ("offsetof(cublasLtMatmulHeuristicResult_t, state)", offset_of!(HeuristicResult, status)),
-    ]
-}
-
-fn assertions() -> String {
-    let mut claims: Vec<_> = layouts().into_iter().map(|(what, value)| format!("{what} == {value}")).collect();
-    for (name, value) in [cuda::CONSTANTS, cublas::CONSTANTS, cudnn::CONSTANTS].concat() {
-        claims.push(format!("{name} == {value}"));
-    }
-    for (name, shapes) in [cuda::SIGNATURES, nvrtc::SIGNATURES, cublas::SIGNATURES, cudnn::SIGNATURES].concat() {
-        claims.push(format!("std::tuple_size_v<PARTS({name})> == {}", shapes.len()));
-        for (index, Shape { bytes, pointers, target }) in shapes.iter().enumerate() {
-            let part = format!("<PART({name}, {index})>");
-            claims.push(format!("bytes{part} == {bytes} && pointers{part} == {pointers}"));
-            claims.extend((*target != 0).then(|| format!("target{part} == {target}")));
-        }
-    }
-    claims.iter().fold(PRELUDE.to_owned(), |mut source, claim| {
-        writeln!(source, "static_assert({claim});").unwrap();
-        source
-    })
+    ]);
+    let (folders, major) = nvidia(&[Component::Nvrtc, Component::CublasLt, Component::Cudnn]);
+    let tables = [driver::SIGNATURES, cuda::SIGNATURES, nvrtc::SIGNATURES, cublas::SIGNATURES, cudnn::SIGNATURES];
+    let values = constants(&[cuda::CONSTANTS, cublas::CONSTANTS, cudnn::CONSTANTS]);
+    check(
+        &folders,
+        &["cuda.h", "nvrtc.h", "cublasLt.h", "cudnn.h"],
+        &[major, layouts, values, signatures(&tables, &[])],
+    );
 }
 
 #[test]
-#[ignore = "needs g++, and NVIDIA's headers beside NVRTC, cuBLASLt and cuDNN"]
-fn declarations_match_the_headers() {
-    let libraries = Libraries::shared();
-    let files = [
-        &libraries.cudnn().unwrap().path,
-        &libraries.compiler(crate::Component::Nvrtc).unwrap().path,
-        &libraries.cublas().unwrap().path,
-    ]
-    .map(|library| library.parent().and_then(Path::parent).unwrap().join("include"));
-    let folder = tempfile::tempdir().unwrap();
-    let source = folder.path().join("check.cpp");
-    std::fs::write(&source, assertions()).unwrap();
-    let mut compiler = Command::new("g++");
-    for include in files {
-        compiler.arg("-I").arg(include);
-    }
-    let output = compiler.args(["-std=c++17", "-fsyntax-only", "-w"]).arg(&source).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+#[ignore = "needs g++, and NVIDIA's headers beside NVRTC, cuBLASLt, cuSOLVER and cuSPARSE"]
+fn solver_and_sparse_declarations_match_the_headers() {
+    let (folders, major) = nvidia(&[Component::Nvrtc, Component::CublasLt, Component::Cusolver, Component::Cusparse]);
+    let statuses = equal(&Vec::from_iter(cusolver::STATUSES.into_iter().zip(0..)));
+    let values = constants(&[cusolver::CONSTANTS, cusparse::CONSTANTS]);
+    let functions = signatures(&[cusolver::SIGNATURES, cusparse::SIGNATURES], &[]);
+    check(&folders, &["cuda.h", "cusolverDn.h", "cusparse.h"], &[major, statuses, values, functions]);
+}
+
+#[test]
+#[ignore = "needs g++, and the headers of HIP and MIOpen under ROCM_PATH"]
+fn amd_declarations_match_the_headers() {
+    let layouts = equal(&[
+        ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(Properties, architecture)),
+        (
+            "offsetof(hipDeviceProp_tR0600, gcnArchName) + sizeof(hipDeviceProp_tR0600::gcnArchName)",
+            offset_of!(Properties, after),
+        ),
+        ("offsetof(hipPointerAttribute_t, type)", offset_of!(PointerAttributes, kind)),
+        ("offsetof(hipPointerAttribute_t, device)", offset_of!(PointerAttributes, device)),
+        ("offsetof(hipPointerAttribute_t, isManaged)", offset_of!(PointerAttributes, is_managed)),
+        ("offsetof(miopenConvSolution_t, workspace_size)", offset_of!(Listed, workspace_bytes)),
+        ("offsetof(miopenConvSolution_t, solution_id)", offset_of!(Listed, id)),
+    ]);
+    // Those of CUDA's constants that reach HIP too.
+    let shared = [
+        ("hipErrorInvalidValue", cuda::CUDA_ERROR_INVALID_VALUE),
+        ("hipErrorOutOfMemory", cuda::CUDA_ERROR_OUT_OF_MEMORY),
+        ("hipErrorNoDevice", cuda::CUDA_ERROR_NO_DEVICE),
+        ("hipErrorInvalidDevice", cuda::CUDA_ERROR_INVALID_DEVICE),
+        ("hipErrorInvalidContext", cuda::CUDA_ERROR_INVALID_CONTEXT),
+        ("hipErrorNotFound", cuda::CUDA_ERROR_NOT_FOUND),
+        ("hipErrorNotReady", cuda::CUDA_ERROR_NOT_READY),
+        ("hipStreamNonBlocking", cuda::CU_STREAM_NON_BLOCKING),
+        ("hipStreamCaptureModeThreadLocal", cuda::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
+        ("hipStreamCaptureStatusNone", cuda::CU_STREAM_CAPTURE_STATUS_NONE),
+        ("hipEventDefault", cuda::CU_EVENT_DEFAULT),
+        ("hipEventDisableTiming", cuda::CU_EVENT_DISABLE_TIMING),
+        ("hipHostMallocPortable", cuda::CU_MEMHOSTALLOC_PORTABLE),
+        ("hipMemAttachGlobal", cuda::CU_MEM_ATTACH_GLOBAL),
+        ("HIP_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES", cuda::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
+        ("HIP_FUNC_ATTRIBUTE_NUM_REGS", cuda::CU_FUNC_ATTRIBUTE_NUM_REGS),
+    ];
+    let values = constants(&[&shared, hip::CONSTANTS, miopen::CONSTANTS]);
+    let tables = [driver::SIGNATURES, nvrtc::SIGNATURES, hip::SIGNATURES, miopen::SIGNATURES];
+    let functions = signatures(&tables, &[driver::TWINS, nvrtc::TWINS].concat());
+    check(&rocm(), &["hip/hip_runtime_api.h", "hip/hiprtc.h", "miopen/miopen.h"], &[layouts, values, functions]);
 }

@@ -92,6 +92,7 @@ pub mod driver;
 #[cfg(test)]
 mod headers;
 pub mod hip;
+pub mod miopen;
 pub mod nvrtc;
 
 #[cold]

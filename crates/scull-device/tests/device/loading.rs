@@ -1,43 +1,11 @@
-//! Finding libraries, with small stand-ins built by the C compiler that Rust already links with.
+//! Finding libraries, among stand-ins.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 use scull_device::{Compiler, Component, Device, Error, Libraries, Origin, Search, Version};
 
-const DRIVER: &str = concat!(include_str!("../../src/sys/driver.rs"), include_str!("../../src/sys/cuda.rs"));
-
-/// Builds a library that exports every function declared in `table`, each returning 0 unless `bodies` defines it.
-fn build(path: &Path, table: &str, bodies: &str) {
-    let names = table.lines().filter_map(|line| line.strip_prefix("    fn ")?.split('(').next());
-    let rest = names.filter(|name| !bodies.contains(&format!(" {name}(")));
-    let source = path.with_extension("c");
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(&source, rest.fold(bodies.to_owned(), |text, name| text + &format!("\nint {name}() {{ return 0; }}")))
-        .unwrap();
-    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([path, &source]).status().unwrap().success());
-}
-
-fn nvrtc(folder: &Path, major: u32) {
-    let version = format!("int nvrtcVersion(int *major, int *minor) {{ *major = {major}; *minor = 4; return 0; }}");
-    build(&folder.join(format!("libnvrtc.so.{major}")), include_str!("../../src/sys/nvrtc.rs"), &version);
-    build(&folder.join(format!("libnvrtc-builtins.so.{major}.4")), "", "");
-}
-
-fn driver(folder: &Path, bodies: &str) {
-    let version = "int cuDriverGetVersion(int *version) { *version = 12080; return 0; }";
-    build(&folder.join("libcuda.so.1"), DRIVER, &format!("{version}\n{bodies}"));
-}
-
-fn folders<const N: usize>() -> (tempfile::TempDir, [PathBuf; N]) {
-    // The other tests' search prefers what the process holds, so it must be fixed before any stand-in is loaded.
-    Libraries::shared();
-    let root = tempfile::tempdir().unwrap();
-    let folders = std::array::from_fn(|index| root.path().join(index.to_string()));
-    folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    (root, folders)
-}
+use crate::stand_ins::*;
 
 #[test]
 fn a_missing_library_is_one_line_with_the_file_the_places_and_the_fix() {
@@ -48,8 +16,14 @@ fn a_missing_library_is_one_line_with_the_file_the_places_and_the_fix() {
         ("libnvrtc.so.13", "pip install 'nvidia-cuda-nvrtc==13.*'"),
         ("libcublasLt.so.13", "FLAGS_cuda_dir"),
         ("libcudnn.so.9", "pip install nvidia-cudnn-cu13"),
+        ("libcusolver.so.12", "pip install 'nvidia-cusolver==12.*'"),
+        ("libcusparse.so.12", "pip install 'nvidia-cusparse==12.*'"),
+        ("libamdhip64.so.7", "install ROCm"),
+        ("libhiprtc.so.7", "FLAGS_rocm_dir"),
+        ("libMIOpen.so.1", "install ROCm"),
     ];
     let report = libraries.report();
+    assert_eq!(report.libraries.len(), expected.len());
     for (library, (file, fix)) in report.libraries.iter().zip(expected) {
         let error = library.error.as_ref().unwrap();
         assert!([file, fix, empty.to_str().unwrap()].iter().all(|part| error.contains(part)), "{error}");
@@ -88,9 +62,9 @@ fn all_libraries_come_from_one_major_that_the_driver_supports() {
     driver(&new, "");
     nvrtc(&new, 13);
     nvrtc(&old, 12);
-    let cuda_13 = "long cudnnGetCudartVersion() { return 13000; }";
-    build(&new.join("libcudnn.so.9"), include_str!("../../src/sys/cudnn.rs"), cuda_13);
-    build(&new.join("libcudnn_graph.so.9"), "", "");
+    cudnn(&new, 13, "");
+    cusparse(&new, 6, "");
+    build(&old.join("libcublasLt.so.12"), CUBLAS, "");
     fs::write(old.join("libcudnn.so.8"), "").unwrap();
 
     let libraries = Libraries::new(Search::only([new, old.clone()]));
@@ -98,11 +72,68 @@ fn all_libraries_come_from_one_major_that_the_driver_supports() {
     assert_eq!(libraries.version(Component::Nvrtc).unwrap().major, 12);
     let error = libraries.version(Component::Cudnn).unwrap_err().to_string();
     assert!(error.contains("built for CUDA 13") && error.contains("nvidia-cudnn-cu12"), "{error}");
+    let error = libraries.version(Component::Cusparse).unwrap_err().to_string();
+    assert!(error.contains("built for CUDA 13") && error.contains("nvidia-cusparse-cu12"), "{error}");
     let error = Libraries::new(Search::only([old])).version(Component::Cudnn).unwrap_err().to_string();
     assert!(error.contains("has cuDNN 8, and 9 is needed"), "{error}");
 }
 
-/// One GPU with 100 of 400 bytes free. It refuses work outside its context, and `cuInit` fails while a context,
+#[test]
+fn hip_and_hiprtc_come_from_one_rocm() {
+    let (_root, [folder]) = folders();
+    hip(&folder, 7, "");
+    hiprtc(&folder, 6);
+    let error = Libraries::new(Search::only([folder])).version(Component::Hiprtc).unwrap_err().to_string();
+    assert!(error.contains("libhiprtc.so.7"), "{error}");
+}
+
+#[test]
+fn a_library_loads_only_when_asked_for_and_hiding_it_costs_only_those_that_need_it() {
+    use Component::*;
+    let (_root, [folder]) = folders();
+    driver(&folder, "int cuDeviceGetCount(int *count) { *count = 1; return 0; }");
+    nvrtc(&folder, 12);
+    build(&folder.join("libcublasLt.so.12"), CUBLAS, "");
+    cudnn(&folder, 12, "");
+    build(&folder.join("libcusolver.so.11"), CUSOLVER, "");
+    cusparse(&folder, 5, "");
+    hip(&folder, 6, "");
+    hiprtc(&folder, 6);
+    build(&folder.join("libMIOpen.so.1"), include_str!("../../src/sys/miopen.rs"), "");
+
+    let search = Search::only([folder.clone()]);
+    let device = Device::open(&Libraries::new(search.clone()), 0).unwrap();
+    let loaded = || {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let ours = maps.lines().filter_map(|line| Some(line.split_once(folder.to_str()?)?.1.to_owned()));
+        Vec::from_iter(std::collections::BTreeSet::from_iter(ours))
+    };
+    assert_eq!(loaded(), ["/libcuda.so.1"]);
+    device.libraries().version(Cusparse).unwrap();
+    assert_eq!(loaded(), ["/libcuda.so.1", "/libcusparse.so.12"]);
+
+    for (hidden, dependants) in [
+        (Driver, &[][..]),
+        (Nvrtc, &[Cudnn]),
+        (CublasLt, &[Cudnn, Cusolver]),
+        (Cudnn, &[]),
+        (Cusolver, &[]),
+        (Cusparse, &[Cusolver]),
+        (Hip, &[Miopen]),
+        (Hiprtc, &[Miopen]),
+        (Miopen, &[]),
+    ] {
+        let libraries = Libraries::new(search.clone().without(hidden));
+        for component in Component::ALL {
+            let error = libraries.version(component).err().map(|error| error.to_string());
+            assert_eq!(error.is_some(), component == hidden || dependants.contains(&component), "{hidden}: {error:?}");
+            let names_it = |error: &String| error.contains(&format!("{hidden} is not")) && error.contains("install");
+            assert!(error.iter().all(names_it), "{error:?}");
+        }
+    }
+}
+
+/// One GPU with 300 of 400 bytes free. It refuses work outside its context, and `cuInit` fails while a context,
 /// capture or graph is left over.
 const STRICT_DRIVER: &str = r#"
 static int retained, depth, capturing, graphs;
@@ -114,8 +145,8 @@ int cuDevicePrimaryCtxRelease_v2(int device) { retained--; return 0; }
 int cuCtxGetCurrent(long *context) { *context = depth ? 7 : 8; return 0; }
 int cuCtxPushCurrent_v2(long context) { depth++; return retained ? 0 : 201; }
 int cuCtxPopCurrent_v2(long *context) { depth--; return 0; }
-int cuMemAlloc_v2(long *address, long bytes) { return depth == 1 ? (bytes > 100 ? 2 : 0) : 201; }
-int cuMemGetInfo_v2(long *free, long *total) { *free = 100; *total = 400; return 0; }
+int cuMemAlloc_v2(long *address, long bytes) { return depth == 1 ? (bytes > 300 ? 2 : 0) : 201; }
+int cuMemGetInfo_v2(long *free, long *total) { *free = 300; *total = 400; return 0; }
 int cuStreamSynchronize(long stream) { return capturing ? 900 : 0; }
 int cuStreamBeginCapture_v2(long stream, int mode) { return capturing++ ? 401 : 0; }
 int cuStreamEndCapture(long stream, long *graph) { capturing--; *graph = ++graphs; return 0; }
@@ -130,8 +161,8 @@ fn failures_leave_no_context_capture_or_graph_behind() {
     assert!(matches!(Device::open(&libraries, 1), Err(Error::NoSuchDevice { ordinal: 1, count: 1 })));
 
     let stream = Device::open(&libraries, 0).unwrap().stream(Default::default()).unwrap();
-    let error = stream.device().alloc(101).unwrap_err().to_string();
-    assert_eq!(error, "GPU 0 is out of memory: 101 bytes were asked for, and 100 of 400 are free");
+    let error = stream.device().alloc(301).unwrap_err().to_string();
+    assert_eq!(error, "GPU 0 is out of memory: 301 bytes were asked for, and 300 of 400 are free");
     stream.device().alloc(100).unwrap();
 
     let error = stream.capture(|| stream.synchronize()).unwrap_err().to_string();

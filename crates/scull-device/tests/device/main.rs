@@ -1,5 +1,8 @@
 //! Tests marked `ignore` need NVIDIA's libraries or a GPU, and fail without them.
 
+mod borrowing;
 mod compiling;
 mod gpu;
 mod loading;
+mod pool;
+mod stand_ins;

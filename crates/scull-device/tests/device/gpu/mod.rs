@@ -1,8 +1,10 @@
 //! Results on a real GPU against plain loops. Each test runs all its cases before it fails.
 
+mod algebra;
 mod blas;
 mod dnn;
 mod driver;
+mod guest;
 
 use half::{bf16, f16};
 use scull_device::{Device, DeviceBuffer, Element, Libraries, Priority, Stream};
@@ -32,7 +34,10 @@ impl Data {
     /// Eighths from -1 to 1, which every element type holds exactly.
     fn random(stream: &Stream, element: Element, count: usize, seed: u64) -> Outcome<Self> {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let values: Vec<_> = (0..count).map(|_| f64::from(rng.i8(-8..=8)) / 8.0).collect();
+        Self::new(stream, element, (0..count).map(|_| f64::from(rng.i8(-8..=8)) / 8.0).collect())
+    }
+
+    fn new(stream: &Stream, element: Element, values: Vec<f64>) -> Outcome<Self> {
         let encode = |&value: &f64| match element {
             Element::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
             Element::Bf16 => bf16::from_f64(value).to_le_bytes().to_vec(),
@@ -41,9 +46,7 @@ impl Data {
         };
         let bytes: Vec<_> = values.iter().flat_map(encode).collect();
         let buffer = stream.device().alloc(bytes.len())?;
-        // SAFETY: the buffer has the size of the bytes.
-        unsafe { stream.upload(buffer.address(), &bytes) }?;
-        stream.synchronize()?;
+        buffer.write(stream, 0, &bytes)?;
         Ok(Self { element, values, buffer })
     }
 
@@ -51,27 +54,32 @@ impl Data {
         self.buffer.address()
     }
 
+    /// What the device holds once the stream has caught up.
+    fn read(&self, stream: &Stream) -> Outcome<Vec<f64>> {
+        let mut bytes = vec![0; self.buffer.bytes()];
+        self.buffer.read(stream, 0, &mut bytes)?;
+        let found = bytes.chunks(self.element.bytes()).map(|bytes| match self.element {
+            Element::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
+            Element::Bf16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
+            Element::Tf32 | Element::F32 => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
+            Element::F64 => f64::from_le_bytes(bytes.try_into().unwrap()),
+        });
+        Ok(found.collect())
+    }
+
     /// Runs `queue` directly and then as a graph, each time over NaNs, and compares what it writes here.
     fn check(&self, stream: &Stream, expected: &[f64], tolerance: f64, queue: &dyn Fn() -> Outcome) -> Outcome {
         for captured in [false, true] {
             let graph = captured.then(|| stream.capture(queue)).transpose().map_err(|e| format!("capturing: {e}"))?;
-            let mut bytes = vec![0; self.buffer.bytes()];
             // SAFETY: the ranges are this buffer's, and everything outlives the wait below.
             unsafe {
-                stream.fill(self.address(), 0xff, bytes.len())?;
+                stream.fill(self.address(), 0xff, self.buffer.bytes())?;
                 match &graph {
                     Some(graph) => graph.launch(stream)?,
                     None => queue()?,
                 }
-                stream.download(&mut bytes, self.address())?;
             }
-            stream.synchronize()?;
-            let found = bytes.chunks(self.element.bytes()).map(|bytes| match self.element {
-                Element::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
-                Element::Bf16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
-                Element::Tf32 | Element::F32 => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
-                Element::F64 => f64::from_le_bytes(bytes.try_into().unwrap()),
-            });
+            let found = self.read(stream)?.into_iter();
             let allowed = tolerance * expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
             let pairs = found.zip(expected).enumerate();
             let wrong: Vec<_> = pairs.filter(|(_, (a, b))| a.is_nan() || (a - *b).abs() > allowed).collect();
