@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use crate::backend::Machine;
 use crate::lookahead::Span;
-use crate::plan::{Access, Grid, Job, Plan};
+use crate::plan::{Access, Grid, Job};
 use crate::task::{Lines, Worker, segments};
 
 const MAX_JOBS: usize = 12;
@@ -294,7 +294,7 @@ impl Band {
     /// As for [`Task::run`](crate::task::Task::run), for all the jobs.
     pub unsafe fn run(
         &self,
-        Plan { jobs, errands, .. }: &Plan,
+        jobs: &[Job],
         part: usize,
         continues: bool,
         worker: &Worker,
@@ -314,11 +314,6 @@ impl Band {
                     }
                     if stage.lines.weight_bytes > 0 {
                         self.look_ahead(jobs, image, beat, index, worker);
-                        let Grid { images, height, .. } = stage.grid;
-                        let [start, end] = [done, *front].map(|lines| image * height + lines[index] as usize);
-                        for errand in errands[self.jobs.start + index] {
-                            worker.lookahead.push(errand.share(start..end, images * height));
-                        }
                     }
                     let (job, start) = (self.jobs.start + index, clocks.map(|_| Instant::now()));
                     // SAFETY: the caller's promise; the rings hold every line that is still needed.

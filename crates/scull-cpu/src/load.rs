@@ -41,7 +41,7 @@ impl Executable for CpuExecutable {
 
 pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box<dyn Executable>> {
     separate_overwritten_operands(&mut schedule);
-    let weights = take_weights(&mut schedule);
+    let (weights, shrinkages) = (take_weights(&mut schedule), ops::strassen::shrinkages(&schedule));
     // As on the workers, so that the packed weights do not depend on which thread packs them.
     let (store, _flush) = (WeightStore::default(), FlushDenormals::new());
     let results: Vec<OnceLock<Result<Prepared>>> = schedule.steps.iter().map(|_| OnceLock::new()).collect();
@@ -49,7 +49,7 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box
         let step = &schedule.steps[index];
         let weights = weights[index].lock().unwrap_or_else(PoisonError::into_inner).take();
         let operands: Vec<_> = step.operands.iter().map(|operand| schedule.constant(&operand.view).cloned()).collect();
-        let prepared = Prepared::new(step, weights, &operands, machine, &store);
+        let prepared = Prepared::new(step, weights, &operands, shrinkages[index], machine, &store);
         results[index].get_or_init(|| prepared.map_err(|error| error.at(&step.origin)));
     });
     let prepared = results.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>()?;

@@ -10,6 +10,14 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Everything is placed on a cache line.
 pub(crate) const ALIGNMENT: usize = 64;
 
+/// Collects a table whose length follows an input's size.
+pub(crate) fn try_collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let (mut table, count) = (Vec::new(), items.len());
+    table.try_reserve_exact(count).map_err(|_| error!(Memory, "cannot allocate a table of {count} entries"))?;
+    table.extend(items);
+    Ok(table)
+}
+
 /// Pages straight from the system: zero, costing nothing until touched, and given back on drop.
 pub(crate) struct Pages {
     _map: MmapMut,

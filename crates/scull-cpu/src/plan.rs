@@ -6,7 +6,6 @@ use scull_ir::{DType, Result, Sizes, ensure};
 
 use crate::band::{self, Band};
 use crate::load::Loaded;
-use crate::lookahead::{Errands, assign_errands};
 use crate::memory::{ALIGNMENT, Pages};
 use crate::split::Split;
 use crate::task::Task;
@@ -77,8 +76,6 @@ pub(crate) enum Location {
 
 pub(crate) struct Plan {
     pub jobs: Vec<Job>,
-    /// By job.
-    pub errands: Vec<Errands>,
     pub phases: Vec<Phase>,
     /// By buffer: the schedule's, then the jobs' own.
     pub locations: Vec<Location>,
@@ -136,7 +133,7 @@ impl Plan {
             locations[buffer] = Location::Arena { offset };
         }
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
-        Ok(Self { errands: assign_errands(&jobs), jobs, phases, locations, packing, scratch_bytes, ring_bytes })
+        Ok(Self { jobs, phases, locations, packing, scratch_bytes, ring_bytes })
     }
 }
 

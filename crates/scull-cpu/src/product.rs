@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::kernels::tile::{LINE, STREAMS, Strip, prefetches};
+use crate::kernels::transpose::transpose;
 use crate::kernels::{Activation, Kernels, Rows, TileKernel};
 use crate::lookahead::{Lookahead, Span};
 use crate::simd::MAX_LANES;
@@ -69,7 +70,7 @@ impl Panels {
         (columns.start, columns.len().next_multiple_of(self.kernels.lanes))
     }
 
-    /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`.
+    /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`. One stride is 1.
     ///
     /// # Safety
     /// The matrix must be readable, and `packed` must have room for the whole layout.
@@ -90,10 +91,8 @@ impl Panels {
                     }
                     if strides[1] == 1 {
                         (self.kernels.copy_rows)(from, to, depth, used);
-                        continue;
-                    }
-                    for column in 0..used {
-                        (0..depth).for_each(|k| *to.at(k, column) = *from.at(k, column * strides[1]));
+                    } else {
+                        transpose(Rows::new(from.start, strides[1]), to, used, depth);
                     }
                 }
             }

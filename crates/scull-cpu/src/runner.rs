@@ -142,9 +142,6 @@ impl CpuRunner {
         match phase {
             Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
                 let ((units, slices), worker) = (split.part(part), self.worker(regions, thread, &failure));
-                for errand in plan.errands[split.job] {
-                    worker.lookahead.push(errand.share(part..part + 1, split.parts()));
-                }
                 // SAFETY: `bind` placed every buffer, parts are disjoint, and the pool gives a thread one at a time.
                 unsafe { plan.jobs[split.job].task.run(units, slices, &worker) };
             }),
@@ -154,7 +151,7 @@ impl CpuRunner {
                     let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
                     let worker = Worker { in_band: true, ..self.worker(regions, thread, &failure) };
                     // SAFETY: as above.
-                    unsafe { band.run(plan, part, continues, &worker, clocks) };
+                    unsafe { band.run(&plan.jobs, part, continues, &worker, clocks) };
                 });
             }
         }

@@ -7,7 +7,7 @@ use scull_compile::schedule::View;
 use scull_ir::{Error, Sizes};
 
 use crate::kernels::{Kernels, Rows};
-use crate::lookahead::{Lookahead, Span};
+use crate::lookahead::Lookahead;
 use crate::memory::ALIGNMENT;
 
 /// Work that is cut into units, such as rows, and sometimes across into slices, such as panels of columns.
@@ -28,11 +28,6 @@ pub(crate) trait Task: Send + Sync {
     /// may lie outside the image.
     fn reach(&self, line: isize) -> Range<isize> {
         line..line + 1
-    }
-
-    /// The weights, if the task does so little with them that earlier tasks should fetch them.
-    fn streamed_weights(&self) -> Option<Span> {
-        None
     }
 
     /// The algorithm's name for profiles, where the step has a choice.

@@ -8,11 +8,15 @@ pub(crate) mod pairs;
 pub(crate) mod reduce;
 pub(crate) mod strassen;
 pub(crate) mod tile;
+pub(crate) mod transpose;
+pub(crate) mod unpacked;
 pub(crate) mod window;
 pub(crate) mod winograd;
 
 pub(crate) use finish::{Activation, Rows};
 use scull_ir::{NormKind, ReduceKind};
+
+use crate::product::Destination;
 
 pub(crate) type TileKernel = unsafe fn(&mut tile::Strip, usize, usize);
 pub(crate) type DepthwiseKernel = unsafe fn(&depthwise::DepthwiseLine);
@@ -31,6 +35,9 @@ pub(crate) struct Kernels {
     /// By kernel width (3, 5, 7), then stride (1, 2).
     pub depthwise: [[DepthwiseKernel; 2]; 3],
     pub window: unsafe fn(&window::WindowRun),
+    pub stretch: unsafe fn(Rows, &[window::Position], usize, Rows),
+    pub row_by_rows: unsafe fn(*const f32, Rows, [usize; 2], &Destination),
+    pub row_by_columns: unsafe fn(*const f32, Rows, [usize; 2], *mut f32),
     pub copy_rows: unsafe fn(Rows, Rows, usize, usize),
     pub transform_input: unsafe fn(&[[*const f32; 6]; 6], usize, Rows),
     pub transform_weights: unsafe fn(Rows, usize, Rows),
@@ -53,6 +60,7 @@ macro_rules! kernel_table {
         pub(super) static KERNELS: Kernels = {
             use scull_ir::{NormKind, ReduceKind};
             use $crate::kernels::*;
+            use $crate::product::Destination;
 
             #[$attribute]
             unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(strip: &mut tile::Strip, row: usize, count: usize) {
@@ -81,6 +89,9 @@ macro_rules! kernel_table {
                 depthwise: [[line::<3, 1>, line::<3, 2>], [line::<5, 1>, line::<5, 2>], [line::<7, 1>, line::<7, 2>]],
             }
                 window::window(run: &window::WindowRun) -> ();
+                window::stretch(line: Rows, positions: &[window::Position], channels: usize, output: Rows) -> ();
+                unpacked::row_by_rows(row: *const f32, matrix: Rows, size: [usize; 2], to: &Destination) -> ();
+                unpacked::row_by_columns(row: *const f32, matrix: Rows, size: [usize; 2], to: *mut f32) -> ();
                 window::copy_rows(from: Rows, to: Rows, rows: usize, columns: usize) -> ();
                 winograd::transform_input(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) -> ();
                 winograd::transform_weights(weights: Rows, count: usize, output: Rows) -> ();

@@ -4,7 +4,7 @@ use scull_ir::{NormKind, ReduceKind};
 
 use super::Rows;
 use crate::simd::math::exp;
-use crate::simd::{MAX_LANES, Vector};
+use crate::simd::{MAX_LANES, Vector, prefetch};
 
 /// Sums run in this many independent chains, for speed and for less rounding.
 const CHAINS: usize = 4;
@@ -189,6 +189,8 @@ pub(crate) unsafe fn softmax<V: Vector>(row: &SoftmaxRow) {
         let peak = V::splat(if peak == f32::NEG_INFINITY { 0.0 } else { peak });
         let mut total = V::zero();
         for index in (0..whole).step_by(V::LANES) {
+            // The next row, as a rule: this pass has the memory to itself.
+            prefetch(input.wrapping_add(length + index).cast());
             let weight = exp(V::load(scores.add(index)) - peak);
             weight.store(output.add(index));
             total = total + weight;

@@ -164,24 +164,36 @@ unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS
     strip: &mut Strip,
     row: usize,
 ) {
-    let (mut panel, mut upcoming) = (strip.panel, strip.upcoming);
+    let (mut panel, mut upcoming, upcoming_step) = (strip.panel, strip.upcoming, strip.upcoming_step);
     let width = VECTORS * V::LANES;
     // SAFETY: the table has `taps` lists, each row `offset + depth` values, and the panel a line for each pair.
     unsafe {
         for tap in 0..strip.taps {
             let rows: [*const f32; ROWS] = *strip.table.add(tap * strip.table_pitch + row).cast();
             let (mut k, end) = (strip.offset, strip.offset + strip.depth);
-            // The strip's fields are read afresh: as locals they would take the registers that eight row pointers need.
-            while k != end - strip.depth % 4 {
-                for _ in 0..prefetches(width) {
-                    prefetch(upcoming);
-                    upcoming = upcoming.wrapping_add(strip.upcoming_step);
+            // With more rows, the step is read afresh: as a local it would take a register that the row pointers need.
+            macro_rules! four_steps {
+                () => {
+                    for _ in 0..prefetches(width) {
+                        prefetch(upcoming);
+                        upcoming = upcoming.wrapping_add(if ROWS > 6 { strip.upcoming_step } else { upcoming_step });
+                    }
+                    step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
+                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 1, panel.add(width));
+                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 2, panel.add(2 * width));
+                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 3, panel.add(3 * width));
+                    (k, panel) = (k + 4, panel.add(4 * width));
+                };
+            }
+            // Twelve sums, the most on AVX2, take so few cycles a step that the loop's own instructions show.
+            if const { ROWS * VECTORS == 12 && V::LANES == 8 } {
+                while k + 8 <= end {
+                    four_steps!();
+                    four_steps!();
                 }
-                step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
-                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 1, panel.add(width));
-                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 2, panel.add(2 * width));
-                step::<V, M, ROWS, VECTORS>(sums, &rows, k + 3, panel.add(3 * width));
-                (k, panel) = (k + 4, panel.add(4 * width));
+            }
+            while k != end - strip.depth % 4 {
+                four_steps!();
             }
             while k != end {
                 step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);

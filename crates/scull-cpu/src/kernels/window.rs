@@ -83,6 +83,52 @@ unsafe fn pixels<V: Vector, const COUNT: usize>(run: &WindowRun, first: usize) {
     }
 }
 
+/// A place along an axis: this `fraction` of the way from `index` to the next.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub index: usize,
+    pub fraction: f32,
+}
+
+impl Position {
+    /// Each index with its factor. With no fraction, the next is not read.
+    pub fn inputs(self) -> impl Iterator<Item = (usize, f32)> {
+        let Self { index, fraction } = self;
+        [(index, 1.0 - fraction), (index + 1, fraction)].into_iter().take(1 + usize::from(fraction > 0.0))
+    }
+}
+
+/// Makes a pixel for each position along a line.
+///
+/// # Safety
+/// Both lines must be valid and must not overlap.
+#[inline(always)]
+pub(crate) unsafe fn stretch<V: Vector>(line: Rows, positions: &[Position], channels: usize, output: Rows) {
+    for (x, &Position { index, fraction }) in positions.iter().enumerate() {
+        let (from, to) = (line.skip(index, 0), output.at(x, 0));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if channels < 4 {
+                for channel in 0..channels {
+                    let value = *from.at(0, channel);
+                    *to.add(channel) =
+                        if fraction > 0.0 { value * (1.0 - fraction) + *from.at(1, channel) * fraction } else { value };
+                }
+                continue;
+            }
+            // The last vector overlaps the one before, since partial stores are slow.
+            for channel in (0..channels).step_by(V::LANES).map(|first| first.min(channels.saturating_sub(V::LANES))) {
+                let mut value = V::load_up_to(from.at(0, channel), channels);
+                if fraction > 0.0 {
+                    let next = V::load_up_to(from.at(1, channel), channels);
+                    value = next.mul_add(V::splat(fraction), value * V::splat(1.0 - fraction));
+                }
+                value.store_up_to(to.add(channel), channels);
+            }
+        }
+    }
+}
+
 /// Copies `rows` rows of `columns` values.
 ///
 /// # Safety

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Site;
 use crate::kernels::Rows;
 use crate::kernels::reduce::SoftmaxRow;
+use crate::kernels::unpacked::FEW_ROWS;
 use crate::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, segments};
 
@@ -93,7 +94,7 @@ impl Task for Attention {
         let scores = Rows::new(worker.scratch(self.scores), self.layouts[0].padded_columns());
         let [keys, values] = [0, 1].map(|index| {
             let layout = self.layouts[index];
-            Right { layout, packed: worker.scratch(self.packed[index]), panels: 0..layout.count, cold: false }
+            Right::new(layout, worker.scratch(self.packed[index]), 0..layout.count)
         });
         for (head, queries) in segments(units, self.counts[2]) {
             let of_head = |Heads { first, strides }: Heads| {
@@ -102,9 +103,19 @@ impl Task for Attention {
             let ([q, k, v, output], mask) = (self.tensors.map(of_head), self.mask.map(|(mask, _)| of_head(mask)));
             // SAFETY: the caller's promise; the scratch memory was sized for a head and a block.
             unsafe {
+                if self.counts[2] <= FEW_ROWS {
+                    let ([keys, values], spare) = (self.layouts, scores.at(1, 0));
+                    for query in queries {
+                        (worker.kernels.row_by_columns)(q.at(query, 0), k, [keys.columns, keys.depth], scores.start);
+                        self.weigh(worker, scores.start, query, mask, spare);
+                        let to = Destination::plain(output.skip(query, 0));
+                        (worker.kernels.row_by_rows)(scores.start, v, [values.depth, values.columns], &to);
+                    }
+                    continue;
+                }
                 keys.layout.pack(k.start, [1, k.pitch], keys.packed.cast_mut());
                 values.layout.pack(v.start, [v.pitch, 1], values.packed.cast_mut());
-                for queries in blocks(queries, BLOCK_ROWS, 1) {
+                for queries in blocks(queries, BLOCK_ROWS, keys.layout.tile_height()) {
                     let left = |rows| Left::plain(worker.scratch(self.table), rows, queries.len());
                     multiply(left(q.skip(queries.start, 0)), &keys, &Destination::plain(scores), &worker.lookahead);
                     for (row, query) in queries.clone().enumerate() {

@@ -11,7 +11,7 @@ use super::narrowed::{self, Narrower};
 use crate::epilogue::Output;
 use crate::kernels::Kernels;
 use crate::kernels::pairs::PairKernels;
-use crate::lookahead::{Lookahead, Span};
+use crate::lookahead::Lookahead;
 use crate::memory::{WeightStore, Weights};
 use crate::product::{Left, Panels, Right, multiply};
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
@@ -23,9 +23,6 @@ const BLOCK_BYTES: usize = 24 << 10;
 /// such a block stay in the second-level cache.
 const COLD_BLOCK_ROWS: usize = 216;
 const BLOCK_COLUMNS: usize = 256;
-
-/// With no more rows than this, a product spends its time waiting for its weights.
-const STARVED_ROWS: usize = 6;
 
 /// One packed matrix for each group.
 pub(super) struct Filters {
@@ -217,10 +214,5 @@ impl Task for Convolution {
 
     fn reach(&self, line: isize) -> Range<isize> {
         self.source.reach(line)
-    }
-
-    fn streamed_weights(&self) -> Option<Span> {
-        let packed = &self.filters.packed;
-        (self.output.rows <= STARVED_ROWS).then(|| Span { start: packed.start().cast(), bytes: packed.bytes() })
     }
 }

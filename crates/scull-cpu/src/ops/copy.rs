@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Site;
 use crate::kernels::Rows;
+use crate::kernels::transpose::{interleave_three, transpose};
 use crate::task::{Extent, Lines, Task, Worker, blocks, segments};
 
 /// Elements along each side of a block of a transpose, few enough for both sides' cache lines to stay put.
@@ -93,11 +94,6 @@ impl Copy {
         }
     }
 
-    /// Whether this many whole planes become adjacent channels, as a colour image does at a model's input.
-    fn interleaves(&self, columns: usize, planes: usize) -> bool {
-        columns == planes && self.rows.from == 1 && self.columns.to == 1 && self.rows.to == planes as isize
-    }
-
     unsafe fn plane(&self, worker: &Worker, from: *const u8, to: *mut u8, rows: usize, columns: usize) {
         let (bytes, is_contiguous) = (self.element_bytes, self.columns.from == 1 && self.columns.to == 1);
         // SAFETY: the plane lies inside both views, which share no element.
@@ -114,20 +110,24 @@ impl Copy {
                         (Rows::new(from.cast(), self.rows.from as usize), Rows::new(to.cast(), self.rows.to as usize));
                     (worker.kernels.copy_rows)(from, to, rows, columns);
                 }
-                4 if self.interleaves(columns, 3) => interleave::<3>(from.cast(), self.columns.from, to.cast(), rows),
+                4 if self.rows.from == 1
+                    && self.columns.to == 1
+                    && self.columns.from >= 0
+                    && columns > 2
+                    && rows > 3 =>
+                {
+                    let from = Rows::new(from.cast(), self.columns.from as usize);
+                    match (columns, self.rows.to) {
+                        (3, 3) => interleave_three(from, to.cast(), rows),
+                        (_, pitch) => transpose(from, Rows::new(to.cast(), pitch as usize), columns, rows),
+                    }
+                }
                 1 => self.strided::<u8>(from, to, rows, columns),
                 2 => self.strided::<u16>(from, to, rows, columns),
                 4 => self.strided::<u32>(from, to, rows, columns),
                 _ => self.strided::<u64>(from, to, rows, columns),
             }
         }
-    }
-}
-
-unsafe fn interleave<const PLANES: usize>(from: *const u32, plane: isize, to: *mut [u32; PLANES], pixels: usize) {
-    for pixel in 0..pixels {
-        // SAFETY: see `Copy::plane`.
-        unsafe { *to.add(pixel) = std::array::from_fn(|index| *from.offset(index as isize * plane).add(pixel)) };
     }
 }
 

@@ -85,6 +85,12 @@ impl Geometry {
         Self::new(site, [&weights[1..weights.len() - 1], &conv.strides, &conv.dilations], &conv.pads)
     }
 
+    /// For a step whose windows do not slide.
+    pub fn of_sizes(site: &Site) -> Self {
+        let axes = site.step.output.shape.len() - 2;
+        Self::new(site, [&[1; 3][..axes]; 3], &[(Dim::ZERO, Dim::ZERO); 3])
+    }
+
     pub fn lines(&self) -> usize {
         self.images * self.axes[0].output * self.axes[1].output
     }

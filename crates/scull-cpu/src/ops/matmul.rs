@@ -1,10 +1,11 @@
-//! Matrix products whose right side is computed, or batched. It is packed as it is used.
+//! Matrix products whose right side is computed, or batched. It is packed as it is used, if enough rows share it.
 
 use std::ops::Range;
 
 use super::{Site, offset_of};
 use crate::epilogue::Output;
 use crate::kernels::Kernels;
+use crate::kernels::unpacked::FEW_ROWS;
 use crate::product::{Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
@@ -76,6 +77,18 @@ impl Task for MatMul {
         for (position, rows) in segments(units, self.rows) {
             let offset = |side: &Side| offset_of(position, &self.batch, &side.batch_strides);
             let [a, b] = self.sides.each_ref().map(|side| worker.rows(side.first, 0).skip(0, offset(side)));
+            if self.rows <= FEW_ROWS {
+                let columns = slices.start * SLICE..self.output.columns.min(slices.end * SLICE);
+                for (left, row) in rows.map(|row| (a.at(row, 0), position * self.rows + row)) {
+                    let to = self.output.destination(worker, row).skip_columns(columns.start);
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        (self.kernels.row_by_rows)(left, b.skip(0, columns.start), [self.depth, columns.len()], &to);
+                        self.output.finish(worker, row..row + 1, columns.clone());
+                    }
+                }
+                continue;
+            }
             for first in slices.clone().map(|slice| slice * SLICE) {
                 let layout = Panels::new(self.kernels, self.depth, SLICE.min(self.output.columns - first));
                 let right = Right { layout, packed: worker.scratch(self.packed), panels: 0..layout.count, cold: false };

@@ -12,11 +12,13 @@ mod matmul;
 mod narrowed;
 mod noise;
 mod order;
+mod quantized;
 mod reduce;
+mod resize;
 mod rows;
 mod sample;
 mod sequence;
-mod strassen;
+pub(crate) mod strassen;
 pub(crate) mod transposed;
 mod typed;
 mod winograd;
@@ -36,7 +38,7 @@ use crate::task::{Matrix, Task};
 /// Whether the step's second input is packed at load, if it is a constant.
 pub(crate) fn packs_weights(step: &Step) -> bool {
     match step.action {
-        Action::Op(Op::Conv(_) | Op::ConvTranspose(_)) => true,
+        Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_)) => true,
         Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2,
         _ => false,
     }
@@ -56,21 +58,23 @@ enum Packed {
     /// For a depthwise convolution with no kernel of its own.
     Channelwise(Arc<sample::Filters>),
     Transposed(Arc<transposed::Filters>),
+    Integers(Arc<quantized::Filters>),
 }
 
 impl Prepared {
-    /// `operands` has the data of those that are constants.
+    /// `operands` has the data of those that are constants. For `shrinkage`, see [`strassen::shrinkages`].
     pub fn new(
         step: &Step,
         weights: Option<Tensor>,
         operands: &[Option<Tensor>],
+        shrinkage: usize,
         machine: &Machine,
         store: &WeightStore,
     ) -> Result<Self> {
         let (kernels, form) = (machine.kernels, |fusing| Form::new(step, operands, fusing));
         let (form, packed) = match (&step.action, &weights) {
             (Action::Op(Op::Conv(conv)), Some(weights)) => {
-                let (form, packed) = pack_convolution(step, conv, weights, &form, machine, store)?;
+                let (form, packed) = pack_convolution(step, conv, weights, shrinkage, &form, machine, store)?;
                 (form, Some(packed))
             }
             (Action::Op(Op::ConvTranspose(conv)), Some(weights)) => {
@@ -82,6 +86,11 @@ impl Prepared {
                 let pairs = narrowed::kernels_for(machine, weights.shape()[0]);
                 let filters = conv::Filters::of_matrix(weights, kernels, pairs, store)?;
                 (form(Fusing::Everything), Some(Packed::Dense(filters.into())))
+            }
+            (Action::Op(Op::QuantizedProduct(product)), Some(weights)) => {
+                let (filters, form) =
+                    quantized::Filters::new(step, product, weights, operands, machine.integers, store)?;
+                (form, Some(Packed::Integers(filters.into())))
             }
             (Action::Op(Op::MatMul), None) => (form(Fusing::Everything), None),
             _ => (form(Fusing::Nothing), None),
@@ -101,8 +110,8 @@ impl Prepared {
     ) -> Result<()> {
         let site = Site { step, sizes, machine, form: &self.form };
         let access = |view: &View| Access::new(view, sizes, buffer_bytes);
-        let inputs = step.inputs.iter().take(if self.packed.is_some() { 1 } else { usize::MAX });
-        let mut reads: Vec<Access> = inputs.map(access).collect();
+        let inputs = step.inputs.iter().enumerate().filter(|&(index, _)| index != 1 || self.packed.is_none());
+        let mut reads: Vec<Access> = inputs.map(|(_, view)| access(view)).collect();
         for operand in &step.operands {
             let Access { buffer, grid } = access(&operand.view);
             reads.push(Access {
@@ -134,13 +143,19 @@ impl Prepared {
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
                 Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
                 Packed::Transposed(filters) => Box::new(transposed::Transposed::new(site, conv, filters)),
+                Packed::Integers(_) => unreachable!("only an integer product packs integers"),
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
             (Op::MatMul, _) => Box::new(matmul::MatMul::new(site)),
             (Op::Attention(attention), _) => Box::new(attention::Attention::new(site, *attention)),
+            (Op::QuantizedProduct(product), Some(Packed::Integers(filters))) => {
+                Box::new(quantized::Product::new(site, product, filters))
+            }
+            (Op::Quantize, _) => Box::new(quantized::Quantize::new(site)),
+            (Op::Pool(pool), _) if site.step.output.dtype.is_byte() => Box::new(quantized::MaxPool::new(site, pool)),
             (Op::Pool(pool), _) => Box::new(sample::Sample::pool(site, pool)?),
             (Op::AdaptivePool { kind, .. }, _) => Box::new(sample::Sample::adaptive_pool(site, *kind)?),
-            (Op::Resize(resize), _) => Box::new(sample::Sample::resize(site, resize)?),
+            (Op::Resize(resize), _) => Box::new(resize::Resize::new(site, resize)?),
             (Op::Map(_), _) => Box::new(rows::RowByRow::map(site)),
             (Op::Norm { kind, epsilon }, _) => Box::new(rows::RowByRow::norm(site, *kind, *epsilon)),
             (Op::Softmax, _) => Box::new(rows::RowByRow::softmax(site)),
@@ -172,6 +187,7 @@ fn pack_convolution(
     step: &Step,
     conv: &Conv,
     weights: &Tensor,
+    shrinkage: usize,
     form: &dyn Fn(Fusing) -> Form,
     machine: &Machine,
     store: &WeightStore,
@@ -190,7 +206,7 @@ fn pack_convolution(
     } else if pairs.is_none() && winograd::pays(conv, shape, &step.output) {
         Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into())
     } else if let Some(kernels) =
-        strassen::kernels_for(kernels, conv, weights, &step.output).filter(|_| pairs.is_none())
+        strassen::kernels_for(kernels, conv, weights, &step.output, shrinkage).filter(|_| pairs.is_none())
     {
         Packed::Strassen(strassen::Filters::new(weights, kernels, store)?.into())
     } else {

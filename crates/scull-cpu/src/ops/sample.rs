@@ -1,17 +1,17 @@
-//! Operators that make each pixel from a few input pixels, channel by channel: pooling, resizing, and unusual depthwise
+//! Operators that make each pixel from a few input pixels, channel by channel: pooling, and unusual depthwise
 //! convolutions. Each is described by a window for every output index along every axis.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use scull_ir::{Conv, Dim, Mapping, Pool, PoolKind, Resize, Result, Sampling, Tensor, error};
+use scull_ir::{Conv, Pool, PoolKind, Result, Tensor};
 
 use super::Site;
 use super::geometry::{Axis, Geometry};
 use crate::epilogue::Output;
 use crate::kernels::Rows;
 use crate::kernels::window::{Combine, Tap, WindowRun};
-use crate::memory::{WeightStore, Weights};
+use crate::memory::{WeightStore, Weights, try_collect};
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker};
 
 /// The bias, then each tap, with a value per channel.
@@ -38,24 +38,23 @@ struct Window {
     count: usize,
     /// The kernel index of the first.
     tap: usize,
-    /// The first one's factor, and the others'.
-    factors: [f32; 2],
+    factor: f32,
 }
 
 impl Window {
     fn sliding(axis: &Axis, output: usize) -> Self {
         let taps = axis.taps_of(output);
         let first = if taps.is_empty() { 0 } else { axis.position(output, taps.start) as usize };
-        Self { first, count: taps.len(), tap: taps.start, factors: [1.0; 2] }
+        Self { first, count: taps.len(), tap: taps.start, factor: 1.0 }
     }
 
     /// Each input with its kernel index and factor.
     fn inputs(self, dilation: usize) -> impl Iterator<Item = (usize, usize, f32)> {
-        (0..self.count).map(move |index| (self.first + index * dilation, self.tap + index, self.factors[index.min(1)]))
+        (0..self.count).map(move |index| (self.first + index * dilation, self.tap + index, self.factor))
     }
 }
 
-/// The outputs `first + i * period` of a line for `i` below `count`, whose window moves by `step` each time.
+/// Adjacent outputs of a line, whose window moves by `step` each time.
 struct Run {
     first: usize,
     count: usize,
@@ -78,7 +77,6 @@ pub(super) struct Sample {
     /// Along the depth and the height.
     windows: [Vec<Window>; 2],
     runs: Vec<Run>,
-    period: usize,
     input: Matrix,
     output: Output,
     taps: Area,
@@ -100,38 +98,21 @@ impl Sample {
         }
         let counted = if pool.count_padding { padded } else { geometry.axes };
         let window = |axis: usize, index| {
-            let factors = [1.0 / counted[axis].taps_of(index).len().max(1) as f32; 2];
-            Window { factors, ..Window::sliding(&geometry.axes[axis], index) }
+            let factor = 1.0 / counted[axis].taps_of(index).len().max(1) as f32;
+            Window { factor, ..Window::sliding(&geometry.axes[axis], index) }
         };
         Self::new(site, pool.kind.into(), geometry, true, &window)
     }
 
     pub fn adaptive_pool(site: &Site, kind: PoolKind) -> Result<Self> {
-        let geometry = sizes_only(site);
+        let geometry = Geometry::of_sizes(site);
         let window = |axis: usize, index: usize| {
             let [size, cells, index] =
                 [geometry.axes[axis].input, geometry.axes[axis].output, index].map(|n| n as u128);
             let (first, end) = ((index * size / cells) as usize, ((index + 1) * size).div_ceil(cells) as usize);
-            Window { first, count: end - first, tap: 0, factors: [1.0 / (end - first) as f32; 2] }
+            Window { first, count: end - first, tap: 0, factor: 1.0 / (end - first) as f32 }
         };
         Self::new(site, kind.into(), geometry, false, &window)
-    }
-
-    pub fn resize(site: &Site, resize: &Resize) -> Result<Self> {
-        let geometry = sizes_only(site);
-        let window = |axis: usize, index: usize| {
-            let scale = (axis + resize.scales.len()).checked_sub(3).and_then(|axis| resize.scales[axis]);
-            let position = source_position(resize.mapping, scale, &geometry.axes[axis], index);
-            let first = match resize.sampling {
-                Sampling::Linear | Sampling::Floor => position,
-                Sampling::Ceil => position.ceil(),
-                Sampling::RoundDown => (position - 0.5).ceil(),
-                Sampling::RoundUp => position + 0.5,
-            } as usize;
-            let weight = if resize.sampling == Sampling::Linear { (position - first as f64) as f32 } else { 0.0 };
-            Window { first, count: 1 + usize::from(weight > 0.0), tap: 0, factors: [1.0 - weight, weight] }
-        };
-        Self::new(site, Kind::Blend, geometry, false, &window)
     }
 
     fn new(
@@ -141,33 +122,15 @@ impl Sample {
         slides: bool,
         window: &dyn Fn(usize, usize) -> Window,
     ) -> Result<Self> {
-        let along = |axis: usize| -> Result<Vec<Window>> {
-            let (mut windows, count) = (Vec::new(), geometry.axes[axis].output);
-            windows.try_reserve_exact(count).map_err(|_| error!(Memory, "cannot allocate {count} windows"))?;
-            windows.extend((0..count).map(|index| window(axis, index)));
-            Ok(windows)
-        };
+        let along = |axis: usize| try_collect((0..geometry.axes[axis].output).map(|index| window(axis, index)));
         let (windows, across, width) = ([along(0)?, along(1)?], along(2)?, &geometry.axes[2]);
-        // Enlarging by a whole factor repeats the pattern of windows with that period.
-        let period = if !slides && width.output.is_multiple_of(width.input) { width.output / width.input } else { 1 };
         let widest = [&windows[0], &windows[1], &across].map(|all| all.iter().map(|w| w.count).max().unwrap_or(0));
         let (mut scratch, output, lanes) = (Scratch::default(), site.output(), site.kernels().lanes);
         let taps = scratch.reserve::<Tap>(&widest);
         let cost = (2 + widest.iter().product::<usize>()) * 2 * output.columns.div_ceil(lanes) + output.cost(lanes);
         let extent =
             Extent { scratch_bytes: scratch.bytes, ..Extent::new(geometry.lines(), width.output.saturating_mul(cost)) };
-        Ok(Self {
-            kind,
-            geometry,
-            slides,
-            windows,
-            runs: runs(&across, period),
-            period,
-            input: site.input(0),
-            output,
-            taps,
-            extent,
-        })
+        Ok(Self { kind, geometry, slides, windows, runs: runs(&across), input: site.input(0), output, taps, extent })
     }
 
     /// Lists the taps of a run's first output, and gives their number.
@@ -200,28 +163,10 @@ impl From<PoolKind> for Kind {
     }
 }
 
-fn sizes_only(site: &Site) -> Geometry {
-    let axes = site.step.output.shape.len() - 2;
-    Geometry::new(site, [&[1; 3][..axes]; 3], &[(Dim::ZERO, Dim::ZERO); 3])
-}
-
-/// In f32, as [`Resize`] specifies: the rounding decides which pixel is nearest.
-fn source_position(mapping: Mapping, scale: Option<f32>, axis: &Axis, index: usize) -> f64 {
-    let (scale, index) = (scale.unwrap_or(axis.output as f32 / axis.input as f32), index as f32);
-    let position = match (mapping, axis.output) {
-        (Mapping::HalfPixelOrZero | Mapping::AlignCorners, 1) => 0.0,
-        (Mapping::Asymmetric, _) => index / scale,
-        (Mapping::HalfPixel | Mapping::HalfPixelOrZero, _) => (index + 0.5) / scale - 0.5,
-        (Mapping::AlignCorners, output) => index * (axis.input - 1) as f32 / (output - 1) as f32,
-    };
-    f64::from(position).clamp(0.0, (axis.input - 1) as f64)
-}
-
-fn runs(windows: &[Window], period: usize) -> Vec<Run> {
+fn runs(windows: &[Window]) -> Vec<Run> {
     let mut runs: Vec<Run> = Vec::new();
-    for x in (0..period).flat_map(|phase| (phase..windows.len()).step_by(period)) {
-        let window = windows[x];
-        if let Some(run) = runs.last_mut().filter(|_| x >= period) {
+    for (x, &window) in windows.iter().enumerate() {
+        if let Some(run) = runs.last_mut() {
             let step = if run.count == 1 { window.first.saturating_sub(run.window.first) } else { run.step };
             if window == (Window { first: run.window.first + run.count * step, ..run.window }) {
                 (run.count, run.step) = (run.count + 1, step);
@@ -248,16 +193,13 @@ impl Task for Sample {
         for line in units {
             let rows = worker.rows(self.output.matrix, line * width);
             for &Run { first, count, window, step } in &self.runs {
-                let (output, step) = (Rows::new(rows.at(first, 0), rows.pitch * self.period), step * self.input.pitch);
+                let (output, step) = (rows.skip(first, 0), step * self.input.pitch);
                 // SAFETY: the caller's promise; windows hold only pixels inside the input.
                 unsafe {
                     match (combine, std::slice::from_raw_parts(list, self.list_taps(worker, line, window, list))) {
                         (Combine::Max, []) => {
                             (0..count)
                                 .for_each(|x| std::slice::from_raw_parts_mut(output.at(x, 0), channels).fill(f32::MIN));
-                        }
-                        (Combine::Blend, [Tap { pixel, factor: 1.0, .. }]) => {
-                            (worker.kernels.copy_rows)(Rows::new(*pixel, step), output, count, channels);
                         }
                         (_, taps) => {
                             (worker.kernels.window)(&WindowRun { combine, taps, step, channels, output, pixels: count })
