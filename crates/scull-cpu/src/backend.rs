@@ -10,6 +10,7 @@ use scull_ir::{DType, Graph, Node, Op, PoolKind, Precision, Result, bail, ensure
 use crate::int8::IntegerKernels;
 use crate::kernels::Kernels;
 use crate::kernels::pairs::PairKernels;
+use crate::memory::Guard;
 use crate::number::Number;
 use crate::pool::Pool;
 use crate::simd::InstructionSet;
@@ -81,6 +82,7 @@ pub(crate) struct Machine {
     pub pool: Arc<Pool>,
     /// One core's second-level cache.
     pub cache_bytes: usize,
+    pub guard: Option<Guard>,
 }
 
 pub struct CpuBackend {
@@ -95,11 +97,13 @@ pub struct Target {
     pub allows_amx: bool,
     /// The cache that one core can count on.
     pub cache_bytes: usize,
+    /// Makes stray accesses crash, at a great cost in speed.
+    pub guard: Option<Guard>,
 }
 
 impl From<InstructionSet> for Target {
     fn from(instruction_set: InstructionSet) -> Self {
-        Self { instruction_set, allows_amx: true, cache_bytes: cache_bytes() }
+        Self { instruction_set, allows_amx: true, cache_bytes: cache_bytes(), guard: None }
     }
 }
 
@@ -119,7 +123,7 @@ impl CpuBackend {
     }
 
     fn build(precision: Precision, pool: &ThreadPool, target: Target) -> Result<Self> {
-        let Target { instruction_set, allows_amx, cache_bytes } = target;
+        let Target { instruction_set, allows_amx, cache_bytes, guard } = target;
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
         let pairs = match precision {
             Precision::F32 => None,
@@ -129,7 +133,7 @@ impl CpuBackend {
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
         let integers = IntegerKernels::best(instruction_set);
-        let machine = Machine { kernels, integers, pairs, pool: Arc::clone(&pool.0), cache_bytes };
+        let machine = Machine { kernels, integers, pairs, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
@@ -169,6 +173,7 @@ impl Backend for CpuBackend {
             || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. })
             || matches!(node.op, Op::ArgSort { .. } | Op::Accumulate(_) | Op::Scatter(_) | Op::Noise { .. })
             || matches!(node.op, Op::Viterbi | Op::Suppress(_) | Op::RegionPool(_))
+            || matches!(node.op, Op::Reduce { .. } | Op::MatMul | Op::BitCast(_))
             || matches!(node.op, Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::QuantizedProduct(_))
             || matches!(&node.op, Op::Pool(pool) if pool.kind == PoolKind::Max && graph[node.inputs[0]].dtype.is_byte());
         if let Some(other) = node.inputs.iter().map(|&input| graph[input].dtype).find(|&dtype| dtype != DType::F32)
@@ -183,8 +188,7 @@ impl Backend for CpuBackend {
             return Some(format!("the CPU has no {} for {}", node.op.name(), graph[node.inputs[0]].dtype));
         }
         match (&node.op, node.inputs.get(1).and_then(|&weights| graph[weights].constant.as_ref())) {
-            (Op::BitCast(_), _) => Some("the CPU has no BitCast".into()),
-            (Op::Conv(_) | Op::ConvTranspose(_), None) => Some("the CPU convolves only with constant weights".into()),
+            (Op::ConvTranspose(_), None) => Some("the CPU transposes convolutions only with constant weights".into()),
             (Op::ConvTranspose(conv), Some(weights)) if crate::ops::transposed::is_too_sparse(conv, weights) => {
                 Some("its strides or dilations are far larger than its kernel".into())
             }

@@ -123,6 +123,19 @@ unsafe impl Send for Slot {}
 // SAFETY: as above.
 unsafe impl Sync for Slot {}
 
+/// Where one thread's own memory starts.
+#[derive(Clone, Copy)]
+pub(crate) struct Private {
+    pub registers: *mut u8,
+    pub rings: *mut u8,
+    pub scratch: *mut u8,
+}
+
+// SAFETY: as for `Slot`.
+unsafe impl Send for Private {}
+// SAFETY: as above.
+unsafe impl Sync for Private {}
+
 /// One thread's view of a run.
 pub(crate) struct Worker<'a> {
     pub kernels: &'static Kernels,

@@ -3,9 +3,11 @@
 mod algebra;
 mod attention;
 mod boxes;
+mod computed;
 mod conv;
 mod copy;
 mod depthwise;
+mod exact;
 mod geometry;
 mod index;
 mod matmul;
@@ -26,7 +28,7 @@ mod winograd;
 use std::sync::Arc;
 
 use scull_compile::schedule::{Action, Step, View};
-use scull_ir::{Conv, Op, Result, Sizes, Tensor};
+use scull_ir::{Conv, DType, Op, Result, Sizes, Tensor};
 
 use crate::backend::Machine;
 use crate::epilogue::{Form, Fusing, Output};
@@ -39,7 +41,7 @@ use crate::task::{Matrix, Task};
 pub(crate) fn packs_weights(step: &Step) -> bool {
     match step.action {
         Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_)) => true,
-        Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2,
+        Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2 && step.output.dtype == DType::F32,
         _ => false,
     }
 }
@@ -92,7 +94,7 @@ impl Prepared {
                     quantized::Filters::new(step, product, weights, operands, machine.integers, store)?;
                 (form, Some(Packed::Integers(filters.into())))
             }
-            (Action::Op(Op::MatMul), None) => (form(Fusing::Everything), None),
+            (Action::Op(Op::MatMul | Op::Conv(_)), None) => (form(Fusing::Everything), None),
             _ => (form(Fusing::Nothing), None),
         };
         Ok(Self { form: Arc::new(form), packed })
@@ -120,7 +122,9 @@ impl Prepared {
             });
         }
         let write = access(&step.output);
-        if let Action::Op(Op::Reduce { kind, first, end }) = step.action {
+        if let Action::Op(Op::Reduce { kind, first, end }) = step.action
+            && step.output.dtype == DType::F32
+        {
             jobs.extend(reduce::jobs(&site, index, (kind, first..end), (reads, write), buffer_bytes));
         } else {
             jobs.push(Job {
@@ -146,6 +150,10 @@ impl Prepared {
                 Packed::Integers(_) => unreachable!("only an integer product packs integers"),
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
+            (Op::Conv(conv), None) => Box::new(computed::Convolution::new(site, conv)),
+            (Op::MatMul, _) if site.step.output.dtype != DType::F32 => Box::new(exact::Fold::product(site)),
+            (Op::Reduce { kind, first, end }, _) => Box::new(exact::Fold::reduce(site, *kind, *first..*end)),
+            (Op::BitCast(_), _) => Box::new(copy::Copy::new(site)),
             (Op::MatMul, _) => Box::new(matmul::MatMul::new(site)),
             (Op::Attention(attention), _) => Box::new(attention::Attention::new(site, *attention)),
             (Op::QuantizedProduct(product), Some(Packed::Integers(filters))) => {

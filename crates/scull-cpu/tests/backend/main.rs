@@ -67,6 +67,7 @@ families! {
     sequence [],
     boxes [],
     algebra [],
+    quantized [],
     epilogues [],
     blocks [],
     control ["for i"],

@@ -1,13 +1,18 @@
 //! Turns a schedule's steps into kernel launches.
 
+mod algebra;
 mod attention;
+mod boxes;
 mod convolution;
 mod epilogue;
 mod image;
 mod movement;
+mod order;
 mod outputs;
+mod phases;
 mod product;
 mod rows;
+mod sequence;
 mod tiles;
 
 use std::collections::HashMap;
@@ -20,7 +25,7 @@ pub use convolution::Window;
 pub use rows::MOST_COUNTERS;
 pub use tiles::ProductCost;
 
-use crate::kernel::{Address, Kernel, Source};
+use crate::kernel::{Address, Argument, Kernel, Source};
 use crate::plan::{Buffer, Cost, Home, Plan, Target, Task, Tunable, Variant};
 use crate::size::Size;
 
@@ -33,6 +38,10 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
     match &node.op {
         Op::MatMul | Op::Pool(_) | Op::Resize(_) if !dtype.is_float() => {
             Some(format!("{} of {dtype} has no GPU kernel", node.op.name()))
+        }
+        Op::Recurrent(_) => {
+            let units = graph[node.inputs[1]].shape[0].fixed().filter(|&units| units > sequence::MOST_HIDDEN_UNITS)?;
+            Some(format!("the cell has {units} units, and the GPU takes {}", sequence::MOST_HIDDEN_UNITS))
         }
         Op::BitCast(_) => Some("BitCast has no GPU kernel".into()),
         Op::Sizes(values) if values.len() > MOST_LISTED_SIZES => Some(format!("it lists {} sizes", values.len())),
@@ -68,9 +77,7 @@ pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
     }
     let mut plan = lowering.plan;
     for (index, task) in plan.tasks.iter().enumerate() {
-        let own = task.variants.iter().flat_map(|variant| variant.kernel.buffers());
-        let libraries = task.tunable.iter().flat_map(|tunable| &tunable.libraries);
-        for buffer in own.chain(libraries.flat_map(|problem| problem.buffers())) {
+        for buffer in task.buffers() {
             plan.buffers[buffer].lifetime.get_or_insert((index, index)).1 = index;
         }
     }
@@ -170,28 +177,17 @@ impl Lowering<'_> {
             Op::GatherElements { axis } => self.gather(step, *axis, true),
             Op::Iota(_) => self.sequence(step, &[]),
             Op::Sizes(values) => self.sequence(step, values),
-            Op::Reshape(_)
-            | Op::Transpose(_)
-            | Op::Slice(_)
-            | Op::Expand(_)
-            | Op::Concat { .. }
-            | Op::ArgSort { .. }
-            | Op::Accumulate(_)
-            | Op::Recurrent(_)
-            | Op::Viterbi
-            | Op::Suppress(_)
-            | Op::RegionPool(_)
-            | Op::Solve
-            | Op::Cholesky
-            | Op::SparseMatMul
-            | Op::Noise { .. }
-            | Op::Scatter(_)
-            | Op::BitCast(_)
-            | Op::Seed
-            | Op::ReadSizes(_)
-            | Op::NonZero { .. }
-            | Op::If { .. }
-            | Op::While { .. } => bail!(Unsupported, "{} cannot be a step on the GPU", op.name()),
+            Op::ArgSort { descending, .. } => self.arg_sort(step, *descending),
+            Op::Accumulate(function) => self.accumulate(step, *function),
+            Op::Scatter(function) => self.scatter(step, *function),
+            Op::Recurrent(recurrent) => self.recurrent(step, recurrent),
+            Op::Viterbi => self.viterbi(step),
+            Op::Suppress(suppress) => self.suppress(step, suppress),
+            Op::RegionPool(pool) => self.region_pool(step, pool),
+            Op::Solve | Op::Cholesky => self.solver(step),
+            Op::SparseMatMul => self.sparse_matmul(step),
+            Op::Noise { normal, .. } => self.noise(step, *normal),
+            _ => bail!(Unsupported, "{} cannot be a step on the GPU", op.name()),
         }
         Ok(())
     }
@@ -246,7 +242,25 @@ impl Lowering<'_> {
     /// Adds the current step's main task.
     fn push(&mut self, variants: Vec<Variant>, tunable: Option<Tunable>) {
         let outputs = Size::product(&self.sizes(&self.step.output.shape));
-        self.plan.tasks.push(Task { step: self.step.clone(), is_staging: false, outputs, variants, tunable });
+        self.plan.tasks.push(Task {
+            step: self.step.clone(),
+            is_staging: false,
+            outputs,
+            variants,
+            tunable,
+            handled: None,
+        });
+    }
+
+    /// Adds one of several tasks of the current step, which is skipped when `outputs` is zero.
+    fn push_part(&mut self, kernel: Kernel, outputs: Size, is_main: bool) {
+        let (step, variants) = (self.step.clone(), vec![self.only_variant(kernel)]);
+        self.plan.tasks.push(Task { step, is_staging: !is_main, outputs, variants, tunable: None, handled: None });
+    }
+
+    /// Lets the kernel of the next task report bad input, as [`Task::fault`] reads it.
+    fn add_fault_report(&self, kernel: &mut Kernel) {
+        kernel.field("fault", Argument::Fault).int("step", self.plan.tasks.len() as i64);
     }
 
     fn push_kernel(&mut self, kernel: Kernel) {

@@ -73,7 +73,7 @@ impl Builder {
     }
 
     /// The position of an index that may count from the end.
-    fn position(&mut self, index: Dim, size: Dim) -> Dim {
+    pub fn position(&mut self, index: Dim, size: Dim) -> Dim {
         let negative = self.is_less(index, Dim::ZERO);
         let offset = self.graph.dims.mul(negative, size);
         self.graph.dims.add(index, offset)
@@ -152,16 +152,22 @@ impl Builder {
     }
 
     /// Looking indices up in `0..size` makes them i64, resolves negative ones and refuses those out of range.
-    pub(super) fn resolved(&mut self, indices: ValueId, size: Dim) -> Result<ValueId> {
+    pub fn resolved(&mut self, indices: ValueId, size: Dim) -> Result<ValueId> {
         let valid = self.add(Op::Iota(size), &[])?;
         self.add(Op::Gather { axis: 0 }, &[valid, indices])
     }
 
     /// `outer * size + inner`: the position in two axes that were merged.
-    pub(super) fn offset(&mut self, outer: ValueId, size: Dim, inner: ValueId) -> Result<ValueId> {
+    pub fn offset(&mut self, outer: ValueId, size: Dim, inner: ValueId) -> Result<ValueId> {
         let stride = self.tensor_of(DType::I64, &[], vec![size])?;
         let scaled = self.binary(Binary::Mul, outer, stride)?;
         self.binary(Binary::Add, scaled, inner)
+    }
+
+    /// The vector `0..length`.
+    pub fn counting(&mut self, dtype: DType, length: Dim) -> Result<ValueId> {
+        let indices = self.add(Op::Iota(length), &[])?;
+        self.cast(indices, dtype)
     }
 
     /// `start, start + step, ..` up to but not including `end`.

@@ -4,6 +4,7 @@ mod algebra;
 mod attention;
 mod axes;
 mod collect;
+mod array;
 mod control;
 mod determinant;
 mod einsum;
@@ -27,6 +28,7 @@ use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result
 use scull_ir::{Limit, ensure, error};
 
 pub use attention::{Reach, Scoring, Stage};
+pub use array::Array;
 pub use index::Bounds;
 pub use quantized::Quantization;
 pub use recurrent::Layer;

@@ -10,6 +10,7 @@ mod epilogues;
 mod movement;
 mod order;
 mod products;
+mod quantized;
 mod random;
 mod reductions;
 mod sampling;
@@ -39,6 +40,7 @@ pub const FAMILIES: &[&str] = &[
     "sequence",
     "boxes",
     "algebra",
+    "quantized",
     "epilogues",
     "blocks",
     "control",
@@ -83,6 +85,7 @@ fn recipes(family: &str) -> Vec<Recipe> {
         "sequence" => sequence::RECIPES,
         "boxes" => boxes::RECIPES,
         "algebra" => algebra::RECIPES,
+        "quantized" => quantized::RECIPES,
         "epilogues" => epilogues::RECIPES,
         "blocks" => blocks::RECIPES,
         "control" => control::RECIPES,
