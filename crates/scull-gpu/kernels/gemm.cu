@@ -5,7 +5,7 @@
 // BULK       one more warp feeds the ring through the copy engine; otherwise all threads load with cp.async
 // ENGINE     0 plain arithmetic, 1 warp products (mma.sync), 2 warpgroup products (wgmma)
 // WINDOW     0 `a` is a matrix, 1 its rows are windows of an image, 2 those of a transposed convolution
-// SCATTER    a column is a (tap, channel) of a transposed convolution whose windows do not overlap
+// PHASE_AXES if not 0, a column is a (phase, filter) of a transposed convolution over so many axes: see phases.rs
 // A_BYTES    the width of one load of `a`; channel counts and strides are multiples of it
 // IN_FLIGHT  how many steps of warpgroup products may be unfinished when the next begins
 
@@ -191,7 +191,10 @@ struct Finisher {
     static constexpr int PIECE = V < 4 ? V : 4;
     Epilogue epilogue;
     Epilogue::Row operands[BATCH];
-    int tile_column, column, tap, begin, end, first_row;
+    int tile_column, column, begin, end, first_row;
+#if PHASE_AXES
+    int phase[3];
+#endif
 
     DEVICE Finisher(const Args& p, int batch, int tile_row, int first_column, int rank) {
         tile_column = threadIdx.x % LANES * V, column = first_column + tile_column;
@@ -199,20 +202,27 @@ struct Finisher {
         const bool live = threadIdx.x < PASS * LANES && column < p.columns;
         begin = rank * share + threadIdx.x / LANES;
         end = live ? smaller(smaller(rank * share + share, TILE_ROWS), p.rows - tile_row) : 0;
-        first_row = tile_row + batch * p.batch_rows, column += batch * p.batch_columns;
-#if SCATTER
-        tap = column, column = p.out_channels.take(tap);
-        const int tap_x = p.taps_x.take(tap);
-        tap = tap * p.in_x.value * p.taps_x.value + tap_x;
+#if PHASE_AXES
+        int rest = column;
+        column = p.filters.take(rest);
+        UNROLLED for (int axis = 2; axis >= 3 - PHASE_AXES; axis--) phase[axis] =
+            p.phases[axis].take(rest) - p.cropped[axis];
 #endif
+        first_row = tile_row + batch * p.batch_rows, column += batch * p.batch_columns;
         if (live) epilogue.load_columns(p, column);
     }
 
+    // Negative for a phase that lies outside the output.
     DEVICE int output_row(const Args& p, int row) const {
         row += first_row;
-#if SCATTER
-        const int x = p.in_x.take(row);
-        return (row * p.taps_y * p.in_x.value + x) * p.taps_x.value + tap;
+#if PHASE_AXES
+        int pixel = 0, pixels = 1;
+        bool valid = true;
+        UNROLLED for (int axis = 2; axis >= 3 - PHASE_AXES; axis--) {
+            const int at = p.grid[axis].take(row) * p.phases[axis].value + phase[axis];
+            valid &= inside(at, p.sizes[axis]), pixel += at * pixels, pixels *= p.sizes[axis];
+        }
+        return valid ? row * pixels + pixel : -1;
 #else
         return row;
 #endif
@@ -220,7 +230,9 @@ struct Finisher {
 
     DEVICE void fetch(const Args& p, int row) {
         UNROLLED for (int i = 0; i < BATCH; i++) {
-            if (row + i * PASS < end) operands[i] = Epilogue::load_row(p, output_row(p, row + i * PASS), column);
+            const int target = output_row(p, row + i * PASS);
+            if (row + i * PASS < end && (!PHASE_AXES || target >= 0))
+                operands[i] = Epilogue::load_row(p, target, column);
         }
     }
 
@@ -239,6 +251,8 @@ struct Finisher {
             if (BATCH * PASS < TILE_ROWS) fetch(p, row + BATCH * PASS);
             UNROLLED for (int i = 0; i < BATCH; i++) {
                 if (row + i * PASS >= end) break;
+                const int target = output_row(p, row + i * PASS);
+                if (PHASE_AXES && target < 0) continue;
                 real values[V];
                 UNROLLED for (int j = 0; j < V; j++) values[j] = -0.0f;
                 if (!CLUSTERS || p.split.value == 1) add_sums(values, shared_memory, row + i * PASS);
@@ -250,7 +264,7 @@ struct Finisher {
                 }
 #endif
                 epilogue.apply(p, ready[i], values);
-                Epilogue::write(p, output_row(p, row + i * PASS), column, values);
+                Epilogue::write(p, target, column, values);
             }
         }
     }

@@ -1,5 +1,5 @@
-// Every line of inline PTX that the kernels share. The host emulator replaces this file and nothing else.
-#ifndef SCULL_EMULATED
+// Every line of inline PTX that the kernels share. hip.cuh and the host emulator each replace this file.
+#if !defined(SCULL_EMULATED) && !defined(__HIP__)
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void

@@ -26,11 +26,6 @@ pub(crate) struct Gpu {
 /// NVRTC's options. Everything in a kernel's file is device code.
 pub(crate) const COMPILER_OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-execution-space"];
 
-/// Warpgroup products exist only in Hopper's own architecture.
-pub(crate) fn architecture((major, minor): (u32, u32)) -> String {
-    format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" })
-}
-
 impl GpuBackend {
     /// Fails if the GPU cannot be used, saying what is missing. cuBLASLt and cuDNN are optional and loaded later.
     pub fn new(options: GpuOptions) -> Result<Self> {
@@ -86,11 +81,7 @@ impl Gpu {
     pub fn compile(&self, source: &Source) -> Result<Function> {
         let (name, text) = (source.template.name(), source.text(self.target.fast_math()));
         let build = || {
-            let cubin = self.compiler.compile(
-                &text,
-                &architecture(self.device.info().compute_capability),
-                &COMPILER_OPTIONS,
-            )?;
+            let cubin = self.compiler.compile(&text, &self.device.info().architecture, &COMPILER_OPTIONS)?;
             let function = self.device.load_module(&cubin)?.function(name)?;
             function.set_max_shared_bytes(self.target.shared_bytes as u32)?;
             // Kernels that divide on-chip memory differently cannot share a multiprocessor, and so cannot overlap.

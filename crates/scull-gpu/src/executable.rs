@@ -1,21 +1,25 @@
 //! A plan on the device: its compiled kernels and the one copy of its constants.
 
+use std::any::Any;
+use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use scull_compile::backend::{Executable, Runner};
+use scull_compile::backend::{Executable, Runner, Workspace};
 use scull_device::{DeviceBuffer, Function, Priority};
 use scull_ir::{Result, Sizes, ensure, error};
 
 use crate::OnDevice;
 use crate::backend::Gpu;
+use crate::handles::{Borrowed, Handles};
 use crate::launch::{ALIGNMENT, Binder, MOST_ELEMENTS};
 use crate::plan::{Home, Plan, Variant};
 use crate::runner::GpuRunner;
 use crate::size::Scope;
+use crate::workspace::{GpuWorkspace, WorkspaceOptions};
 
 #[derive(Clone)]
 pub struct Loaded(Arc<Resident>);
@@ -24,6 +28,10 @@ pub struct Resident {
     pub plan: Plan,
     /// By buffer: where each constant lies, and zero for the others.
     pub constants: Vec<u64>,
+    /// The input and output buffers, in order.
+    pub ports: Vec<usize>,
+    /// By task: the buffers that it may touch, each once.
+    pub touched: Vec<Vec<usize>>,
     /// By source.
     functions: Vec<OnceLock<Result<Function>>>,
     weights: DeviceBuffer,
@@ -57,7 +65,10 @@ impl Loaded {
         let weights = gpu.device.alloc(bytes).on_device()?;
         let constants = offsets.iter().map(|offset| offset.map_or(0, |offset| weights.address() + offset)).collect();
         let functions = plan.sources.iter().map(|_| OnceLock::new()).collect();
-        let mut resident = Resident { plan, constants, functions, weights, gpu: gpu.clone() };
+        let is_port = |&buffer: &usize| matches!(plan.buffers[buffer].home, Home::Input(_) | Home::Output(_));
+        let ports = (0..plan.buffers.len()).filter(is_port).collect();
+        let touched = plan.tasks.iter().map(|task| Vec::from_iter(task.buffers().collect::<BTreeSet<_>>())).collect();
+        let mut resident = Resident { plan, constants, ports, touched, functions, weights, gpu: gpu.clone() };
 
         let variants = resident.plan.tasks.iter().flat_map(|task| &task.variants).chain(&resident.plan.packing);
         resident
@@ -115,8 +126,9 @@ impl Resident {
             found.ok_or_else(|| error!(Device, "a packed constant has no source"))
         };
         let sources = self.plan.packing.iter().map(source_of).collect::<Result<Vec<_>>>()?;
-        let passage =
-            self.gpu.device.alloc(sources.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0)).on_device()?;
+        let largest = sources.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0);
+        let passage = self.gpu.device.alloc_unpooled(largest).on_device()?;
+        let handles = Handles::new(&self.gpu.device, Borrowed::default());
         let stream = self.gpu.device.stream(Priority::Normal).on_device()?;
         let queue = || {
             // SAFETY: every range lies in `weights` or `passage`, which outlive the wait below, and the kernels'
@@ -136,6 +148,8 @@ impl Resident {
                         addresses: &addresses,
                         counters: 0,
                         fault: 0,
+                        handles: &handles,
+                        window: None,
                     };
                     binder.launch(packing, 1)?.alone().queue(&stream)?;
                 }
@@ -152,6 +166,15 @@ pub const COMPILER_STACK: usize = 16 << 20;
 impl Executable for Loaded {
     fn start(&self) -> Result<Box<dyn Runner>> {
         Ok(Box::new(GpuRunner::new(self.clone())?))
+    }
+
+    fn start_sharing(&self, shared: &mut Option<Arc<dyn Workspace>>) -> Result<Box<dyn Runner>> {
+        let workspace: Arc<dyn Any + Send + Sync> = match shared {
+            Some(workspace) => workspace.clone(),
+            None => shared.insert(GpuWorkspace::new(&self.gpu.device, &WorkspaceOptions::default())?).clone(),
+        };
+        let workspace = workspace.downcast().map_err(|_| error!(Device, "the workspace belongs to another backend"))?;
+        Ok(Box::new(GpuRunner::sharing(self.clone(), workspace)?))
     }
 
     fn weight_bytes(&self) -> usize {

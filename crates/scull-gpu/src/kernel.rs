@@ -12,6 +12,7 @@ use crate::size::Size;
 
 const PRELUDE: &str = concat!(
     include_str!("../kernels/intrinsics.cuh"),
+    include_str!("../kernels/hip.cuh"),
     include_str!("../kernels/common.cuh"),
     include_str!("../kernels/math.cuh")
 );
@@ -19,8 +20,10 @@ const PRELUDE: &str = concat!(
 /// A file in `kernels/`, which defines the kernel of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Template {
+    Accumulate,
     AttentionEfficient,
     AttentionFlash,
+    Cholesky,
     Copy,
     Depthwise,
     Elementwise,
@@ -29,12 +32,23 @@ pub enum Template {
     GemmPersistent,
     Gemv,
     Map,
+    Merge,
+    Noise,
     Normalize,
     Pad,
     Pool,
+    Recurrent,
     Reduce,
+    RegionPool,
     Resize,
+    Scatter,
     Sequence,
+    Solve,
+    Solved,
+    Sort,
+    Sparse,
+    Suppress,
+    Viterbi,
 }
 
 impl Template {
@@ -45,8 +59,10 @@ impl Template {
             };
         }
         match self {
+            Self::Accumulate => file!("accumulate"),
             Self::AttentionEfficient => file!("attention_efficient"),
             Self::AttentionFlash => file!("attention_flash"),
+            Self::Cholesky => file!("cholesky"),
             Self::Copy => file!("copy"),
             Self::Depthwise => file!("depthwise"),
             Self::Elementwise => file!("elementwise"),
@@ -55,12 +71,23 @@ impl Template {
             Self::GemmPersistent => file!("gemm_persistent" after "product.cuh"),
             Self::Gemv => file!("gemv"),
             Self::Map => file!("map"),
+            Self::Merge => file!("merge" after "order.cuh"),
+            Self::Noise => file!("noise"),
             Self::Normalize => file!("normalize"),
             Self::Pad => file!("pad"),
             Self::Pool => file!("pool"),
+            Self::Recurrent => file!("recurrent"),
             Self::Reduce => file!("reduce"),
+            Self::RegionPool => file!("region_pool"),
             Self::Resize => file!("resize"),
+            Self::Scatter => file!("scatter"),
             Self::Sequence => file!("sequence"),
+            Self::Solve => file!("solve"),
+            Self::Solved => file!("solved"),
+            Self::Sort => file!("sort" after "order.cuh"),
+            Self::Sparse => file!("sparse"),
+            Self::Suppress => file!("suppress"),
+            Self::Viterbi => file!("viterbi"),
         }
     }
 

@@ -1,14 +1,15 @@
 //! Gives a plan's kernels the numbers and addresses of one shape.
 
-use scull_compile::arena::{Block, plan_arena};
-use scull_device::{Function, LaunchConfig, MappedTensor, Stream, Swizzle};
-use scull_ir::{Result, Sizes, ensure, error};
+use scull_device::{AccessWindow, Function, LaunchConfig, MappedTensor, Stream, Swizzle};
+use scull_ir::{Result, error};
 
 use crate::OnDevice;
 use crate::executable::Resident;
+use crate::handled::HandledLaunch;
+use crate::handles::Handles;
 use crate::kernel::{Address, Argument, Mapped};
 use crate::library::LibraryCall;
-use crate::plan::{Choice, Home, Task, Variant};
+use crate::plan::{Choice, Task, Variant};
 use crate::size::{Scope, Size, division_constants};
 
 /// Of every buffer, in bytes.
@@ -16,51 +17,19 @@ pub const ALIGNMENT: usize = 256;
 /// Kernels index with 32-bit integers, and a grid's spare threads count on a little past the end.
 pub const MOST_ELEMENTS: i64 = (1 << 31) - (1 << 20);
 
-/// Where one shape's buffers lie in an arena. Inputs and outputs keep their room for the whole run.
-pub struct Layout {
-    offsets: Vec<usize>,
-    pub bytes: usize,
-}
-
-impl Layout {
-    pub fn new(resident: &Resident, sizes: &Sizes) -> Result<Self> {
-        let (plan, mut blocks) = (&resident.plan, Vec::with_capacity(resident.plan.buffers.len()));
-        for buffer in &plan.buffers {
-            let (first, last) = match (&buffer.home, buffer.lifetime) {
-                (Home::Input(_) | Home::Output(_), _) => (0, plan.tasks.len()),
-                (Home::Arena, Some(lifetime)) => lifetime,
-                _ => {
-                    blocks.push(Block::default());
-                    continue;
-                }
-            };
-            let elements = Scope::new(sizes).get(&buffer.elements);
-            ensure!(
-                elements <= MOST_ELEMENTS,
-                Input,
-                "a tensor would have {elements} elements, and the GPU takes {MOST_ELEMENTS}"
-            );
-            blocks.push(Block { bytes: elements as usize * buffer.dtype.size(), first, last });
-        }
-        let arena = plan_arena(&blocks, ALIGNMENT)?;
-        Ok(Self { offsets: arena.offsets, bytes: arena.bytes })
-    }
-
-    /// The address of every buffer, with the arena at `base`.
-    pub fn addresses(&self, resident: &Resident, base: u64) -> Vec<u64> {
-        let address =
-            |(&offset, &constant): (&usize, &u64)| if constant == 0 { base + offset as u64 } else { constant };
-        self.offsets.iter().zip(&resident.constants).map(address).collect()
-    }
-}
-
 /// Something to put on a stream, with everything decided.
 pub enum Launch {
     Kernel { function: Function, config: LaunchConfig, arguments: Vec<u8> },
     Library(Box<LibraryCall>),
+    Handled(Box<HandledLaunch>),
 }
 
 impl Launch {
+    /// The library that has taken its task over from the kernel that was picked.
+    pub fn taken_by(&self) -> Option<&'static str> {
+        if let Self::Handled(call) = self { Some(call.library()) } else { None }
+    }
+
     /// Makes a kernel wait for all earlier work before it starts.
     pub fn alone(mut self) -> Self {
         if let Self::Kernel { config, .. } = &mut self {
@@ -79,6 +48,7 @@ impl Launch {
                     stream.launch_bytes(function, config, arguments).on_device()
                 }
                 Self::Library(call) => call.queue(stream),
+                Self::Handled(call) => call.queue(stream),
             }
         }
     }
@@ -98,6 +68,9 @@ pub struct Binder<'a> {
     pub addresses: &'a [u64],
     pub counters: u64,
     pub fault: u64,
+    pub handles: &'a Handles,
+    /// What our kernels should keep in the cache.
+    pub window: Option<AccessWindow>,
 }
 
 impl<'a> Binder<'a> {
@@ -115,8 +88,13 @@ impl<'a> Binder<'a> {
         task.first_choice(self.scope, &self.resident.gpu.target)
     }
 
+    /// A choice among the task's kernels, unless cuSOLVER or cuSPARSE takes the task.
     pub fn own(&self, task: &Task, choice: Choice) -> Result<Launch> {
-        self.launch(&task.variants[choice.variant], choice.split).map_err(|error| error.at(&task.step.origin))
+        let bind = || match task.handled.as_ref().map(|handled| handled.bind(self)).transpose()?.flatten() {
+            Some(call) => Ok(Launch::Handled(Box::new(call))),
+            None => self.launch(&task.variants[choice.variant], choice.split),
+        };
+        bind().map_err(|error| error.at(&task.step.origin))
     }
 
     pub fn launch(&self, variant: &Variant, split: i64) -> Result<Launch> {
@@ -130,6 +108,7 @@ impl<'a> Binder<'a> {
             shared_bytes: binder.int(&kernel.shared_bytes)? as u32,
             cluster: (split > 1).then_some([split as u32, 1, 1]),
             dependent: self.resident.gpu.target.has_clusters(),
+            window: self.window,
             ..LaunchConfig::new([binder.int(&kernel.blocks)? as u32, 1, 1], [kernel.threads as u32, 1, 1])
         };
         Ok(Launch::Kernel {

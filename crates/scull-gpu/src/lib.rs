@@ -6,40 +6,65 @@
 
 mod backend;
 mod executable;
+mod faults;
+mod graveyard;
+mod handled;
+mod handles;
 mod kernel;
 mod launch;
+mod layout;
 mod library;
 mod lower;
+mod memory;
 mod options;
 mod peaks;
 mod plan;
 mod promotion;
+mod replay;
 mod runner;
 mod size;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod tuner;
+mod workspace;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::GpuBackend;
+pub use memory::GpuMemory;
 pub use options::GpuOptions;
-
 use scull_ir::{Error, ErrorKind};
+pub use workspace::{GpuWorkspace, WorkspaceOptions};
+
+/// Drops the callers' tensors and the plans that were kept only for work that has now finished.
+pub fn drop_finished() {
+    graveyard::collect(usize::MAX);
+}
+
+/// Gives a GPU's unused memory back to the driver, and returns the bytes.
+pub fn shrink(device: &scull_device::Device) -> Result<usize, Error> {
+    drop_finished();
+    device.shrink().on_device()
+}
+
+/// Locks data that is whole between statements, and so stays usable after a panic elsewhere.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Turns the device layer's errors into Scull's.
-trait OnDevice<T> {
+pub trait OnDevice<T> {
     fn on_device(self) -> Result<T, Error>;
 }
 
 impl<T> OnDevice<T> for scull_device::Result<T> {
     fn on_device(self) -> Result<T, Error> {
         self.map_err(|error| {
-            use scull_device::Error::{Compile, OutOfMemory, OutOfPinnedMemory};
-            if let Compile { log, .. } = &error {
+            if let scull_device::Error::Compile { log, .. } = &error {
                 tracing::debug!("NVRTC's log: {log}");
             }
-            let is_memory = matches!(error, OutOfMemory { .. } | OutOfPinnedMemory { .. });
-            Error::new(if is_memory { ErrorKind::Memory } else { ErrorKind::Device }, error)
+            Error::new(if error.is_out_of_memory() { ErrorKind::Memory } else { ErrorKind::Device }, error)
         })
     }
 }

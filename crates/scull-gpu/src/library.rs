@@ -1,9 +1,10 @@
-//! Puts convolutions, products and attention to cuDNN and cuBLASLt, as candidates for tuning.
+//! Puts convolutions, products and attention to cuDNN, cuBLASLt and MIOpen, as candidates for tuning.
 
 use std::sync::Arc;
 
 use scull_device::blas::{self, Activation, Algorithm, Blas, MatmulOperands, MatmulPlan};
 use scull_device::dnn::{self, Binding, Dnn, Filter, Layout, Operands, OperationGraph};
+use scull_device::miopen::{ConvolutionOperands, ConvolutionPlan, Miopen, Solution};
 use scull_device::{Element, Stream};
 use scull_ir::{Result, ensure, error};
 
@@ -21,7 +22,7 @@ pub enum Operation {
     /// `x` has one group's channels, and the weights are dense.
     Convolution { x: Matrix, weights: Address, output: Matrix, window: Box<Window>, groups: i64 },
     /// Queries, keys, values and output.
-    Attention { tensors: [Strided; 4], scale: f32 },
+    Attention { tensors: [Strided; 4], mask: Option<Strided>, causal: bool, scale: f32 },
 }
 
 /// An operation with what the library adds to it, for any shape.
@@ -40,12 +41,14 @@ pub struct Problem {
 pub struct Vendor {
     pub blas: Option<Blas>,
     pub dnn: Option<Dnn>,
+    pub miopen: Option<Miopen>,
 }
 
 /// A problem of one shape, described to its library.
 pub enum Described {
     Blas(Arc<MatmulPlan>),
     Dnn(OperationGraph),
+    Miopen(Arc<ConvolutionPlan>),
 }
 
 /// One of a library's ways to solve a problem, for any addresses.
@@ -53,11 +56,13 @@ pub enum Described {
 pub enum Method {
     Blas(Arc<MatmulPlan>, Algorithm),
     Dnn(dnn::Plan),
+    Miopen(Arc<ConvolutionPlan>, Solution),
 }
 
 pub enum LibraryCall {
     Blas(Arc<MatmulPlan>, Algorithm, MatmulOperands),
     Dnn(Binding),
+    Miopen(Arc<ConvolutionPlan>, Solution, ConvolutionOperands),
 }
 
 impl Problem {
@@ -66,8 +71,12 @@ impl Problem {
     }
 
     /// Tells a task's problems apart, in tuning files too.
-    pub fn name(&self) -> String {
-        let library = if let Operation::Matmul { .. } = self.operation { "cublaslt" } else { "cudnn" };
+    pub fn name(&self, vendor: &Vendor) -> String {
+        let library = match self.operation {
+            Operation::Matmul { .. } => "cublaslt",
+            _ if vendor.miopen.is_some() => "miopen",
+            _ => "cudnn",
+        };
         format!("{library}{}", if self.finish.is_some() { "+map" } else { "" })
     }
 
@@ -79,7 +88,9 @@ impl Problem {
         let mut addresses = match &self.operation {
             Operation::Matmul { a, b, output } => vec![&a.address, &b.address, &output.address],
             Operation::Convolution { x, weights, output, .. } => vec![&x.address, weights, &output.address],
-            Operation::Attention { tensors, .. } => tensors.iter().map(|tensor| &tensor.address).collect(),
+            Operation::Attention { tensors, mask, .. } => {
+                tensors.iter().chain(mask).map(|tensor| &tensor.address).collect()
+            }
         };
         addresses.extend(self.bias.iter().chain(self.residual.iter().map(|residual| &residual.address)));
         addresses
@@ -94,7 +105,9 @@ impl Problem {
     pub fn layout(&self, binder: &Binder) -> String {
         let mut strides = match &self.operation {
             Operation::Matmul { output, .. } | Operation::Convolution { output, .. } => vec![&output.stride],
-            Operation::Attention { tensors, .. } => tensors.iter().flat_map(|tensor| &tensor.strides).collect(),
+            Operation::Attention { tensors, mask, .. } => {
+                tensors.iter().chain(mask).flat_map(|tensor| &tensor.strides).collect()
+            }
         };
         strides.extend(self.residual.iter().map(|residual| &residual.stride));
         let strides: Vec<i64> = strides.into_iter().map(|stride| binder.scope.get(stride)).collect();
@@ -122,19 +135,24 @@ impl Problem {
                 vendor.blas.as_ref()?.plan(&problem).map(|plan| Described::Blas(Arc::new(plan)))
             }
             Operation::Convolution { x, output, window, groups, .. } => {
+                // A negative pad after the image is implied by the output's size, or else cuDNN refuses the sizes.
+                if window.before.iter().any(|pad| binder.scope.get(pad) < 0) {
+                    return None;
+                }
                 let axes = |sizes: &[Size; 3]| sizes[3 - window.axes..].iter().map(count).collect::<Vec<_>>();
                 let image = |matrix: &Matrix, channels: usize, spatial: &[Size; 3]| {
                     let dims = |channels| [vec![count(&window.images), channels], axes(spatial)].concat();
                     Layout { dims: dims(channels), ..Layout::channels_last(&dims(count(&matrix.stride))) }
                 };
                 let (filters, channels) = (count(&output.columns), count(&x.columns));
+                let groups = *groups as usize;
+                let sides =
+                    if window.transposed { vec![channels * groups, filters / groups] } else { vec![filters, channels] };
                 let problem = dnn::Convolution {
                     element,
-                    transposed: false,
-                    input: image(x, channels * *groups as usize, &window.input),
-                    weights: Layout::channels_last(
-                        &[vec![filters, channels], axes(&window.taps.map(Size::Fixed))].concat(),
-                    ),
+                    transposed: window.transposed,
+                    input: image(x, channels * groups, &window.input),
+                    weights: Layout::channels_last(&[sides, axes(&window.taps.map(Size::Fixed))].concat()),
                     output: image(output, filters, &window.output),
                     strides: axes(&window.strides.map(Size::Fixed)),
                     dilations: axes(&window.dilations.map(Size::Fixed)),
@@ -145,9 +163,16 @@ impl Problem {
                     relu: self.relu,
                     alignment,
                 };
-                vendor.dnn.as_ref()?.convolution(&problem).map(Described::Dnn)
+                match &vendor.miopen {
+                    Some(miopen) => miopen.convolution(&problem).map(|plan| Described::Miopen(Arc::new(plan))),
+                    None => vendor.dnn.as_ref()?.convolution(&problem).map(Described::Dnn),
+                }
             }
-            Operation::Attention { tensors, .. } => {
+            Operation::Attention { tensors, mask, causal, .. } => {
+                let mask = match mask {
+                    Some(mask) => Some(mask_layout(mask, binder)?),
+                    None => None,
+                };
                 let [query, key, value, output] = tensors.each_ref().map(|tensor| {
                     let dims = [0, 2, 1, 3].map(|axis| count(&tensor.shape[axis]));
                     // An axis of size 1 has stride 0 here, which cuDNN does not accept.
@@ -159,7 +184,7 @@ impl Problem {
                 vendor
                     .dnn
                     .as_ref()?
-                    .attention(&dnn::Attention { element, query, key, value, output, alignment })
+                    .attention(&dnn::Attention { element, query, key, value, mask, causal: *causal, output, alignment })
                     .map(Described::Dnn)
             }
         };
@@ -177,10 +202,15 @@ impl Problem {
                     MatmulOperands { alpha: 1.0, a: at[0], b: at[1], output: at[2], residual, bias, workspace };
                 LibraryCall::Blas(plan.clone(), *algorithm, operands)
             }
+            Method::Miopen(plan, solution) => {
+                let operands = ConvolutionOperands { input: at[0], weights: at[1], output: at[2], workspace };
+                LibraryCall::Miopen(plan.clone(), *solution, operands)
+            }
             Method::Dnn(plan) => {
                 let operands = match self.operation {
                     Operation::Attention { scale, .. } => {
-                        Operands::Attention { query: at[0], key: at[1], value: at[2], output: at[3], scale }
+                        let mask = at.get(4).copied().unwrap_or(0);
+                        Operands::Attention { query: at[0], key: at[1], value: at[2], mask, output: at[3], scale }
                     }
                     _ => Operands::Convolution { input: at[0], weights: at[1], output: at[2], residual, bias },
                 };
@@ -190,6 +220,15 @@ impl Problem {
         let finish = self.finish.iter().map(|finish| binder.launch(finish, 1));
         [Ok(Launch::Library(Box::new(call)))].into_iter().chain(finish).collect()
     }
+}
+
+/// A mask whose repeated axes have size 1. `None` unless that leaves it dense, with every key its own entry.
+fn mask_layout(mask: &Strided, binder: &Binder) -> Option<Layout> {
+    let strides: Vec<usize> = mask.strides.iter().map(|stride| binder.scope.count(stride)).collect();
+    let size = |(size, &stride)| if stride == 0 { 1 } else { binder.scope.count(size) };
+    let layout = Layout::row_major(&mask.shape.iter().zip(&strides).map(size).collect::<Vec<_>>());
+    let is_dense = (0..4).all(|axis| layout.dims[axis] == 1 || layout.strides[axis] == strides[axis]);
+    (is_dense && strides[3] == 1).then_some(layout)
 }
 
 impl Described {
@@ -205,6 +244,10 @@ impl Described {
                 let algorithms = plan.algorithms(filter.workspace_limit, count).on_device()?.into_iter();
                 Ok(algorithms.map(|algorithm| (algorithm.identity(), Method::Blas(plan.clone(), algorithm))).collect())
             }
+            Self::Miopen(plan) => {
+                let solutions = plan.solutions(filter.workspace_limit, count).on_device()?.into_iter();
+                Ok(solutions.map(|solution| (solution.identity(), Method::Miopen(plan.clone(), solution))).collect())
+            }
             Self::Dnn(graph) => {
                 let configs = graph.configs().on_device()?.into_iter().take_while(|_| !cancelled());
                 let built = configs
@@ -217,6 +260,7 @@ impl Described {
     pub fn restore(&self, text: &str, filter: &Filter) -> Result<Method> {
         let method = match self {
             Self::Blas(plan) => Method::Blas(plan.clone(), plan.restore(text).on_device()?),
+            Self::Miopen(plan) => Method::Miopen(plan.clone(), plan.restore(text).on_device()?),
             Self::Dnn(graph) => {
                 let choice = text.parse().map_err(|_| error!(Option, "'{text}' does not name a cuDNN engine"))?;
                 Method::Dnn(graph.restore(&choice).and_then(|config| config.build(filter)).on_device()?)
@@ -232,6 +276,7 @@ impl Method {
         match self {
             Self::Blas(_, algorithm) => algorithm.workspace_bytes(),
             Self::Dnn(plan) => plan.workspace_bytes(),
+            Self::Miopen(_, solution) => solution.workspace_bytes(),
         }
     }
 }
@@ -245,6 +290,7 @@ impl LibraryCall {
             match self {
                 Self::Blas(plan, algorithm, operands) => plan.execute(stream, algorithm, operands).on_device(),
                 Self::Dnn(binding) => binding.execute(stream).on_device(),
+                Self::Miopen(plan, solution, operands) => plan.execute(stream, solution, operands).on_device(),
             }
         }
     }

@@ -20,6 +20,8 @@ pub struct GpuOptions {
     pub flash_attention: bool,
     /// `mem_efficient_attn_available`: false turns the memory-efficient attention kernel off.
     pub memory_efficient_attention: bool,
+    /// False rules out tensor cores: in our products, in flash attention, and with them the libraries' candidates.
+    pub tensor_cores: bool,
     pub conv_tuning: Settings,
     /// Covers attention too.
     pub matmul_tuning: Settings,
@@ -37,6 +39,7 @@ impl Default for GpuOptions {
             cudnn_frontend: true,
             flash_attention: true,
             memory_efficient_attention: true,
+            tensor_cores: true,
             conv_tuning: tuning.clone(),
             matmul_tuning: tuning,
         }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use scull_compile::schedule::Step;
+use scull_compile::schedule::{Action, Step};
 use scull_device::{DeviceInfo, Element};
-use scull_ir::{DType, Precision, Tensor};
+use scull_ir::{DType, Error, Op, Precision, Tensor, error};
 
+use crate::handled::Handled;
 use crate::kernel::{Kernel, Source};
 use crate::library::Problem;
 use crate::lower::ProductCost;
@@ -19,19 +20,21 @@ pub struct Target {
     pub multiprocessors: i64,
     pub shared_bytes: i64,
     pub precision: Precision,
+    pub tensor_cores: bool,
     pub flash_attention: bool,
     pub efficient_attention: bool,
 }
 
 impl Target {
     pub fn new(info: &DeviceInfo, options: &crate::GpuOptions) -> Self {
-        let capability = info.compute_capability.0 * 10 + info.compute_capability.1;
+        let capability = info.cuda_capability();
         Self {
             capability,
             multiprocessors: info.multiprocessors.into(),
             shared_bytes: info.shared_bytes_per_block.into(),
             precision: options.precision,
-            flash_attention: options.flash_attention && capability >= 80,
+            tensor_cores: options.tensor_cores,
+            flash_attention: options.flash_attention && options.tensor_cores && capability >= 80,
             efficient_attention: options.memory_efficient_attention,
         }
     }
@@ -41,8 +44,12 @@ impl Target {
         self.capability >= 90
     }
 
+    pub fn has_tensor_cores(&self) -> bool {
+        self.tensor_cores && self.capability >= 80
+    }
+
     pub fn has_warpgroups(&self) -> bool {
-        self.capability == 90
+        self.tensor_cores && self.capability == 90
     }
 
     pub fn storage(&self) -> DType {
@@ -63,7 +70,7 @@ impl Target {
             DType::F16 => Element::F16,
             DType::BF16 => Element::Bf16,
             DType::F64 => Element::F64,
-            _ if self.precision == Precision::Tf32 && self.capability >= 80 => Element::Tf32,
+            _ if self.precision == Precision::Tf32 && self.has_tensor_cores() => Element::Tf32,
             _ => Element::F32,
         }
     }
@@ -106,12 +113,14 @@ impl Buffer {
 pub struct Task {
     /// The step that it serves.
     pub step: Arc<Step>,
-    /// Whether it only rearranges an operand for the step's main task.
+    /// Whether it only serves the step's main task, such as by rearranging or sorting an operand.
     pub is_staging: bool,
     /// It is skipped when this is zero.
     pub outputs: Size,
     pub variants: Vec<Variant>,
     pub tunable: Option<Tunable>,
+    /// Takes the place of the variants where its library is there.
+    pub handled: Option<Box<Handled>>,
 }
 
 /// Which tuning settings apply.
@@ -149,6 +158,8 @@ pub enum Cost {
     OnlyUpTo(Size, i64),
     /// After any variant within its limit, and in the order of the list.
     Default,
+    /// As `Default`, in clusters of so many blocks.
+    Clusters(i64),
     Product(ProductCost),
 }
 
@@ -159,7 +170,29 @@ pub struct Choice {
     pub split: i64,
 }
 
+/// The bad input that a step's kernel has reported, with the two numbers that follow the task's in the report.
+pub fn fault(step: &Step, index: i64, size: i64) -> Error {
+    let origin = &step.origin;
+    match step.action {
+        Action::Op(Op::Solve) => error!(Input, "{origin}: the matrix is singular"),
+        Action::Op(Op::Cholesky) => error!(Input, "{origin}: the matrix is not positive definite"),
+        _ => error!(Input, "{origin}: index {index} is out of range for an axis of size {size}"),
+    }
+}
+
 impl Task {
+    /// All that it may touch, however it is carried out.
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        let own = self.variants.iter().flat_map(|variant| variant.kernel.buffers());
+        let tuned = self.tunable.iter().flat_map(|tunable| &tunable.libraries).flat_map(Problem::buffers);
+        own.chain(tuned).chain(self.handled.iter().flat_map(|handled| handled.buffers()))
+    }
+
+    /// Whether it may use a solver or sparse handle, and so must be queued by the caller's thread and never captured.
+    pub fn needs_handle(&self) -> bool {
+        self.handled.is_some()
+    }
+
     /// Visits the choices that suit a shape, each with an estimate that is only good for ranking them.
     fn estimate(&self, scope: Scope, target: &Target, eager_only: bool, mut visit: impl FnMut(Choice, f64)) {
         for (variant, Variant { cost, .. }) in self.variants.iter().enumerate().filter(|(_, v)| v.eager || !eager_only)
@@ -170,6 +203,7 @@ impl Task {
                 Cost::UpTo(..) => visit(whole, 2.0),
                 Cost::OnlyUpTo(..) => {}
                 Cost::Default => visit(whole, 1.0),
+                Cost::Clusters(split) => visit(Choice { variant, split: *split }, 1.0),
                 Cost::Product(cost) => {
                     cost.estimate(scope, target, |split, cycles| visit(Choice { variant, split }, cycles))
                 }

@@ -1,56 +1,43 @@
-//! Makes a CUDA graph for a shape that repeats, with or without tuning, on a thread of its own.
+//! Makes CUDA graphs for a shape that repeats, with or without tuning, on a thread of its own.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
-use scull_device::{DeviceBuffer, Graph, Priority, Stream};
+use scull_compile::arena::Packing;
+use scull_device::{AccessWindow, Priority};
 use scull_ir::{Result, Sizes, error};
 
 use crate::OnDevice;
 use crate::executable::{COMPILER_STACK, Loaded};
-use crate::launch::{Binder, Launch, Layout, queue_all};
+use crate::handles::{Borrowed, Handles};
+use crate::launch::Binder;
+use crate::layout::Layout;
+use crate::replay::{Bound, Promoted};
 use crate::size::Scope;
 use crate::tuner::{Named, Pick, Search};
 
 /// One shape in one caller's arena.
+#[derive(Clone)]
 pub struct Placement {
     pub loaded: Loaded,
     pub sizes: Sizes,
-    pub layout: Layout,
+    pub packing: Packing,
+    /// By buffer. Those in place have the arena's, which is aligned as theirs will be.
     pub addresses: Vec<u64>,
+    /// The inputs and outputs whose addresses each call gives, in order.
+    pub in_place: Vec<usize>,
+    pub window: Option<AccessWindow>,
     pub counters: u64,
     pub fault: u64,
-}
-
-/// A task's launches, and the name of what was picked for it.
-pub struct Bound {
-    pub task: usize,
-    pub name: String,
-    pub launches: Vec<Launch>,
-}
-
-pub struct Promoted {
-    pub graph: Graph,
-    /// Keeps the graph's library plans alive.
-    pub tasks: Vec<Bound>,
-    pub workspace: Option<DeviceBuffer>,
-}
-
-pub fn capture(stream: &Stream, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-    let mut queued = Ok(());
-    let graph = stream.capture(|| {
-        queued = queue();
-        Ok(())
-    });
-    queued.and(graph.on_device())
+    pub handles: Arc<Handles>,
 }
 
 impl Placement {
     pub fn binder(&self) -> Binder<'_> {
-        let Self { loaded, sizes, addresses, counters, fault, .. } = self;
-        Binder { resident: loaded, scope: Scope::new(sizes), addresses, counters: *counters, fault: *fault }
+        let Self { ref loaded, ref sizes, ref addresses, ref handles, counters, fault, window, .. } = *self;
+        Binder { resident: loaded, scope: Scope::new(sizes), addresses, counters, fault, handles, window }
     }
 
     /// Touches none of the caller's memory, which may even be freed meanwhile.
@@ -64,34 +51,37 @@ impl Placement {
         cancelled: &(dyn Fn() -> bool + Sync),
         work: impl FnOnce(&mut Search) -> Result<T>,
     ) -> Result<T> {
-        let device = &self.loaded.gpu.device;
-        let (arena, stream) =
-            (device.alloc(self.layout.bytes).on_device()?, device.stream(Priority::Normal).on_device()?);
+        let (device, layout) = (&self.loaded.gpu.device, Layout::new(&self.loaded, &self.sizes, &[], 0)?);
+        let arena = device.alloc_unpooled(layout.packing.arena_bytes).on_device()?;
+        let stream = device.stream(Priority::Normal).on_device()?;
         // SAFETY: the arena outlives the wait. This byte makes a small, normal number in every float type.
         unsafe { stream.fill(arena.address(), 0x2b, arena.bytes()) }.and(stream.synchronize()).on_device()?;
-        let addresses = self.layout.addresses(&self.loaded, arena.address());
+        let addresses = layout.addresses(&self.loaded, arena.address(), 0);
         // SAFETY: the arena is private and outlives the search. No tunable task uses the counters or the fault report.
-        work(&mut unsafe { Search::new(Binder { addresses: &addresses, ..self.binder() }, cancelled) }?)
+        work(&mut unsafe { Search::new(Binder { addresses: &addresses, window: None, ..self.binder() }, cancelled) }?)
     }
 
     /// Tasks without a pick get their first choice.
-    pub fn promote_with(&self, mut picks: HashMap<usize, Named>) -> Result<Promoted> {
-        let (binder, device) = (self.binder(), &self.loaded.gpu.device);
+    pub fn unbound(&self, mut picks: HashMap<usize, Named>) -> Result<Promoted> {
+        let binder = self.binder();
         let workspace_bytes = picks.values().map(|(_, pick)| pick.workspace_bytes()).max().filter(|&bytes| bytes > 0);
-        let workspace = workspace_bytes.map(|bytes| device.alloc(bytes)).transpose().on_device()?;
+        let workspace = workspace_bytes.map(|bytes| self.loaded.gpu.device.alloc(bytes)).transpose().on_device()?;
         let mut tasks = Vec::new();
         for (index, task) in binder.tasks() {
             let first = binder.first_choice(task);
             let (name, pick) = picks.remove(&index).unwrap_or_else(|| (task.name_of(first), Pick::Own(first)));
-            let launches = pick.launches(&binder, task, workspace.as_ref().map_or(0, DeviceBuffer::address))?;
-            tasks.push(Bound { task: index, name, launches });
+            let varies = |buffer| self.in_place.binary_search(buffer).is_ok();
+            let is_loose = task.needs_handle() || self.loaded.touched[index].iter().any(varies);
+            tasks.push(Bound { task: index, name, pick, is_loose, launches: Vec::new() });
         }
-        let stream = device.stream(Priority::Normal).on_device()?;
-        // SAFETY: a capture runs nothing.
-        let graph =
-            capture(&stream, || tasks.iter().try_for_each(|bound| unsafe { queue_all(&bound.launches, &stream) }))?;
-        graph.upload(&stream).and(stream.synchronize()).on_device()?;
-        Ok(Promoted { graph, tasks, workspace })
+        Ok(Promoted::new(tasks, workspace))
+    }
+
+    /// As `unbound`, with graphs.
+    pub fn promote_with(&self, picks: HashMap<usize, Named>) -> Result<Promoted> {
+        let (mut promoted, stream) = (self.unbound(picks)?, self.loaded.gpu.device.stream(Priority::Normal));
+        promoted.capture(&self.binder(), &stream.on_device()?)?;
+        Ok(promoted)
     }
 }
 
@@ -105,7 +95,9 @@ pub struct Job {
 impl Job {
     pub fn start(placement: &Arc<Placement>, tune: bool) -> Result<Self> {
         let cancelled = Arc::new(AtomicBool::new(false));
-        let (shared, flag) = (placement.clone(), cancelled.clone());
+        // The caller may be using the handles that it lent.
+        let handles = Arc::new(Handles::new(&placement.loaded.gpu.device, Borrowed::default()));
+        let (shared, flag) = (Placement { handles, ..Placement::clone(placement) }, cancelled.clone());
         let builder = thread::Builder::new().name("scull-promote".into()).stack_size(COMPILER_STACK);
         let thread = builder.spawn(move || shared.promote(tune, &|| flag.load(Ordering::Relaxed)));
         let thread = thread.map_err(|error| error!(Memory, "no thread could be started: {error}"))?;

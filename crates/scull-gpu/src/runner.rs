@@ -1,21 +1,25 @@
-//! One caller's stream, arena and recent shapes.
+//! One caller's recent shapes of one segment.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
+use scull_compile::arena::Packing;
 use scull_compile::backend::{Call, Runner, StepTime, Work};
-use scull_device::{DeviceBuffer, PinnedBuffer, Priority, Stream};
-use scull_ir::{Result, bail};
+use scull_compile::interrupt;
+use scull_device::{DeviceBuffer, MemoryKind};
+use scull_ir::{Result, Tensor};
 
-use crate::OnDevice;
 use crate::executable::Loaded;
-use crate::launch::{Launch, Layout, queue_all};
-use crate::lower::MOST_COUNTERS;
+use crate::launch::{Binder, Launch, queue_all};
+use crate::layout::Layout;
+use crate::memory::GpuMemory;
 use crate::plan::Home;
-use crate::promotion::{Job, Placement, Promoted};
-use crate::transfer::Staging;
-use crate::tuner;
+use crate::promotion::{Job, Placement};
+use crate::replay::Promoted;
+use crate::workspace::{GpuWorkspace, Queue, WorkspaceOptions};
+use crate::{OnDevice, tuner};
 
 /// The run at which a shape gets a graph, and the one at which it is worth seconds of tuning.
 const CAPTURE_AT: u64 = 2;
@@ -25,6 +29,8 @@ const CACHE_BYTES: usize = 64 << 20;
 /// Generous estimates of what a launch and a graph's node hold.
 const LAUNCH_BYTES: usize = 1 << 10;
 const NODE_BYTES: usize = 12 << 10;
+/// What kernels assume of a buffer's address. A tensor that is aligned to less is copied into the arena.
+const LEAST_ALIGNMENT: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
@@ -36,97 +42,134 @@ enum Tier {
 struct Shape {
     placement: Arc<Placement>,
     /// Kept from the second run on. Most shapes never have one, and binding into fresh memory would slow their first.
-    launches: Vec<Launch>,
     promoted: Option<Promoted>,
-    /// The highest that has been started, whether or not it succeeded.
+    /// The highest that has been started, whether or not it succeeded, and the one that `promoted` is from.
     tier: Tier,
+    reached: Tier,
     runs: u64,
     last_used: u64,
 }
 
 impl Shape {
     fn bytes(&self) -> usize {
-        let (tasks, workspace) =
-            (self.placement.loaded.plan.tasks.len() + 1, self.promoted.as_ref().and_then(|p| p.workspace.as_ref()));
-        tasks * (LAUNCH_BYTES + if self.tier > Tier::Launches { NODE_BYTES } else { 0 })
+        let graphs = self.promoted.as_ref().map_or(0, Promoted::graph_count);
+        let workspace = self.promoted.as_ref().and_then(|promoted| promoted.workspace.as_ref());
+        (self.placement.loaded.plan.tasks.len() + 1) * (LAUNCH_BYTES + graphs * NODE_BYTES)
             + workspace.map_or(0, DeviceBuffer::bytes)
     }
 }
 
-/// Every method waits for the stream before it returns, so nothing here is freed while the device uses it.
+/// A run waits only for the outputs that go to the host. Whatever queued work may still need is retired to the
+/// workspace, and not dropped.
 pub struct GpuRunner {
     /// At most one for each of the two upper tiers. They come first, to end before the rest is dropped.
     jobs: Vec<(Tier, Vec<i64>, Job)>,
+    /// By a call's key, followed by the buffers that it has in place.
     shapes: HashMap<Vec<i64>, Shape>,
     latest: Vec<i64>,
+    /// The addresses of the latest call's buffers in place, and then those of all buffers if there are any.
+    in_place: Vec<u64>,
+    addresses: Vec<u64>,
     clock: u64,
-    arena: Option<DeviceBuffer>,
-    counters: DeviceBuffer,
-    /// Three i64s that kernels write: the task's index plus one, the bad index and the size of its axis.
-    fault: PinnedBuffer,
-    staging: Staging,
-    stream: Stream,
+    /// Of the arena that the shapes are placed in.
+    generation: u64,
+    fault: u64,
+    workspace: Arc<GpuWorkspace>,
     loaded: Loaded,
 }
 
+/// The tensor of an input or output buffer.
+fn tensor_of<'a>(home: &Home, call: &'a Call) -> Option<&'a Tensor> {
+    match home {
+        Home::Input(index) => Some(call.inputs[*index]),
+        Home::Output(index) => Some(&call.outputs[*index]),
+        _ => None,
+    }
+}
+
+/// Where kernels can use a tensor as it lies. They could reach pinned memory, but only slowly.
+fn address_in_place(tensor: &Tensor) -> Option<u64> {
+    let memory = GpuMemory::of(tensor).filter(|memory| memory.kind() != MemoryKind::Pinned && !tensor.is_empty())?;
+    Some(memory.address()).filter(|address| address.is_multiple_of(LEAST_ALIGNMENT))
+}
+
 impl GpuRunner {
+    /// With a workspace of its own.
     pub fn new(loaded: Loaded) -> Result<Self> {
-        let device = &loaded.gpu.device;
-        // Requests go ahead of the timing of candidates.
-        let stream = device.stream(Priority::High).on_device()?;
-        let counters = device.alloc(4 * MOST_COUNTERS as usize).on_device()?;
-        // SAFETY: the buffer outlives the wait.
-        unsafe { stream.fill(counters.address(), 0, counters.bytes()) }.and(stream.synchronize()).on_device()?;
-        let (fault, staging) = (device.alloc_pinned(24).on_device()?, Staging::new(device).on_device()?);
-        let (jobs, shapes, latest) = Default::default();
-        Ok(Self { jobs, shapes, latest, clock: 0, arena: None, counters, fault, staging, stream, loaded })
+        let workspace = GpuWorkspace::new(&loaded.gpu.device, &WorkspaceOptions::default())?;
+        Self::sharing(loaded, workspace)
+    }
+
+    pub fn sharing(loaded: Loaded, workspace: Arc<GpuWorkspace>) -> Result<Self> {
+        let fault = workspace.faults.add(&workspace.device, &loaded.plan)?;
+        let (jobs, shapes, latest, in_place, addresses) = Default::default();
+        Ok(Self { jobs, shapes, latest, in_place, addresses, clock: 0, generation: 0, fault, workspace, loaded })
     }
 
     /// Makes the call's shape the latest, placing it in the arena if it is new.
     pub(crate) fn select(&mut self, call: &Call) -> Result<Arc<Placement>> {
         self.collect_jobs();
-        if !self.shapes.contains_key(call.key) {
-            let layout = Layout::new(&self.loaded, call.sizes)?;
-            let addresses = layout.addresses(&self.loaded.clone(), self.reserve(layout.bytes)?);
-            let (counters, fault) = (self.counters.address(), self.fault.as_mut_ptr() as u64);
-            let placement = Placement {
-                loaded: self.loaded.clone(),
-                sizes: call.sizes.clone(),
-                layout,
-                addresses,
-                counters,
-                fault,
-            };
-            let (placement, launches) = (Arc::new(placement), Vec::new());
-            let shape =
-                Shape { placement, launches, promoted: None, tier: Tier::Launches, runs: 0, last_used: u64::MAX };
-            self.shapes.insert(call.key.to_vec(), shape);
+        self.follow_arena();
+        call.key.clone_into(&mut self.latest);
+        self.in_place.clear();
+        for &buffer in &self.loaded.ports {
+            if let Some(address) = tensor_of(&self.loaded.plan.buffers[buffer].home, call).and_then(address_in_place) {
+                self.latest.push(buffer as i64);
+                self.in_place.push(address);
+            }
+        }
+        if !self.shapes.contains_key(&self.latest) {
+            let (placement, tier) = (Arc::new(self.place(call)?), Tier::Launches);
+            let shape = Shape { placement, promoted: None, tier, reached: tier, runs: 0, last_used: u64::MAX };
+            self.shapes.insert(self.latest.clone(), shape);
             self.evict();
         }
-        call.key.clone_into(&mut self.latest);
         self.clock += 1;
         let clock = self.clock;
         let shape = self.shape();
         (shape.runs, shape.last_used) = (shape.runs + 1, clock);
-        Ok(shape.placement.clone())
+        let placement = shape.placement.clone();
+        if !self.in_place.is_empty() {
+            self.addresses.clone_from(&placement.addresses);
+            placement.in_place.iter().zip(&self.in_place).for_each(|(&buffer, &at)| self.addresses[buffer] = at);
+        }
+        Ok(placement)
+    }
+
+    fn place(&mut self, call: &Call) -> Result<Placement> {
+        let (workspace, loaded) = (self.workspace.clone(), self.loaded.clone());
+        let in_place: Vec<usize> = self.latest[call.key.len()..].iter().map(|&buffer| buffer as usize).collect();
+        let fast = workspace.fast.as_ref();
+        let layout = Layout::new(&loaded, call.sizes, &in_place, fast.map_or(0, |fast| fast.budget))?;
+        let lent = fast.and_then(|fast| GpuMemory::of(fast.buffer.as_ref()?)).map(GpuMemory::address);
+        let fast_in_arena = if lent.is_some() { 0 } else { layout.fast_bytes };
+        let arena = workspace.queue().reserve(fast_in_arena + layout.packing.arena_bytes);
+        self.follow_arena();
+        let arena = arena?;
+        Ok(Placement {
+            addresses: layout.addresses(&loaded, arena + fast_in_arena as u64, lent.unwrap_or(arena)),
+            window: fast.and_then(|fast| fast.window(lent.unwrap_or(arena), layout.fast_bytes)),
+            packing: layout.packing,
+            sizes: call.sizes.clone(),
+            in_place,
+            counters: workspace.counters.address(),
+            fault: self.fault,
+            handles: workspace.handles.clone(),
+            loaded,
+        })
     }
 
     fn shape(&mut self) -> &mut Shape {
         self.shapes.get_mut(&self.latest).expect("a shape is selected before it is used")
     }
 
-    /// The arena's address. Growing it forgets every shape, whose launches hold the old addresses.
-    fn reserve(&mut self, bytes: usize) -> Result<u64> {
-        if let Some(arena) = self.arena.as_ref().filter(|arena| arena.bytes() >= bytes) {
-            return Ok(arena.address());
+    /// Forgets every shape if the arena has moved, since their launches hold the old addresses.
+    fn follow_arena(&mut self) {
+        let mut queue = self.workspace.queue();
+        if std::mem::replace(&mut self.generation, queue.generation) != queue.generation {
+            self.jobs.iter().for_each(|(.., job)| job.cancel());
+            queue.retire(std::mem::take(&mut self.shapes));
         }
-        self.jobs.iter().for_each(|(.., job)| job.cancel());
-        self.shapes.clear();
-        self.arena = None;
-        // Headroom keeps growing rare among shapes of similar size.
-        let roomy = bytes.next_power_of_two().min(bytes.saturating_add((bytes / 8).max(64 << 20)));
-        let device = &self.loaded.gpu.device;
-        Ok(self.arena.insert(device.alloc(roomy).or_else(|_| device.alloc(bytes)).on_device()?).address())
     }
 
     fn evict(&mut self) {
@@ -137,8 +180,11 @@ impl GpuRunner {
             let spare = self.shapes.iter().filter(|(_, shape)| is_spare(shape));
             let oldest =
                 spare.min_by_key(|(_, shape)| (shape.runs > 1 && shape.last_used + 4096 > self.clock, shape.last_used));
-            let Some(key) = oldest.map(|(key, _)| key.clone()) else { return };
-            bytes -= self.shapes.remove(&key).map_or(0, |shape| shape.bytes());
+            let Some(shape) = oldest.map(|(key, _)| key.clone()).and_then(|key| self.shapes.remove(&key)) else {
+                return;
+            };
+            bytes -= shape.bytes();
+            self.workspace.queue().retire(shape);
         }
     }
 
@@ -147,8 +193,9 @@ impl GpuRunner {
             let (tier, key, job) = self.jobs.swap_remove(index);
             let shape = self.shapes.get_mut(&key).filter(|shape| Arc::ptr_eq(&shape.placement, &job.placement));
             match (shape, job.join()) {
-                (Some(shape), Ok(promoted)) if tier == Tier::Tuned || shape.promoted.is_none() => {
-                    shape.promoted = Some(promoted)
+                (Some(shape), Ok(promoted)) if tier > shape.reached => {
+                    shape.reached = tier;
+                    self.workspace.queue().retire(shape.promoted.replace(promoted));
                 }
                 (Some(_), Err(error)) => tracing::warn!("a repeated shape keeps its first kernels: {error}"),
                 _ => {}
@@ -177,9 +224,13 @@ impl GpuRunner {
 
     /// Takes the latest shape as far as it would ever be promoted, and waits for that.
     fn promote_now(&mut self, placement: &Placement) -> Result<()> {
-        let was_running = self.jobs.extract_if(.., |(_, key, _)| *key == self.latest).count() > 0;
-        if was_running || self.shape().tier < Tier::Tuned || self.shape().promoted.is_none() {
-            let promoted = placement.promote(self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options), &|| false)?;
+        if self.shape().reached < Tier::Tuned {
+            self.jobs.retain(|(_, key, _)| *key != self.latest);
+            // Only this thread hears of an interruption, and it tells those that compile for it.
+            let heard = AtomicBool::new(false);
+            let cancelled = || heard.fetch_or(interrupt::poll().is_err(), Relaxed);
+            let promoted = placement.promote(self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options), &cancelled)?;
+            interrupt::poll()?;
             self.install(promoted);
         }
         Ok(())
@@ -187,73 +238,105 @@ impl GpuRunner {
 
     pub(crate) fn install(&mut self, promoted: Promoted) {
         let shape = self.shape();
-        (shape.promoted, shape.tier) = (Some(promoted), Tier::Tuned);
+        (shape.tier, shape.reached) = (Tier::Tuned, Tier::Tuned);
+        let replaced = shape.promoted.replace(promoted);
+        self.workspace.queue().retire(replaced);
         self.evict();
     }
 
     /// Fills the arena with NaNs, so that a result which is never written cannot pass for the previous run's.
     #[cfg(test)]
     pub(crate) fn scribble(&self) {
-        let arena = self.arena.as_ref().unwrap();
+        let queue = self.workspace.queue();
+        let (stream, arena) = (&queue.stream, queue.arena().unwrap());
         // SAFETY: the range is the arena, which outlives the wait.
-        unsafe { self.stream.fill(arena.address(), 0xff, arena.bytes()) }.and(self.stream.synchronize()).unwrap();
+        unsafe { stream.fill(arena.address(), 0xff, arena.bytes()) }.and(stream.synchronize()).unwrap();
     }
 
-    /// Queues the latest shape's kernels. The caller must wait for the stream, after a failure too.
-    fn queue_kernels(&mut self) -> Result<()> {
-        let (stream, Some(shape)) = (&self.stream, self.shapes.get_mut(&self.latest)) else { return Ok(()) };
-        // SAFETY: everything was bound to this runner's arena, which only this stream uses, and the caller waits.
-        unsafe {
-            if let Some(promoted) = &shape.promoted {
-                return promoted.graph.launch(stream).on_device();
-            } else if !shape.launches.is_empty() {
-                return queue_all(&shape.launches, stream);
+    /// Queues the latest shape's kernels.
+    fn queue_kernels(&mut self, queue: &mut Queue) -> Result<()> {
+        let Some(Shape { placement, promoted, runs, .. }) = self.shapes.get_mut(&self.latest) else { return Ok(()) };
+        let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
+        let binder = Binder { addresses, ..placement.binder() };
+        queue.is_busy = true;
+        if promoted.is_none() && *runs > 1 {
+            *promoted = Some(placement.unbound(HashMap::new())?);
+        }
+        if let Some(promoted) = promoted {
+            // SAFETY: everything is bound to the workspace's arena and this call's tensors, which outlive the work.
+            return unsafe { promoted.queue((&binder, &self.in_place), queue, &self.workspace.own) };
+        }
+        let stream = queue.stream.clone();
+        // Each kernel is bound just before its launch, while the device runs the ones before it.
+        for (_, task) in binder.tasks() {
+            let launch = binder.own(task, binder.first_choice(task))?;
+            // SAFETY: as above.
+            let queued = unsafe { launch.queue(&stream) };
+            if task.needs_handle() {
+                queue.retire(launch);
             }
-            let binder = shape.placement.binder();
-            // Each kernel is bound just before its launch, while the device runs the ones before it.
-            let mut kept = Vec::new();
-            for (_, task) in binder.tasks() {
-                let launch = binder.own(task, binder.first_choice(task))?;
-                launch.queue(stream)?;
-                kept.extend((shape.runs > 1).then_some(launch));
-            }
-            shape.launches = kept;
+            queued?;
         }
         Ok(())
+    }
+
+    fn queue_call(&mut self, placement: &Placement, call: &mut Call, queue: &mut Queue) -> Result<()> {
+        let (loaded, mut outputs) = (&placement.loaded, vec![None; call.outputs.len()]);
+        queue.is_busy = true;
+        for &buffer in loaded.ports.iter().filter(|buffer| placement.in_place.binary_search(buffer).is_err()) {
+            let address = placement.addresses[buffer];
+            match loaded.plan.buffers[buffer].home {
+                // SAFETY: the layout gave the input room for its shape, and the workspace outlives its work.
+                Home::Input(index) => unsafe {
+                    let input = call.inputs[index];
+                    match GpuMemory::of(input) {
+                        Some(memory) => queue.stream.copy(address, memory.address(), input.byte_len()),
+                        None => queue.staging.upload(&queue.stream, address, input.bytes()),
+                    }
+                    .on_device()?
+                },
+                // An output on the device is in place unless it is empty.
+                Home::Output(index) if call.outputs[index].device_memory().is_none() => outputs[index] = Some(address),
+                _ => {}
+            }
+        }
+        self.queue_kernels(queue)?;
+        self.start_job();
+        let targets = call.outputs.iter_mut().zip(outputs);
+        let targets: Vec<_> = targets.filter_map(|(output, at)| at.map(|at| (output.bytes_mut(), at))).collect();
+        if targets.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: as for the inputs.
+        unsafe { queue.staging.download(&queue.stream, targets) }.on_device()
     }
 
     pub(crate) fn execute(&mut self, placement: &Placement, call: &mut Call) -> Result<()> {
         let _context = placement.loaded.gpu.device.enter().on_device()?;
-        let homes = || placement.loaded.plan.buffers.iter().map(|buffer| &buffer.home).zip(&placement.addresses);
-        let mut queue = || {
-            for (home, &address) in homes() {
-                let Home::Input(index) = home else { continue };
-                // SAFETY: the layout gave the input room for its shape, and the wait follows.
-                unsafe { self.staging.upload(&self.stream, address, call.inputs[*index].bytes()) }.on_device()?;
-            }
-            self.queue_kernels()?;
-            self.start_job();
-            let address = |wanted| homes().find(|(home, _)| matches!(home, Home::Output(index) if *index == wanted));
-            let targets = call
-                .outputs
-                .iter_mut()
-                .enumerate()
-                .filter_map(|(index, output)| Some((output.bytes_mut(), *address(index)?.1)));
-            // SAFETY: as for the inputs.
-            unsafe { self.staging.download(&self.stream, targets.collect()) }.on_device()
-        };
-        queue().and(self.stream.synchronize().on_device())?;
-        self.take_fault()
+        let workspace = self.workspace.clone();
+        let mut queue = workspace.queue();
+        let queued = self.queue_call(placement, call, &mut queue);
+        if call.outputs.iter().all(|output| output.device_memory().is_some()) {
+            return queued;
+        }
+        queued.and(queue.wait()).and(workspace.faults.take())
     }
 
-    fn take_fault(&mut self) -> Result<()> {
-        let [task, index, size] = std::array::from_fn(|field| i64::from_le_bytes(self.fault.as_chunks().0[field]));
-        if task != 0 {
-            self.fault.fill(0);
-            let origin = &self.loaded.plan.tasks[task as usize - 1].step.origin;
-            bail!(Input, "{origin}: index {index} is out of range for an axis of size {size}");
+    /// The typical time of a task in microseconds.
+    ///
+    /// # Safety
+    /// As for [`Launch::queue`].
+    unsafe fn time(workspace: &GpuWorkspace, launches: &[Launch], is_capturable: bool, runs: usize) -> Result<f32> {
+        let stream = &workspace.own;
+        if is_capturable {
+            // SAFETY: passed on to the caller.
+            return unsafe { tuner::time(stream, launches, runs) };
         }
-        Ok(())
+        let start = Instant::now();
+        // SAFETY: passed on to the caller.
+        let queued = (0..runs.max(1)).try_for_each(|_| unsafe { queue_all(launches, stream) });
+        queued.and(stream.synchronize().on_device())?;
+        Ok(start.elapsed().as_secs_f32() * 1e6 / runs.max(1) as f32)
     }
 }
 
@@ -276,36 +359,57 @@ impl Runner for GpuRunner {
         let placement = self.select(&call)?;
         self.promote_now(&placement)?;
         self.execute(&placement, &mut call)?;
-        let mut times = Vec::new();
-        for bound in self.shapes[&self.latest].promoted.iter().flat_map(|promoted| &promoted.tasks) {
-            // SAFETY: the launches were bound to this runner's arena, and `time` waits for them.
-            let microseconds = unsafe { tuner::time(&self.stream, &bound.launches, runs) }?;
+        self.workspace.synchronize()?;
+        let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
+        let (binder, mut times) = (Binder { addresses, ..placement.binder() }, Vec::new());
+        let promoted = self.shapes[&self.latest].promoted.as_ref();
+        let scratch = promoted.and_then(|promoted| promoted.workspace.as_ref()).map_or(0, DeviceBuffer::address);
+        for bound in promoted.iter().flat_map(|promoted| &promoted.tasks) {
             let task = &self.loaded.plan.tasks[bound.task];
+            let launches = bound.pick.launches(&binder, task, scratch)?;
+            // SAFETY: the launches are bound to the idle arena and this call's tensors, and `time` waits for them.
+            let microseconds = unsafe { Self::time(&self.workspace, &launches, !task.needs_handle(), runs) }?;
             let (name, work) = match task.is_staging {
-                true => (format!("Copy for {}", task.step.name()), Work::default()),
+                true => (format!("For {}", task.step.name()), Work::default()),
                 false => (task.step.name(), task.step.work(call.sizes)),
             };
-            let name = format!("{name} [{}]", bound.name.split(' ').next().unwrap_or_default());
+            let kernel = launches[0].taken_by().or(bound.name.split(' ').next());
+            let name = format!("{name} [{}]", kernel.unwrap_or_default());
             let time = Duration::from_secs_f64(f64::from(microseconds) * 1e-6);
             times.push(StepTime { name, origin: task.step.origin.to_string(), time, work });
         }
-        // Repeated out of order, a gather reads whatever later steps left in place of its indices.
-        self.fault.fill(0);
-        Ok(times)
+        // Repeated out of order, a gather reads whatever later steps left in place of its indices, and the outputs
+        // that later segments read are spoilt.
+        _ = self.workspace.faults.take();
+        self.execute(&placement, &mut call).map(|()| times)
     }
 
     fn arena_bytes(&self) -> usize {
         let workspaces = self.shapes.values().filter_map(|shape| shape.promoted.as_ref()?.workspace.as_ref());
-        self.arena.iter().chain(workspaces).map(DeviceBuffer::bytes).sum()
+        workspaces.map(DeviceBuffer::bytes).sum()
+    }
+
+    fn packing(&self) -> Packing {
+        self.shapes.get(&self.latest).map(|shape| shape.placement.packing).unwrap_or_default()
     }
 
     fn repeat_resident(&mut self) -> Result<bool> {
-        if !self.shapes.contains_key(&self.latest) {
+        self.collect_jobs();
+        self.follow_arena();
+        // Tensors that were in place may be gone.
+        if !self.shapes.contains_key(&self.latest) || !self.in_place.is_empty() {
             return Ok(false);
         }
-        self.collect_jobs();
         self.shape().runs += 1;
-        self.queue_kernels().and(self.stream.synchronize().on_device())?;
-        self.take_fault().map(|()| true)
+        let workspace = self.workspace.clone();
+        let mut queue = workspace.queue();
+        self.queue_kernels(&mut queue).and(queue.wait()).and(workspace.faults.take()).map(|()| true)
+    }
+}
+
+impl Drop for GpuRunner {
+    fn drop(&mut self) {
+        // A device that has failed runs nothing more.
+        _ = self.workspace.queue().wait();
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use scull_compile::tuning::{Entry, Key, Settings, Store};
 use scull_device::blas::Blas;
 use scull_device::dnn::{Dnn, Filter};
+use scull_device::miopen::Miopen;
 use scull_device::{Component, DeviceBuffer, Priority, Stream};
 use scull_ir::{Result, error};
 
@@ -104,19 +105,33 @@ impl Gpu {
         fn optional<T>(library: scull_device::Result<T>) -> Option<T> {
             library.inspect_err(|error| tracing::info!("tuning goes on without a library: {error}")).ok()
         }
+        let allows = |component| self.tuned_libraries().contains(&component);
         self.tuner.vendor.get_or_init(|| Vendor {
-            blas: optional(Blas::new(&self.device)),
-            dnn: self.options.cudnn_frontend.then(|| optional(Dnn::new(&self.device))).flatten(),
+            blas: allows(Component::CublasLt).then(|| optional(Blas::new(&self.device))).flatten(),
+            dnn: allows(Component::Cudnn).then(|| optional(Dnn::new(&self.device))).flatten(),
+            miopen: allows(Component::Miopen).then(|| optional(Miopen::new(&self.device))).flatten(),
         })
+    }
+
+    /// Those that may offer candidates. None can be kept off the tensor cores.
+    fn tuned_libraries(&self) -> &'static [Component] {
+        match (self.device.info().vendor, self.options.cudnn_frontend) {
+            _ if !self.target.tensor_cores => &[],
+            (scull_device::Vendor::Nvidia, true) => &[Component::CublasLt, Component::Cudnn],
+            (scull_device::Vendor::Nvidia, false) => &[Component::CublasLt],
+            (scull_device::Vendor::Amd, true) => &[Component::Miopen],
+            (scull_device::Vendor::Amd, false) => &[],
+        }
     }
 
     /// What a stored choice is valid for.
     fn versions(&self) -> String {
         let mut text = format!("kernels {KERNELS_VERSION}");
-        for component in [Component::CublasLt, Component::Cudnn] {
-            if let Some(Ok(version)) = (component != Component::Cudnn || self.options.cudnn_frontend)
-                .then(|| self.device.libraries().version(component))
-            {
+        if !self.target.tensor_cores {
+            text += ", no tensor cores";
+        }
+        for &component in self.tuned_libraries() {
+            if let Ok(version) = self.device.libraries().version(component) {
                 _ = write!(text, ", {component} {version}");
             }
         }
@@ -140,7 +155,7 @@ pub unsafe fn time(stream: &Stream, launches: &[Launch], samples: usize) -> Resu
     let once = || unsafe { queue_all(launches, stream) };
     timed(&once)?;
     let repeats = (600.0 / timed(&once)?).clamp(2.0, 32.0) as usize;
-    let graph = crate::promotion::capture(stream, || (0..repeats).try_for_each(|_| once()))?;
+    let graph = crate::replay::capture(stream, || (0..repeats).try_for_each(|_| once()))?;
     // SAFETY: as above.
     let replay = || unsafe { graph.launch(stream) }.on_device();
     let mut times = (0..samples.max(1)).map(|_| timed(&replay)).collect::<Result<Vec<_>>>()?;
@@ -214,6 +229,10 @@ impl<'a> Search<'a> {
         Ok(picks)
     }
 
+    fn vendor(&self) -> Vendor {
+        self.binder.handles.vendor(self.binder.resident.gpu.vendor())
+    }
+
     fn own_choices(&self, task: &Task, settings: &Settings) -> Vec<Choice> {
         let mut choices = task.choices(self.binder.scope, &self.binder.resident.gpu.target);
         choices.truncate(settings.candidates_to_time().saturating_mul(OWN_SHARE));
@@ -239,11 +258,11 @@ impl<'a> Search<'a> {
         let pick = match name.split_once(' ') {
             None => Pick::Own(self.own_named(task, &name)?),
             Some((library, text)) => {
-                let index = tunable.libraries.iter().position(|problem| problem.name() == library)?;
+                let index = tunable.libraries.iter().position(|problem| problem.name(&self.vendor()) == library)?;
                 let problem = &tunable.libraries[index];
                 let identity = format!("{} {name} {}", key.problem, problem.layout(&self.binder));
                 if !built.contains_key(&identity) {
-                    let described = problem.describe(&self.binder, self.binder.resident.gpu.vendor())?.ok()?;
+                    let described = problem.describe(&self.binder, &self.vendor())?.ok()?;
                     built.insert(identity.clone(), described.restore(text, &self.filter).ok()?);
                 }
                 Pick::Library(index, built[&identity].clone())
@@ -269,16 +288,15 @@ impl<'a> Search<'a> {
             if !every_form && served.contains(&operation) {
                 continue;
             }
-            let Some(described) = problem.describe(&self.binder, self.binder.resident.gpu.vendor()) else { continue };
+            let Some(described) = problem.describe(&self.binder, &self.vendor()) else { continue };
             let methods = described.and_then(|described| described.methods(&self.filter, count, self.cancelled));
-            let methods =
-                methods.inspect_err(|error| tracing::debug!("{}: {error}", problem.name())).unwrap_or_default();
+            let methods = methods
+                .inspect_err(|error| tracing::debug!("{}: {error}", problem.name(&self.vendor())))
+                .unwrap_or_default();
             served.extend((!methods.is_empty()).then_some(operation));
-            picks.extend(
-                methods
-                    .into_iter()
-                    .map(|(text, method)| (format!("{} {text}", problem.name()), Pick::Library(index, method))),
-            );
+            picks.extend(methods.into_iter().map(|(text, method)| {
+                (format!("{} {text}", problem.name(&self.vendor())), Pick::Library(index, method))
+            }));
         }
         picks
     }

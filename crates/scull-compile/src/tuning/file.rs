@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use tempfile::NamedTempFile;
 
 use super::table::{LIMIT_BYTES, Record, Table};
 
@@ -79,6 +80,16 @@ fn render(table: &Table) -> String {
 
 /// Adds results to the file, creating it and its folder if need be.
 pub(super) fn merge(path: &Path, additions: &Table) -> io::Result<()> {
+    write_beside(path, additions, |file, path| Ok(file.persist(path).map(drop)?))
+}
+
+/// Does all that `merge` does, short of replacing the file.
+pub(super) fn rehearse(path: &Path) -> io::Result<()> {
+    write_beside(path, &Table::default(), |_, _| Ok(()))
+}
+
+/// Writes the merged results to a temporary file, which `finish` gets with the real path while the lock is held.
+fn write_beside(path: &Path, additions: &Table, finish: fn(NamedTempFile, &Path) -> io::Result<()>) -> io::Result<()> {
     let path = follow_links(path)?;
     // Checked first, so that no lock file is left beside a file that is not ours to change.
     let permissions = writable_permissions(&path)?;
@@ -97,8 +108,7 @@ pub(super) fn merge(path: &Path, additions: &Table) -> io::Result<()> {
     }
     file.write_all(render(&table).as_bytes())?;
     file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
+    finish(file, &path)
 }
 
 /// The file that `path` leads to, existing or not. Renaming onto a link would replace the link.

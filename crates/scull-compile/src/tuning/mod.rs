@@ -130,6 +130,12 @@ impl Store {
         })
     }
 
+    /// Fails as [`Store::save`] would, even with nothing to save, but leaves the file as it is.
+    pub fn check_writable(&self) -> Result<(), String> {
+        let Some(path) = &self.settings.path else { return Ok(()) };
+        file::rehearse(path).map_err(|reason| format!("the tuning file {} cannot be written: {reason}", path.display()))
+    }
+
     /// The warning that was logged about the file, if any.
     pub fn warning(&self) -> Option<&str> {
         self.warning.get().map(String::as_str)

@@ -113,6 +113,23 @@ fn a_file_that_is_not_understood_gives_a_warning_and_is_left_alone() {
 }
 
 #[test]
+fn a_file_with_changed_bytes_is_extended_or_left_alone() {
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..500 {
+        let mut text = SAMPLE.to_owned();
+        let start = random.usize(..text.len() - 2);
+        text.replace_range(start..start + random.usize(..3), &random.char(' '..='~').to_string());
+        let (_folder, path) = file_with(&text);
+        let store = open(&path, 1);
+        store.insert(key("third"), entry("choice", 1.0));
+        match store.save() {
+            Ok(()) => assert!(open(&path, 1).get(&key("third")).is_some(), "{text}"),
+            Err(_) => assert_eq!(fs::read_to_string(&path).unwrap(), text),
+        }
+    }
+}
+
+#[test]
 fn a_read_only_file_is_used_but_not_changed_and_results_wait() {
     let (_folder, path) = file_with(SAMPLE);
     let writable = fs::metadata(&path).unwrap().permissions();
@@ -123,6 +140,7 @@ fn a_read_only_file_is_used_but_not_changed_and_results_wait() {
     let store = open(&path, 1);
     assert!(store.get(&key("first")).is_some());
     store.insert(key("third"), entry("choice", 1.0));
+    assert!(store.check_writable().unwrap_err().contains("read-only"));
     assert!(store.save().is_err());
     assert!(store.warning().unwrap().contains("read-only"));
     assert_eq!(fs::read_to_string(&path).unwrap(), SAMPLE);
@@ -130,6 +148,15 @@ fn a_read_only_file_is_used_but_not_changed_and_results_wait() {
     fs::set_permissions(&path, writable).unwrap();
     store.save().unwrap();
     assert_eq!(file::read(&path).unwrap().records().count(), 3);
+}
+
+#[test]
+fn checking_finds_a_file_that_cannot_be_made_and_makes_none() {
+    let (folder, path) = file_with(SAMPLE);
+    assert!(open(&path.join("below.json"), 1).check_writable().unwrap_err().contains("cannot be written"));
+    let new = folder.path().join("new.json");
+    open(&new, 1).check_writable().unwrap();
+    assert!(!new.exists());
 }
 
 #[cfg(unix)]

@@ -48,7 +48,8 @@ impl Attention {
         let mut keys = self.key.clone();
         keys.dims.swap(2, 3);
         keys.strides.swap(2, 3);
-        let [square, rows] = [keys.dims[3], 1].map(|last| Layout::row_major(&[&self.query.dims[..3], &[last]].concat()));
+        let [square, rows] =
+            [keys.dims[3], 1].map(|last| Layout::row_major(&[&self.query.dims[..3], &[last]].concat()));
         let apply = |graph: &mut Description, mode, operands: &[&Descriptor]| {
             let y = graph.intermediate(&square)?;
             graph.pointwise_in(graph.compute_type(), (mode, None), operands, &y).map(|()| y)
@@ -105,9 +106,15 @@ impl Attention {
         let [query, key, value, output] = [&self.query, &self.key, &self.value, &self.output].map(|l| &l.dims);
         let heads_fit = query[0] == key[0] && query[1] % key[1] == 0;
         let scores = [query[0], query[1], query[2], key[2]];
-        let broadcasts = |mask: &Layout| (0..4).all(|axis| mask.dims[axis] == scores[axis] || (axis < 3 && mask.dims[axis] == 1));
+        let broadcasts =
+            |mask: &Layout| (0..4).all(|axis| mask.dims[axis] == scores[axis] || (axis < 3 && mask.dims[axis] == 1));
         let mask_fits = self.mask.as_ref().is_none_or(|mask| mask.has_rank(4) && broadcasts(mask));
-        heads_fit && mask_fits && key[..3] == value[..3] && query[..3] == output[..3] && query[3] == key[3] && value[3] == output[3]
+        heads_fit
+            && mask_fits
+            && key[..3] == value[..3]
+            && query[..3] == output[..3]
+            && query[3] == key[3]
+            && value[3] == output[3]
     }
 }
 
@@ -119,7 +126,16 @@ mod tests {
     fn packed(head: usize) -> Attention {
         let part = Layout { dims: vec![2, 4, 50, head], strides: vec![50 * 12 * head, head, 12 * head, 1] };
         let output = Layout::row_major(&part.dims);
-        Attention { element: Element::F16, query: part.clone(), key: part.clone(), value: part, mask: None, causal: false, output, alignment: 16 }
+        Attention {
+            element: Element::F16,
+            query: part.clone(),
+            key: part.clone(),
+            value: part,
+            mask: None,
+            causal: false,
+            output,
+            alignment: 16,
+        }
     }
 
     #[test]
@@ -131,7 +147,11 @@ mod tests {
             (Attention { key: Layout::row_major(&[8, 8]), ..packed(64) }, FIRST_VERSION, "rank 4"),
             (packed(15), FIRST_VERSION, "multiple of 8"),
             (Attention { key: packed(32).key, ..packed(64) }, FIRST_VERSION, "sizes disagree"),
-            (Attention { mask: Some(Layout::row_major(&[2, 1, 50, 1])), ..packed(64) }, FIRST_VERSION, "sizes disagree"),
+            (
+                Attention { mask: Some(Layout::row_major(&[2, 1, 50, 1])), ..packed(64) },
+                FIRST_VERSION,
+                "sizes disagree",
+            ),
         ] {
             assert!(problem.check(version).unwrap_err().to_string().contains(reason), "{problem:?}");
         }

@@ -162,7 +162,11 @@ impl Description {
             (CUDNN_ATTR_OPERATION_POINTWISE_ALPHA1, self.factor(1.0)),
             (CUDNN_ATTR_OPERATION_POINTWISE_ALPHA2, self.factor(1.0)),
         ];
-        let names = [CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_POINTWISE_TDESC];
+        let names = [
+            CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_TDESC,
+        ];
         attributes.extend(names.into_iter().zip(operands.iter().map(|operand| Value::Child(operand))));
         self.operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, &attributes)
     }

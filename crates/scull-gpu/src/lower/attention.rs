@@ -45,9 +45,11 @@ impl Lowering<'_> {
         };
         let sizes = [&q.shape[..], &k.shape[1..2], &v.shape[3..], &q.strides[1..2], &k.strides[1..2]].concat();
         let description = format!("attention {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
-        let plain = head.is_some() && aligned && !attention.causal && step.inputs.len() == 3;
-        let operation = Operation::Attention { tensors, scale: attention.scale };
-        let libraries = Vec::from_iter(plain.then(|| Problem::bare(self.target.element(dtype), operation)));
+        let mask = step.inputs.get(3).map(|mask| self.strided(mask));
+        // cuDNN makes no promise about a row that is masked throughout.
+        let suits = head.is_some() && aligned && !(mask.is_some() && attention.zero_masked_rows);
+        let operation = Operation::Attention { tensors, mask, causal: attention.causal, scale: attention.scale };
+        let libraries = Vec::from_iter(suits.then(|| Problem::bare(self.target.element(dtype), operation)));
         self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, libraries }));
     }
 

@@ -5,10 +5,11 @@ use scull_ir::Conv;
 
 use super::image::{three_axes, window_axes};
 use super::movement::Staging;
+use super::phases::Phases;
 use super::product::Product;
 use super::{Lowering, Matrix, Strided, uses, widest};
 use crate::kernel::{Kernel, Mapped, Template};
-use crate::library::Operation;
+use crate::library::{Operation, Problem};
 use crate::plan::{Cost, Family, Tunable, Variant};
 use crate::size::Size;
 
@@ -27,8 +28,6 @@ pub struct Window {
     pub before: [Size; 3],
     pub after: [Size; 3],
     pub transposed: bool,
-    /// Whether it is transposed and each output pixel comes from exactly one input pixel and tap.
-    pub scatters: bool,
 }
 
 impl Window {
@@ -40,8 +39,9 @@ impl Window {
         lists.chunks(3).flat_map(|list| &list[3 - self.axes..]).cloned().collect()
     }
 
-    fn is_unpadded(&self) -> bool {
-        self.before.iter().chain(&self.after).all(|pad| *pad == Size::ZERO)
+    fn is_pointwise(&self) -> bool {
+        let is_unpadded = self.before.iter().chain(&self.after).all(|pad| *pad == Size::ZERO);
+        self.taps == [1; 3] && self.strides == [1; 3] && is_unpadded
     }
 
     /// For loads by the block's threads.
@@ -59,7 +59,8 @@ impl Window {
 
     /// These windows as [`Mapped::windows`], if the copy engine can walk them.
     pub(super) fn corners(&self) -> Option<[[i32; 2]; 3]> {
-        if self.transposed || self.axes == 3 || self.strides.iter().any(|&stride| stride > 8) {
+        let crops = self.before.iter().chain(&self.after).any(|pad| pad.fixed().is_some_and(|pad| pad < 0));
+        if self.transposed || crops || self.axes == 3 || self.strides.iter().any(|&stride| stride > 8) {
             return None;
         }
         let mut lists = [[0; 2]; 3];
@@ -114,67 +115,62 @@ impl Window {
 impl Lowering<'_> {
     pub(super) fn convolution(&mut self, step: &Step, conv: &Conv, transposed: bool) {
         let (weights, groups, dtype) = (self.strided(&step.inputs[1]), conv.groups as i64, step.inputs[0].dtype);
-        let mut window = self.window(step, conv, transposed);
+        let window = self.window(step, conv, transposed);
         let (filters, channels) = (weights.shape[0].clone(), weights.shape[weights.shape.len() - 1].clone());
         let taps: i64 = window.taps.iter().product();
         let weights = Strided::dense(weights.address, vec![filters.clone(), taps.into(), channels.clone()]);
         if groups > 1 && !transposed && filters == Size::Fixed(groups) && channels == Size::ONE {
             return self.depthwise(step, &window, &weights);
         }
-        let is_constant = self.is_constant(&weights.address) && weights.address.offset.fixed().is_some();
-        let pointwise = taps == 1 && window.strides == [1; 3] && window.is_unpadded();
-        let tiles_exactly = window.taps == window.strides && window.dilations == [1; 3] && window.is_unpadded();
-        window.scatters = transposed && tiles_exactly && groups == 1 && window.axes < 3;
+        let (is_constant, columns) = (self.is_fixed_constant(&weights), filters.divide_up(groups));
+        // Only packed weights start out as zeros, which a phase with fewer taps than the others needs.
+        let fills_phases = (0..3).all(|axis| window.taps[axis] % window.strides[axis] == 0);
+        let phases = (transposed && (is_constant || fills_phases)).then(|| Phases::new(&window, &columns)).flatten();
+        let gathered = phases.as_ref().map_or(&window, |phases| &phases.window).clone();
 
         // Weights that change are padded by a copy, which knows nothing of the taps and so needs whole packs.
-        let least_bytes = if !is_constant || window.scatters {
-            16
-        } else if pointwise {
-            4
-        } else {
-            8
+        let least_bytes = match (is_constant, gathered.is_pointwise()) {
+            (false, _) => 16,
+            (true, true) => 4,
+            (true, false) => 8,
         };
         let a = self.loadable_image(step, groups, &channels, least_bytes);
-        let columns = filters.divide_up(groups);
         let staging = |is_weights| Staging { dtype, columns: a.columns.clone(), is_weights };
-        let b = if window.scatters {
-            let staged = self.stage(&weights.permuted(&[1, 0, 2]), staging(true));
-            Matrix {
-                address: staged.address,
-                rows: &filters * taps,
-                columns: a.columns.clone(),
-                stride: a.columns.clone(),
-            }
+        let b = if let Some(phases) = &phases {
+            self.phase_weights(&weights.address, (phases, window.taps), [&groups.into(), &channels, &a.columns], dtype)
         } else {
-            let staged = self.stage(&weights, staging(true));
-            Matrix {
-                address: staged.address,
-                rows: columns.clone(),
-                columns: &a.columns * taps,
-                stride: staged.strides[0].clone(),
-            }
+            let Strided { address, strides, .. } = self.stage(&weights, staging(true));
+            Matrix { address, rows: columns.clone(), columns: &a.columns * taps, stride: strides[0].clone() }
         };
 
         let (output, mut operations) = (self.matrix(&step.output), Vec::new());
-        if pointwise && groups == 1 {
+        if window.is_pointwise() && groups == 1 {
             operations.push(Operation::Matmul { a: a.clone(), b: b.clone(), output: output.clone() });
         }
-        if !transposed {
+        let for_library = if transposed {
+            // cuDNN reads these as `[channel, tap.., filter of the group]`.
+            let shape = vec![groups.into(), columns.clone(), taps.into(), channels.clone()];
+            let source = Strided::dense(weights.address.clone(), shape).permuted(&[0, 3, 2, 1]);
+            let staging = Staging { dtype, columns: columns.clone(), is_weights: false };
+            (is_constant && a.columns == channels).then(|| self.stage(&source, staging).address)
+        } else if b.stride == b.columns {
+            Some(b.address.clone())
+        } else {
             // cuDNN wants no gaps between filters, which only very narrow ones have.
-            let weights =
-                if b.stride == b.columns { b.address.clone() } else { self.stage(&weights, staging(false)).address };
-            operations.push(Operation::Convolution {
-                x: a.clone(),
-                weights,
-                output: output.clone(),
-                window: Box::new(window.clone()),
-                groups,
-            });
-        }
-        let batch_steps = [a.columns.clone(), &columns * &b.stride, Size::ZERO, columns];
-        let rows = if window.scatters { a.rows.clone() } else { output.rows };
-        let product =
-            Product { a, b, rows, batches: groups.into(), batch_steps, window: (!pointwise).then_some(window) };
+            Some(self.stage(&weights, staging(false)).address)
+        };
+        operations.extend(for_library.map(|weights| Operation::Convolution {
+            x: a.clone(),
+            weights,
+            output,
+            window: Box::new(window),
+            groups,
+        }));
+        let batch_steps = [a.columns.clone(), &b.rows * &b.stride, Size::ZERO, columns];
+        let rows =
+            if gathered.is_pointwise() { a.rows.clone() } else { &gathered.images * Size::product(&gathered.output) };
+        let window = (!gathered.is_pointwise()).then_some(gathered);
+        let product = Product { a, b, rows, batches: groups.into(), batch_steps, window, phases };
         self.product(step, &product, Family::Convolution, operations);
     }
 
@@ -191,7 +187,6 @@ impl Lowering<'_> {
             before: three_axes(conv.pads.iter().map(|pad| self.size(pad.0)), Size::ZERO),
             after: three_axes(conv.pads.iter().map(|pad| self.size(pad.1)), Size::ZERO),
             transposed,
-            scatters: false,
         }
     }
 
@@ -231,6 +226,7 @@ impl Lowering<'_> {
         const SHARES: [(i64, i64); 6] = [(4, 2), (4, 1), (2, 2), (2, 4), (4, 4), (8, 2)];
         let x = Matrix { columns: weights.shape[0].clone(), ..self.matrix(&step.inputs[0]) };
         let staging = Staging { dtype: x.address.dtype, columns: x.columns.clone(), is_weights: false };
+        let libraries = self.depthwise_problems(step, &x, window, weights);
         let weights = self.stage(&weights.permuted(&[1, 0]), staging).address;
         let widest = self.epilogue_width(step, x.width());
         let long_runs = window.dilations[2] == 1 && window.strides[2] <= 2 && window.taps[2] <= 9;
@@ -247,6 +243,16 @@ impl Lowering<'_> {
         }
         let sizes = [vec![window.images.clone(), x.columns.clone()], window.sizes()].concat();
         let description = format!("{} {}", step.name(), x.address.dtype);
-        self.push(variants, Some(Tunable { family: Family::Convolution, description, sizes, libraries: Vec::new() }));
+        self.push(variants, Some(Tunable { family: Family::Convolution, description, sizes, libraries }));
+    }
+
+    fn depthwise_problems(&mut self, step: &Step, x: &Matrix, window: &Window, weights: &Strided) -> Vec<Problem> {
+        let Some(groups) = x.columns.fixed().filter(|_| self.is_fixed_constant(weights)) else { return Vec::new() };
+        let (dtype, columns) = (x.address.dtype, Size::product(&weights.shape));
+        let flat = Strided::dense(weights.address.clone(), vec![columns.clone()]);
+        let weights = self.stage(&flat, Staging { dtype, columns, is_weights: false }).address;
+        let (x, output) = (Matrix { columns: Size::ONE, ..x.clone() }, self.matrix(&step.output));
+        let operation = Operation::Convolution { x, weights, output, window: Box::new(window.clone()), groups };
+        self.library_problems(step, self.target.element(dtype), operation)
     }
 }

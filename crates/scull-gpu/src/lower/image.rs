@@ -24,7 +24,7 @@ impl Lowering<'_> {
     }
 
     /// A kernel with one thread for each pack of each output pixel.
-    fn pixel_kernel(&self, template: Template, step: &Step) -> Kernel {
+    pub(super) fn pixel_kernel(&self, template: Template, step: &Step) -> Kernel {
         let (x, output) = (self.matrix(&step.inputs[0]), self.matrix(&step.output));
         let width = self.epilogue_width(step, x.width());
         let packs = output.columns.divide_up(width);

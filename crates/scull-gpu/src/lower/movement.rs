@@ -7,7 +7,7 @@ use scull_ir::{DType, Dim, Op, PadMode};
 use super::epilogue::{binary_function, unary_call};
 use super::{Lowering, Strided, widest};
 use crate::kernel::{Argument, Kernel, Template, computed};
-use crate::plan::{Home, Task};
+use crate::plan::Home;
 use crate::size::Size;
 
 /// The layout of a staged copy: dense, with the last axis padded with zeros to `columns`.
@@ -34,8 +34,7 @@ impl Lowering<'_> {
 
     /// A copy of `source`, made once at load if it is constant, and otherwise just before the current step.
     pub(super) fn stage(&mut self, source: &Strided, staging: Staging) -> Strided {
-        let mut sizes = source.shape.iter().chain(&source.strides).chain([&source.address.offset]);
-        let is_constant = self.is_constant(&source.address) && sizes.all(|size| size.fixed().is_some());
+        let is_constant = self.is_fixed_constant(source);
         let mut shape = source.shape.clone();
         shape.pop();
         shape.push(staging.columns);
@@ -53,16 +52,29 @@ impl Lowering<'_> {
         let elements = &target.shape[0] * &target.strides[0];
         target.address =
             self.buffer(staging.dtype, elements.clone(), if is_constant { Home::Packed } else { Home::Arena });
-        let rounds = staging.is_weights && self.target.element(staging.dtype) == Element::Tf32;
-        let variant = self.only_variant(copy_kernel(source, &target, rounds));
-        if is_constant {
-            self.plan.packing.push(variant);
-            self.packed.push((source.clone(), target.clone()));
-        } else {
-            let (step, variants) = (self.step.clone(), vec![variant]);
-            self.plan.tasks.push(Task { step, is_staging: true, outputs: elements, variants, tunable: None });
-        }
+        let rounds = staging.is_weights && self.rounds_weights(staging.dtype);
+        self.push_staging(copy_kernel(source, &target, rounds), is_constant, &elements);
+        self.packed.extend(is_constant.then(|| (source.clone(), target.clone())));
         target
+    }
+
+    /// Whether a view holds the same items for every input.
+    pub(super) fn is_fixed_constant(&self, view: &Strided) -> bool {
+        let mut sizes = view.shape.iter().chain(&view.strides).chain([&view.address.offset]);
+        self.is_constant(&view.address) && sizes.all(|size| size.fixed().is_some())
+    }
+
+    pub(super) fn rounds_weights(&self, dtype: DType) -> bool {
+        self.target.element(dtype) == Element::Tf32
+    }
+
+    pub(super) fn push_staging(&mut self, copy: Kernel, at_load: bool, elements: &Size) {
+        if at_load {
+            let variant = self.only_variant(copy);
+            self.plan.packing.push(variant);
+        } else {
+            self.push_part(copy, elements.clone(), false);
+        }
     }
 
     /// A view of any rank as one of rank 1 or more.
@@ -132,7 +144,7 @@ impl Lowering<'_> {
         kernel.define("V", width).define_type("X", data.address.dtype);
         kernel.input("x", &data.address).ints("x_strides", &data.strides).int("size", size).int("stride", stride);
         kernel.input("indices", &indices.address).ints("index_strides", &lookups);
-        kernel.field("fault", Argument::Fault).int("step", self.plan.tasks.len() as i64);
+        self.add_fault_report(&mut kernel);
         self.push_kernel(kernel);
     }
 
@@ -158,7 +170,7 @@ fn strided_kernel(template: Template, shape: &[Size], output: &Strided) -> Kerne
 }
 
 /// The two have one shape, but for the last axis, where `target` may be longer and gets zeros.
-fn copy_kernel(source: &Strided, target: &Strided, round_to_tf32: bool) -> Kernel {
+pub fn copy_kernel(source: &Strided, target: &Strided, round_to_tf32: bool) -> Kernel {
     let last = target.shape.len() - 1;
     let mut axes: Vec<usize> = (0..last).filter(|&axis| target.shape[axis] != Size::ONE).collect();
     // A lone item is no axis to pack along.

@@ -6,6 +6,7 @@ use scull_ir::DType;
 
 use super::convolution::Window;
 use super::movement::Staging;
+use super::phases::Phases;
 use super::tiles::{Engine, ProductCost, Tile, tiles};
 use super::{Lowering, Matrix, Strided, widest};
 use crate::kernel::{Address, Argument, Kernel, Mapped, Template};
@@ -24,11 +25,21 @@ pub struct Product {
     /// From one batch to the next: the elements of `a` and of `b`, and the rows and the columns of the output.
     pub batch_steps: [Size; 4],
     pub window: Option<Window>,
+    /// Set if the columns are the phases of a transposed convolution.
+    pub phases: Option<Phases>,
 }
 
 impl Product {
     pub fn single(a: Matrix, b: Matrix) -> Self {
-        Self { rows: a.rows.clone(), a, b, batches: Size::ONE, batch_steps: [Size::ZERO; 4], window: None }
+        Self {
+            rows: a.rows.clone(),
+            a,
+            b,
+            batches: Size::ONE,
+            batch_steps: [Size::ZERO; 4],
+            window: None,
+            phases: None,
+        }
     }
 
     fn tiles(&self, tile: Tile) -> Size {
@@ -41,7 +52,7 @@ impl Product {
 
     /// The copy engine starts each tap on a step of its own.
     fn steps(&self, tile: Tile) -> Size {
-        match self.gathers().filter(|_| tile.is_bulk()) {
+        match self.window.as_ref().filter(|_| tile.is_bulk()) {
             Some(window) => &self.steps_over(&self.a.columns) * window.taps.iter().product::<i64>(),
             None => self.steps_over(&self.b.columns),
         }
@@ -53,12 +64,8 @@ impl Product {
         let has_depth = b.columns.fixed().is_some_and(|depth| depth > 0);
         // With fewer channels than half a step, the engine would mostly copy zeros.
         let is_wide = a.columns.fixed().is_some_and(|channels| channels >= 4 * widest(a.address.dtype));
-        let can_gather = self.gathers().is_none_or(|window| is_wide && window.corners().is_some());
+        let can_gather = self.window.as_ref().is_none_or(|window| is_wide && window.corners().is_some());
         *batches == Size::ONE && a.width() == widest(a.address.dtype) && has_depth && can_gather
-    }
-
-    fn gathers(&self) -> Option<&Window> {
-        self.window.as_ref().filter(|window| !window.scatters)
     }
 }
 
@@ -107,9 +114,10 @@ impl Lowering<'_> {
 
     /// Adds a product's task. `operations` are the ways to put it to a library.
     pub(super) fn product(&mut self, step: &Step, product: &Product, family: Family, operations: Vec<Operation>) {
-        let Product { a, b, rows, batches, window, .. } = product;
+        let Product { a, b, rows, batches, window, phases, .. } = product;
         let element = self.target.element(a.address.dtype);
-        let width = self.epilogue_width(step, b.rows.alignment().min(8));
+        let adjacent = phases.as_ref().map_or(&b.rows, |phases| &phases.filters);
+        let width = self.epilogue_width(step, adjacent.alignment().min(8));
         let follows_product =
             self.plan.tasks.last().is_some_and(|task| task.variants.iter().any(|v| v.kernel.can_prefetch()));
         self.backwards = !(follows_product && self.backwards);
@@ -129,7 +137,7 @@ impl Lowering<'_> {
             }
         }
         let mut sizes = vec![rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone(), a.stride.clone()];
-        sizes.extend(window.iter().flat_map(Window::sizes));
+        sizes.extend(window.iter().flat_map(Window::sizes).chain(phases.iter().flat_map(Phases::sizes)));
         let description = format!("{} {element:?} into {}", step.name(), step.output.dtype);
         let libraries =
             operations.into_iter().flat_map(|operation| self.library_problems(step, element, operation)).collect();
@@ -151,7 +159,7 @@ impl Lowering<'_> {
     }
 
     /// The operation with the epilogue fused, where a library can, and bare with our own kernel after it.
-    fn library_problems(&mut self, step: &Step, element: Element, operation: Operation) -> Vec<Problem> {
+    pub(super) fn library_problems(&mut self, step: &Step, element: Element, operation: Operation) -> Vec<Problem> {
         let dtype = step.inputs[0].dtype;
         let mut bare = Problem::bare(element, operation);
         if step.output.dtype != dtype {
@@ -190,7 +198,10 @@ impl Lowering<'_> {
         let items = b.columns.divide_up(32 * width).fixed().filter(|items| (1..=16).contains(items))?;
         // Only the batch may count the rows, or they will hardly ever be few.
         let counts_batch = step.output.shape.iter().rev().skip(1).filter(|size| size.fixed() != Some(1)).count() <= 1;
-        let plain = product.window.is_none() && product.batches == Size::ONE && self.is_constant(&b.address);
+        let plain = product.window.is_none()
+            && product.phases.is_none()
+            && product.batches == Size::ONE
+            && self.is_constant(&b.address);
         if !(plain && counts_batch && rows.fixed().is_none_or(|rows| rows <= 64)) {
             return None;
         }
@@ -207,7 +218,7 @@ impl Lowering<'_> {
     }
 
     fn tiled_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Kernel {
-        let Product { a, b, batch_steps, window, .. } = product;
+        let Product { a, b, batch_steps, phases, .. } = product;
         let (dtype, element) = (a.address.dtype, self.target.element(a.address.dtype));
         let mut kernel = product_kernel(Template::Gemm, product, tile, element);
         let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
@@ -221,11 +232,9 @@ impl Lowering<'_> {
         for (name, size) in ["a_batch", "b_batch", "batch_rows", "batch_columns"].into_iter().zip(batch_steps) {
             kernel.int(name, size);
         }
-        let scatter = window.as_ref().filter(|window| window.scatters);
-        kernel.define("SCATTER", scatter.is_some());
-        if let Some(window) = scatter {
-            kernel.divisor("taps_x", window.taps[2]).int("taps_y", window.taps[1]).divisor("in_x", &window.input[2]);
-            kernel.divisor("out_channels", self.size(step.output.columns()));
+        match phases {
+            Some(phases) => phases.add_arguments(&mut kernel),
+            None => _ = kernel.define("PHASE_AXES", 0),
         }
         if tile.engine == Engine::Bulk {
             let barriers = kernel.shared_bytes.clone();
@@ -241,7 +250,7 @@ impl Lowering<'_> {
     }
 
     fn persistent_kernel(&self, step: &Step, product: &Product, tile: Tile, width: i64) -> Option<Kernel> {
-        if width != 8 || product.window.as_ref().is_some_and(|window| window.scatters) {
+        if width != 8 || product.phases.is_some() {
             return None;
         }
         let element = self.target.element(product.a.address.dtype);
@@ -259,20 +268,20 @@ fn product_kernel(template: Template, product: &Product, tile: Tile, element: El
     let Product { a, b, rows, .. } = product;
     let mut kernel = Kernel::new(template, tile.threads());
     define_tile(&mut kernel, tile, a.address.dtype);
-    kernel.define("WINDOW", product.gathers().map_or(0, |window| 1 + u8::from(window.transposed)));
+    kernel.define("WINDOW", product.window.as_ref().map_or(0, |window| 1 + u8::from(window.transposed)));
     kernel.int("rows", rows).int("columns", &b.rows).int("steps", product.steps(tile));
     kernel.divisor("row_tiles", rows.divide_up(tile.rows)).divisor("column_tiles", b.rows.divide_up(tile.columns));
     if !tile.is_bulk() {
         kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
         kernel.int("depth", &b.columns);
-        product.gathers().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
+        product.window.as_ref().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
         return kernel;
     }
     let [mut a_map, b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
         let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
         Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
     });
-    if let Some(window) = product.gathers() {
+    if let Some(window) = &product.window {
         window.add_bulk_arguments(&mut kernel, &mut a_map);
         kernel.divisor("steps_per_tap", product.steps_over(&a.columns)).int("channels", &a.columns);
     }

@@ -19,7 +19,7 @@ pub enum Reduction {
     Index { largest: bool },
 }
 
-fn power_of_two_above(value: i64) -> i64 {
+pub fn power_of_two_above(value: i64) -> i64 {
     (value.max(1) as u64).next_power_of_two() as i64
 }
 
@@ -134,7 +134,7 @@ struct ReduceProblem {
 }
 
 /// The type that sums are kept in, and the two ends of the stored type's range.
-fn accumulator(dtype: DType) -> (DType, String, String) {
+pub fn accumulator(dtype: DType) -> (DType, String, String) {
     let bits = 8 * dtype.size() as u32;
     match dtype {
         _ if dtype.is_float() => (computed(dtype), "(Sum)-INFINITE".into(), "(Sum)INFINITE".into()),

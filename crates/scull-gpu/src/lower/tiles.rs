@@ -102,7 +102,7 @@ pub fn tiles(target: &Target, element: Element, columns: &Size, reachable: bool)
         Element::F32 | Element::F64 => PLAIN,
         _ if target.has_warpgroups() && reachable => BULK,
         _ if target.has_warpgroups() => WARPGROUP,
-        _ if target.capability >= 80 => WARP,
+        _ if target.has_tensor_cores() => WARP,
         _ => PLAIN,
     };
     let columns = columns.fixed().unwrap_or(i64::MAX);

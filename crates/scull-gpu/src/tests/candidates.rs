@@ -158,7 +158,7 @@ impl Sample {
         self.graph.add_input(&name, DType::F32, shape.iter().map(|&size| size.into()).collect()).unwrap()
     }
 
-    fn weights(&mut self, shape: &[usize], depth: usize) -> ValueId {
+    pub fn weights(&mut self, shape: &[usize], depth: usize) -> ValueId {
         let tensor = self.tensor(shape, (3.0 / depth as f32).sqrt());
         self.graph.constant(tensor)
     }
@@ -171,7 +171,7 @@ impl Sample {
         Case { name: "sample".into(), graph: self.graph, feeds: vec![self.feed] }
     }
 
-    fn biased(&mut self, y: ValueId, columns: usize, activation: Unary) -> ValueId {
+    pub fn biased(&mut self, y: ValueId, columns: usize, activation: Unary) -> ValueId {
         let bias = self.weights(&[columns], 3);
         let y = self.graph.binary(Binary::Add, y, bias).unwrap();
         self.graph.unary(activation, y).unwrap()

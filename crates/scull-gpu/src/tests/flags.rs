@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use scull_compile::tuning::Settings;
 use scull_compile::{Execution, Program};
 use scull_device::{Component, Libraries, Search};
-use scull_ir::{DType, Dim, ErrorKind, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Attention, DType, Dim, ErrorKind, Graph, Op, Precision, Tensor, Unary};
 use scull_testing::{Case, compare};
 
-use super::candidates::{attention, check_candidates, convolution, has, linear};
+use super::candidates::{Sample, attention, check_candidates, convolution, has, linear};
 use super::{native, options};
 use crate::{GpuBackend, GpuOptions};
 
@@ -67,6 +67,41 @@ fn libraries_are_candidates_within_the_workspace_limit() {
 #[ignore = "needs a GPU, cuDNN and cuBLASLt"]
 fn libraries_offer_attention() {
     assert!(has(&check_candidates(&attention(150, 300, 64, false, false), &native(f16())), "cudnn"));
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn libraries_offer_causal_attention() {
+    for (queries, keys) in [(200, 200), (77, 131), (131, 77)] {
+        assert!(has(&check_candidates(&attention(queries, keys, 64, true, false), &native(f16())), "cudnn"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn libraries_offer_masked_attention() {
+    let backend = native(f16());
+    assert!(has(&check_candidates(&attention(150, 128, 64, false, true), &backend), "cudnn"));
+    // Whatever cuDNN accepts of these must be right.
+    for (queries, keys, causal) in [(77, 131, false), (1, 77, false), (90, 90, true)] {
+        check_candidates(&attention(queries, keys, 64, causal, true), &backend);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and cuDNN"]
+fn libraries_agree_on_masks_that_hide_keys() {
+    let backend = native(f16());
+    for (hidden, keys) in [(f32::NEG_INFINITY, 256), (f32::MIN, 203)] {
+        let mut sample = Sample::new();
+        let mut inputs = [70, keys, keys].map(|length| sample.input(&[2, length, 3, 64])).to_vec();
+        let mask: Vec<f32> =
+            (0..2 * keys).map(|at| if (150..keys + 140).contains(&at) { hidden } else { 0.0 }).collect();
+        inputs.push(sample.graph.constant(Tensor::from_slice(&[2, 1, 1, keys], &mask).unwrap()));
+        let attention = Attention { scale: 0.125, causal: false, zero_masked_rows: false };
+        let y = sample.graph.add(Op::Attention(attention), &inputs).unwrap();
+        assert!(has(&check_candidates(&sample.finish(y), &backend), "cudnn") || keys % 8 != 0);
+    }
 }
 
 #[test]

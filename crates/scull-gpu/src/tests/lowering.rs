@@ -12,11 +12,11 @@ use scull_testing::{Case, FAMILIES, cases};
 
 use super::candidates::{attention, convolution, linear};
 use super::{MAY_FALL_BACK, case};
-use crate::backend::{COMPILER_OPTIONS, architecture};
+use crate::backend::COMPILER_OPTIONS;
 use crate::kernel::Template;
 use crate::lower;
 use crate::plan::{Plan, Target};
-use crate::size::Scope;
+use crate::size::{Scope, Size};
 
 /// Keeps the plans instead of loading them.
 struct Lowerer(Target, Mutex<Vec<Plan>>);
@@ -56,17 +56,25 @@ impl Executable for Unloaded {
     }
 }
 
-fn target(capability: u32, precision: Precision) -> Target {
+pub(super) fn target(capability: u32, precision: Precision) -> Target {
     let shared_bytes = match capability {
         90 | 100 => 227,
         75 => 64,
         _ => 99,
     } << 10;
     let flash_attention = capability >= 80;
-    Target { capability, multiprocessors: 132, shared_bytes, precision, flash_attention, efficient_attention: true }
+    Target {
+        capability,
+        multiprocessors: 132,
+        shared_bytes,
+        precision,
+        tensor_cores: true,
+        flash_attention,
+        efficient_attention: true,
+    }
 }
 
-fn plans(case: &Case, target: Target) -> Vec<Plan> {
+pub(super) fn plans(case: &Case, target: Target) -> Vec<Plan> {
     let lowerer = Lowerer(target, Mutex::default());
     let program = Program::compile(case.graph.clone(), &lowerer).unwrap();
     for fallback in &program.summary().fallbacks {
@@ -117,6 +125,15 @@ fn a_deep_product_with_few_tiles_is_split_where_clusters_exist() {
 }
 
 #[test]
+fn a_transposed_convolution_multiplies_only_the_taps_that_reach_an_output() {
+    let case = super::operators::transposed(&[(70, 16, 8, 4, 4)], 64, 24, 1);
+    let plan = plans(&case, target(90, Precision::F16)).remove(0);
+    let product = plan.tasks.iter().find_map(|task| task.tunable.as_ref()).unwrap();
+    // Rows, columns and depth.
+    assert_eq!(product.sizes[..3], [2 * 71, 8 * 24, 2 * 64].map(Size::Fixed));
+}
+
+#[test]
 fn an_image_changes_layout_type_and_channel_count_in_one_copy() {
     for variant in 0..3 {
         let plan = plans(&case(&format!("conv/stem/{variant}")), target(90, Precision::F16)).remove(0);
@@ -134,13 +151,13 @@ fn every_template_compiles_for_every_generation() {
         let (target, mut seen) = (target(capability, Precision::F16), HashSet::new());
         for source in all.iter().flat_map(|case| plans(case, target)).flat_map(|plan| plan.sources) {
             if seen.insert(source.template) {
-                let architecture = architecture((capability / 10, capability % 10));
+                let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
                 if let Err(error) = compiler.compile(&source.text(true), &architecture, &COMPILER_OPTIONS) {
                     panic!("{:?}: {error:?}", source.template);
                 }
             }
         }
-        assert!(seen.len() >= 14 && seen.contains(&Template::GemmPersistent) == (capability == 90), "{seen:?}");
+        assert!(seen.len() >= 27 && seen.contains(&Template::GemmPersistent) == (capability == 90), "{seen:?}");
     }
 }
 

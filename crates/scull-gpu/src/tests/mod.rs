@@ -1,8 +1,11 @@
 //! Tests that need a GPU or NVRTC are ignored by default. `scripts/gpu/` runs them on a GPU or on an emulated one.
 
+mod amd;
 mod candidates;
 mod flags;
+mod hidden;
 mod lowering;
+mod operators;
 
 use std::sync::Arc;
 
@@ -61,9 +64,9 @@ fn native(options: GpuOptions) -> GpuBackend {
 }
 
 families!(in_f32, native, F32: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
-    elementwise movement epilogues blocks control empty f64 random);
+    elementwise movement epilogues blocks control empty f64 random order sequence boxes algebra quantized);
 families!(in_f16, native, F16: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
-    elementwise movement epilogues blocks empty random);
+    elementwise movement epilogues blocks empty random order sequence boxes algebra);
 families!(in_bf16, native, Bf16: depthwise matmul attention);
 families!(in_tf32, native, Tf32: conv_transpose matmul);
 families!(as_ampere, |options| backend_for(options, older(80)), F16: matmul);

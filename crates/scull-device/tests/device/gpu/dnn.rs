@@ -161,7 +161,16 @@ fn attention_matches_a_plain_loop() {
     let [query, key, value] = [&query, &key, &value].map(Data::address);
     let operands = Operands::Attention { query, key, value, mask: 0, output: output.address(), scale: 0.25 };
     let same = || layout.clone();
-    let problem = Attention { element, query: same(), key: same(), value: same(), mask: None, causal: false, output: same(), alignment: 16 };
+    let problem = Attention {
+        element,
+        query: same(),
+        key: same(),
+        value: same(),
+        mask: None,
+        causal: false,
+        output: same(),
+        alignment: 16,
+    };
     // The probabilities are rounded to f16 as well as the output.
     let compare = |queue: &dyn Fn() -> Outcome| output.check(&stream, &expected, 2.0 * tolerance(element), queue);
     assert_all([problem], |problem| check(&stream, &dnn.attention(problem)?, operands, &compare));

@@ -1,0 +1,154 @@
+//! Tasks that go to cuSOLVER or cuSPARSE, through a handle that may be the caller's.
+
+use scull_device::solver::{Operation, Problem, SolverOperands, SolverPlan};
+use scull_device::sparse::{Product, SparseOperands, SparsePlan};
+use scull_device::{DeviceBuffer, Element, Stream};
+use scull_ir::Result;
+
+use crate::OnDevice;
+use crate::kernel::Address;
+use crate::launch::{Binder, Launch, queue_all};
+use crate::lower::Matrix;
+use crate::plan::Variant;
+use crate::size::Size;
+
+/// A library's call, between our kernels that arrange its operands and its results.
+pub struct Handled {
+    pub before: Vec<Variant>,
+    pub call: Call,
+    pub after: Option<Variant>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is boxed with the rest of its task")]
+pub enum Call {
+    /// `right` holds the transposed right-hand sides and their number. Without it the matrices are factored.
+    Solver {
+        batch: Size,
+        order: Size,
+        matrices: Address,
+        right: Option<(Address, Size)>,
+        status: Address,
+    },
+    Sparse {
+        starts: Address,
+        columns: Address,
+        values: Matrix,
+        x: Matrix,
+        output: Matrix,
+    },
+}
+
+impl Call {
+    /// Up to this order one block solves a system sooner than cuSOLVER's launches are queued.
+    pub const SMALL_ORDER: i64 = 32;
+
+    fn plan(&self, binder: &Binder) -> Result<Option<Plan>> {
+        fn optional<T>(library: Result<T>) -> Option<T> {
+            library.inspect_err(|error| tracing::debug!("a kernel of our own stands in: {error}")).ok()
+        }
+        let (gpu, count) = (&binder.resident.gpu, |size| binder.scope.count(size));
+        let plan = match self {
+            Self::Solver { batch, order, matrices, right, status } => {
+                let is_large = binder.scope.get(order) > Self::SMALL_ORDER;
+                let Some(solver) = is_large.then(|| optional(binder.handles.solver())).flatten() else {
+                    return Ok(None);
+                };
+                let (operation, results) = match right {
+                    Some((results, columns)) => (Operation::Solve { columns: count(columns) }, binder.address(results)),
+                    None => (Operation::Cholesky { upper: false }, 0),
+                };
+                let problem = Problem { operation, element: Element::F64, batch: count(batch), order: count(order) };
+                let [matrices, status] = [matrices, status].map(|address| binder.address(address));
+                Plan::Solver(
+                    solver.plan(&problem).on_device()?,
+                    SolverOperands { matrices, results, status, workspace: 0 },
+                )
+            }
+            Self::Sparse { starts, columns, values, x, output } => {
+                // cuSPARSE's fast algorithms add in an order that varies.
+                let may_vary = !gpu.options.deterministic;
+                let Some(sparse) = may_vary.then(|| optional(binder.handles.sparse())).flatten() else {
+                    return Ok(None);
+                };
+                let product = Product {
+                    element: gpu.target.element(x.address.dtype),
+                    rows: count(&output.rows),
+                    depth: count(&x.rows),
+                    columns: count(&x.columns),
+                    nonzeros: count(&values.columns),
+                    transposed: false,
+                    dense_leading: count(&x.columns),
+                    output_leading: count(&x.columns),
+                    deterministic: false,
+                };
+                let [row_offsets, column_indices, values, dense, output] =
+                    [starts, columns, &values.address, &x.address, &output.address]
+                        .map(|address| binder.address(address));
+                // cuSPARSE loads several items at once, and a view into a larger tensor may start anywhere.
+                if (dense | output) % 16 != 0 {
+                    return Ok(None);
+                }
+                let operands = SparseOperands { row_offsets, column_indices, values, dense, output };
+                Plan::Sparse(sparse.plan(&product, &operands).on_device()?)
+            }
+        };
+        Ok(Some(plan))
+    }
+}
+
+impl Handled {
+    /// Those that the task's own kernel may lack.
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        self.before.iter().chain(&self.after).flat_map(|variant| variant.kernel.buffers())
+    }
+
+    /// `None` if the task's own kernel must run instead.
+    pub fn bind(&self, binder: &Binder) -> Result<Option<HandledLaunch>> {
+        let Some(plan) = self.call.plan(binder)? else { return Ok(None) };
+        let bytes = match &plan {
+            Plan::Solver(plan, _) => plan.workspace_bytes(),
+            Plan::Sparse(plan) => plan.workspace_bytes(),
+        };
+        let workspace = binder.resident.gpu.device.alloc(bytes).on_device()?;
+        let bind =
+            |variants: &[Variant]| variants.iter().map(|variant| binder.launch(variant, 1)).collect::<Result<_>>();
+        Ok(Some(HandledLaunch { before: bind(&self.before)?, plan, workspace, after: bind(self.after.as_slice())? }))
+    }
+}
+
+enum Plan {
+    Solver(SolverPlan, SolverOperands),
+    Sparse(SparsePlan),
+}
+
+pub struct HandledLaunch {
+    before: Vec<Launch>,
+    plan: Plan,
+    workspace: DeviceBuffer,
+    after: Vec<Launch>,
+}
+
+impl HandledLaunch {
+    pub fn library(&self) -> &'static str {
+        match self.plan {
+            Plan::Solver(..) => "cusolver",
+            Plan::Sparse(_) => "cusparse",
+        }
+    }
+
+    /// # Safety
+    /// As for [`Launch::queue`], and the stream must not be capturing.
+    pub unsafe fn queue(&self, stream: &Stream) -> Result<()> {
+        let workspace = self.workspace.address();
+        // SAFETY: the workspace has the size that the plan asked for; the rest is passed on to the caller.
+        unsafe {
+            queue_all(&self.before, stream)?;
+            match &self.plan {
+                Plan::Solver(plan, operands) => plan.execute(stream, &SolverOperands { workspace, ..*operands }),
+                Plan::Sparse(plan) => plan.execute(stream, workspace),
+            }
+            .on_device()?;
+            queue_all(&self.after, stream)
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Sorting, running totals and scattering.
+
+use scull_compile::schedule::Step;
+use scull_ir::{Binary, DType};
+
+use super::epilogue::binary_function;
+use super::rows::{accumulator, power_of_two_above};
+use super::{Lowering, Matrix};
+use crate::kernel::{Address, Kernel, Template, computed};
+use crate::plan::{Cost, Home};
+use crate::size::Size;
+
+/// The most items that one block sorts.
+const CHUNK: i64 = 2048;
+
+/// What rows are sorted by.
+pub enum Key {
+    Value {
+        descending: bool,
+    },
+    /// Descending, with NaN last.
+    Score,
+    /// Ascending indices into an axis of this size, of which negative ones count from its end.
+    Index(Size),
+}
+
+impl Lowering<'_> {
+    pub(super) fn arg_sort(&mut self, step: &Step, descending: bool) {
+        let output = self.matrix(&step.output);
+        self.sort(&self.matrix(&step.inputs[0]), &Key::Value { descending }, &output.columns, &output.address, true);
+    }
+
+    /// The indices of the first `count` items of each dense row, for the current step's main task.
+    pub(super) fn sorted(&mut self, x: &Matrix, key: &Key, count: &Size) -> Address {
+        let order = self.buffer(DType::I64, &x.rows * count, Home::Arena);
+        self.sort(x, key, count, &order, false);
+        order
+    }
+
+    fn sort(&mut self, x: &Matrix, key: &Key, count: &Size, output: &Address, is_main: bool) {
+        let chunk = x.columns.fixed().map_or(CHUNK, |length| power_of_two_above(length).clamp(64, CHUNK));
+        let (runs, kept, dtype) = (x.columns.divide_up(chunk), count.min(chunk), computed(x.address.dtype));
+        let (later_runs, entry_bytes) = (&runs + -1, 2 * dtype.size().max(4) as i64);
+        let merged = &Size::product(&[x.rows.clone(), runs.clone(), kept.clone()]) * later_runs.min(1).max(0);
+        let entries = self.buffer(DType::I64, &merged * (entry_bytes / 8), Home::Arena);
+        let complete = |mut kernel: Kernel| {
+            let descending = matches!(key, Key::Value { descending: true } | Key::Score);
+            kernel.define("CHUNK", chunk).define("DESCENDING", descending).define_type("Key", dtype);
+            kernel.output("entries", &entries).output("out", output).int("length", &x.columns).divisor("runs", &runs);
+            kernel
+        };
+
+        let mut sort = complete(Kernel::new(Template::Sort, (chunk / 2).min(512)));
+        (sort.blocks, sort.shared_bytes) = (&x.rows * &runs, &x.columns.min(chunk) * entry_bytes);
+        sort.input("x", &x.address).int("kept", &kept);
+        match key {
+            Key::Value { .. } => sort.define("KEY", "x"),
+            Key::Score => sort.define("KEY", "x == x ? x : -INFINITE"),
+            Key::Index(size) => sort.define("KEY", "x < 0 ? x + p.size : x").int("size", size),
+        };
+        self.push_part(sort, &x.rows * count, is_main);
+        if runs.fixed().is_none_or(|runs| runs > 1) {
+            let mut merge = complete(Kernel::for_items(Template::Merge, &merged));
+            merge.int("items", &merged).int("count", count).divisor("kept", kept);
+            self.push_part(merge, merged, false);
+        }
+    }
+
+    pub(super) fn accumulate(&mut self, step: &Step, function: Binary) {
+        const SHORT: i64 = 512;
+        let x = self.matrix(&step.inputs[0]);
+        let (sum, lowest, highest) = accumulator(x.address.dtype);
+        let identity = match function {
+            Binary::Max => &lowest,
+            Binary::Min => &highest,
+            Binary::Mul => "1",
+            _ => "0",
+        };
+        let mut variants = Vec::new();
+        for (threads, cost) in [(32, Cost::UpTo(x.columns.clone(), SHORT)), (512, Cost::Default)] {
+            if x.columns.fixed().is_none_or(|length| (length <= SHORT) == (threads == 32)) {
+                let mut kernel = Kernel::new(Template::Accumulate, threads);
+                (kernel.blocks, kernel.shared_bytes) = (x.rows.clone(), Size::Fixed(threads / 32 * 8));
+                kernel.define("COMBINE", binary_function(function)).define("IDENTITY", identity);
+                kernel.define_type("Sum", sum).define_type("Out", step.output.dtype).int("length", &x.columns);
+                kernel.input("x", &x.address).output("out", &self.address(&step.output));
+                variants.push(self.variant(format!("accumulate-{threads}"), kernel, true, cost));
+            }
+        }
+        self.push(variants, None);
+    }
+
+    pub(super) fn scatter(&mut self, step: &Step, function: Option<Binary>) {
+        let [x, indices, updates] = [0, 1, 2].map(|input| self.matrix(&step.inputs[input]));
+        let order = self.sorted(&indices, &Key::Index(x.rows.clone()), &indices.columns);
+        let mut kernel = Kernel::for_items(Template::Scatter, &(&x.rows * &x.columns));
+        kernel.define("REPLACE", function.is_none()).define("COMBINE", function.map_or("", binary_function));
+        kernel.define_type("real", computed(x.address.dtype)).define_type("Out", x.address.dtype);
+        kernel.input("x", &x.address).input("indices", &indices.address).input("updates", &updates.address);
+        kernel.input("order", &order).output("out", &self.address(&step.output));
+        kernel.int("rows", x.rows).divisor("columns", x.columns).int("count", indices.columns);
+        self.add_fault_report(&mut kernel);
+        self.push_kernel(kernel);
+    }
+}

@@ -1,0 +1,90 @@
+//! The AMD dialect. The tests' names start with `amd_`, so that a run on an NVIDIA machine can leave them out.
+
+use std::collections::HashSet;
+
+use scull_device::{Compiler, Libraries};
+use scull_ir::{Precision, Sizes, Unary};
+use scull_testing::{Case, FAMILIES, cases};
+
+use super::candidates::{attention, check_candidates, convolution, has, linear};
+use super::lowering::{plans, target};
+use super::{native, options};
+use crate::backend::COMPILER_OPTIONS;
+use crate::kernel::{Source, Template};
+use crate::plan::Target;
+use crate::size::Scope;
+
+const LDS_BYTES: i64 = 64 << 10;
+/// They are written for NVIDIA's matrix instructions.
+const NEVER_CHOSEN: [Template; 2] = [Template::AttentionFlash, Template::GemmPersistent];
+
+fn amd(precision: Precision) -> Target {
+    Target { shared_bytes: LDS_BYTES, ..target(0, precision) }
+}
+
+fn large_cases() -> [Case; 4] {
+    let (product, row) = (linear(530, 456, 200, Unary::Gelu), linear(1, 64, 64, Unary::Gelu));
+    [product, row, convolution(88, 136, 1), attention(150, 300, 128, true, true)]
+}
+
+#[test]
+fn amd_is_given_only_kernels_that_it_has_and_that_fit() {
+    let sizes = Sizes::default();
+    for precision in [Precision::F32, Precision::Tf32, Precision::F16, Precision::Bf16] {
+        for task in large_cases().iter().flat_map(|case| plans(case, amd(precision))).flat_map(|plan| plan.tasks) {
+            assert!(task.variants.iter().any(|variant| variant.eager));
+            for variant in &task.variants {
+                let Source { template, generated } = variant.kernel.source();
+                assert!(!NEVER_CHOSEN.contains(&template) && !generated.contains("asm"), "{}", variant.name);
+                assert!(template != Template::Gemm || variant.name.starts_with("plain-"), "{}", variant.name);
+                assert!(Scope::new(&sizes).get(&variant.kernel.shared_bytes) <= LDS_BYTES, "{}", variant.name);
+            }
+        }
+    }
+}
+
+/// One source for each kernel and each of its variants, with whether its maths is fast.
+fn representatives() -> Vec<(Source, bool)> {
+    let all: Vec<_> = large_cases().into_iter().chain(FAMILIES.iter().flat_map(|family| cases(family, 0))).collect();
+    let (mut seen, mut sources) = (HashSet::new(), Vec::new());
+    for target in [amd(Precision::F32), amd(Precision::F16)] {
+        for plan in all.iter().flat_map(|case| plans(case, target)) {
+            let variants = plan.tasks.iter().flat_map(|task| &task.variants).filter(|_| target.fast_math());
+            let named = variants.map(|variant| (&plan.sources[variant.source], &*variant.name));
+            for (source, name) in named.chain(plan.sources.iter().map(|source| (source, source.template.name()))) {
+                if seen.insert((source.template, name.to_owned())) {
+                    sources.push((source.clone(), target.fast_math()));
+                }
+            }
+        }
+    }
+    sources
+}
+
+#[test]
+#[ignore = "needs hipRTC"]
+fn amd_compiles_every_kernel_for_both_wavefront_widths() {
+    let (compiler, sources) = (Compiler::new(&Libraries::shared()), representatives());
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+    let known = sources.iter().map(|(source, _)| source.template).chain(NEVER_CHOSEN);
+    let known: HashSet<_> = known.map(|template| format!("{}.cu", template.name())).collect();
+    let names = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    assert_eq!(Vec::from_iter(names.filter(|name| name.ends_with(".cu") && !known.contains(name))), [""; 0]);
+
+    let mut faults = Vec::new();
+    for (source, fast_math) in &sources {
+        let compile = |architecture| compiler.compile(&source.text(*fast_math), architecture, &COMPILER_OPTIONS);
+        let fault = ["gfx90a", "gfx942", "gfx1100"].into_iter().find_map(|architecture| compile(architecture).err());
+        faults.extend(fault.map(|fault| format!("{:?}: {fault}", source.template)));
+    }
+    println!("{} sources", sources.len());
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs an AMD GPU and MIOpen"]
+fn amd_tries_miopen_for_convolutions() {
+    for (precision, stride) in [(Precision::F32, 1), (Precision::F16, 2)] {
+        assert!(has(&check_candidates(&convolution(24, 40, stride), &native(options(precision))), "miopen"));
+    }
+}
