@@ -13,17 +13,18 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 
 import onnx
 import torch
 import torch._inductor.config
+from torch._inductor.async_compile import AsyncCompile
 
 TEXT_MODELS = {
     "bert": {},
     "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
 }
+COMPILE_MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 # Batch, heads, sequence and head size.
 ATTENTION_SHAPE = (1, 16, 8192, 64)
 
@@ -111,27 +112,27 @@ def graph_ms(call: Callable[[], object]) -> float:
     return median_ms(graph.replay)
 
 
-def time_case(case: str, compiles: bool, ready: Barrier, turn: Lock) -> None:
-    """Cases are prepared side by side, and then take turns on the GPU."""
+def time_case(case: str, mode: str) -> None:
+    """Compiles, prints `ready`, and starts timing once stdin is closed."""
     name, batch = case.split(":")
+    torch.set_num_threads(2)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    try:
-        model, x = network(name).to("cuda", torch.half), sample(name, int(batch)).cuda()
-        if name not in TEXT_MODELS:
-            model = model.to(memory_format=torch.channels_last)
-            x = x.to(torch.half, memory_format=torch.channels_last)
-        forms = {"eager_ms": model}
-        if compiles:
-            # Freezing folds the batch norms into the weights, as Scull does.
-            torch._inductor.config.freezing = True
-            forms["compiled_ms"] = torch.compile(model, mode="max-autotune-no-cudagraphs")
-            forms["compiled_ms"](x)
-    finally:
-        ready.wait()
-    with turn:
-        times = {key: graph_ms(partial(form, x)) for key, form in forms.items()}
-        print(json.dumps({"case": case, **times}), flush=True)
+    model, x = network(name).to("cuda", torch.half), sample(name, int(batch)).cuda()
+    if name not in TEXT_MODELS:
+        model = model.to(memory_format=torch.channels_last)
+        x = x.to(torch.half, memory_format=torch.channels_last)
+    # Until its workers are up, Inductor compiles candidates on threads that contend for the GIL.
+    AsyncCompile.wait_pool_ready()
+    # Freezing folds the batch norms into the weights, as Scull does.
+    torch._inductor.config.freezing = True
+    compiled = torch.compile(model, mode=COMPILE_MODES[mode])
+    compiled(x)
+    torch.cuda.synchronize()
+    print("ready", flush=True)
+    sys.stdin.read()
+    forms = {"eager_ms": model, "compiled_ms": compiled}
+    print(json.dumps({key: graph_ms(partial(form, x)) for key, form in forms.items()}))
 
 
 def time_attention() -> None:
@@ -146,31 +147,23 @@ def main() -> None:
     exporting = commands.add_parser("export", help="write FOLDER/MODEL.onnx in f32")
     exporting.add_argument("folder", type=Path)
     exporting.add_argument("models", nargs="+", help="bert, minilm, attention or a timm name")
-    timing = commands.add_parser("time", help="print one JSON line per case")
-    timing.add_argument("cases", nargs="+", metavar="MODEL:BATCH")
-    timing.add_argument("--compile", action="store_true", help="also time torch.compile (minutes)")
-    timing.add_argument("--hold", action="store_true", help="time nothing until stdin is closed")
+    timing = commands.add_parser("time", help="time a model, eager and compiled, once stdin ends")
+    timing.add_argument("case", metavar="MODEL:BATCH")
+    timing.add_argument("mode", choices=COMPILE_MODES)
     commands.add_parser("attention", help="time attention over a long sequence")
     arguments = parser.parse_args()
     if arguments.command == "attention":
         time_attention()
-        return
-
-    spawn = multiprocessing.get_context("spawn")
-    turn = spawn.Lock()
-    if arguments.command == "export":
-        jobs = [spawn.Process(target=export, args=(m, arguments.folder)) for m in arguments.models]
+    elif arguments.command == "time":
+        time_case(arguments.case, arguments.mode)
     else:
-        shared = arguments.compile, spawn.Barrier(len(arguments.cases)), turn
-        jobs = [spawn.Process(target=time_case, args=(case, *shared)) for case in arguments.cases]
-    with turn:
+        spawn = multiprocessing.get_context("spawn")
+        jobs = [spawn.Process(target=export, args=(m, arguments.folder)) for m in arguments.models]
         for job in jobs:
             job.start()
-        if arguments.command == "time" and arguments.hold:
-            sys.stdin.read()
-    for job in jobs:
-        job.join()
-    raise SystemExit(any(job.exitcode for job in jobs))
+        for job in jobs:
+            job.join()
+        raise SystemExit(any(job.exitcode for job in jobs))
 
 
 if __name__ == "__main__":
