@@ -9,11 +9,17 @@ import fcntl
 import subprocess
 import sys
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 from harness.cache import REPOSITORY, environment_folder
 
 REQUIREMENTS = REPOSITORY / "scripts" / "requirements"
+
+
+def pip_command() -> list[str]:
+    """These environments have no pip, so a script that runs in one uses the system's."""
+    return [sys.executable if find_spec("pip") else "python3", "-m", "pip"]
 
 
 def ensure_environment(name: str) -> Path:
@@ -29,7 +35,7 @@ def ensure_environment(name: str) -> Path:
         if not (python.exists() and stamp.exists() and stamp.read_text() == pins):
             print(f"installing {requirements.name} into {folder}", file=sys.stderr)
             venv.create(folder, clear=True, symlinks=True)
-            command = [sys.executable, "-m", "pip", "--python", str(python), "install", "--quiet"]
+            command = [*pip_command(), "--python", str(python), "install", "--quiet"]
             command += ["--no-deps", "--no-compile", "--only-binary=:all:", "-r", str(requirements)]
             if subprocess.run(command, stdout=sys.stderr, check=False).returncode != 0:
                 sys.exit(f"error: pip could not install {requirements}")

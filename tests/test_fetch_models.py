@@ -41,6 +41,17 @@ def test_changed_download_is_refused_and_leaves_nothing(published, tmp_path):
     assert list((tmp_path / "net").iterdir()) == []
 
 
+def test_a_copy_stands_in_for_the_hub_and_is_pinned_too(published, tmp_path):
+    copy = tmp_path / "copies/net/model.bin"
+    copy.parent.mkdir(parents=True)
+    published.rename(copy)
+    fetch_all(FILES, tmp_path / "first", tmp_path / "copies")
+    assert (tmp_path / "first/net/model.bin").read_bytes() == CONTENT
+    copy.write_bytes(b"other weights")
+    with pytest.raises(FetchError, match="has SHA-256"):
+        fetch_all(FILES, tmp_path / "second", tmp_path / "copies")
+
+
 def test_failed_download_names_its_address(published, tmp_path):
     published.unlink()
     with pytest.raises(FetchError, match="owner/net/resolve/main"):

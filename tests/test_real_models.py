@@ -8,7 +8,7 @@ from harness.cases import CASES, Lines, Pictures
 from harness.catalogue import CORE, Task
 from harness.command import save_inputs
 from harness.preprocessing import model_inputs
-from harness.samples import PAGE_LINES, load_sample
+from harness.samples import PAGE_LINES, drawn_table, load_sample
 
 
 def each_model(task=None):
@@ -56,6 +56,17 @@ def test_knows_a_cat(run, target):
     egyptian_tiger_and_tabby = [285, 282, 281]
     scores = run(Pictures(("chelsea",), 224, 224))[0]
     assert set(np.argsort(-scores)[:3]) == set(egyptian_tiger_and_tabby)
+
+
+def test_finds_the_cells_of_a_table(target, options, scull, models, tmp_path):
+    graph = models / "slanet" / "inference.pdmodel"
+    if not graph.exists():
+        pytest.skip(f"needs {graph.parent}: run fetch_models.py")
+    picture = model_inputs(Task.DETECTION, {"x": drawn_table(8, 5, 488)[None]})
+    _, scores = scull.run(graph, [*save_inputs(picture, tmp_path), *options], tmp_path / "outputs")
+    row_start, cell, row_end, end = 5, 48, 6, 49
+    assert scores[0, :-1].argmax(-1).tolist() == [row_start, *[cell] * 5, row_end] * 8 + [end]
+    assert scull.report("inspect", graph, *options)["fallbacks"] == []
 
 
 @each_model()

@@ -60,8 +60,11 @@ def paddle_runner(model: Path, threads: int, optimise: bool) -> Runner:
 
     if model.name == "__model__":
         config = inference.Config(str(model.parent))
+    elif (parameters := model.with_suffix(".pdiparams")).exists():
+        config = inference.Config(str(model), str(parameters))
     else:
-        config = inference.Config(str(model), str(model.with_suffix(".pdiparams")))
+        config = inference.Config()
+        config.set_prog_file(str(model))
     config.disable_gpu()
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(threads)

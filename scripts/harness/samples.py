@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from harness.cases import Case, Lines, Pictures, Texts
 from harness.peers import Inputs
@@ -70,3 +70,21 @@ def load_sample(models: Path, case: Case) -> Inputs:
             return load_lines(models, case)
         case Texts():
             return load_texts(models, case)
+
+
+def resized_batch(batch: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+    return np.stack([resized(Image.fromarray(pixels), height, width) for pixels in batch])
+
+
+def drawn_table(rows: int, columns: int, size: int) -> NDArray[np.uint8]:
+    """A ruled table of words and numbers, at the top of a square picture."""
+    picture = Image.new("RGB", (size, size), "white")
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(16)
+    width, height = (size - 8) // columns, 40
+    for row in range(rows):
+        for column in range(columns):
+            left, top = 4 + column * width, 4 + row * height
+            draw.rectangle((left, top, left + width, top + height), outline="black")
+            text = f"{row * 37.5 + column * 211:.1f}" if row else f"Crew {column + 1}"
+            draw.text((left + 10, top + 10), text, "black", font)
+    return np.asarray(picture)

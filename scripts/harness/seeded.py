@@ -56,7 +56,9 @@ def write_parameters(path: Path, weights: Weights) -> None:
 
 def save(folder: Path, weights: Weights) -> None:
     """Writes the recipe, and the parameters that it stands for."""
-    seeded = {n: [w.shape, w.centre, w.spread] for n, w in weights.items() if isinstance(w, Uniform)}
+    seeded = {
+        n: [w.shape, w.centre, w.spread] for n, w in weights.items() if isinstance(w, Uniform)
+    }
     arrays = {name: weight for name, weight in weights.items() if not isinstance(weight, Uniform)}
     with staged(folder / RECIPE) as partial:
         np.savez_compressed(partial, allow_pickle=False, seeded=json.dumps(seeded), **arrays)

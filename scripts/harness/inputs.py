@@ -1,0 +1,20 @@
+"""The core tasks' cases as inputs of coverage models."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from harness.cases import Case
+from harness.catalogue import Task
+from harness.peers import Inputs
+from harness.preprocessing import model_inputs
+
+
+def case_inputs(task: Task, case: Case, models: Path) -> Inputs:
+    from harness.samples import load_sample
+
+    return model_inputs(task, load_sample(models, case))
+
+
+def task_cases(task: Task, *cases: Case) -> dict[str, Callable[[Path], Inputs]]:
+    return {str(case): partial(case_inputs, task, case) for case in cases}
