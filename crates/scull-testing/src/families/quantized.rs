@@ -1,0 +1,203 @@
+//! Quantised models. Scales are powers of two and values are small multiples of them, so all arithmetic is exact in f32
+//! and no rounding can go the other way, ties included.
+
+use scull_ir::{Binary, DType, Op, PoolKind, ReduceKind, Unary, ValueId};
+
+use super::Recipe;
+use crate::builder::{Builder, Fill, fixed};
+use crate::layers::Window;
+
+pub(super) const RECIPES: &[Recipe] = &[
+    ("conversions", 8, conversions),
+    ("conv", 12, conv),
+    ("matmul", 8, matmul),
+    ("extremes", 4, extremes),
+    ("residual", 6, residual),
+    ("separable", 2, separable),
+    ("pooled", 4, pooled),
+    ("joined", 2, joined),
+    ("computed_scale", 3, computed_scale),
+];
+
+const BYTES: [DType; 2] = [DType::U8, DType::I8];
+
+/// Below, at and just past the widths of quads, panels and groups.
+const CHANNELS: [usize; 9] = [1, 3, 4, 7, 16, 17, 40, 64, 70];
+
+/// How a tensor is quantised.
+#[derive(Clone, Copy)]
+struct Grid {
+    dtype: DType,
+    scale: f64,
+    zero: i64,
+}
+
+fn all_levels(dtype: DType) -> Fill {
+    let (low, high) = dtype.levels().unwrap();
+    Fill::Whole(low.into(), high.into())
+}
+
+impl Grid {
+    fn random(b: &Builder, scale: f64) -> Self {
+        let dtype = b.pick(&BYTES);
+        Self { dtype, scale, zero: i64::from(dtype.levels().unwrap().0) + b.pick(&[0, 77, 128, 131]) }
+    }
+
+    fn convert(self, b: &Builder, op: Op, x: ValueId) -> ValueId {
+        let ones = vec![1; b.rank(x)];
+        let scale = b.constant(&ones, Fill::Uniform(self.scale, self.scale));
+        b.node(op, &[x, scale, b.typed_constant(self.dtype, &ones, Fill::Whole(self.zero, self.zero))])
+    }
+
+    fn quantize(self, b: &Builder, x: ValueId) -> ValueId {
+        self.convert(b, Op::Quantize, x)
+    }
+
+    fn dequantize(self, b: &Builder, x: ValueId) -> ValueId {
+        self.convert(b, Op::Dequantize, x)
+    }
+
+    fn round(self, b: &Builder, x: ValueId) -> ValueId {
+        self.dequantize(b, self.quantize(b, x))
+    }
+}
+
+/// Dequantised weights, with parameters for all or for each index of `axis`. Sums of `depth` products stay near 1.
+fn weights(b: &Builder, shape: &[usize], axis: usize, depth: usize) -> ValueId {
+    let (dtype, mut along) = (b.pick(&BYTES), vec![1; shape.len()]);
+    along[axis] = b.pick(&[1, shape[axis]]);
+    let scales = b.constant(&along, Fill::Pattern(|offset, _| [1.0, 0.5, 2.0][offset % 3]));
+    let scales = b.with(Binary::Mul, scales, 0.5f64.powi(7 + depth.ilog2() as i32 / 2));
+    let (middle, spread) = (if dtype == DType::U8 { 128 } else { 0 }, b.pick(&[0, 9]));
+    let zeros = b.typed_constant(dtype, &along, Fill::Whole(middle - spread, middle + spread));
+    b.node(Op::Dequantize, &[b.typed_constant(dtype, shape, all_levels(dtype)), scales, zeros])
+}
+
+fn convolved(b: &Builder, x: ValueId, filters: usize, window: &Window, groups: usize) -> ValueId {
+    let shape = b.filter_shape(filters, window, b.channels(x) / groups);
+    let weights = weights(b, &shape, 0, shape[1..].iter().product());
+    let y = b.spatial_node(Op::Conv(window.conv(b, x, groups)), &[x, weights]);
+    b.add(y, b.along(y, b.channel_axis(y), Fill::Eighths(-1.0, 1.0)))
+}
+
+fn image(b: &Builder, channels: usize, window: &Window) -> ValueId {
+    Grid::random(b, 1.0 / 32.0).round(b, b.image_of(channels, &window.sizes(b, 9), Fill::Eighths(-5.0, 5.0)))
+}
+
+/// Nothing, what fits the integer kernels' own stages, and what does not.
+fn activated(b: &Builder, y: ValueId) -> ValueId {
+    match b.between(0..=4) {
+        0 => y,
+        1 => b.unary(Unary::Relu, y),
+        2 => b.with(Binary::Add, b.unary(Unary::Clip { low: -1.0, high: 1.5 }, b.with(Binary::Mul, y, -0.5)), 0.25),
+        3 => b.unary(Unary::LeakyRelu { slope: 0.25 }, Grid::random(b, 1.0 / 16.0).round(b, y)),
+        _ => b.binary(Binary::Max, y, b.input_along(y, |_| false)),
+    }
+}
+
+/// As floats or as levels, in turn.
+fn output(b: &Builder, y: ValueId) {
+    let grid = Grid::random(b, 1.0 / 32.0);
+    b.output(if b.variant % 3 == 2 { y } else { grid.quantize(b, y) });
+}
+
+fn conversions(b: &Builder) {
+    let dtype = b.in_turn(&[DType::U8, DType::I8, DType::U16, DType::I16]);
+    let sizes = [b.varying(1, 5), fixed(3), b.varying(1, 40)];
+    let along = [1, if b.variant < 4 { 1 } else { 3 }, 1];
+    let scales = b.typed_input(DType::F32, &along.map(fixed), Fill::Pattern(|offset, _| [0.25, 0.125, 1.0][offset]));
+    let zeros = b.typed_input(dtype, &along.map(fixed), Fill::Whole(0, 127));
+    b.output(b.node(Op::Quantize, &[b.typed_input(DType::F32, &sizes, Fill::Eighths(-31.0, 31.0)), scales, zeros]));
+    b.output(b.node(Op::Dequantize, &[b.typed_input(dtype, &sizes, all_levels(dtype)), scales, zeros]));
+}
+
+fn conv(b: &Builder) {
+    let window = match b.variant % 6 {
+        0 => Window::square(1, b.pick(&[1, 2])),
+        1 => Window::square(3, 1),
+        2 => Window::square(7, 2),
+        axes => Window::random(b, axes - 2),
+    };
+    let x = image(b, b.pick(&CHANNELS[..if window.kernel.iter().product::<usize>() > 9 { 4 } else { 7 }]), &window);
+    output(b, activated(b, convolved(b, x, b.pick(&CHANNELS), &window, 1)));
+}
+
+fn matmul(b: &Builder) {
+    let (depth, columns) = (b.in_turn(&[1, 30, 64, 520]), b.pick(&[5, 48, 64, 150]));
+    let grid = Grid::random(b, 1.0 / 64.0);
+    let sizes = [b.varying(1, 3), b.varying(1, 90), fixed(depth + 3)];
+    let x = grid.dequantize(b, b.part(b.typed_input(grid.dtype, &sizes, all_levels(grid.dtype)), 2, 2, depth));
+    let weights = if b.chance(0.5) {
+        weights(b, &[depth, columns], 1, depth)
+    } else {
+        b.transpose(weights(b, &[columns, depth], 0, depth), &[1, 0])
+    };
+    let y = b.matmul(x, weights);
+    output(b, activated(b, b.add(y, b.typed_input(DType::F32, &b.sizes(y), Fill::Eighths(-2.0, 2.0)))));
+}
+
+/// The pairs of products that do not fit 16 bits.
+fn extremes(b: &Builder) {
+    let (weight, depth) = (b.in_turn(&[127, -128]), 256);
+    let fill = if b.variant < 2 {
+        Fill::Whole(255, 255)
+    } else {
+        Fill::Pattern(|at, _| if at % 97 < 2 { 255.0 } else { 3.0 })
+    };
+    let x = b.typed_input(DType::U8, &[b.varying(1, 20), fixed(depth)], fill);
+    let weights = b.typed_constant(DType::I8, &[depth, 20], Fill::Whole(weight, weight));
+    let [x, weights] =
+        [x, weights].map(|side| Grid { dtype: b.dtype(side), scale: 1.0 / 256.0, zero: 0 }.dequantize(b, side));
+    b.output(b.matmul(x, weights));
+}
+
+fn residual(b: &Builder) {
+    let (channels, window) = (b.pick(&CHANNELS[3..]), Window::square(b.pick(&[1, 3]), 1));
+    let x = image(b, channels, &window);
+    let rounded = |y: ValueId| Grid::random(b, b.pick(&[1.0 / 16.0, 1.0 / 32.0])).round(b, y);
+    let shortcut = if b.chance(0.5) { x } else { rounded(convolved(b, x, channels, &Window::square(1, 1), 1)) };
+    let narrow = rounded(b.unary(Unary::Relu, convolved(b, x, 8, &window, 1)));
+    let main = convolved(b, narrow, channels, &Window::square(1, 1), 1);
+    output(b, b.unary(Unary::Relu, b.add(if b.variant % 2 == 0 { rounded(main) } else { main }, shortcut)));
+}
+
+/// Grouped convolutions run in floats, between integer products.
+fn separable(b: &Builder) {
+    let (window, rounded) = (Window::square(3, 1), |y| Grid::random(b, 1.0 / 16.0).round(b, y));
+    let wide = rounded(convolved(b, image(b, 5, &window), 24, &Window::square(1, 1), 1));
+    let mixed = rounded(convolved(b, wide, 24, &window, b.in_turn(&[24, 2])));
+    output(b, convolved(b, mixed, 9, &Window::square(1, 1), 1));
+}
+
+fn pooled(b: &Builder) {
+    let (window, grid) = (Window::random(b, b.in_turn(&[2, 1, 3, 2])), Grid::random(b, 1.0 / 32.0));
+    let x = image(b, 4, &window);
+    let ones = vec![1; window.kernel.len()];
+    let pointwise = Window { kernel: ones.clone(), strides: ones, ..window.clone() }.unpadded();
+    let y = grid.round(b, convolved(b, x, b.pick(&CHANNELS), &pointwise, 1));
+    b.output(grid.quantize(b, b.pool(y, PoolKind::Max, &window, b.chance(0.5))));
+}
+
+fn joined(b: &Builder) {
+    let (window, grid) = (Window::square(3, 1), Grid::random(b, 1.0 / 16.0));
+    let x = image(b, 6, &window);
+    let parts = [convolved(b, x, 5, &window, 1), x, convolved(b, x, 19, &window, 1)];
+    output(b, convolved(b, grid.round(b, b.concat(&parts, b.channel_axis(x))), 7, &window, 1));
+}
+
+/// Exact sums that are scaled afterwards, by a scale and a zero point that depend on the input.
+fn computed_scale(b: &Builder) {
+    let (depth, columns) = (b.pick(&[24, 100]), b.pick(&CHANNELS));
+    let x = b.typed_input(DType::F32, &[b.varying(1, 30), fixed(depth)], Fill::Eighths(-4.0, 4.0));
+    let ranges =
+        b.typed_input(DType::F32, &[b.varying(1, 4), fixed(1)], Fill::Pattern(|at, _| f64::from(1 << at) / 64.0));
+    let scale = b.reduce(ReduceKind::Max, ranges, 0, 2);
+    let zero = b.typed_input(DType::U8, &[fixed(1); 2], Fill::Whole(90, 160));
+    let one = b.typed_constant(DType::F64, &[1, 1], Fill::Whole(1, 1));
+    let left = b.node(Op::Dequantize, &[b.node(Op::Quantize, &[x, scale, zero]), one, zero]);
+    let [weights, zeros] =
+        [[depth, columns], [1, 1]].map(|shape| b.typed_constant(DType::I8, &shape, all_levels(DType::I8)));
+    let sums = b.cast(b.matmul(left, b.node(Op::Dequantize, &[weights, one, zeros])), DType::I32);
+    let own = b.constant(&[1, b.pick(&[1, columns])], Fill::Uniform(0.001, 0.002));
+    b.output(if b.variant == 0 { sums } else { b.mul(b.cast(sums, DType::F32), b.mul(scale, own)) });
+}

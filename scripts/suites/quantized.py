@@ -1,0 +1,185 @@
+"""Quantised models: MiniLM as published, and what each ecosystem's own tool makes of others."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from fetch_models import HubFile
+from harness import agreement
+from harness.agreement import Array
+from harness.cache import staged
+from harness.cases import CASES, PHOTOS, Case, Pictures
+from harness.catalogue import Task
+from harness.coverage import Model, Outputs
+from harness.peers import Inputs, Runner, plain_peer
+
+# Quantising rounds, so the last bit of a sum can move a value by a whole step, and every later
+# layer then rounds differently. Two right answers differ by up to the quantisation's own error,
+# which is about this share of the output's norm. A wrong scale or zero point gives far more.
+MAX_DISTANCE = 0.15
+
+
+def distance(actual: Array, expected: Array) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def judge(actual: Outputs, expected: Outputs, _precision: str) -> str | None:
+    (ours,), (theirs,) = actual, expected
+    if fault := agreement.form_fault(ours, theirs):
+        return fault
+    if ours.ndim == 2 and (ours.argmax(-1) != theirs.argmax(-1)).any():
+        return f"top classes are {ours.argmax(-1)}, expected {theirs.argmax(-1)}"
+    found = distance(ours, theirs)
+    return None if found <= MAX_DISTANCE else f"off by {found:.3f} of the output's norm"
+
+
+def inputs_of(task: Task, case: Case, models: Path) -> Inputs:
+    from harness.preprocessing import model_inputs
+    from harness.samples import load_sample
+
+    return model_inputs(task, load_sample(models, case))
+
+
+def cases(task: Task) -> Mapping[str, Callable[[Path], Inputs]]:
+    return {str(case): partial(inputs_of, task, case) for case in CASES[task]}
+
+
+def calibration(models: Path) -> Inputs:
+    return inputs_of(Task.CLASSIFICATION, Pictures(PHOTOS, 224, 224), models)
+
+
+def exact_onnxruntime(graph: Path) -> tuple[str, Runner]:
+    """By default its sums saturate on processors without VNNI."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return f"ONNX Runtime {version('onnxruntime')}", lambda inputs: list(session.run(None, inputs))
+
+
+def legacy_paddle(graph: Path) -> tuple[str, Runner]:
+    """Paddle runs weights that are stored as int8 only from a legacy graph."""
+    return plain_peer(graph.with_suffix(".pdmodel"))
+
+
+def quantize_with_onnxruntime(as_operators: bool, models: Path, folder: Path) -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime import quantization
+
+    class Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
+        left = iter([calibration(models)])
+
+        def get_next(self) -> Inputs | None:
+            return next(self.left, None)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folded = Path(scratch) / "folded.onnx"
+        original = models / "resnet50-onnx" / "model.onnx"
+        quantization.quant_pre_process(original, folded, skip_symbolic_shape=True)
+        # Unsigned activations are the form that ONNX Runtime runs fastest on x86-64.
+        quantization.quantize_static(
+            folded,
+            folder / "model.onnx",
+            Batches(),
+            quantization.QuantFormat["QOperator" if as_operators else "QDQ"],
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+
+
+def quantize_with_paddle(models: Path, folder: Path) -> None:
+    os.environ["FLAGS_enable_pir_api"] = "0"  # noqa: SIM112 (Paddle's spelling)
+    import paddle
+    from paddle.static.quantization import PostTrainingQuantization
+
+    class Batches(paddle.io.IterableDataset):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[Inputs]:
+            yield calibration(models)
+
+    paddle.enable_static()
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    picture = paddle.static.data("x", [None, 3, None, None])
+    loader = paddle.io.DataLoader(Batches(), [picture], paddle.CPUPlace(), False, batch_size=None)
+    names = {"model_filename": "inference.pdmodel", "params_filename": "inference.pdiparams"}
+    quantizer = PostTrainingQuantization(
+        executor,
+        str(models / "resnet50"),
+        data_loader=loader,
+        batch_nums=1,
+        algo="abs_max",
+        quantizable_op_type=["conv2d", "matmul_v2"],
+        onnx_format=True,
+        **names,
+    )
+    quantizer.quantize()
+    quantizer.save_quantized_model(str(folder), **names)
+    program, _, _ = paddle.static.load_inference_model(str(folder / "inference"), executor)
+    translated = paddle.pir.translate_to_pir(program.desc)
+    paddle.base.core.serialize_pir_program(translated, str(folder / "inference.json"))
+
+
+RECIPES: dict[str, Callable[[Path, Path], None]] = {
+    "resnet50-int8-qdq": partial(quantize_with_onnxruntime, False),
+    "resnet50-int8-qoperator": partial(quantize_with_onnxruntime, True),
+    "resnet50-int8-paddle": quantize_with_paddle,
+}
+
+
+def make(models: Path, wanted: Sequence[Model]) -> None:
+    """Needs the ResNet-50 of make_models.py."""
+    for name in (model.name for model in wanted if not (models / model.name).exists()):
+        with staged(models / name) as folder:
+            folder.mkdir()
+            # Paddle reads its flags once, on import, so each recipe gets a process of its own.
+            spawn = multiprocessing.get_context("spawn")
+            process = spawn.Process(target=RECIPES[name], args=(models, folder))
+            process.start()
+            process.join()
+            if process.exitcode != 0:
+                sys.exit(f"error: could not make {name}: run make_models.py first")
+
+
+MINILM_FILE = (
+    HubFile("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "afdb6f1a0e45b715d0bb9b11772f032c399babd23bfc31fed1c170afc848bdb1",
+)
+
+MODELS = (
+    Model(
+        "minilm-int8",
+        ("minilm-int8/model.onnx",),
+        cases(Task.EMBEDDING),
+        files={"minilm-int8/model.onnx": MINILM_FILE},
+        peer=exact_onnxruntime,
+        judge=judge,
+    ),
+    *(
+        Model(
+            name,
+            (f"{name}/model.onnx",),
+            cases(Task.CLASSIFICATION),
+            make=make,
+            peer=exact_onnxruntime,
+            judge=judge,
+        )
+        for name in ("resnet50-int8-qdq", "resnet50-int8-qoperator")
+    ),
+    Model(
+        "resnet50-int8-paddle",
+        ("resnet50-int8-paddle/inference.pdmodel", "resnet50-int8-paddle/inference.json"),
+        cases(Task.CLASSIFICATION),
+        make=make,
+        peer=legacy_paddle,
+        judge=judge,
+    ),
+)
