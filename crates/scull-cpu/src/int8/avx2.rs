@@ -1,21 +1,29 @@
 //! Integer products on AVX2.
 //!
-//! `vpmaddubsw` adds two products in 16 bits, and saturates if both weights have one sign and all four numbers are large.
-//! Packing works out the largest left value that is safe at each depth. Real activations seldom pass it, so those few
-//! quads are taken out of the block and multiplied exactly afterwards.
+//! `vpmaddubsw` sums pairs of products in 16 bits, and adding several such sums before widening them is faster still. But
+//! 16 bits overflow where large values meet large weights of one sign. Packing works out the largest left value that is
+//! safe at each depth. Real activations seldom pass it, so those few quads are taken out of the block and multiplied
+//! exactly afterwards. Where they are many, a shorter run has higher limits, and widening first needs none.
 
 use std::arch::x86_64::*;
 
-use super::tile::{self, LINE, Lanes};
-use super::{GROUP, Guard, IntegerKernels, Left, Outlier, PANEL, PITCH_MULTIPLE, Strip, integer_kernels};
+use super::tile::{self, Cursor, LINE, Lanes};
+use super::{GROUP, IntegerKernels, Left, Narrow, Outlier, PANEL, PITCH_MULTIPLE, Strip, Tier, integer_kernels};
 
 integer_kernels!(
-    KERNELS, "avx2", #[target_feature(enable = "avx2")], Halves<Saturating>, [4, 1],
-    density: 16, guard: Some(Guard { find, add, multiply_wide })
+    KERNELS, "avx2", #[target_feature(enable = "avx2,fma")], Halves<Wide>, [4, 1],
+    density: 18, narrow: Some(Narrow { tiers: TIERS, find, add })
 );
 
+/// On Zen 3 these take 0.76, 0.86 and 1 units of time for a quad, widening first takes 1.6, and an outlier 5.
+const TIERS: [Tier; 3] = [
+    Tier { run: 4, quads_per_outlier: 48, multiply: multiply_narrow::<4, 3> },
+    Tier { run: 2, quads_per_outlier: 36, multiply: multiply_narrow::<2, 2> },
+    Tier { run: 1, quads_per_outlier: 8, multiply: multiply_narrow::<1, 4> },
+];
+
 pub(super) fn detect() -> Option<&'static IntegerKernels> {
-    is_x86_feature_detected!("avx2").then_some(&KERNELS)
+    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(&KERNELS)
 }
 
 /// A way to add the products of the quads in eight lanes.
@@ -94,10 +102,69 @@ impl<D: Dot> Lanes for Halves<D> {
     }
 }
 
+/// Sums `RUN` quads in 16 bits before it widens them.
+#[derive(Clone, Copy)]
+struct Runs<const RUN: usize>(Halves<Saturating>);
+
+impl<const RUN: usize> Lanes for Runs<RUN> {
+    #[inline(always)]
+    unsafe fn load(from: *const i32) -> Self {
+        // SAFETY: the contract is the same.
+        Self(unsafe { Halves::load(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut i32) {
+        // SAFETY: the contract is the same.
+        unsafe { self.0.store(to) }
+    }
+
+    #[inline(always)]
+    fn add_products(self, left: u32, weights: Self) -> Self {
+        Self(self.0.add_products(left, weights.0))
+    }
+
+    #[inline(always)]
+    unsafe fn add_four<const ROWS: usize, const PANELS: usize>(sums: &mut [[Self; PANELS]; ROWS], at: Cursor) {
+        // SAFETY: the caller's promise; the type is only used in functions compiled for AVX2.
+        unsafe {
+            let mut narrow = [[[_mm256_setzero_si256(); 2]; PANELS]; ROWS];
+            macro_rules! quads {
+                ($($quad:literal)*) => {$(
+                    let weights = at.skip($quad).weights::<Self, PANELS>();
+                    for row in 0..ROWS {
+                        let left = _mm256_set1_epi32(at.skip($quad).left(row) as i32);
+                        for (panel, half) in (0..2 * PANELS).map(|index| (index / 2, index % 2)) {
+                            let (narrow, sum) = (&mut narrow[row][panel][half], &mut sums[row][panel].0.0[half]);
+                            let pairs = _mm256_maddubs_epi16(left, weights[panel].0.0[half]);
+                            *narrow = if $quad % RUN == 0 { pairs } else { accumulate_narrow(*narrow, pairs) };
+                            if ($quad + 1) % RUN == 0 {
+                                *sum = accumulate(*sum, _mm256_madd_epi16(*narrow, _mm256_set1_epi16(1)));
+                            }
+                        }
+                    }
+                )*};
+            }
+            quads!(0 1 2 3);
+        }
+    }
+}
+
+/// As [`accumulate`], in 16 bits.
+#[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn multiply_wide(strip: &Strip) {
+fn accumulate_narrow(mut sums: __m256i, products: __m256i) -> __m256i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpaddw {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) products, options(nostack, preserves_flags));
+    }
+    sums
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn multiply_narrow<const RUN: usize, const ROWS: usize>(strip: &Strip) {
     // SAFETY: the contract is the same.
-    unsafe { tile::multiply::<Halves<Wide>, 4, 1>(strip) }
+    unsafe { tile::multiply::<Runs<RUN>, ROWS, 1>(strip) }
 }
 
 #[target_feature(enable = "avx2")]
@@ -106,7 +173,7 @@ unsafe fn find(left: &Left, limits: &[u8], list: &mut [Outlier]) -> Option<usize
     for row in 0..left.rows {
         for (chunk, limits) in limits.as_chunks::<PITCH_MULTIPLE>().0.iter().enumerate() {
             let values = left.start.wrapping_add(row * left.pitch + chunk * PITCH_MULTIPLE).cast::<u32>();
-            // SAFETY: there are as many limits as the pitch has bytes.
+            // SAFETY: there are no more limits than the pitch has bytes.
             let excess = unsafe {
                 _mm256_subs_epu8(_mm256_loadu_si256(values.cast()), _mm256_loadu_si256(limits.as_ptr().cast()))
             };

@@ -3,8 +3,6 @@
 //! A first stage scales, shifts and clamps each column. A second may round that, as quantising does, then scale it, add a
 //! residual and clamp again. The result is stored as f32 or rounded to 8 bits.
 
-use std::slice::{from_raw_parts, from_raw_parts_mut};
-
 use super::GROUP;
 use super::bytes::{Bounds, ByteRows, ROUNDER, level};
 
@@ -107,24 +105,54 @@ unsafe fn finish_to<O: Element>(block: &Finish, output: (ByteRows, u8)) {
 unsafe fn rows<R: Element, O: Element, const SECOND: bool>(
     block: &Finish,
     second: Second,
-    (residual, flip): (ByteRows, u8),
-    (output, zero): (ByteRows, u8),
+    residual: (ByteRows, u8),
+    output: (ByteRows, u8),
 ) {
-    let (columns, bounds, gains, biases) = (block.columns.min(GROUP), block.bounds, *block.gains, *block.biases);
-    let rounder = if second.rounds { ROUNDER } else { 0.0 };
-    for (row, sums) in block.sums.as_chunks::<GROUP>().0.iter().enumerate() {
-        // SAFETY: the row lies inside both sides.
-        let (residual, output) = unsafe {
-            let residual = from_raw_parts(residual.at(row, 0).cast::<R>(), columns);
-            (residual, from_raw_parts_mut(output.at(row, 0).cast::<O>(), columns))
-        };
-        for column in 0..columns {
-            let mut value = bounds.clamp(sums[column] as f32 * gains[column] + biases[column]);
-            if SECOND {
-                let addend = residual[column].read(flip) * second.residual_gain + second.offset;
-                value = second.bounds.clamp((value + rounder - rounder) * second.gain + addend);
+    let (mut done, sides) = (0, [residual, output]);
+    while done < block.columns {
+        // SAFETY: the caller's promise. A last run may overlap the one before, and then writes the same values again.
+        done = unsafe {
+            match block.columns - done {
+                32.. => columns::<R, O, SECOND, 32>(block, done, second, sides),
+                _ if block.columns >= 16 => {
+                    columns::<R, O, SECOND, 16>(block, done.min(block.columns - 16), second, sides)
+                }
+                _ => columns::<R, O, SECOND, 1>(block, done, second, sides),
             }
-            output[column] = O::written(value, zero);
-        }
+        };
     }
+}
+
+/// Finishes `WIDTH` columns from `first` on, and gives the next column. A fixed width unrolls into several
+/// independent vectors, which hides the latency of the long chain.
+#[inline(always)]
+unsafe fn columns<R: Element, O: Element, const SECOND: bool, const WIDTH: usize>(
+    block: &Finish,
+    first: usize,
+    second: Second,
+    [(residual, flip), (output, zero)]: [(ByteRows, u8); 2],
+) -> usize {
+    let (gains, biases) = (&block.gains[first..first + WIDTH], &block.biases[first..first + WIDTH]);
+    let (bounds, rounder) = (block.bounds, if second.rounds { ROUNDER } else { 0.0 });
+    for (row, sums) in block.sums.as_chunks::<GROUP>().0.iter().enumerate() {
+        let (sums, mut values) = (&sums[first..first + WIDTH], [0.0; WIDTH]);
+        for index in 0..WIDTH {
+            values[index] = bounds.clamp((sums[index] as f32).mul_add(gains[index], biases[index]));
+        }
+        if SECOND {
+            // SAFETY: the row lies inside the residual.
+            let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
+            for index in 0..WIDTH {
+                let addend = residual[index].read(flip).mul_add(second.residual_gain, second.offset);
+                values[index] = second.bounds.clamp((values[index] + rounder - rounder).mul_add(second.gain, addend));
+            }
+        }
+        let mut results = [O::written(0.0, 0); WIDTH];
+        for index in 0..WIDTH {
+            results[index] = O::written(values[index], zero);
+        }
+        // SAFETY: the row lies inside the output.
+        unsafe { output.at(row, first * size_of::<O>()).cast::<[O; WIDTH]>().write(results) };
+    }
+    first + WIDTH
 }

@@ -17,6 +17,7 @@ mod vnni;
 pub(crate) mod weights;
 
 pub(crate) use tile::Strip;
+use weights::Packed;
 
 use crate::simd::InstructionSet;
 
@@ -37,21 +38,29 @@ pub(crate) struct IntegerKernels {
     pub name: &'static str,
     /// Roughly the products that take as long as one f32 vector instruction.
     pub density: usize,
+    /// Right for any values.
     multiply: unsafe fn(&Strip),
-    /// Set if `multiply` saturates where a value is over its limit.
-    guard: Option<Guard>,
+    narrow: Option<Narrow>,
     pub finish: unsafe fn(&finish::Finish),
     pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
 }
 
-/// What makes a saturating kernel exact.
-struct Guard {
+/// Faster kernels that sum in 16 bits at first, and what makes them exact.
+struct Narrow {
+    /// The fastest first.
+    tiers: [Tier; 3],
     /// Lists the quads with a value over its limit and gives their number, or `None` if the list is too short.
     find: unsafe fn(&Left, &[u8], &mut [Outlier]) -> Option<usize>,
     /// Adds the listed quads' products to the sums.
     add: unsafe fn(&Strip, &[Outlier]),
-    /// Slower than `multiply`, and right for any values.
-    multiply_wide: unsafe fn(&Strip),
+}
+
+struct Tier {
+    /// How many quads are summed in 16 bits: the first two products of each in one sum, and the last two in another.
+    run: usize,
+    /// With more outliers than one in this many quads, the next kernel is faster.
+    quads_per_outlier: usize,
+    multiply: unsafe fn(&Strip),
 }
 
 /// A block of the left side, in a worker's own memory. Bytes between a row's end and the next row may be anything.
@@ -71,16 +80,18 @@ pub(crate) struct Outlier {
 }
 
 impl Outlier {
-    /// The most that are worth listing: each costs three quads, and widening them all costs 40% more.
+    /// The most that any tier lists.
     pub fn capacity(rows: usize, pitch: usize) -> usize {
         rows * pitch / 4 / 8
     }
 }
 
-/// How one block is multiplied. Both ways give the same sums.
-pub(crate) enum Method<'a> {
-    Direct(&'a [Outlier]),
-    Wide,
+/// How one block is multiplied. Every way gives the same sums.
+#[derive(Clone, Copy)]
+pub(crate) struct Method<'a> {
+    /// Past the last for the kernel that needs no limits.
+    pub tier: usize,
+    outliers: &'a [Outlier],
 }
 
 impl IntegerKernels {
@@ -100,35 +111,46 @@ impl IntegerKernels {
         Self::available(set).last().unwrap_or(&portable::KERNELS)
     }
 
-    /// Moves the quads that could saturate from a block to `list`, unless they are too many. `limits` has a value for
-    /// each byte of the pitch, or none if the weights cannot saturate.
+    fn tiers(&self) -> &[Tier] {
+        self.narrow.as_ref().map_or(&[], |narrow| &narrow.tiers)
+    }
+
+    /// Picks the first tier from `first` on for which a block has few outliers, and moves those from the block to `list`.
     ///
     /// # Safety
-    /// The block must be valid.
-    pub unsafe fn prepare<'a>(&self, left: &Left, limits: &[u8], list: &'a mut [Outlier]) -> Method<'a> {
-        let Some(guard) = self.guard.as_ref().filter(|_| !limits.is_empty()) else { return Method::Direct(&[]) };
-        // SAFETY: the caller's promise; outliers lie inside the block.
-        unsafe {
-            let Some(count) = (guard.find)(left, limits, list) else { return Method::Wide };
-            for outlier in &list[..count] {
-                left.start.add(usize::from(outlier.row) * left.pitch + 4 * usize::from(outlier.quad)).write_bytes(0, 4);
+    /// The block must be valid, and have the weights' pitch.
+    pub unsafe fn prepare<'a>(
+        &self,
+        left: &Left,
+        weights: &Packed,
+        first: usize,
+        list: &'a mut [Outlier],
+    ) -> Method<'a> {
+        let Some(narrow) = &self.narrow else { return Method { tier: 0, outliers: &[] } };
+        for (tier, limits) in weights.limits.iter().enumerate().skip(first) {
+            let most = left.rows * left.pitch / 4 / narrow.tiers[tier].quads_per_outlier;
+            // SAFETY: the caller's promise; outliers lie inside the block.
+            unsafe {
+                let Some(count) = (narrow.find)(left, limits, &mut list[..most]) else { continue };
+                for outlier in &list[..count] {
+                    left.start
+                        .add(usize::from(outlier.row) * left.pitch + 4 * usize::from(outlier.quad))
+                        .write_bytes(0, 4);
+                }
+                return Method { tier, outliers: &list[..count] };
             }
-            Method::Direct(&list[..count])
         }
+        Method { tier: narrow.tiers.len(), outliers: &[] }
     }
 
     /// # Safety
     /// The strip must be valid, and `method` what [`Self::prepare`] gave for its left side.
-    pub unsafe fn sum(&self, strip: &Strip, method: &Method) {
+    pub unsafe fn sum(&self, strip: &Strip, method: Method) {
         // SAFETY: the caller's promise.
         unsafe {
-            match (&self.guard, method) {
-                (Some(guard), Method::Wide) => (guard.multiply_wide)(strip),
-                (Some(guard), Method::Direct(outliers @ [_, ..])) => {
-                    (self.multiply)(strip);
-                    (guard.add)(strip, outliers);
-                }
-                _ => (self.multiply)(strip),
+            self.tiers().get(method.tier).map_or(self.multiply, |tier| tier.multiply)(strip);
+            if let Some(narrow) = &self.narrow {
+                (narrow.add)(strip, method.outliers);
             }
         }
     }
@@ -138,7 +160,7 @@ impl IntegerKernels {
 macro_rules! integer_kernels {
     (
         $table:ident, $name:literal, #[$attribute:meta], $lanes:ty, [$rows:literal, $panels:literal],
-        density: $density:literal, guard: $guard:expr
+        density: $density:literal, narrow: $narrow:expr
     ) => {
         pub(super) static $table: $crate::int8::IntegerKernels = {
             use $crate::int8::{IntegerKernels, Strip, bytes, finish, tile};
@@ -160,7 +182,7 @@ macro_rules! integer_kernels {
                 bytes::quantize(from, quantization, to);
             }
 
-            IntegerKernels { name: $name, density: $density, multiply, guard: $guard, finish, quantize }
+            IntegerKernels { name: $name, density: $density, multiply, narrow: $narrow, finish, quantize }
         };
     };
 }

@@ -3,7 +3,7 @@
 use super::tile::Lanes;
 use super::{PANEL, integer_kernels};
 
-integer_kernels!(KERNELS, "portable", #[inline(never)], Portable, [2, 4], density: 2, guard: None);
+integer_kernels!(KERNELS, "portable", #[inline(never)], Portable, [2, 4], density: 2, narrow: None);
 
 #[derive(Clone, Copy)]
 struct Portable([i32; PANEL]);

@@ -32,6 +32,55 @@ pub(super) trait Lanes: Copy {
     unsafe fn store(self, to: *mut i32);
     /// Adds to each lane the products of the four u8 in `left` and the lane's four i8 in `weights`. The sum wraps.
     fn add_products(self, left: u32, weights: Self) -> Self;
+
+    /// Adds the products of four quads, for a tile.
+    ///
+    /// # Safety
+    /// They must lie inside a strip.
+    #[inline(always)]
+    unsafe fn add_four<const ROWS: usize, const PANELS: usize>(sums: &mut [[Self; PANELS]; ROWS], at: Cursor) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            step(sums, at);
+            step(sums, at.skip(1));
+            step(sums, at.skip(2));
+            step(sums, at.skip(3));
+        }
+    }
+}
+
+/// One quad of a tile's two sides.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    left: *const u8,
+    row_pitch: usize,
+    weights: *const i8,
+    panel_pitch: usize,
+}
+
+impl Cursor {
+    #[inline(always)]
+    pub fn skip(self, quads: usize) -> Self {
+        Self { left: self.left.wrapping_add(4 * quads), weights: self.weights.wrapping_add(quads * LINE), ..self }
+    }
+
+    /// # Safety
+    /// The row must be one of the tile's.
+    #[inline(always)]
+    pub unsafe fn left(self, row: usize) -> u32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.left.add(row * self.row_pitch).cast::<u32>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// The tile must have this many panels.
+    #[inline(always)]
+    pub unsafe fn weights<L: Lanes, const PANELS: usize>(self) -> [L; PANELS] {
+        // There are no registers to spare for loads hoisted from the next quad.
+        compiler_fence(Ordering::SeqCst);
+        // SAFETY: the caller's promise.
+        unsafe { load(self.weights, self.panel_pitch) }
+    }
 }
 
 /// # Safety
@@ -86,9 +135,9 @@ unsafe fn tile<L: Lanes, const ROWS: usize, const PANELS: usize>(
     upcoming: &mut Upcoming,
 ) -> usize {
     let (pitch, quads) = (strip.left.pitch, strip.quads);
-    let mut left = strip.left.start.wrapping_add(row * pitch).cast_const();
-    let mut weights = strip.weights.wrapping_add(panel * quads * LINE);
-    let pitches = [pitch, quads * LINE];
+    let (left, weights) =
+        (strip.left.start.wrapping_add(row * pitch), strip.weights.wrapping_add(panel * quads * LINE));
+    let mut at = Cursor { left, row_pitch: pitch, weights, panel_pitch: quads * LINE };
     // SAFETY: the tile lies inside the strip.
     unsafe {
         let mut sums = [load::<L, PANELS>(strip.initial.as_ptr().add(panel * PANEL).cast(), LINE); ROWS];
@@ -97,14 +146,11 @@ unsafe fn tile<L: Lanes, const ROWS: usize, const PANELS: usize>(
                 prefetch(upcoming.next);
                 upcoming.next = upcoming.next.wrapping_add(upcoming.step);
             }
-            step(&mut sums, left, weights, pitches);
-            step(&mut sums, left.add(4), weights.add(LINE), pitches);
-            step(&mut sums, left.add(8), weights.add(2 * LINE), pitches);
-            step(&mut sums, left.add(12), weights.add(3 * LINE), pitches);
-            (left, weights) = (left.add(16), weights.add(4 * LINE));
+            L::add_four(&mut sums, at);
+            at = at.skip(4);
         }
         for quad in 0..quads % 4 {
-            step(&mut sums, left.add(4 * quad), weights.add(quad * LINE), pitches);
+            step(&mut sums, at.skip(quad));
         }
         for (row, sums) in (row..).zip(&sums) {
             for (panel, sum) in (panel..).zip(sums) {
@@ -128,21 +174,14 @@ unsafe fn load<L: Lanes, const PANELS: usize>(from: *const i8, pitch: usize) -> 
 }
 
 #[inline(always)]
-unsafe fn step<L: Lanes, const ROWS: usize, const PANELS: usize>(
-    sums: &mut [[L; PANELS]; ROWS],
-    left: *const u8,
-    weights: *const i8,
-    [row_pitch, panel_pitch]: [usize; 2],
-) {
-    // There are no registers to spare for loads hoisted from the next step.
-    compiler_fence(Ordering::SeqCst);
+unsafe fn step<L: Lanes, const ROWS: usize, const PANELS: usize>(sums: &mut [[L; PANELS]; ROWS], at: Cursor) {
     // SAFETY: the quad lies inside the strip.
     unsafe {
-        let weights = load::<L, PANELS>(weights, panel_pitch);
+        let weights = at.weights::<L, PANELS>();
         for (row, sums) in sums.iter_mut().enumerate() {
-            let quad = left.add(row * row_pitch).cast::<u32>().read_unaligned();
+            let left = at.left(row);
             for (sum, &weights) in sums.iter_mut().zip(&weights) {
-                *sum = sum.add_products(quad, weights);
+                *sum = sum.add_products(left, weights);
             }
         }
     }

@@ -7,17 +7,17 @@ use super::tile::Lanes;
 use super::{IntegerKernels, integer_kernels};
 
 integer_kernels!(
-    KERNELS_256, "avx-vnni", #[target_feature(enable = "avx2,avxvnni")], Halves<Vnni256>, [6, 1],
-    density: 32, guard: None
+    KERNELS_256, "avx-vnni", #[target_feature(enable = "avx2,fma,avxvnni")], Halves<Vnni256>, [6, 1],
+    density: 32, narrow: None
 );
 
 integer_kernels!(
     KERNELS_512, "avx512-vnni", #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")], Vnni512, [6, 4],
-    density: 64, guard: None
+    density: 64, narrow: None
 );
 
 pub(super) fn detect_256() -> Option<&'static IntegerKernels> {
-    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni")).then_some(&KERNELS_256)
+    super::avx2::detect().filter(|_| is_x86_feature_detected!("avxvnni")).map(|_| &KERNELS_256)
 }
 
 pub(super) fn detect_512() -> Option<&'static IntegerKernels> {

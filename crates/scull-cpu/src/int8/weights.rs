@@ -16,8 +16,8 @@ pub(crate) struct Packed {
     totals: Vec<i32>,
     /// Each column's zero point as an i8. Empty if all are zero.
     zeros: Vec<i32>,
-    /// For [`IntegerKernels::prepare`].
-    pub limits: Vec<u8>,
+    /// For each of the kernels' tiers, the largest safe left value at each byte of the pitch, or nothing if all are.
+    pub(super) limits: Vec<Vec<u8>>,
 }
 
 impl Packed {
@@ -29,24 +29,15 @@ impl Packed {
         let mut zeros: Vec<i32> = zeros.iter().map(|zero| zero - shift).collect();
         let mut values = store.take(columns.next_multiple_of(PANEL) * quads)?;
         let (mut totals, mut row) = (Vec::with_capacity(columns), vec![0; 4 * quads]);
-        let mut heaviest = vec![0; depth.next_multiple_of(PITCH_MULTIPLE) / 2];
         for (column, original) in weights.bytes().chunks_exact(depth).enumerate() {
             row.iter_mut().zip(original).for_each(|(to, from)| *to = from ^ flip);
             totals.push(row.iter().map(|&weight| i32::from(weight as i8)).sum::<i32>() - zeros[column] * depth as i32);
-            // A pair with two signs sums to at most 128 in size, which is as safe as either weight alone.
-            for (heaviest, &[a, b]) in heaviest.iter_mut().zip(row.as_chunks().0) {
-                *heaviest = (i16::from(a as i8) + i16::from(b as i8)).abs().max(*heaviest);
-            }
             let panel = &mut values.values_mut()[column / PANEL * PANEL * quads..];
             for (line, &quad) in panel.as_chunks_mut::<PANEL>().0.iter_mut().zip(row.as_chunks().0) {
                 line[column % PANEL] = f32::from_ne_bytes(quad);
             }
         }
-        let limit = |&weight: &i16| [(i16::MAX / weight.max(1)).min(255) as u8; 2];
-        let mut limits: Vec<u8> = heaviest.iter().flat_map(limit).collect();
-        if kernels.guard.is_none() || limits.iter().all(|&limit| limit == u8::MAX) {
-            limits = Vec::new();
-        }
+        let limits = kernels.tiers().iter().map(|tier| limits(values.values_mut(), quads, tier.run)).collect();
         if zeros.iter().all(|&zero| zero == 0) {
             zeros = Vec::new();
         }
@@ -87,4 +78,33 @@ impl Packed {
             sums.iter_mut().zip(zeros).for_each(|(sum, zero)| *sum = sum.wrapping_sub(zero * total));
         }
     }
+}
+
+/// The limits under which no 16-bit sum over `run` quads can overflow, whichever of its terms are zero.
+fn limits(packed: &[f32], quads: usize, run: usize) -> Vec<u8> {
+    // For each run and each 16-bit lane of a line, the larger of the positive and the negative weights' totals.
+    let mut heaviest = vec![[0i16; 2 * PANEL]; quads.div_ceil(run)];
+    for panel in packed.as_chunks::<PANEL>().0.chunks_exact(quads) {
+        for (lines, heaviest) in panel.chunks(run).zip(&mut heaviest) {
+            let (mut totals, mut sizes) = ([0i16; 2 * PANEL], [0i16; 2 * PANEL]);
+            for line in lines {
+                // SAFETY: both are 64 bytes, and any bits are valid in either.
+                let pairs: [i16; 2 * PANEL] = unsafe { std::mem::transmute(*line) };
+                for lane in 0..2 * PANEL {
+                    let (a, b) = (pairs[lane] << 8 >> 8, pairs[lane] >> 8);
+                    totals[lane] = totals[lane].wrapping_add(a.wrapping_add(b));
+                    sizes[lane] = sizes[lane].wrapping_add(a.wrapping_abs().wrapping_add(b.wrapping_abs()));
+                }
+            }
+            for lane in 0..2 * PANEL {
+                heaviest[lane] = heaviest[lane].max(sizes[lane].wrapping_add(totals[lane].wrapping_abs()) >> 1);
+            }
+        }
+    }
+    let mut limits = vec![u8::MAX; (4 * quads).next_multiple_of(PITCH_MULTIPLE)];
+    for (pair, limits) in limits[..4 * quads].chunks_exact_mut(2).enumerate() {
+        let weight = heaviest[pair / 2 / run].iter().skip(pair % 2).step_by(2).fold(1, |weight, &own| own.max(weight));
+        limits.fill((i16::MAX / weight).min(255) as u8);
+    }
+    if limits.iter().all(|&limit| limit == u8::MAX) { Vec::new() } else { limits }
 }

@@ -114,7 +114,8 @@ fn conversions(b: &Builder) {
 fn conv(b: &Builder) {
     let window = match b.variant % 6 {
         0 => Window::square(1, b.pick(&[1, 2])),
-        1 => Window::square(3, 1),
+        // Not wide with a stride of 1, where floats may take Winograd's inexact route.
+        1 => Window::square(3, 2),
         2 => Window::square(7, 2),
         axes => Window::random(b, axes - 2),
     };
@@ -158,7 +159,7 @@ fn residual(b: &Builder) {
     let shortcut = if b.chance(0.5) { x } else { rounded(convolved(b, x, channels, &Window::square(1, 1), 1)) };
     let narrow = rounded(b.unary(Unary::Relu, convolved(b, x, 8, &window, 1)));
     let main = convolved(b, narrow, channels, &Window::square(1, 1), 1);
-    output(b, b.unary(Unary::Relu, b.add(if b.variant % 2 == 0 { rounded(main) } else { main }, shortcut)));
+    output(b, b.unary(Unary::Relu, b.add(if b.variant.is_multiple_of(2) { rounded(main) } else { main }, shortcut)));
 }
 
 /// Grouped convolutions run in floats, between integer products.

@@ -2,6 +2,8 @@
 
 mod patches;
 mod product;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};

@@ -180,7 +180,8 @@ impl Task for Product {
 
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let (weights, start) = (&self.filters.weights, worker.scratch::<u8>(self.left));
-        let pitch = weights.pitch();
+        // Neighbouring blocks are alike, so a tier that failed is not tried again.
+        let (pitch, mut tier) = (weights.pitch(), 0);
         // SAFETY: the caller's promise; the scratch memory was sized for a block, and any bits are valid in it.
         unsafe {
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
@@ -197,9 +198,10 @@ impl Task for Product {
                     }
                 }
                 let list = from_raw_parts_mut(worker.scratch(self.outliers), Outlier::capacity(rows.len(), pitch));
-                let method = self.kernels.prepare(&left, &weights.limits, list);
+                let method = self.kernels.prepare(&left, weights, tier, list);
+                tier = method.tier;
                 for group in slices.clone() {
-                    self.kernels.sum(&weights.strip(left, zero, group, worker.scratch(self.sums)), &method);
+                    self.kernels.sum(&weights.strip(left, zero, group, worker.scratch(self.sums)), method);
                     let sums = from_raw_parts_mut(worker.scratch(self.sums), rows.len() * GROUP);
                     if weights.has_zeros() {
                         weights.remove_zeros(group, row_totals, sums);
