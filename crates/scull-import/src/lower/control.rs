@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use scull_ir::{Body, DType, Dim, Op, Result, Shape, ValueId, bail, ensure};
+use scull_ir::{Body, DType, Dim, Limit, Op, Port, Result, Shape, ValueId, bail, ensure};
 
 use super::Builder;
-
-const MAX_NESTING: usize = 16;
 
 /// The fixed sizes of a value that crosses into or out of a nested graph.
 type Outline = Vec<Option<i64>>;
@@ -39,16 +37,50 @@ impl Builder {
     /// A constant condition leaves only its branch.
     pub fn branch(&mut self, condition: ValueId, captured: &[ValueId], lower: Branches) -> Result<Vec<ValueId>> {
         if let Some(truth) = self.graph.scalar_value(condition) {
-            ensure!(self.depth < MAX_NESTING, Unsupported, "graphs are nested more than {MAX_NESTING} deep");
-            self.depth += 1;
-            let results = lower(self, usize::from(truth == 0.0), captured);
-            self.depth -= 1;
-            return results;
+            return self.deeper(|b| lower(b, usize::from(truth == 0.0), captured));
         }
         let mut body = |index| self.nested(&[], captured, &mut |inner, _, captured| lower(inner, index, captured));
         let branches = [body(0)?, body(1)?];
         let outputs = self.result_shapes(&agreement(&output_outlines(&branches[0]), &output_outlines(&branches[1]))?);
+        if let Some(results) = self.as_selection(condition, &branches, captured)? {
+            return Ok(results);
+        }
         self.host_step(Op::If { branches, outputs }, &[condition], captured)
+    }
+
+    /// Lowers a nested graph of the model straight into this one.
+    pub fn deeper<T>(&mut self, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        Limit::Nesting.check(self.depth + 1)?;
+        self.depth += 1;
+        let results = lower(self);
+        self.depth -= 1;
+        results
+    }
+
+    /// Branches that compute nothing, and agree in their shapes, need no host step.
+    fn as_selection(
+        &mut self,
+        condition: ValueId,
+        branches: &[Body; 2],
+        captured: &[ValueId],
+    ) -> Result<Option<Vec<ValueId>>> {
+        if branches.iter().any(|Body(graph)| !graph.nodes().is_empty()) {
+            return Ok(None);
+        }
+        let passed = self.passed(captured);
+        let [first, second] = branches.each_ref().map(|Body(graph)| {
+            let outer = |port: &Port| match graph.inputs.iter().position(|input| input.value == port.value) {
+                Some(index) => Some(passed[index]),
+                None => graph[port.value].constant.clone().map(|tensor| self.graph.constant(tensor)),
+            };
+            graph.outputs.iter().map(outer).collect::<Option<Vec<_>>>()
+        });
+        let Some((first, second)) = first.zip(second) else { return Ok(None) };
+        if first.iter().zip(&second).any(|(&a, &b)| self.shape(a) != self.shape(b)) {
+            return Ok(None);
+        }
+        let condition = self.reshape(condition, Shape::new())?;
+        first.into_iter().zip(second).map(|(a, b)| self.select(condition, a, b).map(Some)).collect()
     }
 
     /// `lower` gives the next condition, then the next carried values.
@@ -76,9 +108,8 @@ impl Builder {
     }
 
     fn nested(&mut self, inputs: &[(DType, Outline)], captured: &[ValueId], lower: Lowering) -> Result<Body> {
-        ensure!(self.depth < MAX_NESTING, Unsupported, "graphs are nested more than {MAX_NESTING} deep");
-        let mut inner =
-            Self { depth: self.depth + 1, nodes_left: self.nodes_left, ..Self::new(self.graph.broadcasting) };
+        Limit::Nesting.check(self.depth + 1)?;
+        let mut inner = Self { depth: self.depth + 1, nodes: self.nodes, ..Self::new(self.graph.broadcasting) };
         inner.graph.origin = self.graph.origin.clone();
         let own = inputs.iter().map(|(dtype, outline)| inner.argument(*dtype, outline)).collect::<Result<Vec<_>>>()?;
         let capture = |&value: &ValueId| match &self.graph[value].constant {
@@ -86,10 +117,12 @@ impl Builder {
             None => inner.argument(self.dtype(value), &outline(&self.shape(value))),
         };
         let captured = captured.iter().map(capture).collect::<Result<Vec<_>>>()?;
-        for (index, value) in lower(&mut inner, &own, &captured)?.into_iter().enumerate() {
+        let results = lower(&mut inner, &own, &captured);
+        // An attempt that fails may be made again, and counts too.
+        self.nodes = inner.nodes;
+        for (index, value) in results?.into_iter().enumerate() {
             inner.graph.add_output(&format!("result{index}"), value);
         }
-        self.nodes_left = inner.nodes_left;
         Ok(Body(Arc::new(inner.finish())))
     }
 
@@ -107,9 +140,13 @@ impl Builder {
         outlines.iter().map(|outline| self.shape_from(outline, "result")).collect()
     }
 
+    /// A constant is copied into a nested graph, and the rest are its arguments.
+    fn passed(&self, captured: &[ValueId]) -> Vec<ValueId> {
+        captured.iter().copied().filter(|&value| self.graph[value].constant.is_none()).collect()
+    }
+
     fn host_step(&mut self, op: Op, own: &[ValueId], captured: &[ValueId]) -> Result<Vec<ValueId>> {
-        let passed = captured.iter().filter(|&&value| self.graph[value].constant.is_none());
-        let inputs: Vec<ValueId> = own.iter().chain(passed).copied().collect();
+        let inputs = [own, &self.passed(captured)].concat();
         self.graph.add_node(op, &inputs, Default::default(), &[])
     }
 }

@@ -4,6 +4,7 @@
 
 use scull_ir::{DType, Dim, Error, Result, ValueId, bail, error};
 
+use super::variable::Variable;
 use crate::lower::{self, Builder, Layout, computed_type};
 
 /// Versions differ in widths, and in whether a number is alone or in a list, so those are not kept.
@@ -18,8 +19,8 @@ pub struct Call<'a> {
     /// Each slot holds a tensor or a list of them. An empty one is absent.
     pub operands: Vec<(&'a str, Vec<ValueId>)>,
     pub attributes: Vec<(&'a str, Attribute<'a>)>,
-    /// The sequence offsets of the slots whose first tensor has them.
-    pub sequences: Vec<(&'a str, ValueId)>,
+    /// Every operand as it is, with its offsets, and the arrays too.
+    pub variables: Vec<(&'a str, Variable)>,
 }
 
 /// An element type by its number, which legacy graphs and all parameter files use.
@@ -84,6 +85,11 @@ fn single<T: Copy>(values: Option<Vec<T>>, names: &str) -> Result<Option<T>> {
 }
 
 impl<'a> Call<'a> {
+    pub fn add(&mut self, slot: &'a str, variables: &[&Variable]) {
+        self.operands.push((slot, variables.iter().flat_map(|variable| variable.tensors()).copied().collect()));
+        self.variables.extend(variables.iter().map(|&variable| (slot, variable.clone())));
+    }
+
     /// The tensors in the first of the slots that has any.
     pub fn list(&self, slots: &str) -> &[ValueId] {
         let filled = |slot| self.operands.iter().find(|(name, values)| *name == slot && !values.is_empty());
@@ -100,7 +106,18 @@ impl<'a> Call<'a> {
 
     /// Where the sequences in an operand's rows begin, then the number of rows: an i64 vector that rises from 0.
     pub fn offsets(&self, slots: &str) -> Option<ValueId> {
-        slots.split(' ').find_map(|slot| self.sequences.iter().find(|found| found.0 == slot)).map(|found| found.1)
+        self.variable(slots)?.offsets()
+    }
+
+    /// The first variable in the first of the slots that has any.
+    pub fn variable(&self, slots: &str) -> Option<&Variable> {
+        slots.split(' ').find_map(|slot| self.variables.iter().find(|found| found.0 == slot)).map(|found| &found.1)
+    }
+
+    /// The operand that is a tensor array.
+    pub fn array(&self) -> Result<&Variable> {
+        let mut variables = self.variables.iter().map(|(_, variable)| variable);
+        variables.find(|variable| variable.is_array()).ok_or_else(|| error!(Model, "expected a tensor array"))
     }
 
     /// The main operand.
@@ -176,6 +193,11 @@ impl<'a> Call<'a> {
 
     pub fn required_sizes(&self, b: &mut Builder, names: &str) -> Result<Vec<Dim>> {
         self.sizes(b, names)?.ok_or_else(|| missing(names))
+    }
+
+    /// As [`Call::required_sizes`], for one integer.
+    pub fn size(&self, b: &mut Builder, names: &str) -> Result<Dim> {
+        single(self.sizes(b, names)?, names)?.ok_or_else(|| missing(names))
     }
 
     /// As [`Call::sizes`], for integers that must be known at load. Absent is empty.

@@ -54,6 +54,8 @@ pub struct Node<'a> {
     pub operands: Vec<Operand>,
     #[serde(rename = "O", borrow)]
     results: Option<&'a RawValue>,
+    #[serde(rename = "OA", borrow)]
+    result_attributes: Option<&'a RawValue>,
     #[serde(default, borrow)]
     regions: Vec<Region<'a>>,
 }
@@ -128,6 +130,11 @@ impl<'a> Node<'a> {
 
     pub fn results(&self) -> Result<Vec<Output<'a>>> {
         if self.kind == "p" { Ok(vec![parse(self.results)?]) } else { parse(self.results) }
+    }
+
+    /// Whether a `p` node is in the parameters file, which its first flag says. A layer's dropout state is not.
+    pub fn is_stored(&self) -> bool {
+        !parse::<Vec<Value>>(self.result_attributes).is_ok_and(|flags| flags.first().is_some_and(|flag| *flag == 0))
     }
 
     /// The name of a `p` node, which follows three flags.

@@ -78,8 +78,10 @@ fn read_record(rest: &mut Bytes, dtype: DType, sizes: &[i64]) -> Result<Tensor> 
     let stored = TensorType::decode(take(rest, length.into())?).map_err(|_| damaged())?;
     let (found, shape) = (dtype_of_code(stored.dtype.into())?, files::stored_shape(&stored.dims)?);
     let fits = sizes.len() == shape.len() && sizes.iter().zip(&stored.dims).all(|(&a, &b)| a == b || a < 0);
-    // Scalars were vectors of one element before Paddle 2.5.
-    let fits = found == dtype && (fits || sizes.iter().chain(&stored.dims).all(|&size| size == 1));
+    // Axes of size 1 come and go: scalars were vectors before Paddle 2.5, and quantisation stores scales as rows.
+    let fits = fits || sizes.iter().filter(|&&size| size != 1).eq(stored.dims.iter().filter(|&&size| size != 1));
+    // Quantisation after training stores as bytes the weights that the graph still declares as floats.
+    let fits = (found == dtype || (dtype, found) == (DType::F32, DType::I8)) && fits;
     ensure!(fits, Model, "the graph has {dtype}{sizes:?} and the file {found}{shape:?}: is it from another model?");
-    files::stored_tensor(dtype, &shape, take(rest, files::stored_size(dtype, &shape)? as u64)?)
+    files::stored_tensor(found, &shape, take(rest, files::stored_size(found, &shape)? as u64)?)
 }

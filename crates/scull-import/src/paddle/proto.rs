@@ -38,6 +38,8 @@ pub struct VariableType {
 pub struct Dense {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(int32, tag = "2")]
+    pub offset_levels: i32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -89,6 +91,8 @@ pub struct Attribute {
     pub flag: bool,
     #[prost(bool, repeated, tag = "11")]
     pub flags: Vec<bool>,
+    #[prost(int32, tag = "12")]
+    pub block: i32,
     #[prost(int64, tag = "13")]
     pub long: i64,
     #[prost(int64, repeated, tag = "15")]
@@ -123,8 +127,32 @@ pub struct Scalar {
 
 impl Variable {
     /// The declared type, if the variable is a dense tensor.
-    pub fn tensor_type(&self) -> Option<&TensorType> {
+    pub fn dense(&self) -> Option<&Dense> {
         const DENSE: i32 = 7;
-        self.r#type.as_ref().filter(|declared| declared.kind == DENSE)?.dense.as_ref()?.tensor.as_ref()
+        self.r#type
+            .as_ref()
+            .filter(|declared| declared.kind == DENSE)?
+            .dense
+            .as_ref()
+            .filter(|dense| dense.tensor.is_some())
     }
+
+    pub fn is_array(&self) -> bool {
+        const ARRAY: i32 = 13;
+        self.r#type.as_ref().is_some_and(|declared| declared.kind == ARRAY)
+    }
+}
+
+impl Node {
+    pub fn input(&self, slot: &str) -> &[String] {
+        variables_in(&self.inputs, slot)
+    }
+
+    pub fn output(&self, slot: &str) -> &[String] {
+        variables_in(&self.outputs, slot)
+    }
+}
+
+fn variables_in<'a>(slots: &'a [Slot], name: &str) -> &'a [String] {
+    slots.iter().find(|slot| slot.name == name).map_or(&[], |slot| &slot.variables)
 }

@@ -1,0 +1,91 @@
+//! What a name or a number stands for while a graph is read.
+
+use scull_ir::{Dim, Result, ValueId, bail};
+
+use crate::lower::Array;
+
+/// The default is a variable that nothing has written.
+#[derive(Clone, Default)]
+pub struct Variable {
+    pub kind: Kind,
+    pub values: Vec<ValueId>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Kind {
+    /// A tensor, or in PIR a list of them.
+    #[default]
+    Tensors,
+    /// A tensor, then the offsets of the sequences in its rows. `longest` saves reading their greatest length again.
+    Sequences { longest: Option<Dim> },
+    /// The two tensors of an [`Array`], or none until the first write shows what its elements are.
+    Array { ragged: u32 },
+}
+
+impl From<Vec<ValueId>> for Variable {
+    fn from(values: Vec<ValueId>) -> Self {
+        Self { kind: Kind::Tensors, values }
+    }
+}
+
+impl From<ValueId> for Variable {
+    fn from(value: ValueId) -> Self {
+        vec![value].into()
+    }
+}
+
+impl From<Array> for Variable {
+    fn from(array: Array) -> Self {
+        Self { kind: Kind::Array { ragged: array.ragged }, values: vec![array.data, array.sizes] }
+    }
+}
+
+impl Variable {
+    pub const EMPTY_ARRAY: Self = Self { kind: Kind::Array { ragged: 0 }, values: Vec::new() };
+
+    pub fn sequences(rows: ValueId, offsets: ValueId, longest: Option<Dim>) -> Self {
+        Self { kind: Kind::Sequences { longest }, values: vec![rows, offsets] }
+    }
+
+    /// Only `assign` may read such a variable: that is how a branch passes on one that it does not write.
+    pub fn is_unset(&self) -> bool {
+        self.values.is_empty() && !self.is_array()
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.kind, Kind::Array { .. })
+    }
+
+    /// The tensors that an operator sees: neither offsets nor an array's parts.
+    pub fn tensors(&self) -> &[ValueId] {
+        match self.kind {
+            Kind::Tensors => &self.values,
+            Kind::Sequences { .. } => &self.values[..1],
+            Kind::Array { .. } => &[],
+        }
+    }
+
+    pub fn tensor(&self) -> Result<ValueId> {
+        match self.tensors() {
+            &[value] => Ok(value),
+            _ if self.is_array() => bail!(Unsupported, "expected a tensor, found a tensor array"),
+            values => bail!(Model, "expected one tensor, found {}", values.len()),
+        }
+    }
+
+    pub fn offsets(&self) -> Option<ValueId> {
+        matches!(self.kind, Kind::Sequences { .. }).then(|| self.values[1])
+    }
+
+    /// Another tensor of as many rows, in the same sequences.
+    pub fn with_rows(&self, rows: ValueId) -> Self {
+        self.offsets().map_or(rows.into(), |offsets| Self { kind: self.kind, values: vec![rows, offsets] })
+    }
+
+    pub fn array(&self) -> Option<Array> {
+        match (self.kind, &self.values[..]) {
+            (Kind::Array { ragged }, &[data, sizes]) => Some(Array { data, sizes, ragged }),
+            _ => None,
+        }
+    }
+}
