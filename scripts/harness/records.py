@@ -1,7 +1,7 @@
 """Inputs and a peer's outputs for them, in one small .npz file.
 
-A float output is stored as whole multiples of a step, so that the near-zero probabilities that make up
-most of it compress to nothing. Comparisons count the rounding against the result under test.
+A float output is stored as whole multiples of a step, so that the near-zero probabilities that make
+up most of it compress to nothing. Comparisons count the rounding against the result under test.
 """
 
 from dataclasses import dataclass

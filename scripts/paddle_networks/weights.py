@@ -26,6 +26,8 @@ PRODUCTS = ("conv2d", "depthwise_conv2d", "conv2d_transpose", "matmul")
 SCALE, SHIFT, BIAS, SLOPE = (0.8, 0.2), (0.6, 0.4), (0.0, 0.2), (0.25, 0.1)
 # A channel that hardly varies in the pictures is not magnified beyond this share of the average.
 VARIANCE_FLOOR = 0.1
+# A sampling grid should stay inside its picture, whose edge turns a rounding error into a step.
+GRID_SCALE = 0.25
 
 
 def kind(operation: Operation) -> str:
@@ -124,6 +126,8 @@ def seed(folder: Path, pictures: Array) -> None:
     feed = {data.attrs()["name"]: pictures}
     results = paddle.static.Executor(place).run(program, feed, list(measured.values()), scope=scope)
     weights: dict[str, Uniform | Array] = dict(guessed)
+    if any(kind(operation) == "grid_sample" for operation in program.global_block().ops):
+        results[-1] = results[-1] * GRID_SCALE
     for name, result in zip(measured, results, strict=True):
         if not math.isfinite(result.sum()):
             raise ArithmeticError(f"calibration gave {name} of {folder} no finite value")

@@ -27,7 +27,7 @@ CASES = {"batch": ((9, 4, 1, 7, 9), 0.2), "one": ((3,), -0.2)}
 
 def inputs(names: str, lengths: tuple[int, ...], mean: float, _models: Path) -> Inputs:
     random = np.random.RandomState(len(lengths))
-    arrays = {
+    arrays: Inputs = {
         "x": random.normal(mean, 1, (len(lengths), max(lengths), 16)).astype(np.float32),
         "y": random.normal(mean, 1, (len(lengths), 5, 16)).astype(np.float32),
         "lengths": np.array(lengths, np.int64),

@@ -29,7 +29,7 @@ def document(case: Pictures, models: Path) -> Inputs:
 
 def make(models: Path, wanted: Sequence[Model]) -> None:
     batches = {model.graphs[0]: list(model.cases.values())[-1](models) for model in wanted}
-    seed_weights({(models / graph).parent: [*x.values()][0] for graph, x in batches.items()})
+    seed_weights({(models / graph).parent: next(iter(x.values())) for graph, x in batches.items()})
 
 
 def published(name: str, cases: Cases, graph: str, parameters: str | None = None) -> Model:
@@ -79,7 +79,7 @@ MODELS = (
     published(
         "UVDoc",
         {
-            "page": partial(document, Pictures(("page",), 191, 384)),
+            "page": partial(document, Pictures(("page",), 95, 192)),
             "two": partial(document, Pictures(("text", "coffee"), 60, 90)),
         },
         "2c2bc3e0f15e782cf8f2ad411b5033d99ca504fe88648f8054a5e925ba2336e0",
