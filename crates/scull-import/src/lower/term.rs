@@ -105,7 +105,7 @@ impl Builder {
         match formula {
             Term::Value(value) => Ok(value),
             Term::Number(number) => self.scalar(leaf_type, number),
-            Term::Size(size) => self.tensor_of(leaf_type, &[], vec![size]),
+            Term::Size(size) => self.number(leaf_type, size),
             Term::Unary(function, x) => self.compute(*x).and_then(|x| self.unary(function, x)),
             Term::Cast(dtype, x) => self.compute_as(*x, dtype).and_then(|x| self.cast(x, dtype)),
             Term::Binary(function, pair) => self.compute_pair(*pair).and_then(|[a, b]| self.binary(function, a, b)),
@@ -125,10 +125,21 @@ impl Builder {
         Ok([a, self.compute_as(b, self.dtype(a))?])
     }
 
+    /// Broadcasts values to their common shape.
+    pub fn expand_together(&mut self, values: &[ValueId]) -> Result<Vec<ValueId>> {
+        let values = self.broadcast(values, 0)?;
+        let mut shape = vec![Dim::ONE; values.first().map_or(0, |&value| self.rank(value))];
+        for &value in &values {
+            for (size, own) in shape.iter_mut().zip(self.shape(value)) {
+                *size = self.broadcast_size(*size, own)?;
+            }
+        }
+        values.into_iter().map(|value| self.expand(value, shape.clone())).collect()
+    }
+
     /// `0..length` along one axis of a tensor of this rank.
     pub fn positions(&mut self, dtype: DType, length: Dim, axis: usize, rank: usize) -> Result<ValueId> {
-        let positions = self.add(scull_ir::Op::Iota(length), &[])?;
-        let positions = self.cast(positions, dtype)?;
+        let positions = self.counting(dtype, length)?;
         self.align(positions, axis, rank)
     }
 }

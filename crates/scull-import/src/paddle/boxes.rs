@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     several("anchor_generator", "anchor_generator", "Input", "Anchors Variances", anchor_generator),
     several("yolo_box", "yolo_box", "X ImgSize", "Boxes Scores", yolo_box),
     one("box_coder", "box_coder", "PriorBox PriorBoxVar TargetBox", box_coder).giving("OutputBox"),
-    one("box_clip", "box_clip", "Input ImInfo", box_clip).giving("Output").reading_offsets(),
+    one("box_clip", "", "", box_clip).giving("Output").reading_offsets(),
 ];
 
 /// Splits the last axis into equal parts, which keep it.

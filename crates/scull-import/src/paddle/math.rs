@@ -1,20 +1,36 @@
 //! Elementwise operators and reductions.
 
+use std::f64::consts::{LOG2_E, LOG10_E, PI};
+
 use scull_ir::{Binary, DType, ReduceKind, Result, Unary, ValueId};
 
 use super::call::{missing, unsupported};
 use super::{Call, Operator, one};
-use crate::lower::{self, Builder};
+use crate::lower::{self, Builder, Term, term};
 
 pub const OPERATORS: &[Operator] = &[
     one("abs", "abs", "X", |b, c| b.unary(Unary::Abs, c.x()?)),
+    one("acos", "acos", "X", |b, c| b.arc_cosine(c.x()?)),
+    one("asin", "asin", "X", |b, c| b.arc_sine(c.x()?)),
+    one("atan", "atan", "X", |b, c| b.unary(Unary::Atan, c.x()?)),
     one("ceil", "ceil", "X", |b, c| b.round(Unary::Ceil, c.x()?)),
     one("cos", "cos", "X", |b, c| b.unary(Unary::Cos, c.x()?)),
+    one("cosh", "cosh", "X", |b, c| b.hyperbolic_cosine(c.x()?)),
     one("erf", "erf", "X", |b, c| b.unary(Unary::Erf, c.x()?)),
     one("exp", "exp", "X", |b, c| b.unary(Unary::Exp, c.x()?)),
+    one("expm1", "expm1", "X", |b, c| b.exp_minus_one(c.x()?)),
     one("floor", "floor", "X", |b, c| b.round(Unary::Floor, c.x()?)),
+    one("isfinite_v2", "isfinite", "X", |b, c| b.compute(magnitude(b, c)?.below(f64::INFINITY))),
+    one("isinf_v2", "isinf", "X", |b, c| b.compute(magnitude(b, c)?.equals(f64::INFINITY))),
     one("isnan_v2", "isnan", "X", |b, c| b.unary(Unary::IsNan, c.x()?)),
     one("log", "log", "X", |b, c| b.unary(Unary::Log, c.x()?)),
+    one("log10", "log10", "X", |b, c| b.compute(term(c.x()?).apply(Unary::Log) * LOG10_E)),
+    one("log1p", "log1p", "X", |b, c| b.log_one_plus(c.x()?)),
+    one("log2", "log2", "X", binary_logarithm),
+    one("logit", "logit", "X", logit),
+    one("round", "round", "X", round),
+    one("sinh", "sinh", "X", |b, c| b.odd_part(Builder::exp_minus_one, c.x()?)),
+    one("trunc", "trunc", "X", |b, c| whole_part(b, c.x()?, 0.0)),
     one("reciprocal", "reciprocal", "X", |b, c| b.unary(Unary::Reciprocal, c.x()?)),
     one("rsqrt", "rsqrt", "X", |b, c| b.compose(&[Unary::Sqrt, Unary::Reciprocal], c.x()?)),
     one("sign", "sign", "X", |b, c| b.unary(Unary::Sign, c.x()?)),
@@ -32,6 +48,9 @@ pub const OPERATORS: &[Operator] = &[
     one("celu", "celu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?)),
     one("elu", "elu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, 1.0)),
     one("gelu", "gelu", "X", gelu),
+    one("hard_shrink", "hardshrink", "X", |b, c| {
+        b.compute(magnitude(b, c)?.above(c.float("threshold", 0.5)?).select(c.x()?, 0.0))
+    }),
     one("hard_sigmoid", "hardsigmoid", "X", hard_sigmoid),
     one("hard_swish", "hardswish", "X", |b, c| b.unary(Unary::HardSwish, c.x()?)),
     one("leaky_relu", "leaky_relu", "X", leaky_relu),
@@ -43,6 +62,14 @@ pub const OPERATORS: &[Operator] = &[
     one("selu", "selu", "X", selu),
     one("sigmoid", "sigmoid", "X", |b, c| b.unary(Unary::Sigmoid, c.x()?)),
     one("softplus", "softplus", "X", softplus),
+    one("softshrink", "softshrink", "X", |b, c| {
+        let width = c.float("lambda threshold", 0.5)?;
+        b.compute(term(c.x()?) - term(c.x()?).max(-width).min(width))
+    }),
+    one("stanh", "stanh", "X", |b, c| {
+        b.compute((term(c.x()?) * c.float("scale_a", 0.67)?).apply(Unary::Tanh) * c.float("scale_b", 1.7159)?)
+    }),
+    one("tanh_shrink", "tanh_shrink", "X", |b, c| b.compute(term(c.x()?) - term(c.x()?).apply(Unary::Tanh))),
     one("softsign", "softsign", "X", |b, c| b.softsign(c.x()?)),
     one("swish silu", "swish silu", "X", |b, c| b.unary(Unary::Swish, c.x()?)),
     one("tanh", "tanh", "X", |b, c| b.unary(Unary::Tanh, c.x()?)),
@@ -57,6 +84,10 @@ pub const OPERATORS: &[Operator] = &[
     one("elementwise_pow", "elementwise_pow", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.power(x, y))),
     one("elementwise_mod", "remainder", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.floor_mod(x, y))),
     one("elementwise_floordiv", "floor_divide", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.floor_div(x, y))),
+    one("elementwise_fmax", "fmax", "X Y", |b, c| ignoring_nan(b, c, Binary::Max)),
+    one("elementwise_fmin", "fmin", "X Y", |b, c| ignoring_nan(b, c, Binary::Min)),
+    one("atan2", "atan2", "X1 X2", angle),
+    one("lerp", "lerp", "X Y Weight", |b, c| b.compute((term(c.input("Y")?) - c.x()?) * c.input("Weight")? + c.x()?)),
     one("equal", "equal", "X Y", |b, c| binary(b, c, Binary::Equal)),
     one("not_equal", "not_equal", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.not_equal(x, y))),
     one("less_than", "less_than", "X Y", |b, c| binary(b, c, Binary::Less)),
@@ -67,26 +98,110 @@ pub const OPERATORS: &[Operator] = &[
     one("logical_or", "logical_or", "X Y", |b, c| truths(b, c).and_then(|(x, y)| b.binary(Binary::Or, x, y))),
     one("logical_xor", "logical_xor", "X Y", |b, c| truths(b, c).and_then(|(x, y)| b.not_equal(x, y))),
     one("logical_not", "logical_not", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| b.unary(Unary::Not, x))),
-    // The IR takes only booleans for these, and refuses integers.
-    one("bitwise_and", "bitwise_and", "X Y", |b, c| binary(b, c, Binary::And)),
-    one("bitwise_or", "bitwise_or", "X Y", |b, c| binary(b, c, Binary::Or)),
-    one("bitwise_not", "bitwise_not", "X", |b, c| b.unary(Unary::Not, c.x()?)),
+    one("bitwise_and", "bitwise_and", "X Y", |b, c| {
+        binary(b, c, if is_boolean(b, c)? { Binary::And } else { Binary::BitAnd })
+    }),
+    one("bitwise_or", "bitwise_or", "X Y", |b, c| either(b, c, false)),
+    one("bitwise_xor", "bitwise_xor", "X Y", |b, c| either(b, c, true)),
+    one("bitwise_not", "bitwise_not", "X", |b, c| match is_boolean(b, c)? {
+        true => b.unary(Unary::Not, c.x()?),
+        false => b.complement(c.x()?),
+    }),
     one("sum", "add_n", "X", |b, c| c.list("X").iter().skip(1).try_fold(c.x()?, |x, &y| b.binary(Binary::Add, x, y))),
     one("where", "where", "Condition X Y", |b, c| b.select(c.input("Condition")?, c.x()?, c.input("Y")?)),
     // Reductions.
     one("reduce_sum", "sum", "X dim", sum),
-    one("reduce_mean mean", "mean", "X dim", |b, c| reduce(b, c, ReduceKind::Mean, c.x()?)),
+    one("reduce_mean mean", "mean mean_all", "X dim", |b, c| reduce(b, c, ReduceKind::Mean, c.x()?)),
     one("reduce_prod", "prod", "X dim", |b, c| reduce(b, c, ReduceKind::Product, c.x()?)),
-    one("reduce_max", "max", "X dim", |b, c| reduce(b, c, ReduceKind::Max, c.x()?)),
-    one("reduce_min", "min", "X dim", |b, c| reduce(b, c, ReduceKind::Min, c.x()?)),
+    one("reduce_max reduce_amax", "max amax", "X dim", |b, c| reduce(b, c, ReduceKind::Max, c.x()?)),
+    one("reduce_min reduce_amin", "min amin", "X dim", |b, c| reduce(b, c, ReduceKind::Min, c.x()?)),
     one("reduce_any", "any", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Max, x))),
     one("reduce_all", "all", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Min, x))),
     one("logsumexp", "logsumexp", "X", |b, c| b.log_sum_exp(c.x()?, &reduced_axes(b, c)?, keeps_axes(c)?)),
-    one("p_norm", "p_norm", "X", vector_norm),
+    one("equal_all", "equal_all", "X Y", |b, c| {
+        binary(b, c, Binary::Equal).and_then(|x| reduce(b, c, ReduceKind::Min, x))
+    }),
+    one("p_norm frobenius_norm", "p_norm frobenius_norm", "X dim", vector_norm),
+    one("norm", "norm", "X", |b, c| {
+        let squares = b.binary(Binary::Mul, c.x()?, c.x()?)?;
+        let sums = term(b.reduce(ReduceKind::Sum, squares, &[c.axis(b, "axis", 1)?], true)?);
+        b.compute(term(c.x()?) / (sums + c.float("epsilon", 1e-10)?).apply(Unary::Sqrt))
+    }),
     one("arg_max", "argmax", "X axis", |b, c| arg_reduce(b, c, true)),
     one("arg_min", "argmin", "X axis", |b, c| arg_reduce(b, c, false)),
     one("cumsum", "cumsum", "X axis", cumulative_sum),
+    one("cumprod", "cumprod", "X", |b, c| {
+        b.accumulate(Binary::Mul, c.x()?, c.axis(b, "dim", -1)?, c.flag("exclusive", false)?, c.flag("reverse", false)?)
+    }),
 ];
+
+/// As a float.
+fn magnitude(b: &Builder, c: &Call) -> Result<Term> {
+    let own = b.dtype(c.x()?);
+    Ok(term(c.x()?).cast(if own.is_float() { own } else { DType::F32 }).apply(Unary::Abs))
+}
+
+/// Exact at powers of two, where models round it down to choose a pyramid's level.
+fn binary_logarithm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let estimate = b.compute(term(c.x()?).apply(Unary::Log) * LOG2_E)?;
+    let whole = b.unary(Unary::Round, estimate)?;
+    b.compute(term(2.0).with(Binary::Pow, whole).equals(c.x()?).select(whole, estimate))
+}
+
+fn logit(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let margin = c.float("eps", 1e-6)?;
+    let p = if margin == 0.0 { c.x()? } else { b.compute(term(c.x()?).max(margin).min(1.0 - margin))? };
+    b.compute((term(p) / (term(1.0) - p)).apply(Unary::Log))
+}
+
+/// Adds `extra` to the magnitude, and then rounds towards zero.
+fn whole_part(b: &mut Builder, x: ValueId, extra: f64) -> Result<ValueId> {
+    if !b.dtype(x).is_float() {
+        return Ok(x);
+    }
+    b.compute((term(x).apply(Unary::Abs) + extra).apply(Unary::Floor) * term(x).apply(Unary::Sign))
+}
+
+/// Paddle 2, whose nodes lack `decimals`, takes ties away from zero, and Paddle 3 to even.
+fn round(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let x = c.x()?;
+    if c.attribute("decimals").is_none() {
+        // A half would itself round up, when added to the number just below it.
+        return whole_part(b, x, if b.dtype(x) == DType::F64 { 0.5f64.next_down() } else { 0.5f32.next_down().into() });
+    }
+    match c.float("decimals", 0.0)? {
+        0.0 => b.round(Unary::Round, x),
+        decimals => b.compute((term(x) * 10f64.powf(decimals)).apply(Unary::Round) / 10f64.powf(decimals)),
+    }
+}
+
+fn ignoring_nan(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
+    let (x, y) = pair(b, c)?;
+    let unless_nan = |x, otherwise| term(x).equals(x).select(x, otherwise);
+    b.compute(unless_nan(x, y).with(function, unless_nan(y, x)))
+}
+
+/// The angle of the point `x, y`, which is 0 at the origin.
+fn angle(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (y, x) = (c.input("X1")?, c.input("X2")?);
+    let slope = term(y).equals(0.0).select(0.0, term(y) / term(x).apply(Unary::Abs));
+    let near = b.compute(slope.apply(Unary::Atan))?;
+    let far = term(y).below(0.0).select(term(-PI) - near, term(PI) - near);
+    b.compute(term(x).below(0.0).select(far, near))
+}
+
+fn is_boolean(b: &Builder, c: &Call) -> Result<bool> {
+    Ok(b.dtype(c.x()?) == DType::Bool)
+}
+
+fn either(b: &mut Builder, c: &Call, exclusive: bool) -> Result<ValueId> {
+    let (x, y) = pair(b, c)?;
+    match is_boolean(b, c)? {
+        true if exclusive => b.not_equal(x, y),
+        true => b.binary(Binary::Or, x, y),
+        false => b.either_bits(x, y, exclusive),
+    }
+}
 
 fn clamp(b: &mut Builder, c: &Call, low: f64, high: f64) -> Result<ValueId> {
     b.unary(Unary::Clip { low: low as f32, high: high as f32 }, c.x()?)
@@ -210,7 +325,16 @@ fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn vector_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    b.vector_norm(c.x()?, c.float("porder", 2.0)?, &reduced_axes(b, c)?, keeps_axes(c)?)
+    let (kind, terms, order) = match c.float("porder", 2.0)? {
+        order @ (1.0 | 2.0) => return b.vector_norm(c.x()?, order, &reduced_axes(b, c)?, keeps_axes(c)?),
+        f64::INFINITY => (ReduceKind::Max, magnitude(b, c)?, 1.0),
+        f64::NEG_INFINITY => (ReduceKind::Min, magnitude(b, c)?, 1.0),
+        0.0 => (ReduceKind::Sum, magnitude(b, c)?.apply(Unary::Sign), 1.0),
+        order => (ReduceKind::Sum, magnitude(b, c)?.with(Binary::Pow, order), order),
+    };
+    let terms = b.compute(terms)?;
+    let total = reduce(b, c, kind, terms)?;
+    if order == 1.0 { Ok(total) } else { b.binary_with(Binary::Pow, total, 1.0 / order) }
 }
 
 /// The operand and the axis, after the flattening that the node may ask for.

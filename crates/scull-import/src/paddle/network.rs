@@ -1,10 +1,10 @@
-//! Convolution, pooling, resizing, products and norms.
+//! Convolution, pooling, resizing and norms.
 
-use scull_ir::{Binary, Dim, Mapping, NormKind, PoolKind, Result, Sampling, ValueId, ensure};
+use scull_ir::{Binary, DType, Dim, Mapping, NormKind, PadMode, PoolKind, Result, Sampling, ValueId, bail, ensure};
 
 use super::call::{missing, unsupported};
-use super::{Call, Operator, one};
-use crate::lower::{self, Builder, Divisor, Padding, Rounding, TransposedSize, Window};
+use super::{Call, Operator, Slots, one, several};
+use crate::lower::{Builder, Divisor, Filter, Layout, Padding, Placement, Rounding, TransposedSize, Window, term};
 
 const RESIZE_OPERANDS: &str = "X OutSize SizeTensor Scale";
 
@@ -18,7 +18,18 @@ pub const OPERATORS: &[Operator] = &[
     )
     .giving("Output"),
     one("pool2d pool3d", "pool2d pool3d", "X ksize", pool),
-    one("max_pool2d_with_index", "max_pool2d_with_index", "X", pool),
+    several(
+        "max_pool2d_with_index max_pool3d_with_index",
+        "max_pool2d_with_index max_pool3d_with_index",
+        "X",
+        "Out Mask",
+        pool_with_indices,
+    ),
+    one("unpool", "unpool", "X Indices output_size", unpool),
+    one("deformable_conv deformable_conv_v1", "deformable_conv", "Input Offset Filter Mask", deformable_conv)
+        .giving("Output"),
+    one("unfold", "unfold", "X", unfold).giving("Y"),
+    one("fold", "fold", "X", fold).giving("Y"),
     one("nearest_interp_v2", "nearest_interp", RESIZE_OPERANDS, |b, c| resize(b, c, false, true)),
     one(
         "linear_interp_v2 bilinear_interp_v2 trilinear_interp_v2",
@@ -26,12 +37,16 @@ pub const OPERATORS: &[Operator] = &[
         RESIZE_OPERANDS,
         |b, c| resize(b, c, true, true),
     ),
+    one("bicubic_interp_v2", "bicubic_interp", RESIZE_OPERANDS, |b, c| cubic_resize(b, c, true)),
+    one("bicubic_interp", "", "", |b, c| cubic_resize(b, c, false)),
     one("nearest_interp", "", "", |b, c| resize(b, c, false, false)),
-    one("bilinear_interp", "", "", |b, c| resize(b, c, true, false)),
+    one("linear_interp bilinear_interp trilinear_interp", "", "", |b, c| resize(b, c, true, false)),
     one("grid_sampler", "grid_sample", "X Grid", grid_sample).giving("Output"),
-    one("matmul matmul_v2 bmm", "matmul bmm", "X Y", matmul),
-    one("einsum", "einsum", "Operands", |b, c| b.einsum(c.text("equation", "")?, c.list("Operands"))),
-    one("mul", "", "", flattening_matmul),
+    one("affine_grid", "affine_grid", "Theta OutputShape", affine_grid).giving("Output"),
+    one("affine_channel", "affine_channel", "X Scale Bias", |b, c| {
+        b.scale_and_shift(c.x()?, c.layout()?.channel_axis(b.rank(c.x()?)), affine_operands(c))
+    }),
+    one("lrn", "lrn", "X", local_response_norm),
     one("batch_norm sync_batch_norm", "batch_norm sync_batch_norm", "X Mean Variance Scale Bias", batch_norm)
         .giving("Y"),
     one("layer_norm", "layer_norm", "X Scale Bias", layer_norm).giving("Y"),
@@ -106,10 +121,71 @@ fn pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.pool(c.x()?, (kind, divisor), &kernel, &window(b, c)?, rounding)
 }
 
-/// The first version of these operators takes positions from the rounded output size even when it has a scale.
-fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result<ValueId> {
-    let (x, layout) = (c.x()?, c.layout()?);
-    let input = b.spatial_sizes(x, layout)?;
+/// An adaptive or global pool's indices are not computed.
+fn pool_with_indices(b: &mut Builder, c: &Call) -> Result<Slots> {
+    let peaks = pool(b, c)?;
+    if c.flag("adaptive", false)? || c.flag("global_pooling", false)? {
+        return Ok(vec![vec![peaks]]);
+    }
+    let positions = b.peak_positions(c.x()?, peaks, &c.constants(b, "ksize kernel_size")?, &window(b, c)?)?;
+    Ok(vec![vec![peaks], vec![b.cast(positions, DType::I32)?]])
+}
+
+fn unpool(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, indices) = (c.x()?, c.input("Indices")?);
+    let (&[batch, channels, _, _], &[.., height, width]) = (&b.shape(x)[..], &c.required_sizes(b, "output_size")?[..])
+    else {
+        bail!(Model, "expected an image of rank 4, and an output size");
+    };
+    let (area, zero) = (b.graph.dims.mul(height, width), b.scalar(b.dtype(x), 0.0)?);
+    let (blank, updates) =
+        (b.fill(zero, vec![batch, channels, area])?, [b.flatten(indices, 2, 4)?, b.flatten(x, 2, 4)?]);
+    let planes = b.scatter_elements(blank, updates, 2, None)?;
+    b.reshape(planes, vec![batch, channels, height, width])
+}
+
+fn deformable_conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let operands = [c.x()?, c.input("Filter")?, c.input("Offset")?];
+    b.deformable_conv(operands, c.optional("Mask"), &window(b, c)?, c.int("groups", 1)?, c.int("deformable_groups", 1)?)
+}
+
+/// The window of `fold` and `unfold`, whose paddings are top, left, bottom, right.
+fn column_window(b: &Builder, c: &Call) -> Result<(Vec<i64>, Window)> {
+    let [top, left, bottom, right] = c.constants(b, "paddings")?[..] else { bail!(Model, "expected 4 paddings") };
+    let (strides, dilations) = (c.constants(b, "strides")?, c.constants(b, "dilations")?);
+    let padding = Padding::Explicit(vec![(top, bottom), (left, right)]);
+    Ok((c.constants(b, "kernel_sizes")?, Window { layout: Layout::ChannelsFirst, strides, dilations, padding }))
+}
+
+/// Each window becomes a column of `[N, C * taps, windows]`.
+fn unfold(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (kernel, window) = column_window(b, c)?;
+    // A pool checks the window and counts its positions. Nothing reads it.
+    let pooled = b.pool(c.x()?, (PoolKind::Max, Divisor::Inside), &kernel, &window, Rounding::Drop)?;
+    let (&[_, _, rows, columns], Padding::Explicit(pads)) = (&b.shape(pooled)[..], &window.padding) else {
+        bail!(Model, "expected an image of rank 4");
+    };
+    let amounts = [(0, 0), (0, 0), pads[0], pads[1]].map(|(before, after)| (Dim::Fixed(before), Dim::Fixed(after)));
+    let mut y = b.pad(c.x()?, &amounts, PadMode::Constant(0.0))?;
+    for (axis, count) in [(1, columns), (0, rows)] {
+        let steps = [window.dilations[axis], window.strides[axis]].map(Dim::Fixed);
+        let cells = b.window_cells([Dim::Fixed(kernel[axis]), count], steps, Dim::ZERO)?;
+        y = b.gather(y, cells, axis + 2)?;
+    }
+    let y = b.move_axis(y, 3, 4)?;
+    let y = b.flatten(y, 4, 6)?;
+    b.flatten(y, 1, 4)
+}
+
+fn fold(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let ((kernel, window), sizes) = (column_window(b, c)?, c.required_sizes(b, "output_sizes")?);
+    b.add_windows(c.x()?, &sizes, &crate::lower::fixed(&kernel), &window)
+}
+
+/// Each output size, with the scale that gave it. The first version of these operators takes positions from the rounded
+/// size even when it has a scale, and so lacks `scale_places`.
+fn resize_targets(b: &mut Builder, c: &Call, scale_places: bool) -> Result<Vec<(Dim, Option<f32>)>> {
+    let input = b.spatial_sizes(c.x()?, c.layout()?)?;
     let scales = c.optional("Scale").map_or_else(|| c.floats("scale"), |scales| b.floats(scales, "Scale").map(Some));
     let mut targets = Vec::new();
     if let Some(sizes) = c.sizes(b, "SizeTensor OutSize")? {
@@ -125,6 +201,12 @@ fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result
             targets.push((Dim::Fixed(c.int(name, -1)?), None));
         }
     }
+    ensure!(targets.len() == input.len(), Model, "expected {} output sizes, found {}", input.len(), targets.len());
+    Ok(targets)
+}
+
+fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result<ValueId> {
+    let targets = resize_targets(b, c, scale_places)?;
     let method = match (linear, c.flag("align_corners", true)?) {
         (true, true) => (Sampling::Linear, Mapping::AlignCorners),
         (true, false) if c.int("align_mode", 1)? == 0 => (Sampling::Linear, Mapping::HalfPixelOrZero),
@@ -132,27 +214,31 @@ fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result
         (false, true) => (Sampling::RoundUp, Mapping::AlignCorners),
         (false, false) => (Sampling::Floor, Mapping::Asymmetric),
     };
-    b.resize(x, layout, method, &targets)
+    b.resize(c.x()?, c.layout()?, method, &targets)
+}
+
+fn cubic_resize(b: &mut Builder, c: &Call, scale_places: bool) -> Result<ValueId> {
+    let mapping = if c.flag("align_corners", true)? { Mapping::AlignCorners } else { Mapping::HalfPixel };
+    let filter = Filter { sampling: Sampling::Linear, cubic: Some(-0.75), antialias: false, exclude_outside: false };
+    let (mut y, first) = (c.x()?, if c.layout()? == Layout::ChannelsFirst { 2 } else { 1 });
+    for (axis, (size, scale)) in (first..).zip(resize_targets(b, c, scale_places)?) {
+        let scale = scale.map_or(term(size) / b.shape(y)[axis], |scale| term(f64::from(scale)));
+        // Paddle puts a lone output at the input's first edge.
+        let scale = b.compute(term(size).equals(1.0).select(f64::INFINITY, scale))?;
+        y = b.resample(y, axis, (size, scale), Placement::Mapped(mapping), filter)?;
+    }
+    Ok(y)
+}
+
+fn affine_grid(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (theta, shape) = (c.input("Theta")?, c.required_sizes(b, "OutputShape output_shape")?);
+    let [_, _, ref sizes @ ..] = shape[..] else { bail!(Model, "expected the shape of an image") };
+    b.affine_grid(theta, sizes, c.flag("align_corners", true)?)
 }
 
 fn grid_sample(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (mode, padding) = (c.text("mode", "bilinear")?, c.text("padding_mode", "zeros")?);
     b.grid_sample(c.x()?, c.input("Grid")?, mode, padding, c.flag("align_corners", true)?)
-}
-
-fn matmul(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = b.matrix_transposed(c.x()?, c.flag("trans_x transpose_x transpose_X", false)?)?;
-    let y = b.matrix_transposed(c.input("Y")?, c.flag("trans_y transpose_y transpose_Y", false)?)?;
-    let product = b.matmul(x, y)?;
-    b.affine(product, c.float("alpha", 1.0)?, 0.0)
-}
-
-fn flattening_matmul(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, y) = (c.x()?, c.input("Y")?);
-    let (x_split, y_split) = (lower::count(c.int("x_num_col_dims", 1)?)?, lower::count(c.int("y_num_col_dims", 1)?)?);
-    let (left, right) = (b.as_matrix(x, x_split)?, b.as_matrix(y, y_split)?);
-    let product = b.matmul(left, right)?;
-    b.reshape(product, [&b.shape(x)[..x_split], &b.shape(y)[y_split..]].concat())
 }
 
 fn affine_operands(c: &Call) -> [Option<ValueId>; 2] {
@@ -189,6 +275,20 @@ fn group_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let normal = b.group_norm(x, Dim::Fixed(c.int("groups", 1)?), c.float("epsilon", 1e-5)?)?;
     let normal = b.move_axis(normal, 1, channels)?;
     b.scale_and_shift(normal, channels, affine_operands(c))
+}
+
+/// The squares of neighbouring channels are averaged by a pool, in an image whose rows are the channels.
+fn local_response_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (channels, size) = (c.layout()?.channel_axis(b.rank(c.x()?)), c.int("n", 5)?.clamp(0, i32::MAX.into()));
+    let x = b.move_axis(c.x()?, channels, 1)?;
+    let squares = b.binary(Binary::Mul, x, x)?;
+    let rows = b.flatten(squares, 2, b.rank(x))?;
+    let padding = Padding::Explicit(vec![((size - 1) / 2, size / 2)]);
+    let window = Window { layout: Layout::ChannelsLast, strides: vec![1], dilations: vec![1], padding };
+    let means = b.pool(rows, (PoolKind::Average, Divisor::Padded), &[size], &window, Rounding::Drop)?;
+    let base = term(b.reshape(means, b.shape(x))?) * (c.float("alpha", 1e-4)? * size as f64) + c.float("k", 2.0)?;
+    let y = b.compute(term(x) / base.with(Binary::Pow, c.float("beta", 0.75)?))?;
+    b.move_axis(y, 1, channels)
 }
 
 fn dropout(b: &mut Builder, c: &Call) -> Result<ValueId> {

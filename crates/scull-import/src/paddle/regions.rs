@@ -41,8 +41,8 @@ pub const OPERATORS: &[Operator] = &[
     one("roi_align", "roi_align", "X ROIs RoisNum", roi_align).reading_offsets(),
 ];
 
-/// For each of `rows`, the image that it belongs to.
-fn images_of(b: &mut Builder, offsets: ValueId, rows: Dim) -> Result<(ValueId, Dim)> {
+/// For each of `rows`, the run between two offsets that it belongs to, and the number of runs.
+pub fn owners(b: &mut Builder, offsets: ValueId, rows: Dim) -> Result<(ValueId, Dim)> {
     let batch = b.graph.dims.sub(b.shape(offsets)[0], Dim::ONE);
     let ends = b.take_range(offsets, 0, Dim::ONE, batch)?;
     let passed = term(b.positions(DType::I64, rows, 0, 2)?).at_least(ends).cast(DType::I64);
@@ -54,7 +54,7 @@ fn counted_images(b: &mut Builder, counts: ValueId, rows: ValueId) -> Result<(Va
     ensure!(b.rank(rows) > 0, Model, "expected rows of boxes, found a scalar");
     let counts = b.flatten(counts, 0, b.rank(counts))?;
     let offsets = running_offsets(b, counts)?;
-    images_of(b, offsets, b.shape(rows)[0])
+    owners(b, offsets, b.shape(rows)[0])
 }
 
 /// The image of each of an operand's rows, and the number of images, from `RoisNum` or else the operand's LoD.
@@ -62,7 +62,7 @@ pub fn row_images(b: &mut Builder, c: &Call, slot: &str) -> Result<Option<(Value
     let rows = c.input(slot)?;
     match (c.optional("RoisNum"), c.offsets(slot), b.shape(rows).first()) {
         (Some(counts), ..) => counted_images(b, counts, rows).map(Some),
-        (None, Some(offsets), Some(&rows)) => images_of(b, offsets, rows).map(Some),
+        (None, Some(offsets), Some(&rows)) => owners(b, offsets, rows).map(Some),
         _ => Ok(None),
     }
 }
@@ -83,7 +83,7 @@ fn propose(b: &mut Builder, c: &Call) -> Result<Slots> {
         |values, count, rows| b.reshape(values, vec![count, four]).and_then(|table| b.gather(table, rows, 0));
     let deltas = term(take(deltas, all, rows)?) * take(c.input("Variances")?, total, best)?;
     let (anchors, margin) = (take(c.input("Anchors")?, total, best)?, f64::from(c.flag("pixel_offset", true)?));
-    let (deltas, extents) = (b.compute(deltas)?, image_extents(b, c.input("ImShape ImInfo")?)?);
+    let (deltas, extents) = (b.compute(deltas)?, image_extents(b, c.input("ImInfo ImShape")?)?);
     let extents = b.unsqueeze(extents, &[1])?;
     let decoded = decode(b, anchors, deltas, margin, (1000.0f64 / 16.0).ln())?;
     let boxes = join(b, decoded.map(|corner| corner.min(term(extents) - margin).max(0.0)))?;
@@ -154,8 +154,8 @@ fn collect(b: &mut Builder, c: &Call) -> Result<Slots> {
     let (levels, counts) = (c.list("MultiLevelRois"), c.list("MultiLevelRoIsNum"));
     ensure!(levels.len() == counts.len(), Unsupported, "each level needs its MultiLevelRoIsNum");
     let (boxes, scores) = (b.concat(levels, 0)?, b.concat(c.list("MultiLevelScores"), 0)?);
-    let owners = levels.iter().zip(counts).map(|(&rows, &counts)| counted_images(b, counts, rows));
-    let (images, batches): (Vec<_>, Vec<_>) = owners.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+    let owned = levels.iter().zip(counts).map(|(&rows, &counts)| counted_images(b, counts, rows));
+    let (images, batches): (Vec<_>, Vec<_>) = owned.collect::<Result<Vec<_>>>()?.into_iter().unzip();
     let (images, scores) = (b.concat(&images, 0)?, b.reshape(scores, vec![b.shape(boxes)[0]])?);
     let count = b.graph.dims.min(b.shape(boxes)[0], Dim::Fixed(c.int("post_nms_topN post_nms_topn", 0)?));
     let [_, best] = b.top_k(scores, 0, count, true)?;

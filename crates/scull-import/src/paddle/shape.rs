@@ -1,11 +1,13 @@
 //! Constants, shapes and operators that move elements.
 
-use scull_ir::{Binary, DType, Dim, Op, PadMode, Result, Tensor, ValueId, bail, ensure, error};
+use scull_ir::{DType, Dim, PadMode, ReduceKind, Result, Tensor, ValueId, bail, ensure, error};
 
+use super::boxes::running_offsets;
 use super::call::{Attribute, missing, unsupported};
+use super::regions::owners;
 use super::{Call, Operator, list, one};
 use crate::files;
-use crate::lower::{self, Builder, Layout};
+use crate::lower::{self, Builder, Layout, term};
 
 /// More parts than any model splits into, since each is a node.
 const MAX_PARTS: usize = 1 << 16;
@@ -14,10 +16,17 @@ pub const OPERATORS: &[Operator] = &[
     one("assign share_data", "assign assign_out share_data", "X Output", |_, c| c.x()),
     one("assign_value", "assign_value", "Output", |b, c| stored_values(b, c, result_type(c)?)),
     one("", "full_int_array", "", integer_array),
+    // Their elements are undefined, so zeros will do.
+    one("empty", "empty", "ShapeTensor", full),
+    one("", "empty_like", "X", full_like),
     one("fill_constant", "full full_with_tensor", "ValueTensor ShapeTensor", full),
-    one("fill_any_like fill_zeros_like", "full_like", "X ValueTensor", full_like),
+    one("fill_any_like fill_zeros_like fill_any", "full_like fill", "X ValueTensor", full_like),
     one("fill_constant_batch_size_like", "full_batch_size_like", "Input", full_with_batch),
     one("range", "arange", "Start End Step", arange),
+    one("linspace", "linspace", "Start Stop Num", linspace),
+    one("is_empty", "is_empty", "X", |b, c| {
+        b.element_count(c.x()?).and_then(|count| b.compute(term(count).equals(0.0)))
+    }),
     one("shape", "shape", "Input", |b, c| b.shape_tensor(&b.shape(c.x()?), DType::I32)),
     one("", "shape64", "Input", |b, c| b.shape_tensor(&b.shape(c.x()?), DType::I64)),
     one("size", "numel", "Input", |b, c| b.element_count(c.x()?)),
@@ -29,7 +38,9 @@ pub const OPERATORS: &[Operator] = &[
     one("transpose transpose2", "transpose", "X", transpose),
     one("expand_v2", "expand", "X Shape", expand),
     one("expand_as_v2", "expand_as", "X Y", expand_as),
-    one("tile", "tile", "X RepeatTimes", tile),
+    one("tile expand", "tile", "X RepeatTimes", tile),
+    one("repeat_interleave", "repeat_interleave repeat_interleave_with_tensor_index", "X RepeatsTensor", repeat_each),
+    list("broadcast_tensors", "broadcast_tensors", "X", |b, c| b.expand_together(c.list("X"))),
     one("concat", "concat", "X axis", concat),
     one("stack", "stack", "X", stack).giving("Y"),
     list("split", "split", "X sections axis", split),
@@ -37,23 +48,16 @@ pub const OPERATORS: &[Operator] = &[
     list("unstack", "unstack", "X", unstack).giving("Y"),
     list("unbind", "unbind", "X", unstack),
     list("meshgrid", "meshgrid", "X", meshgrid),
-    one("flip", "flip", "X", flip),
+    one("flip reverse", "flip", "X", flip),
     one("roll", "roll", "X ShiftsTensor", roll),
     one("channel_shuffle shuffle_channel", "channel_shuffle shuffle_channel", "X", channel_shuffle),
+    one("temporal_shift", "temporal_shift", "X", temporal_shift),
+    one("maxout", "maxout", "X", max_out),
     one("pad", "pad", "X pad_value", pad),
+    one("pad2d", "", "", pad_image),
     one("pad3d", "pad3d", "X Paddings", pad_volume),
     one("pixel_shuffle", "pixel_shuffle", "X", |b, c| shuffle(b, c, "upscale_factor", Builder::depth_to_space)),
     one("pixel_unshuffle", "pixel_unshuffle", "X", |b, c| shuffle(b, c, "downscale_factor", Builder::space_to_depth)),
-    one("gather index_select", "gather index_select", "X Index axis", gather),
-    one("gather_nd", "gather_nd", "X Index", |b, c| b.gather_nd(c.x()?, c.input("Index")?, 0)),
-    one("index_sample", "index_sample", "X Index", |b, c| gather_elements(b, c, 1)),
-    one("take_along_axis", "take_along_axis", "Input Index", |b, c| gather_elements(b, c, 0)).giving("Result"),
-    one("lookup_table_v2", "embedding", "Ids W", embedding),
-    one("one_hot_v2", "one_hot", "X depth", one_hot),
-    one("tril_triu", "", "", |b, c| triangle(b, c, !c.flag("lower", false)?)),
-    one("", "tril", "X", |b, c| triangle(b, c, false)),
-    one("", "triu", "X", |b, c| triangle(b, c, true)),
-    one("where_index", "nonzero", "Condition", non_zero),
 ];
 
 fn result_type(c: &Call) -> Result<DType> {
@@ -126,6 +130,19 @@ fn arange(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.arange(start, end, step)
 }
 
+fn linspace(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (count, dtype) = (c.size(b, "Num")?, result_type(c)?);
+    let wide = if dtype.is_float() { dtype } else { DType::F64 };
+    let mut end = |slot| b.cast(c.input(slot)?, dtype).and_then(|end| b.cast(end, wide));
+    let (start, stop, steps) = (end("Start")?, end("Stop")?, b.counting(wide, count)?);
+    let gaps = b.graph.dims.sub(count, Dim::ONE);
+    let step = (term(stop) - start) / b.graph.dims.max(gaps, Dim::ONE);
+    let step = b.compute(step)?;
+    // Each half counts from its own end, so that both ends are exact.
+    let (rising, falling) = (term(steps) * step + start, (term(steps) - gaps) * step + stop);
+    b.compute((term(steps) * 2.0).below(count).select(rising, falling).cast(dtype))
+}
+
 fn reshape(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let target = c.required_sizes(b, "ShapeTensor Shape shape")?;
     b.reshape_inferring(c.x()?, &target, true)
@@ -177,9 +194,28 @@ fn expand_as(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn tile(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let repeats = c.required_sizes(b, "RepeatTimes repeat_times_tensor repeat_times")?;
+    let repeats = c.required_sizes(
+        b,
+        "RepeatTimes repeat_times_tensor ExpandTimes expand_times_tensor repeat_times expand_times",
+    )?;
     let x = b.raise_rank(c.x()?, repeats.len())?;
     b.tile(x, &[vec![Dim::ONE; b.rank(x) - repeats.len()], repeats].concat())
+}
+
+fn repeat_each(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (axis, mut shape) = (c.axis(b, "dim axis", 0)?, b.shape(c.x()?));
+    if let Some(repeats) = c.optional("RepeatsTensor") {
+        let repeats = b.expand(repeats, vec![shape[axis]])?;
+        let offsets = running_offsets(b, repeats)?;
+        let total = b.pick(offsets, 0, shape[axis])?;
+        let total = b.size(total)?;
+        let (sources, _) = owners(b, offsets, total)?;
+        return b.gather(c.x()?, sources, axis);
+    }
+    shape.insert(axis + 1, c.size(b, "Repeats repeats")?);
+    let spaced = b.unsqueeze(c.x()?, &[axis as i64 + 1])?;
+    let repeated = b.expand(spaced, shape)?;
+    b.flatten(repeated, axis, axis + 2)
 }
 
 fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -269,6 +305,34 @@ fn channel_shuffle(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.reshape(dealt, b.shape(x))
 }
 
+/// The batch is clips of `seg_num` frames. Some channels come from the frame before, and as many from the frame after.
+fn temporal_shift(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, frames, share) = (c.x()?, c.size(b, "seg_num")?, c.float("shift_ratio", 0.25)? as f32);
+    let (shape, axis) = (b.shape(x), c.layout()?.channel_axis(4));
+    ensure!(shape.len() == 4 && (0.0..=0.5).contains(&share), Model, "expected rank 4, and a ratio of at most 0.5");
+    let dims = &mut b.graph.dims;
+    let (early, moved) = (dims.scale(shape[axis], share), dims.scale(shape[axis], 2.0 * share));
+    let (lengths, clips) =
+        ([early, dims.sub(moved, early), dims.sub(shape[axis], moved)], dims.floor_div(shape[0], frames));
+    let x = b.reshape(x, [&[clips, frames], &shape[1..]].concat())?;
+    let mut runs = b.split(x, axis + 1, &lengths)?;
+    for (run, delay) in runs.iter_mut().zip([1, -1]) {
+        let mut amounts = [(Dim::ZERO, Dim::ZERO); 5];
+        amounts[1] = (Dim::Fixed(delay), Dim::Fixed(-delay));
+        *run = b.pad(*run, &amounts, PadMode::Constant(0.0))?;
+    }
+    let y = b.concat(&runs, axis as i64 + 1)?;
+    b.reshape(y, shape)
+}
+
+fn max_out(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (axis, members, mut shape) = (c.axis(b, "axis", 1)?, c.size(b, "groups")?, b.shape(c.x()?));
+    shape[axis] = b.graph.dims.floor_div(shape[axis], members);
+    shape.insert(axis + 1, members);
+    let grouped = b.reshape(c.x()?, shape)?;
+    b.reduce(ReduceKind::Max, grouped, &[axis + 1], false)
+}
+
 fn pad_value(b: &mut Builder, c: &Call) -> Result<PadMode> {
     let Some(value) = c.scalar(b, "pad_value value", DType::F64)? else { return Ok(PadMode::Constant(0.0)) };
     Ok(PadMode::Constant(b.floats(value, "pad_value")?[0]))
@@ -279,16 +343,28 @@ fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.pad(c.x()?, &amounts.chunks_exact(2).map(|two| (two[0], two[1])).collect::<Vec<_>>(), mode)
 }
 
+fn pad_image(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let [top, bottom, left, right] = c.required_sizes(b, "Paddings paddings")?[..] else {
+        bail!(Model, "expected 4 paddings");
+    };
+    pad_spatial(b, c, &[(top, bottom), (left, right)])
+}
+
 fn pad_volume(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let [left, right, top, bottom, front, back] = c.required_sizes(b, "Paddings paddings")?[..] else {
         bail!(Model, "expected 6 paddings");
     };
-    let mut amounts = vec![(Dim::ZERO, Dim::ZERO), (front, back), (top, bottom), (left, right)];
-    amounts.insert(c.layout()?.channel_axis(5), (Dim::ZERO, Dim::ZERO));
+    pad_spatial(b, c, &[(front, back), (top, bottom), (left, right)])
+}
+
+fn pad_spatial(b: &mut Builder, c: &Call, spatial: &[(Dim, Dim)]) -> Result<ValueId> {
+    let mut amounts = [&[(Dim::ZERO, Dim::ZERO)], spatial].concat();
+    amounts.insert(c.layout()?.channel_axis(spatial.len() + 2), (Dim::ZERO, Dim::ZERO));
     let mode = match c.text("mode", "constant")? {
         "constant" => pad_value(b, c)?,
         "reflect" => PadMode::Reflect,
-        "replicate" => PadMode::Edge,
+        "replicate" | "edge" => PadMode::Edge,
+        "circular" => return b.pad_around(c.x()?, &amounts),
         other => return Err(unsupported("mode", other)),
     };
     b.pad(c.x()?, &amounts, mode)
@@ -301,43 +377,4 @@ fn shuffle(b: &mut Builder, c: &Call, factor: &str, rearrange: Shuffle) -> Resul
     let x = b.move_axis(c.x()?, channels, 1)?;
     let y = rearrange(b, x, c.int(factor, 1)?, true)?;
     b.move_axis(y, 1, channels)
-}
-
-fn gather(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let index = c.input("Index")?;
-    // A column of indices counts as a vector.
-    let index = if b.rank(index) == 2 { b.squeeze(index, &[1])? } else { index };
-    b.gather(c.x()?, index, c.axis(b, "Axis axis dim", 0)?)
-}
-
-fn gather_elements(b: &mut Builder, c: &Call, default_axis: i64) -> Result<ValueId> {
-    b.add(Op::GatherElements { axis: c.axis(b, "Axis axis", default_axis)? }, &[c.x()?, c.input("Index")?])
-}
-
-fn embedding(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (ids, table, padding) = (c.input("Ids")?, c.input("W")?, c.int("padding_idx", -1)?);
-    ensure!(b.rank(table) == 2, Model, "the table must be a matrix");
-    let rows = b.gather(table, ids, 0)?;
-    if padding == -1 {
-        return Ok(rows);
-    }
-    let is_padding = b.binary_with(Binary::Equal, ids, padding as f64)?;
-    let (is_padding, zero) = (b.unsqueeze(is_padding, &[-1])?, b.scalar(b.dtype(table), 0.0)?);
-    b.select(is_padding, zero, rows)
-}
-
-fn one_hot(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let [depth] = c.required_sizes(b, "depth_tensor depth")?[..] else { bail!(Model, "'depth' must be one number") };
-    let hot = b.one_hot(c.x()?, depth, b.rank(c.x()?))?;
-    b.cast(hot, result_type(c)?)
-}
-
-fn triangle(b: &mut Builder, c: &Call, upper: bool) -> Result<ValueId> {
-    let diagonal = b.scalar(DType::I64, c.float("diagonal", 0.0)?)?;
-    b.triangle(c.x()?, diagonal, upper)
-}
-
-fn non_zero(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let coordinates = b.non_zero(c.input("Condition")?)?;
-    b.transpose(coordinates, &[1, 0])
 }

@@ -1,6 +1,6 @@
 //! Python's subscripts: reading `x[i, a:b]`, and assigning to it.
 
-use scull_ir::{DType, Dim, Result, ValueId, ensure};
+use scull_ir::{DType, Dim, Relation, Result, ValueId, ensure};
 
 use super::shape::stored_values;
 use super::{Call, Operator, one};
@@ -14,8 +14,9 @@ pub const OPERATORS: &[Operator] = &[
     one("slice", "slice strided_slice", "Input starts ends strides", |b, c| slice(b, c, false)),
     one("strided_slice", "", "", |b, c| slice(b, c, true)),
     one("crop_tensor", "crop", "X Shape Offsets", crop),
-    one("set_value", "set_value", "Input starts ends steps", set_value),
-    one("", "set_value_with_tensor", "Input ValueTensor starts ends steps", set_value),
+    one("set_value", "", "", |b, c| set_value(b, c, true)),
+    one("", "set_value", "Input starts ends steps", |b, c| set_value(b, c, false)),
+    one("", "set_value_with_tensor", "Input ValueTensor starts ends steps", |b, c| set_value(b, c, false)),
 ];
 
 /// What is taken from one axis.
@@ -51,7 +52,8 @@ fn wanted_sizes(b: &mut Builder, c: &Call, names: &str, wanted: &[bool]) -> Resu
     known.map_or_else(|| c.required_sizes(b, names), Ok)
 }
 
-fn subscripts(b: &mut Builder, c: &Call) -> Result<Vec<Subscript>> {
+/// Paddle 2 writes `x[::-1]` with an end of -1, which then means before the first element and not the last one.
+fn subscripts(b: &mut Builder, c: &Call, paddle_2: bool) -> Result<Vec<Subscript>> {
     let rank = b.rank(c.x()?);
     let (axes, dropped) = (lower::axes(&c.constants(b, "axes")?, rank)?, lower::axes(&c.constants(b, DROPPED)?, rank)?);
     let ranged: Vec<bool> = axes.iter().map(|axis| !dropped.contains(axis)).collect();
@@ -65,6 +67,9 @@ fn subscripts(b: &mut Builder, c: &Call) -> Result<Vec<Subscript>> {
     let steps = if steps.is_empty() { vec![1; axes.len()] } else { steps };
     let subscript = |(position, bounds): (usize, Bounds)| match data[position] {
         Some(index) => Subscript::Data(bounds.axis, index),
+        None if ranged[position] && paddle_2 && bounds.step < 0 && bounds.end == Dim::Fixed(-1) => {
+            Subscript::Range(Bounds { end: Dim::Fixed(i64::MIN), ..bounds })
+        }
         None if ranged[position] => Subscript::Range(bounds),
         None => Subscript::Index(bounds.axis, bounds.start),
     };
@@ -80,14 +85,10 @@ fn take(b: &mut Builder, x: ValueId, subscript: Subscript) -> Result<ValueId> {
     }
 }
 
-/// Paddle 2 writes `x[::-1]` with an end of -1, which then means before the first element and not the last one.
 fn slice(b: &mut Builder, c: &Call, paddle_2: bool) -> Result<ValueId> {
     let (mut y, mut ranges) = (c.x()?, Vec::new());
-    for subscript in subscripts(b, c)? {
+    for subscript in subscripts(b, c, paddle_2)? {
         match subscript {
-            Subscript::Range(bounds) if paddle_2 && bounds.step < 0 && bounds.end == Dim::Fixed(-1) => {
-                ranges.push(Bounds { end: Dim::Fixed(i64::MIN), ..bounds });
-            }
             Subscript::Range(bounds) => ranges.push(bounds),
             _ => y = take(b, y, subscript)?,
         }
@@ -104,15 +105,15 @@ fn crop(b: &mut Builder, c: &Call) -> Result<ValueId> {
     for (axis, size) in shape.into_iter().enumerate() {
         let rest = b.graph.dims.sub(size, starts[axis]);
         let length = b.unless_negative(lengths[axis], rest);
-        b.graph.require(starts[axis], scull_ir::Relation::AtLeast, Dim::ZERO, "a crop's offset")?;
-        b.graph.require(rest, scull_ir::Relation::AtLeast, length, "what a crop's offset leaves")?;
+        b.graph.require(starts[axis], Relation::AtLeast, Dim::ZERO, "a crop's offset")?;
+        b.graph.require(rest, Relation::AtLeast, length, "what a crop's offset leaves")?;
         y = b.take_range(y, axis, starts[axis], length)?;
     }
     Ok(y)
 }
 
-fn set_value(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, subscripts) = (c.x()?, subscripts(b, c)?);
+fn set_value(b: &mut Builder, c: &Call, paddle_2: bool) -> Result<ValueId> {
+    let (x, subscripts) = (c.x()?, subscripts(b, c, paddle_2)?);
     let value = match c.optional("ValueTensor") {
         Some(value) => b.cast(value, b.dtype(x))?,
         None => stored_values(b, c, b.dtype(x))?,

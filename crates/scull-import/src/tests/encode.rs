@@ -52,6 +52,8 @@ pub fn tensor(value: &Value) -> Tensor {
         Tensor::from_slice(&shape, &values)
     } else if let Some(values) = value.get("f16").map(floats) {
         Tensor::from_f64(DType::F16, &[values.len()], &values)
+    } else if let Some(values) = value.get("reals") {
+        Tensor::from_f64(DType::F32, &sizes(&value["shape"]), &floats(values))
     } else if let Some(values) = value.get("i64") {
         Tensor::from_slice(&sizes(&value["shape"]), &ints(values))
     } else if items(value).iter().any(Value::is_f64) {
@@ -98,7 +100,18 @@ pub fn onnx_model(case: &Value, sizing: Sizing) -> onnx::Model {
         graph.initializers.push(onnx::Tensor { name: name.clone(), data_type, dims, raw_data, ..Default::default() });
     }
     let opset = onnx::Opset { domain: String::new(), version: case["opset"].as_i64().unwrap_or(0) };
-    onnx::Model { ir_version: 10, graph: Some(graph), opsets: vec![opset] }
+    let function = |(name, own): (&String, &Value)| onnx::Function {
+        domain: "local".into(),
+        name: name.clone(),
+        inputs: names(&own["inputs"]),
+        outputs: names(&own["outputs"]),
+        attributes: names(&own["attributes"]),
+        defaults: members(&own["defaults"]).map(onnx_attribute).collect(),
+        nodes: onnx_graph(own).nodes,
+        ..Default::default()
+    };
+    let functions = members(&case["functions"]).map(function).collect();
+    onnx::Model { ir_version: 10, graph: Some(graph), opsets: vec![opset], functions }
 }
 
 fn onnx_graph(graph: &Value) -> onnx::Graph {
@@ -112,6 +125,7 @@ fn onnx_graph(graph: &Value) -> onnx::Graph {
             inputs: names(&node[1]),
             outputs: names(&node[2]),
             attributes,
+            ..Default::default()
         }
     };
     let tensor = graph["output_type"].as_i64().map(|element| onnx::TensorType { element: element as i32, shape: None });
@@ -124,8 +138,15 @@ fn onnx_attribute((name, value): (&String, &Value)) -> onnx::Attribute {
     use onnx::Attribute as A;
     let blank = A { name: name.clone(), ..Default::default() };
     match value {
+        Value::String(text) if text.starts_with('@') => A { reference: text[1..].into(), ..blank },
         Value::String(text) => A { kind: A::TEXT, text: text.clone().into(), ..blank },
         Value::Object(_) => A { kind: A::GRAPH, graph: Some(onnx_graph(value).into()), ..blank },
+        Value::Array(list) if list.iter().any(Value::is_string) => {
+            A { kind: A::TEXTS, texts: list.iter().filter_map(Value::as_str).map(Vec::from).collect(), ..blank }
+        }
+        Value::Array(list) if list.iter().any(Value::is_f64) => {
+            A { kind: A::FLOATS, floats: floats(value).iter().map(|&x| x as f32).collect(), ..blank }
+        }
         Value::Array(_) => A { kind: A::INTS, ints: ints(value), ..blank },
         _ if value.is_f64() => A { kind: A::FLOAT, float: floats(value)[0] as f32, ..blank },
         _ => A { kind: A::INT, int: ints(value)[0], ..blank },
@@ -148,7 +169,7 @@ pub fn legacy(case: &Value, sizing: Sizing) -> Files {
     for (key, persistable, sizing) in [("inputs", false, sizing), ("constants", true, Sizing::Fixed)] {
         for (name, value) in members(&case[key]).rev() {
             let (_, dtype, dims) = declared(&tensor(value), sizing);
-            let dense = Some(legacy::Dense { tensor: Some(legacy::TensorType { dtype, dims }) });
+            let dense = Some(legacy::Dense { tensor: Some(legacy::TensorType { dtype, dims }), offset_levels: 0 });
             let r#type = Some(legacy::VariableType { kind: 7, dense });
             block.variables.push(legacy::Variable { name: name.clone(), r#type, persistable });
         }

@@ -1,13 +1,15 @@
 //! Small models, written in each format from the descriptions in `onnx.json` and `paddle.json`.
 //!
-//! The expected values are those of ONNX Runtime 1.32 and of Paddle 3.3.1's plain CPU kernels, to six digits; the last
-//! two Paddle cases are NumPy's.
+//! The expected values are those of ONNX Runtime 1.32 and of the plain CPU kernels of Paddle 2.6.2 or 3.3.1, to six
+//! digits; the last two Paddle cases are NumPy's.
 //! A node is `[operator, inputs, outputs, attributes]`, with `-` for an absent input.
 
 mod encode;
 mod files;
 mod mutation;
+mod onnx;
 mod refusals;
+mod structure;
 
 use scull_ir::{Broadcasting, DType, Graph, Op, Result, Tensor};
 use serde_json::{Value, json};
@@ -120,11 +122,30 @@ fn each_formats_operators_are_listed() {
     );
 }
 
+fn operators_page() -> String {
+    let mut page = String::from(
+        "# Operators\n\n\
+         The operators that each format may use. [Models](models.md#operators) lists the attributes that are refused. In PIR, a\n\
+         name that ends in `_` is the same operator. This page is generated from the importers' tables:\n\n    \
+         SCULL_WRITE_MANUAL=1 cargo test -p scull-import the_manual\n",
+    );
+    for (format, mut names) in crate::supported_operators() {
+        let initial = |name: &str| name.chars().next().unwrap().to_ascii_uppercase();
+        names.sort_by_key(|name| name.to_ascii_lowercase());
+        page += &format!("\n## `{format}`\n\n| | {} operators |\n|---|---|\n", names.len());
+        for row in names.chunk_by(|a, b| initial(a) == initial(b)) {
+            page += &format!("| {} | `{}` |\n", initial(row[0]), row.join("`, `"));
+        }
+    }
+    page
+}
+
 #[test]
 fn the_manual_lists_the_supported_operators() {
-    let manual = include_str!("../../../../docs/models.md");
-    for (format, names) in crate::supported_operators() {
-        let row = format!("| `{format}` | {} |", names.join(", "));
-        assert!(manual.lines().any(|line| line == row), "docs/models.md needs this row:\n{row}");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
+    if std::env::var_os("SCULL_WRITE_MANUAL").is_some() {
+        std::fs::write(path, operators_page()).unwrap();
     }
+    let current = std::fs::read_to_string(path).unwrap() == operators_page();
+    assert!(current, "docs/operators.md is out of date: run this test with SCULL_WRITE_MANUAL=1");
 }
