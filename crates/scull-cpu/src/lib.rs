@@ -7,6 +7,7 @@ mod backend;
 mod band;
 mod denormals;
 mod epilogue;
+mod guarded;
 mod int8;
 mod kernels;
 mod load;
@@ -24,4 +25,5 @@ mod split;
 mod task;
 
 pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info};
+pub use memory::Guard;
 pub use simd::InstructionSet;

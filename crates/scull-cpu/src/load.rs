@@ -4,8 +4,8 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use scull_compile::backend::{Executable, Runner, Workspace};
-use scull_compile::schedule::{BufferId, Place, Schedule, Step};
-use scull_ir::{Result, Tensor};
+use scull_compile::schedule::{Action, Buffer, BufferId, Place, Schedule, Step};
+use scull_ir::{Conv, Op, Pool, Result, Tensor};
 
 use crate::backend::Machine;
 use crate::denormals::FlushDenormals;
@@ -41,9 +41,9 @@ impl Executable for CpuExecutable {
 
 pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box<dyn Executable>> {
     separate_overwritten_operands(&mut schedule);
-    let (weights, shrinkages) = (take_weights(&mut schedule), ops::strassen::shrinkages(&schedule));
+    let (weights, shrinkages) = (take_weights(&mut schedule), shrinkages(&schedule));
     // As on the workers, so that the packed weights do not depend on which thread packs them.
-    let (store, _flush) = (WeightStore::default(), FlushDenormals::new());
+    let (store, _flush) = (WeightStore::new(machine.guard), FlushDenormals::new());
     let results: Vec<OnceLock<Result<Prepared>>> = schedule.steps.iter().map(|_| OnceLock::new()).collect();
     machine.pool.run(schedule.steps.len(), &|index, _| {
         let step = &schedule.steps[index];
@@ -59,6 +59,27 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedule: Schedule) -> Result<Box
     });
     let weight_bytes = store.bytes() + kept.sum::<usize>();
     Ok(Box::new(CpuExecutable(Arc::new(Loaded { machine: Arc::clone(machine), schedule, prepared, weight_bytes }))))
+}
+
+/// For each step, by how many times the strides before it have cut down the pixels. Weights are packed
+/// before any size is known, and this tells which images will be small.
+fn shrinkages(schedule: &Schedule) -> Vec<usize> {
+    let is_input = |buffer: &Buffer| matches!(buffer.place, Place::Input(_));
+    let mut by_buffer: Vec<Option<usize>> = schedule.buffers.iter().map(|b| is_input(b).then_some(1)).collect();
+    let area = |strides: &[usize]| strides.iter().fold(1usize, |area, &stride| area.saturating_mul(stride));
+    let of_step = |step: &Step| {
+        let before = step.reads().filter_map(|view| by_buffer[view.buffer.0]).min().unwrap_or(1);
+        let after = match &step.action {
+            Action::Op(Op::Conv(Conv { strides, .. }) | Op::Pool(Pool { strides, .. })) => {
+                before.saturating_mul(area(strides))
+            }
+            Action::Op(Op::ConvTranspose(conv)) => before.div_ceil(area(&conv.strides)),
+            _ => before,
+        };
+        let known = &mut by_buffer[step.output.buffer.0];
+        *known.insert(known.map_or(after, |known| known.min(after)))
+    };
+    schedule.steps.iter().map(of_step).collect()
 }
 
 /// Gives each step the weights it will pack, so that an original is freed as soon as its last reader is done.

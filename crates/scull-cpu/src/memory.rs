@@ -18,6 +18,13 @@ pub(crate) fn try_collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<
     Ok(table)
 }
 
+/// The end of each buffer that lies against a page that cannot be touched.
+#[derive(Clone, Copy, Debug)]
+pub enum Guard {
+    Start,
+    End,
+}
+
 /// Pages straight from the system: zero, costing nothing until touched, and given back on drop.
 pub(crate) struct Pages {
     _map: MmapMut,
@@ -44,6 +51,27 @@ impl Pages {
         Some(Self { start: start.wrapping_add(start.align_offset(alignment)), _map: map, bytes })
     }
 
+    /// With its end guarded, the memory is aligned only as far as `bytes` is. The guards are real only on Unix.
+    pub fn guarded(bytes: usize, guard: Guard) -> Option<Self> {
+        // A multiple of every system's page.
+        const PAGE: usize = 64 << 10;
+        let room = bytes.checked_next_multiple_of(PAGE)?;
+        let mut map = MmapMut::map_anon(room.checked_add(2 * PAGE)?).ok()?;
+        let first = map.as_mut_ptr().wrapping_add(PAGE);
+        #[cfg(unix)]
+        for page in [first.wrapping_sub(PAGE), first.wrapping_add(room)] {
+            // SAFETY: the page belongs to the mapping, which is never borrowed again.
+            (unsafe { libc::mprotect(page.cast(), PAGE, libc::PROT_NONE) } == 0).then_some(())?;
+        }
+        let start = if let Guard::Start = guard { first } else { first.wrapping_add(room - bytes) };
+        Some(Self { start, _map: map, bytes })
+    }
+
+    pub fn contents(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped and initialised, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
+    }
+
     pub fn start(&self) -> *mut u8 {
         self.start
     }
@@ -54,17 +82,21 @@ impl Pages {
 }
 
 /// Hands out weights one after another from a few large mappings, so that small ones share huge pages.
-#[derive(Default)]
 pub(crate) struct WeightStore(Mutex<Cursor>);
 
 #[derive(Default)]
 struct Cursor {
+    guard: Option<Guard>,
     current: Option<Arc<Pages>>,
     used: usize,
     total: usize,
 }
 
 impl WeightStore {
+    pub fn new(guard: Option<Guard>) -> Self {
+        Self(Mutex::new(Cursor { guard, ..Cursor::default() }))
+    }
+
     /// Room for `count` values, all zero.
     pub fn take(&self, count: usize) -> Result<Weights> {
         let mut cursor = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -79,12 +111,16 @@ impl WeightStore {
 impl Cursor {
     fn take(&mut self, count: usize) -> Option<Weights> {
         let bytes = count.checked_mul(4)?.checked_next_multiple_of(ALIGNMENT)?;
+        if let Some(guard) = self.guard {
+            return Some(Weights { pages: Arc::new(Pages::guarded(count * 4, guard)?), offset: 0, count });
+        }
         let pages = match self.current.take().filter(|pages| bytes <= pages.bytes() - self.used) {
             Some(pages) => pages,
             None => {
                 // Mappings grow with the model: a tiny one stays off huge pages, a large one wastes little.
                 self.used = 0;
-                Arc::new(Pages::new(bytes.max(self.total.saturating_mul(32).clamp(256 << 10, 128 << 20)))?)
+                let roomy = bytes.max(self.total.saturating_mul(32).clamp(256 << 10, 128 << 20));
+                Arc::new(Pages::new(roomy).or_else(|| Pages::new(bytes))?)
             }
         };
         let weights = Weights { pages: Arc::clone(self.current.insert(pages)), offset: self.used, count };

@@ -1,5 +1,7 @@
 //! Everything that is worked out once for a shape: tasks, how they are shared between threads, and where buffers lie.
 
+use std::ops::Range;
+
 use scull_compile::arena::{Block, Packing, plan_arena};
 use scull_compile::schedule::{Place, View};
 use scull_ir::{DType, Result, Sizes, ensure};
@@ -61,6 +63,20 @@ pub(crate) enum Phase {
     Band(Band),
 }
 
+impl Phase {
+    pub fn jobs(&self) -> Range<usize> {
+        match self {
+            Self::Split(split) => split.job..split.job + 1,
+            Self::Band(band) => band.jobs.clone(),
+        }
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        let Self::Band(band) = self else { return 0 };
+        band.rings().map(|(_, bytes)| bytes.next_multiple_of(ALIGNMENT)).sum()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Location {
     /// An input, an output or a constant.
@@ -79,6 +95,7 @@ pub(crate) struct Plan {
     pub phases: Vec<Phase>,
     /// By buffer: the schedule's, then the jobs' own.
     pub locations: Vec<Location>,
+    pub buffer_bytes: Vec<usize>,
     pub packing: Packing,
     /// For each thread.
     pub scratch_bytes: usize,
@@ -107,7 +124,7 @@ impl Plan {
 
         let mut locations = vec![Location::Outside; buffer_bytes.len()];
         let mut bands = band::find(&jobs, &lifetimes, machine).into_iter().peekable();
-        let (mut phases, mut phase_of, mut ring_bytes) = (Vec::new(), Vec::new(), 0);
+        let (mut phases, mut phase_of) = (Vec::new(), Vec::new());
         while let Some(job) = jobs.get(phase_of.len()) {
             let Some(band) = bands.next_if(|band| band.jobs.start == phase_of.len()) else {
                 phases.push(Phase::Split(Split::new(phase_of.len(), job.task.extent(), machine.pool.threads())));
@@ -119,7 +136,6 @@ impl Plan {
                 (locations[buffer], lifetimes[buffer]) = (Location::Ring { offset, bytes }, None);
                 offset += bytes.next_multiple_of(ALIGNMENT);
             }
-            ring_bytes = ring_bytes.max(offset);
             phase_of.resize(band.jobs.end, phases.len());
             phases.push(Phase::Band(band));
         }
@@ -133,7 +149,8 @@ impl Plan {
             locations[buffer] = Location::Arena { offset };
         }
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
-        Ok(Self { jobs, phases, locations, packing, scratch_bytes, ring_bytes })
+        let ring_bytes = phases.iter().map(Phase::ring_bytes).max().unwrap_or(0);
+        Ok(Self { jobs, phases, locations, buffer_bytes, packing, scratch_bytes, ring_bytes })
     }
 }
 

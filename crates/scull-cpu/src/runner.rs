@@ -9,7 +9,7 @@ use scull_compile::arena::Packing;
 use scull_compile::backend::{Call, Runner, StepTime, Workspace};
 use scull_compile::interrupt;
 use scull_compile::schedule::Place;
-use scull_ir::{Error, Result, error};
+use scull_ir::{Result, error};
 
 use crate::denormals::FlushDenormals;
 use crate::epilogue::REGISTER_BYTES;
@@ -17,7 +17,7 @@ use crate::load::Loaded;
 use crate::lookahead::Lookahead;
 use crate::memory::Pages;
 use crate::plan::{Location, Phase, Plan};
-use crate::task::{Slot, Worker};
+use crate::task::{Private, Slot, Worker};
 
 /// A plan is a few hundred bytes a step and takes well under a millisecond to make, so few are worth keeping.
 const CACHED_PLANS: usize = 8;
@@ -29,7 +29,8 @@ pub(crate) struct CpuRunner {
     memory: Arc<Memory>,
     /// Whether the caller's other segments use the memory too.
     is_shared: bool,
-    private_bytes: usize,
+    /// By thread.
+    private: Vec<Private>,
     slots: Vec<Slot>,
     /// For each thread, the part of the current band that its rings are ready for.
     next_parts: Vec<AtomicUsize>,
@@ -86,7 +87,7 @@ impl CpuRunner {
     pub fn new(loaded: Arc<Loaded>, shared: Option<Arc<Memory>>) -> Self {
         let next_parts = (0..loaded.machine.pool.threads()).map(|_| AtomicUsize::new(0)).collect();
         let (is_shared, memory) = (shared.is_some(), shared.unwrap_or_default());
-        Self { loaded, plans: Vec::new(), memory, is_shared, private_bytes: 0, slots: Vec::new(), next_parts }
+        Self { loaded, plans: Vec::new(), memory, is_shared, private: Vec::new(), slots: Vec::new(), next_parts }
     }
 
     /// Brings the call's plan to the front, and points the slots at its buffers.
@@ -100,8 +101,14 @@ impl CpuRunner {
         }
         let plan = &self.plans[0].1;
         let arena = regions.arena.reserve(plan.packing.arena_bytes)?;
-        self.private_bytes = (REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes);
-        regions.private.reserve(self.private_bytes.saturating_mul(self.next_parts.len()))?;
+        let (bytes, threads) =
+            ((REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes), self.next_parts.len());
+        let start = regions.private.reserve(bytes.saturating_mul(threads))?;
+        self.private.clear();
+        self.private.extend((0..threads).map(|thread| {
+            let at = |offset| start.wrapping_add(thread * bytes + offset);
+            Private { registers: at(0), rings: at(REGISTER_BYTES), scratch: at(REGISTER_BYTES + plan.ring_bytes) }
+        }));
         // Taken once each, since a second mutable borrow of an output would invalidate the first one's address.
         let slot = |(buffer, &location): (usize, &Location)| match location {
             Location::Arena { offset } => Slot::Whole(arena.wrapping_add(offset)),
@@ -118,40 +125,38 @@ impl CpuRunner {
         Ok(())
     }
 
-    fn worker<'a>(&'a self, regions: &Regions, thread: usize, failure: &'a OnceLock<Error>) -> Worker<'a> {
-        let start = regions.private.pages.as_ref().map_or(std::ptr::null_mut(), Pages::start);
-        let registers = start.wrapping_add(thread * self.private_bytes);
-        let rings = registers.wrapping_add(REGISTER_BYTES);
-        let scratch = rings.wrapping_add(self.plans[0].1.ring_bytes);
-        Worker {
-            kernels: self.loaded.machine.kernels,
-            slots: &self.slots,
-            registers: registers.cast(),
-            scratch,
-            rings,
-            in_band: false,
-            lookahead: Lookahead::new(),
-            failure,
-        }
-    }
-
     /// Runs one phase of the bound plan. In a band, `clocks` gets the nanoseconds that threads spend in each job.
-    fn run_phase(&self, regions: &Regions, phase: &Phase, clocks: Option<&[AtomicU64]>) -> Result<()> {
+    fn run_phase(
+        &self,
+        phase: &Phase,
+        slots: &[Slot],
+        private: &[Private],
+        clocks: Option<&[AtomicU64]>,
+    ) -> Result<()> {
         interrupt::poll()?;
         let (pool, plan, failure) = (&self.loaded.machine.pool, &self.plans[0].1, OnceLock::new());
+        let worker = |thread: usize| Worker {
+            kernels: self.loaded.machine.kernels,
+            slots,
+            registers: private[thread].registers.cast(),
+            scratch: private[thread].scratch,
+            rings: private[thread].rings,
+            in_band: matches!(phase, Phase::Band(_)),
+            lookahead: Lookahead::new(),
+            failure: &failure,
+        };
         match phase {
             Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
-                let ((units, slices), worker) = (split.part(part), self.worker(regions, thread, &failure));
+                let (units, slices) = split.part(part);
                 // SAFETY: `bind` placed every buffer, parts are disjoint, and the pool gives a thread one at a time.
-                unsafe { plan.jobs[split.job].task.run(units, slices, &worker) };
+                unsafe { plan.jobs[split.job].task.run(units, slices, &worker(thread)) };
             }),
             Phase::Band(band) => {
                 self.next_parts.iter().for_each(|next| next.store(0, Relaxed));
                 pool.run(band.parts, &|part, thread| {
                     let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
-                    let worker = Worker { in_band: true, ..self.worker(regions, thread, &failure) };
                     // SAFETY: as above.
-                    unsafe { band.run(&plan.jobs, part, continues, &worker, clocks) };
+                    unsafe { band.run(&plan.jobs, part, continues, &worker(thread), clocks) };
                 });
             }
         }
@@ -159,21 +164,17 @@ impl CpuRunner {
     }
 
     /// Runs once, and gives each step's time. A band's time is shared out by where its threads spent theirs.
-    fn time_steps(&self, regions: &Regions) -> Result<Vec<Duration>> {
+    fn time_steps(&self) -> Result<Vec<Duration>> {
         let plan = &self.plans[0].1;
         let clocks: Vec<_> = plan.jobs.iter().map(|_| AtomicU64::new(1)).collect();
         let mut times = vec![Duration::ZERO; self.loaded.schedule.steps.len()];
         for phase in &plan.phases {
             let start = Instant::now();
-            self.run_phase(regions, phase, Some(&clocks))?;
+            self.run_phase(phase, &self.slots, &self.private, Some(&clocks))?;
             let elapsed = start.elapsed();
-            let jobs = match phase {
-                Phase::Split(split) => split.job..split.job + 1,
-                Phase::Band(band) => band.jobs.clone(),
-            };
             let spent = |job: usize| clocks[job].load(Relaxed) as f64;
-            let total: f64 = jobs.clone().map(spent).sum();
-            jobs.for_each(|job| times[plan.jobs[job].step] += elapsed.mul_f64(spent(job) / total));
+            let total: f64 = phase.jobs().map(spent).sum();
+            phase.jobs().for_each(|job| times[plan.jobs[job].step] += elapsed.mul_f64(spent(job) / total));
         }
         Ok(times)
     }
@@ -201,7 +202,13 @@ impl Runner for CpuRunner {
         let mut regions = memory.lock();
         self.bind(&mut call, &mut regions)?;
         let _flush = FlushDenormals::new();
-        self.plans[0].1.phases.iter().try_for_each(|phase| self.run_phase(&regions, phase, None))
+        let plan = &self.plans[0].1;
+        let run_phase =
+            |phase: &Phase, slots: &[Slot], private: &[Private]| self.run_phase(phase, slots, private, None);
+        match self.loaded.machine.guard {
+            None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &self.private)),
+            Some(guard) => crate::guarded::run((&self.loaded, plan), &mut call, guard, &run_phase),
+        }
     }
 
     fn profile(&mut self, mut call: Call<'_>, runs: usize) -> Result<Vec<StepTime>> {
@@ -209,7 +216,7 @@ impl Runner for CpuRunner {
         let mut regions = memory.lock();
         self.bind(&mut call, &mut regions)?;
         let _flush = FlushDenormals::new();
-        let samples = (0..runs.max(1)).map(|_| self.time_steps(&regions)).collect::<Result<Vec<_>>>()?;
+        let samples = (0..runs.max(1)).map(|_| self.time_steps()).collect::<Result<Vec<_>>>()?;
         let report = |(index, step): (usize, &scull_compile::schedule::Step)| {
             let mut times: Vec<Duration> = samples.iter().map(|sample| sample[index]).collect();
             times.sort();

@@ -198,6 +198,7 @@ impl Tile<'_> {
                     DType::U8 | DType::Bool => convert(start.add(from), to, f32::from),
                     DType::I8 => convert(start.cast::<i8>().add(from), to, f32::from),
                     DType::I32 => convert(start.cast::<i32>().add(from), to, |value| value as f32),
+                    DType::I64 => convert(start.cast::<i64>().add(from), to, |value| value as f32),
                     _ => to.iter_mut().zip(from..).for_each(|(to, from)| *to = read(from)),
                 }
             }

@@ -20,7 +20,7 @@ mod resize;
 mod rows;
 mod sample;
 mod sequence;
-pub(crate) mod strassen;
+mod strassen;
 pub(crate) mod transposed;
 mod typed;
 mod winograd;
@@ -64,7 +64,8 @@ enum Packed {
 }
 
 impl Prepared {
-    /// `operands` has the data of those that are constants. For `shrinkage`, see [`strassen::shrinkages`].
+    /// `operands` has the data of those that are constants. `shrinkage` is how many times fewer pixels than the
+    /// model's input the step makes.
     pub fn new(
         step: &Step,
         weights: Option<Tensor>,
@@ -211,7 +212,7 @@ fn pack_convolution(
     let pairs = narrowed::kernels_for(machine, weights.len() / shape[0]).filter(|_| conv.groups == 1);
     let packed = if is_depthwise {
         Packed::Depthwise(depthwise::Filters::new(weights, &form.bias, kernels, store)?.into())
-    } else if pairs.is_none() && winograd::pays(conv, shape, &step.output) {
+    } else if pairs.is_none() && winograd::pays(conv, shape, &step.output, shrinkage) {
         Packed::Winograd(winograd::Filters::new(weights, kernels, store)?.into())
     } else if let Some(kernels) =
         strassen::kernels_for(kernels, conv, weights, &step.output, shrinkage).filter(|_| pairs.is_none())

@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use scull_compile::schedule::{Action, Buffer, Place, Schedule, Step, View};
-use scull_ir::{Conv, Op, Pool, Result, Tensor};
+use scull_compile::schedule::View;
+use scull_ir::{Conv, Result, Tensor};
 
 use super::Site;
 use super::conv::Source;
@@ -31,26 +31,6 @@ const LEAST_PIXELS: usize = 240;
 
 /// An image of unknown size is taken to have enough pixels if it has shrunk no more than this since the model's input.
 const MOST_SHRINKAGE: usize = 64;
-
-/// For each step, by how many times the strides before it have cut down the pixels.
-pub(crate) fn shrinkages(schedule: &Schedule) -> Vec<usize> {
-    let is_input = |buffer: &Buffer| matches!(buffer.place, Place::Input(_));
-    let mut by_buffer: Vec<Option<usize>> = schedule.buffers.iter().map(|b| is_input(b).then_some(1)).collect();
-    let area = |strides: &[usize]| strides.iter().fold(1usize, |area, &stride| area.saturating_mul(stride));
-    let of_step = |step: &Step| {
-        let before = step.reads().filter_map(|view| by_buffer[view.buffer.0]).min().unwrap_or(1);
-        let after = match &step.action {
-            Action::Op(Op::Conv(Conv { strides, .. }) | Op::Pool(Pool { strides, .. })) => {
-                before.saturating_mul(area(strides))
-            }
-            Action::Op(Op::ConvTranspose(conv)) => before.div_ceil(area(&conv.strides)),
-            _ => before,
-        };
-        let known = &mut by_buffer[step.output.buffer.0];
-        *known.insert(known.map_or(after, |known| known.min(after)))
-    };
-    schedule.steps.iter().map(of_step).collect()
-}
 
 /// The kernels, if they should be faster. A small product spends what it saves on the additions. With very many weights
 /// or few pixels, reading 7/4 of the weights does, and so does the lone last pixel of a short line.

@@ -18,13 +18,14 @@ use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fe
 
 const POSITIONS: usize = 36;
 
-/// With few channels the transforms cost more than they save. With very many, the image is as a rule so small that
-/// reading four times the weights does.
-pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View) -> bool {
+/// With few channels the transforms cost more than they save. With very many, reading four times the weights does,
+/// if the image has shrunk far.
+pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View, shrinkage: usize) -> bool {
     let &[filters, 3, 3, channels] = weights else { return false };
     let is_plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
     let is_thin = output.shape[1..3].iter().any(|size| size.size().is_some_and(|size| size < 3));
-    is_plain && !is_thin && filters.min(channels) >= 16 && filters * channels <= 256 * 256
+    let most_channels = if shrinkage <= 256 { 512 } else { 256 };
+    is_plain && !is_thin && filters.min(channels) >= 16 && filters * channels <= most_channels * most_channels
 }
 
 /// Filters are split into sets of two panels. Each set has a packed matrix for every position, one after another.

@@ -1,6 +1,6 @@
 //! Bands and threads change where and when lines are computed, and must never change a bit of them.
 
-use scull_cpu::{CpuBackend, InstructionSet, Target};
+use scull_cpu::{CpuBackend, Guard, InstructionSet, Target};
 use scull_ir::{Binary, Op, PoolKind, Precision, Sampling, Unary, ValueId};
 
 use crate::network::{Network, uniform};
@@ -29,7 +29,7 @@ fn layer(net: &mut Network, x: ValueId, filters: usize) -> ValueId {
 }
 
 fn block(net: &mut Network, x: ValueId, may_grow: bool) -> ValueId {
-    let (channels, filters) = (net.channels(x), net.pick(&[5, 16, 20, 24]));
+    let (channels, filters) = (net.channels(x), net.pick(&[5, 16, 16, 20, 20, 24, 24, 96]));
     match net.random.usize(..8) {
         0 => {
             let inner = layer(net, x, filters);
@@ -80,7 +80,11 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
         ];
         let (input, set) = (uniform(&mut net.random, &shape, 1.7), sets[seed as usize % sets.len()]);
         let run = |threads, cache_bytes| {
-            start(&net.graph, &CpuBackend::for_target(options(threads), Target { cache_bytes, ..set.into() }).unwrap())
+            let guard = (cache_bytes == 64 << 10).then_some([Guard::Start, Guard::End][threads % 2]);
+            start(
+                &net.graph,
+                &CpuBackend::for_target(options(threads), Target { cache_bytes, guard, ..set.into() }).unwrap(),
+            )
         };
 
         let whole = run(1, 1 << 30).run(&[&input]).unwrap();
@@ -90,7 +94,7 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
             }
         }
         for (threads, cache) in
-            [(1, 16 << 10), (1, 64 << 10), (1, 200 << 10), (2, 64 << 10), (3, 32 << 10), (7, 1 << 30)]
+            [(1, 16 << 10), (1, 64 << 10), (1, 400 << 10), (2, 64 << 10), (3, 32 << 10), (7, 1 << 30)]
         {
             let mut execution = run(threads, cache);
             assert!(execution.run(&[&input]).unwrap() == whole, "seed {seed}, {threads} threads, a cache of {cache}");

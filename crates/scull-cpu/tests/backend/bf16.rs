@@ -1,7 +1,7 @@
 //! Products in bf16, on every unit that this CPU has for them. The portable emulation is always one.
 
 use scull_compile::Backend;
-use scull_cpu::{CpuBackend, CpuOptions, InstructionSet, Target};
+use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 use scull_ir::{Binary, DType, Graph, Op, Precision, Tensor, Unary};
 
 use crate::network::uniform;
@@ -9,8 +9,8 @@ use crate::start;
 
 fn backends(threads: usize) -> Vec<CpuBackend> {
     let options = CpuOptions { threads: Some(threads), precision: Precision::Bf16 };
-    let targets =
-        InstructionSet::available().flat_map(|set| [false, true].map(|allows_amx| Target { allows_amx, ..set.into() }));
+    let targets = InstructionSet::available()
+        .flat_map(|set| [false, true].map(|allows_amx| Target { allows_amx, guard: Some(Guard::End), ..set.into() }));
     let mut backends: Vec<_> = targets.filter_map(|target| CpuBackend::for_target(options, target).ok()).collect();
     backends.dedup_by_key(|backend| backend.description());
     assert!(!backends.is_empty());
@@ -22,7 +22,7 @@ fn the_shared_cases_pass() {
     for backend in backends(2) {
         println!("{}", backend.description());
         for family in ["conv", "matmul", "epilogues", "blocks", "empty"] {
-            scull_testing::check_family(family, 0..1, &backend, Precision::Bf16, &["constant weights", "for i"]);
+            scull_testing::check_family(family, 0..1, &backend, Precision::Bf16, &[]);
         }
     }
 }

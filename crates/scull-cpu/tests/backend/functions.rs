@@ -40,3 +40,26 @@ fn transcendental_functions_are_accurate_everywhere() {
         }
     }
 }
+
+#[test]
+fn rounding_is_exact_to_the_sign_of_zero() {
+    let near = (0..40).map(|step| step as f32 / 8.0).chain([0.499_999_97, 1e-30, 1e30, f32::INFINITY]);
+    let edges =
+        [22, 23, 24].into_iter().flat_map(|power| (-4..4).map(move |step| (1 << power) as f32 + step as f32 / 2.0));
+    let values: Vec<f32> = near.chain(edges).flat_map(|x| [x, -x]).collect();
+    let input = Tensor::from_slice(&[values.len()], &values).unwrap();
+    for (function, exact) in
+        [(Unary::Round, f32::round_ties_even as fn(_) -> _), (Unary::Floor, f32::floor), (Unary::Ceil, f32::ceil)]
+    {
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::F32, vec![values.len().into()]).unwrap();
+        let y = graph.unary(function, x).unwrap();
+        graph.add_output("y", y);
+        for set in InstructionSet::available() {
+            let actual = start(&graph, &backend(set, 1)).run(&[&input]).unwrap();
+            for (&x, found) in values.iter().zip(actual[0].as_slice::<f32>().unwrap()) {
+                assert_eq!(found.to_bits(), exact(x).to_bits(), "{function:?}({x}) on {set} is {found}");
+            }
+        }
+    }
+}

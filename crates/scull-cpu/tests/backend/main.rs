@@ -8,7 +8,7 @@ mod products;
 mod running;
 
 use scull_compile::{Execution, Program};
-use scull_cpu::{CpuBackend, CpuOptions, InstructionSet};
+use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 use scull_ir::{Graph, Precision};
 
 fn options(threads: usize) -> CpuOptions {
@@ -19,16 +19,22 @@ fn backend(set: InstructionSet, threads: usize) -> CpuBackend {
     CpuBackend::for_target(options(threads), set.into()).unwrap()
 }
 
+fn guarded(set: InstructionSet, threads: usize, guard: Guard) -> CpuBackend {
+    CpuBackend::for_target(options(threads), Target { guard: Some(guard), ..set.into() }).unwrap()
+}
+
 fn start(graph: &Graph, backend: &CpuBackend) -> Execution {
     Program::compile(graph.clone(), backend).unwrap().start().unwrap()
 }
 
 fn check_family(family: &str, may_fall_back: &[&str]) {
+    let check =
+        |seed, backend| scull_testing::check_family(family, seed..seed + 1, &backend, Precision::F32, may_fall_back);
     for set in InstructionSet::available() {
-        for (seed, threads) in [(0, 1), (1, 3)] {
-            scull_testing::check_family(family, seed..seed + 1, &backend(set, threads), Precision::F32, may_fall_back);
-        }
+        check(0, guarded(set, 1, Guard::End));
+        check(1, backend(set, 3));
     }
+    check(2, guarded(InstructionSet::available().last().unwrap(), 2, Guard::Start));
 }
 
 #[test]
@@ -51,16 +57,16 @@ macro_rules! families {
 }
 
 families! {
-    conv ["constant weights"],
-    depthwise ["constant weights"],
+    conv [],
+    depthwise [],
     conv_transpose ["constant weights"],
-    matmul ["for i"],
+    matmul [],
     attention [],
     norm [],
     softmax [],
     pool ["for i", "for u"],
     resize ["for i", "for u"],
-    reduce ["for i", "for u", "for bool"],
+    reduce [],
     elementwise [],
     movement [],
     order [],
@@ -70,7 +76,7 @@ families! {
     quantized [],
     epilogues [],
     blocks [],
-    control ["for i"],
+    control [],
     empty [],
     f64 ["for f64"],
     random [],

@@ -1,10 +1,10 @@
-//! Products large enough for every tile, for several passes over the depth, and for Winograd's blocks.
+//! Products large enough for every tile, for several passes over the depth, and for Winograd's and Strassen's blocks.
 
-use scull_cpu::InstructionSet;
-use scull_ir::{Binary, Precision, Unary};
+use scull_cpu::{Guard, InstructionSet};
+use scull_ir::{Binary, Conv, Dim, Op, Precision, Tensor, Unary};
 
 use crate::network::{Network, uniform};
-use crate::{backend, start};
+use crate::{backend, guarded, start};
 
 /// A convolution with a bias, a residual and a rectifier, on each of these image sizes.
 fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 3]]) -> Vec<String> {
@@ -13,7 +13,7 @@ fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 
     let sum = net.binary(Binary::Add, y, shortcut);
     let result = net.unary(Unary::Relu, sum);
     net.output(result);
-    let backends = InstructionSet::available().flat_map(|set| [backend(set, 1), backend(set, 4)]);
+    let backends = InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), backend(set, 4)]);
     let mut executions: Vec<_> = backends.map(|backend| start(&net.graph, &backend)).collect();
     let mut names = Vec::new();
     for &[count, height, width] in images {
@@ -25,7 +25,8 @@ fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 
             assert_eq!(outcome, Ok(()), "{channels} to {filters} channels on {:?}", input.shape());
             assert!(pair[0] == pair[1], "the thread count changed the result on {:?}", input.shape());
         }
-        names.extend(executions[0].profile(&[&input], 1).unwrap().into_iter().map(|step| step.name));
+        let steps = executions.iter_mut().step_by(2).flat_map(|execution| execution.profile(&[&input], 1).unwrap());
+        names.extend(steps.map(|step| step.name));
     }
     names
 }
@@ -35,6 +36,60 @@ fn every_tile_shape() {
     let rows: Vec<_> = (1..=17).map(|rows| [1, 1, rows]).collect();
     for filters in [1, 4, 7, 8, 12, 15, 16, 23, 32, 41, 48, 61, 64, 100] {
         check(7, filters, [1; 3], &rows);
+    }
+}
+
+#[test]
+fn one_row_streams_several_panels() {
+    for filters in [63, 64, 72, 200, 450] {
+        check(37, filters, [1; 3], &[[1, 1, 1]]);
+        check(5, filters, [3, 2, 1], &[[1, 2, 2]]);
+    }
+}
+
+fn has_strassen() -> bool {
+    InstructionSet::available().any(|set| set == InstructionSet::Avx2)
+}
+
+#[test]
+fn strassen_on_whole_and_partial_pairs() {
+    let layers = [(64, 96, [1; 3]), (80, 112, [1; 3]), (96, 128, [1, 2, 1]), (16, 272, [3, 2, 1]), (48, 96, [3, 1, 2])];
+    for (channels, filters, window) in layers {
+        let names = check(channels, filters, window, &[[1, 1, 1], [3, 2, 2], [1, 5, 7], [2, 9, 16], [1, 1, 301]]);
+        assert_eq!(names.iter().any(|name| name.contains("strassen")), has_strassen(), "{names:?}");
+    }
+}
+
+/// Folded norms leave channels of very different sizes, and pruning leaves dead ones. Each filter is judged by itself.
+#[test]
+fn large_channels_do_not_drown_small_ones() {
+    let ((mut net, x), [channels, filters, pixels]) = (Network::new(0, 64), [64, 96, 40]);
+    let mut sizes = |count| (0..count).map(|_| 10f32.powi(net.random.i32(-6..=6))).collect::<Vec<_>>();
+    let (by_channel, mut by_filter) = (sizes(channels), sizes(filters));
+    by_filter[5] = 0.0;
+    let mut scaled = |shape: &[usize], factor: &dyn Fn(usize) -> f32| {
+        let mut tensor = uniform(&mut net.random, shape, 1.0);
+        tensor.as_slice_mut::<f32>().unwrap().iter_mut().enumerate().for_each(|(index, x)| *x *= factor(index));
+        tensor
+    };
+    let input = scaled(&[1, 1, pixels, channels], &|index| by_channel[index % channels]);
+    let weights =
+        scaled(&[filters, 1, 1, channels], &|index| by_filter[index / channels] / by_channel[index % channels]);
+    let conv = Conv { strides: vec![1; 2], dilations: vec![1; 2], pads: vec![(Dim::ZERO, Dim::ZERO); 2], groups: 1 };
+    let weights = net.graph.constant(weights);
+    let y = net.graph.add(Op::Conv(conv), &[x, weights]).unwrap();
+    net.output(y);
+    let of_filter = |tensor: &Tensor, filter: usize| {
+        let values: Vec<f32> = tensor.as_slice().unwrap()[filter..].iter().step_by(filters).copied().collect();
+        Tensor::from_slice(&[pixels], &values).unwrap()
+    };
+    let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+    for set in InstructionSet::available() {
+        let actual = start(&net.graph, &backend(set, 1)).run(&[&input]).unwrap();
+        for filter in 0..filters {
+            let [expected, actual] = [&expected[0], &actual[0]].map(|tensor| of_filter(tensor, filter));
+            assert_eq!(scull_testing::compare(&expected, &actual, Precision::F32), Ok(()), "filter {filter} on {set}");
+        }
     }
 }
 

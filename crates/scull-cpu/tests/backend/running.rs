@@ -90,3 +90,39 @@ fn a_tensor_too_large_for_memory_is_an_error() {
     let error = execution.run(&[&uniform(&mut net.random, &[1, 2, 2, 4], 1.0)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Memory, "{error}");
 }
+
+/// The cap would starve the other tests, so this one starts itself in a process of its own.
+#[test]
+#[cfg(target_os = "linux")]
+fn running_out_of_memory_is_an_error_that_leaves_the_model_usable() {
+    const CHILD: &str = "SCULL_TEST_UNDER_CAP";
+    if std::env::var_os(CHILD).is_none() {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.arg("running_out_of_memory").env(CHILD, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(output.status.success() && report.contains("1 passed"), "{output:?}");
+    }
+    // The wide image is 64 MB, and lives whole since the squeeze reads it twice. Winograd makes 19 MB of weights.
+    let (mut net, x) = Network::new(0, 1);
+    let wide = net.conv(x, 256, [1; 3], 1);
+    let wide = net.squeeze_and_excite(wide);
+    let mean = net.graph.add(Op::Reduce { kind: ReduceKind::Max, first: 1, end: 3 }, &[wide]).unwrap();
+    net.output(mean);
+    let (mut heavy, x) = Network::new(0, 256);
+    let y = (0..2).fold(x, |x, _| heavy.conv(x, 256, [3, 1, 1], 1));
+    heavy.output(y);
+    let [small, large] = [4, 256].map(|side| uniform(&mut net.random, &[1, side, side, 1], 1.0));
+    let backend = CpuBackend::new(options(1)).unwrap();
+    let mut execution = start(&net.graph, &backend);
+    let expected = execution.run(&[&small]).unwrap();
+
+    let pages: u64 = std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse().unwrap();
+    // SAFETY: both calls take plain values.
+    unsafe {
+        let cap = pages * libc::sysconf(libc::_SC_PAGESIZE) as u64 + (8 << 20);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: cap, rlim_max: cap }), 0);
+    }
+    assert_eq!(Program::compile(heavy.graph, &backend).err().map(|error| error.kind()), Some(ErrorKind::Memory));
+    assert_eq!(execution.run(&[&large]).unwrap_err().kind(), ErrorKind::Memory);
+    assert!(execution.run(&[&small]).unwrap() == expected);
+}

@@ -1,0 +1,78 @@
+//! What the pool needs of the system. Its model check puts loom in this module's place.
+
+use std::sync::atomic::Ordering::Relaxed;
+pub(super) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+pub(super) use std::thread;
+use std::time::{Duration, Instant};
+
+/// How long an idle worker spins. It covers the serial steps within and between runs, since waking is slow.
+pub(super) const SPIN: Duration = Duration::from_millis(1);
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// Has the interface of loom's cell, which must know when an access ends.
+pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    pub fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    pub fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
+
+/// Whether the condition came true within [`SPIN`].
+pub(super) fn spin_briefly(mut condition: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    loop {
+        for _ in 0..256 {
+            if condition() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        let idle = start.elapsed();
+        if idle > SPIN {
+            return false;
+        }
+        if idle > SPIN / 16 {
+            // On a crowded machine, the thread that everyone waits for may need this core.
+            thread::yield_now();
+        }
+    }
+}
+
+pub(super) fn spin_until(condition: impl Fn() -> bool) {
+    let mut spins = 0u32;
+    while !condition() {
+        // A long wait means that the other thread lost its core, perhaps to this one.
+        spins = spins.saturating_add(1);
+        if spins < 4096 { std::hint::spin_loop() } else { thread::yield_now() }
+    }
+}
+
+/// Counts the forks that this process descends from, since [`watch_forks`].
+pub(super) fn forks() -> u64 {
+    FORKS.load(Relaxed)
+}
+
+#[cfg(unix)]
+pub(super) fn watch_forks() {
+    extern "C" fn count_fork() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.swap(true, Relaxed) {
+        // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
+        unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+    }
+}
+
+#[cfg(not(unix))]
+pub(super) fn watch_forks() {}
