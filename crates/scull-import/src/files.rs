@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use memmap2::Mmap;
@@ -34,6 +35,44 @@ impl AsRef<[u8]> for Owner {
     }
 }
 
+thread_local! {
+    /// The files that this thread's imports have mapped. Parsers pass on plain bytes, which do not tell their source.
+    static MAPPINGS: RefCell<Vec<Weak<Mmap>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A tensor's part of a mapped file. Its pages leave memory once it has been packed or copied, although other tensors
+/// keep the file mapped.
+struct Part {
+    mapping: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl Part {
+    fn of(bytes: &[u8]) -> Option<Self> {
+        let within = |mapping: Arc<Mmap>| {
+            let start = bytes.as_ptr().addr().checked_sub(mapping.as_ptr().addr())?;
+            (start + bytes.len() <= mapping.len()).then(|| Self { mapping, range: start..start + bytes.len() })
+        };
+        MAPPINGS.with_borrow(|mappings| mappings.iter().rev().filter_map(Weak::upgrade).find_map(within))
+    }
+}
+
+impl AsRef<[u8]> for Part {
+    fn as_ref(&self) -> &[u8] {
+        &self.mapping[self.range.clone()]
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        #[cfg(unix)]
+        // SAFETY: as for a whole `View`.
+        let _ = unsafe {
+            self.mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.range.start, self.range.len())
+        };
+    }
+}
+
 impl Content {
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |cause| error!(Model, "cannot open '{}': {cause}", path.display());
@@ -53,6 +92,12 @@ impl Content {
         // rewriting the file in place while the model is in use.
         let mapping = unsafe { Mmap::map(&**file) };
         let mapping = Arc::new(mapping.map_err(|cause| error!(Model, "cannot read '{}': {cause}", path.display()))?);
+        MAPPINGS.with_borrow_mut(|mappings| {
+            if mappings.len() == mappings.capacity() {
+                mappings.retain(|earlier| earlier.strong_count() > 0);
+            }
+            mappings.push(Arc::downgrade(&mapping));
+        });
         Ok(View { bytes: Bytes::from_owner(Owner(mapping.clone())), mapping: Some(mapping) })
     }
 
@@ -123,6 +168,6 @@ pub fn stored_tensor(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tens
     if bytes.len() < SMALLEST_SHARED {
         Tensor::copy_from_bytes(dtype, shape, &bytes)
     } else {
-        Tensor::from_bytes(dtype, shape, bytes)
+        Tensor::from_bytes(dtype, shape, Part::of(&bytes).map_or(bytes, Bytes::from_owner))
     }
 }
