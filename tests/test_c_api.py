@@ -63,7 +63,7 @@ def prefix(scull, tmp_path_factory):
 def build(prefix):
     search = str(prefix / "lib/pkgconfig")
     flags = call("pkg-config", "--cflags", "--libs", "scull", PKG_CONFIG_PATH=search).stdout
-    flags = [*shlex.split(flags), f"-Wl,-rpath,{prefix}/lib", "-pthread"]
+    flags = [*shlex.split(flags), f"-Wl,-rpath,{prefix}/lib", "-pthread", "-ldl"]
 
     @functools.cache
     def build(source):
@@ -114,6 +114,37 @@ def orientation(models):
 @pytest.mark.parametrize("source", ["contract.c", "contract.cc"])
 def test_keeps_paddles_contract(source, build, runner, contract_model):
     assert call(*runner, build(CRATE / "tests" / source), contract_model).stdout == "ok\n"
+
+
+@pytest.mark.usefixtures("gpu")
+def test_runs_on_the_callers_gpu_memory_and_streams(build, tmp_path):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 2]) for name in "xy")
+    model = save_model(
+        tmp_path / "model.onnx", [helper.make_node("Add", ["x", "x"], ["y"])], [x], [y]
+    )
+    done = call(build(CRATE / "tests/gpu.cc"), model)
+    assert (done.stdout, "no Kunlun backend" in done.stderr) == ("ok\n", True)
+
+
+def test_offsets_reach_sequence_operators_and_come_back(build, models, tmp_path):
+    if not (folder := models / "lac/seg_model/model").exists():
+        pytest.skip(f"needs {folder}: run fetch_models.py")
+    source = tmp_path / "offsets.cc"
+    source.write_text("""
+        #include <iostream>
+        #include "paddle_inference_api.h"
+        int main(int, char** argv) {
+          const auto predictor = paddle_infer::CreatePredictor(paddle_infer::Config(argv[1]));
+          const auto words = predictor->GetInputHandle(predictor->GetInputNames().back());
+          words->Reshape({5, 1});
+          words->CopyFromCpu(std::vector<int64_t>(5, 100).data());
+          words->SetLoD({{0, 2, 5}});
+          predictor->Run();
+          const auto lod = predictor->GetOutputHandle(predictor->GetOutputNames().back())->lod();
+          for (size_t offset : lod.at(0)) std::cout << offset;
+        }
+    """)
+    assert call(build(source), folder).stdout == "025"
 
 
 @pytest.mark.parametrize("source", ["classify.c", "classify_pool.cc"])

@@ -1,9 +1,11 @@
-"""Runs Paddle and ONNX models on a CPU or an NVIDIA GPU."""
+"""Runs Paddle and ONNX models on a CPU or a GPU."""
 
+from scull import gpu
+from scull._context import Context
 from scull._errors import Error
-from scull._model import Model, TensorInfo
+from scull._model import Model, TensorInfo, ThreadPool
 from scull._native import VERSION
 
-__all__ = ["Error", "Model", "TensorInfo", "__version__"]
+__all__ = ["Context", "Error", "Model", "TensorInfo", "ThreadPool", "__version__", "gpu"]
 
 __version__ = VERSION

@@ -11,17 +11,27 @@ from scull._errors import Error
 _HOST_MEMORY = (1, 3, 11)
 
 
+def is_on_gpu(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return False
+    return value.__dlpack_device__()[0] not in _HOST_MEMORY
+
+
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """The input `name` as an array, which shares its memory if it has any."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    has_dlpack = hasattr(value, "__dlpack_device__")
-    if has_dlpack and value.__dlpack_device__()[0] not in _HOST_MEMORY:
+    if is_on_gpu(value):
         raise Error(f"input '{name}' is in device memory: copy it to the host first", "input")
     try:
-        return np.from_dlpack(value) if has_dlpack else np.asarray(value)
+        return np.from_dlpack(value) if hasattr(value, "__dlpack_device__") else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
         raise Error(f"input '{name}' cannot be read as an array: {cause}", "input") from cause
+
+
+def as_input(name: str, value: Any) -> Any:
+    """As `as_array`, but a tensor on a GPU stays as it is."""
+    return value if is_on_gpu(value) else as_array(name, value)
 
 
 def dense_array(name: str, value: Any) -> NDArray[Any]:

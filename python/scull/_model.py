@@ -6,13 +6,11 @@ import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from scull import _native
+from scull._context import Context, as_dict
 from scull._errors import Error
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 FlagValue = bool | int | float | str | os.PathLike[str]
@@ -24,6 +22,29 @@ class TensorInfo(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int | None, ...]
+
+
+def _count(threads: int) -> int:
+    if not 0 < operator.index(threads) < 2**31:
+        raise Error(f"threads must be a count from 1 up, found {threads}", "option")
+    return threads
+
+
+class ThreadPool:
+    """CPU threads for several models to share, as their `threads`. The count includes a caller."""
+
+    __module__ = "scull"
+
+    def __init__(self, threads: int) -> None:
+        self._native = _native.ThreadPool(_count(threads))
+        self._threads = threads
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._threads,)
 
 
 def flag_texts(flags: Mapping[str, FlagValue]) -> list[tuple[str, str]]:
@@ -62,16 +83,17 @@ class Model:
         path: Source,
         device: str = "cpu",
         precision: str = "f32",
-        threads: int | None = None,
+        threads: int | ThreadPool | None = None,
         *,
         params: Source | None = None,
         flags: Mapping[str, FlagValue] | None = None,
     ) -> None:
-        if threads is not None and not 0 < operator.index(threads) < 2**31:
-            raise Error(f"threads must be a count from 1 up, found {threads}", "option")
+        workers: _native.ThreadPool | int | None = None
+        if threads is not None:
+            workers = threads._native if isinstance(threads, ThreadPool) else _count(threads)
         graph = _content_or_path(path)
         weights = None if params is None else _content_or_path(params)
-        settings = (device, precision, threads, flag_texts(flags or {}))
+        settings = (device, precision, workers, flag_texts(flags or {}))
         if isinstance(graph, str) and not isinstance(weights, bytes):
             self._native = _native.Model.load(graph, weights, settings)
         elif isinstance(graph, bytes) and not isinstance(weights, str):
@@ -97,17 +119,27 @@ class Model:
         """The outputs, in the order that a run gives them."""
         return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.outputs()]
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-        """Runs on NumPy arrays or DLPack tensors in host memory, with the GIL released.
+    @property
+    def gpu(self) -> _native.Gpu | None:
+        """The GPU that it runs on, if any."""
+        return self._native.gpu()
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs on NumPy arrays or DLPack tensors, with the GIL released, and waits for the result.
 
         Dense inputs are read in place, so nothing may write to them meanwhile. The outputs
-        are the caller's to keep and change.
+        are the caller's to keep and change. They are NumPy arrays, unless an input is on the
+        model's GPU: then they stay there, each as a `scull.gpu.Tensor`.
         """
-        if isinstance(inputs, dict):
-            return self._native.run(inputs)
-        if not isinstance(inputs, Mapping):
-            raise TypeError(f"run takes a dict from name to array, not {type(inputs).__name__}")
-        return self._native.run(dict(inputs))
+        return self._native.run(inputs if isinstance(inputs, dict) else as_dict(inputs))
+
+    def context(self) -> Context:
+        """Working memory for one caller, which can run on that caller's stream."""
+        return Context(self._native.context())
+
+    def shrink(self) -> int:
+        """Gives back the working memory that `run` keeps between runs, and returns the bytes."""
+        return self._native.shrink(False)
 
     def __getstate__(self) -> dict[str, Any]:
         return self._arguments

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from scull import _native, inference
 from scull._errors import Error
+from scull.inference._predictor import ON_STREAMS
 from scull.inference._versions import PADDLE_VERSION
 
 
@@ -84,7 +85,9 @@ def _gpu_capability(device: int | str | None = None) -> tuple[int, int]:
 
 
 def _wait(device: object = None) -> None:
-    """There is nothing to wait for: a run returns only when its outputs are on the host."""
+    """Only a run on a caller's stream returns before it is done."""
+    for context in list(ON_STREAMS):
+        context.synchronize()
 
 
 def _modules() -> list[_StandIn]:

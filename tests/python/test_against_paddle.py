@@ -12,6 +12,8 @@ from scull import inference as ours
 theirs = pytest.importorskip("paddle.inference", reason="needs Paddle: run scripts/test-full")
 
 CLASSES = ["Config", "InternalUtils", "Predictor", "PredictorPool", "Tensor", "XpuConfig"]
+# Paddle has `Config.set_exec_stream` only when it is built for CUDA.
+ADDED = {"Config": {"set_exec_stream", "set_context_option"}, "Predictor": {"set_exec_stream"}}
 SHAPES = {"x": [1, 3, 48, 192]}
 # What a Paddle built for the CPU can be asked to do.
 CALLS = [
@@ -58,7 +60,7 @@ def test_the_module_has_every_name():
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_class_has_the_same_members(name):
-    assert public(getattr(ours, name)) == public(getattr(theirs, name))
+    assert public(getattr(ours, name)) == public(getattr(theirs, name)) | ADDED.get(name, set())
 
 
 def test_the_pass_builder_has_the_same_members():

@@ -53,7 +53,8 @@ def test_every_way_to_name_a_model(classifier):
 def test_a_copy_of_a_config_is_independent():
     first = Config("a")
     second = Config(first)
-    second.enable_xpu()
+    with pytest.warns(RuntimeWarning, match="no Kunlun backend"):
+        second.enable_xpu()
     second.set_xpu_device_id(3)
     assert (first.use_xpu(), first.xpu_device_id(), second.model_dir()) == (False, 0, "a")
 
@@ -70,10 +71,16 @@ def test_requests_for_engines_select_the_gpu():
 
     xpu = XpuConfig()
     xpu.device_id, xpu.fc_autotune_file, xpu.conv_autotune_level = 1, "fc.json", 2
-    config.enable_xpu()
+    xpu.l3_size, xpu.l3_autotune_size, xpu.context_gm_size = 4096, 1, 512
+    with pytest.warns(RuntimeWarning, match="no Kunlun backend"):
+        config.enable_xpu()
     config.set_xpu_config(xpu)
     expected = {"FLAGS_matmul_autotune_file": "fc.json", "FLAGS_conv_autotune_level": "2"}
+    expected |= {"fast_memory_bytes": "4096", "initial_arena_bytes": "512"}
     assert settings(config).items() >= {"device": "gpu:1", **expected}.items()
+    config.set_xpu_device_id(99)
+    with pytest.raises(scull.Error, match="no Kunlun backend"):
+        create_predictor(config)
 
 
 def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
@@ -92,8 +99,7 @@ def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
         lambda config: config.enable_mkldnn_int8(),
         lambda config: config.enable_custom_device("npu"),
         lambda config: config.enable_low_precision_io(),
-        lambda config: config.set_xpu_config(XpuConfig(stream=1)),
-        lambda config: config.set_xpu_config(XpuConfig(l3_autotune_size=1)),
+        lambda config: config.set_xpu_config(XpuConfig(context=1)),
         lambda config: inference.convert_to_mixed_precision("a", "b", "c", "d"),
         lambda config: (
             config.enable_use_gpu(100, 0, PrecisionType.Half),
@@ -187,11 +193,8 @@ def test_hooks_see_the_inputs_and_outputs(product, weights):
     assert seen == [("feed", "x", 3.5), ("fetch", "y", p.clip(0).sum()), ("fetch", "p", p.sum())]
 
 
-def test_shrinking_frees_a_large_arena_and_keeps_a_small_one(make_model):
-    nodes = [("MatMul", "x a", "wide"), ("Softmax", "wide", "s"), ("MatMul", "s b", "y")]
-    a = np.ones((3, 1024), np.float32)
-    path = make_model(nodes, {"x": (TensorProto.FLOAT, ["n", 3])}, ["y"], a=a, b=a.T.copy())
-    predictor = create_predictor(Config(path))
+def test_shrinking_frees_a_large_arena_and_keeps_a_small_one(wide):
+    predictor = create_predictor(Config(wide))
     predict(predictor, np.ones((40_000, 3), np.float32))
     assert predictor.try_shrink_memory() > 128 << 20
     assert_array_equal(predict(predictor, X), np.ones((2, 3)))

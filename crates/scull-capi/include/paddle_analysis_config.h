@@ -31,14 +31,18 @@ class PassStrategy {
   std::vector<std::string> passes_;
 };
 
-// For programs with an XPU branch to compile. Config refuses it.
+// Scull has no Kunlun backend, so EnableXpu selects the GPU, with these settings.
 struct XpuConfig {
   int device_id = 0;
+  // Fast memory is planned if l3_autotune_size or l3_ptr is set, within l3_size bytes.
   size_t l3_size = 0, l3_autotune_size = 0;
-  void *l3_ptr = nullptr, *context = nullptr, *stream = nullptr;
+  void *l3_ptr = nullptr, *stream = nullptr;
+  int context_gm_size = -1;
   int conv_autotune_level = 0, fc_autotune_level = 0;
   std::string conv_autotune_file, fc_autotune_file;
   bool conv_autotune_file_writeback = false, fc_autotune_file_writeback = false;
+  // Refused unless null.
+  void* context = nullptr;
 };
 
 class AnalysisConfig {
@@ -109,18 +113,36 @@ class AnalysisConfig {
   bool is_valid() const { return Get(PD_ConfigIsValid); }
   std::string Summary() const { return paddle_infer::detail::Own(Get(PD_ConfigSummary))->data; }
 
-  // Refused: each throws, with its reason.
-  void EnableXpu(int = 0, bool = false, bool = false, const std::string& = "", const std::string& = "", bool = false,
-                 bool = false) {
-    Set(PD_ConfigEnableXpu, 0, false, false, "", "", false, false);
+  // Living in another program's GPU.
+  void SetExecStream(void* stream) {
+    Set(PD_ConfigSetExecStream, stream);
+    stream_ = stream;
   }
-  void SetXpuDeviceId(int = 0) { EnableXpu(); }
-  void SetXpuConfig(const XpuConfig&) { EnableXpu(); }
+  void* GetExecStream() const { return stream_; }
+  bool external_stream_enabled() const { return stream_ != nullptr; }
+  void SetContextOption(const std::string& name, const std::string& value) {
+    Set(scull_config_set_context_option, name.c_str(), value.c_str());
+  }
+  void EnableXpu(int l3_size = 0xfffc00, bool = false, bool conv_autotune = false,
+                 const std::string& conv_autotune_file = "", const std::string& = "", bool = false, bool = false) {
+    Set(PD_ConfigEnableXpu, l3_size, false, false, "", "", false, false);
+    xpu_.l3_size = l3_size, xpu_.conv_autotune_level = conv_autotune, xpu_.conv_autotune_file = conv_autotune_file;
+  }
+  void SetXpuDeviceId(int device_id = 0) { xpu_.device_id = device_id; }
+  void SetXpuConfig(const XpuConfig& xpu) {
+    if (xpu.context) paddle_infer::detail::Refuse("XpuConfig::context is not supported: Scull has no Kunlun backend");
+    xpu_ = xpu;
+  }
+  XpuConfig xpu_config() const { return xpu_; }
+  bool use_xpu() const { return Get(PD_ConfigUseXpu); }
+  int xpu_device_id() const { return xpu_.device_id; }
+
+  // Refused: each throws, with its reason.
   void EnableCustomDevice(const std::string&, int = 0, Precision = Precision::kFloat32) {
     Set(PD_ConfigEnableCustomDevice, nullptr, 0, 0);
   }
   void EnableIpu(int = 1, int = 1, bool = false, int = 1) {
-    paddle_infer::detail::Refuse("Scull does not run on an IPU: use the CPU or an NVIDIA GPU");
+    paddle_infer::detail::Refuse("Scull does not run on an IPU: use the CPU or a GPU");
   }
   void SetIpuConfig(bool = false, int = 1, float = 1, bool = false, bool = false) { EnableIpu(); }
   void SetIpuCustomInfo(const std::vector<Names>& = {}, const std::map<std::string, bool>& = {}) { EnableIpu(); }
@@ -134,11 +156,6 @@ class AnalysisConfig {
   void EnableLowPrecisionIO(bool on = true) {
     if (on) paddle_infer::detail::Refuse("Scull keeps the model's own input and output types at every precision");
   }
-  void SetExecStream(void* stream) { Set(PD_ConfigSetExecStream, stream); }
-  void* GetExecStream() const { return nullptr; }
-  bool external_stream_enabled() const { return false; }
-  bool use_xpu() const { return false; }
-  int xpu_device_id() const { return 0; }
   bool use_ipu() const { return false; }
   bool use_custom_device() const { return false; }
   int custom_device_id() const { return 0; }
@@ -251,7 +268,27 @@ class AnalysisConfig {
     if (keeps_operators_in_f32_ && is_lowered && use_gpu()) {
       paddle_infer::detail::Refuse("Scull cannot keep some operators in f32: one precision holds for the whole model");
     }
-    return Get(scull_config_copy);
+    AnalysisConfig copy = *this;
+    if (use_xpu()) copy.ApplyXpu();
+    return copy.handle_.owned.release();
+  }
+
+  void ApplyXpu() {
+    if (!use_gpu()) EnableUseGpu(0, xpu_.device_id);
+    if (xpu_.stream && !stream_) SetExecStream(xpu_.stream);
+    if (xpu_.l3_autotune_size || xpu_.l3_ptr) {
+      SetContextOption("fast_memory_bytes", std::to_string(xpu_.l3_size ? xpu_.l3_size : xpu_.l3_autotune_size));
+    }
+    Set(scull_config_set_fast_memory, xpu_.l3_ptr, xpu_.l3_size);
+    if (xpu_.context_gm_size > 0) SetContextOption("initial_arena_bytes", std::to_string(xpu_.context_gm_size));
+    SetTuning("conv", xpu_.conv_autotune_level, xpu_.conv_autotune_file, xpu_.conv_autotune_file_writeback);
+    SetTuning("matmul", xpu_.fc_autotune_level, xpu_.fc_autotune_file, xpu_.fc_autotune_file_writeback);
+  }
+
+  void SetTuning(const std::string& family, int level, const std::string& file, bool writeback) {
+    if (level) Set(scull_config_set_flag, (family + "_autotune_level").c_str(), std::to_string(level).c_str());
+    if (!file.empty()) Set(scull_config_set_flag, (family + "_autotune_file").c_str(), file.c_str());
+    if (writeback) Set(scull_config_set_flag, (family + "_autotune_file_writeback").c_str(), "1");
   }
 
   template <typename Setter, typename... Arguments>
@@ -279,6 +316,8 @@ class AnalysisConfig {
   mutable PassStrategy passes_;
   // What the C interface cannot set, or cannot give back.
   std::string shape_range_path_;
+  XpuConfig xpu_;
+  void* stream_ = nullptr;
   Precision gpu_precision_ = Precision::kFloat32, tensorrt_precision_ = Precision::kFloat32;
   bool onednn_ = true, cinn_ = false, openvino_ = false;
   bool specify_input_names_ = false, keeps_operators_in_f32_ = false;

@@ -27,13 +27,19 @@ using Config = paddle::AnalysisConfig;
 using PrecisionType = Config::Precision;
 using XpuConfig = paddle::XpuConfig;
 
+namespace experimental {
+class InternalUtils;
+}
+
 // A model with one caller's inputs, outputs and working memory. Each thread needs a clone of its own.
 class Predictor {
   using ShapesByName = std::map<std::string, std::vector<int64_t>>;
   using TypesByName = std::map<std::string, DataType>;
 
  public:
-  explicit Predictor(const Config& config) : Predictor(PD_PredictorCreate(config.CopyForPredictor())) {}
+  explicit Predictor(const Config& config) : Predictor(PD_PredictorCreate(config.CopyForPredictor())) {
+    stream_ = config.GetExecStream() || !config.use_xpu() ? config.GetExecStream() : config.xpu_config().stream;
+  }
 
   std::vector<std::string> GetInputNames() { return Names(PD_PredictorGetInputNames(handle_.get())); }
   std::vector<std::string> GetOutputNames() { return Names(PD_PredictorGetOutputNames(handle_.get())); }
@@ -53,15 +59,28 @@ class Predictor {
   bool Run() { return detail::Checked(PD_PredictorRun(handle_.get())); }
 
   std::unique_ptr<Predictor> Clone(void* stream = nullptr) {
-    if (stream) Config().SetExecStream(stream);
-    return std::unique_ptr<Predictor>(new Predictor(PD_PredictorClone(handle_.get())));
+    std::unique_ptr<Predictor> clone(new Predictor(PD_PredictorClone(handle_.get())));
+    clone->stream_ = stream_;
+    if (stream) clone->SetStream(stream);
+    return clone;
   }
 
   void ClearIntermediateTensor() { PD_PredictorClearIntermediateTensor(handle_.get()); }
   uint64_t TryShrinkMemory() { return detail::Checked(PD_PredictorTryShrinkMemory(handle_.get())); }
-  void* GetExecStream() const { detail::Refuse("Scull does not lend its streams: a run is complete when it returns"); }
+  void* GetExecStream() const {
+    if (!stream_) detail::Refuse("Scull does not lend its own streams: a run on one is complete when it returns");
+    return stream_;
+  }
 
  private:
+  friend class experimental::InternalUtils;
+
+  void SetStream(void* stream) {
+    scull_predictor_set_stream(handle_.get(), stream);
+    detail::Check();
+    stream_ = stream;
+  }
+
   explicit Predictor(PD_Predictor* handle) : handle_(detail::Own(handle)) {}
 
   static std::vector<std::string> Names(PD_OneDimArrayCstr* given) {
@@ -89,7 +108,21 @@ class Predictor {
   }
 
   detail::Owned<PD_Predictor> handle_;
+  void* stream_ = nullptr;
 };
+
+namespace experimental {
+
+class InternalUtils {
+ public:
+  // The stream stays the predictor's for later runs.
+  static bool RunWithExternalStream(Predictor* predictor, void* stream) {
+    predictor->SetStream(stream);
+    return predictor->Run();
+  }
+};
+
+}  // namespace experimental
 
 inline std::shared_ptr<Predictor> CreatePredictor(const Config& config) { return std::make_shared<Predictor>(config); }
 

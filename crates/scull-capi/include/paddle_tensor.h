@@ -103,7 +103,7 @@ class Tensor {
 
   const std::string& name() const { return name_; }
   DataType type() const { return detail::TypeOf(detail::Checked(PD_TensorGetDataType(handle_.get()))); }
-  PlaceType place() const { return PlaceType::kCPU; }
+  PlaceType place() const { return static_cast<PlaceType>(detail::Checked(scull_tensor_place(handle_.get()))); }
 
  private:
   friend class Predictor;

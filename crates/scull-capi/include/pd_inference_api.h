@@ -34,7 +34,7 @@ typedef struct PD_Config PD_Config;
 // A model with one caller's inputs, outputs and working memory.
 typedef struct PD_Predictor PD_Predictor;
 
-// One of a predictor's inputs or outputs. Handles with the same name see the same tensor, which is in host memory.
+// One of a predictor's inputs or outputs. Handles with the same name see the same tensor.
 typedef struct PD_Tensor PD_Tensor;
 
 typedef struct PD_OneDimArrayInt32 {
@@ -148,6 +148,37 @@ void PD_IOInfoDestroy(struct PD_IOInfo *info);
 // The Destroy functions leave it alone.
 const char *scull_last_error(void);
 
+// Makes a predictor on a GPU queue its runs on this stream and not wait for them. Its outputs stay on the GPU. The
+// stream must exist during each call on the predictor or its tensors, but for the Destroy functions. NULL is the
+// predictor's own stream, so name the default stream as cudaStreamLegacy.
+void PD_ConfigSetExecStream(struct PD_Config *config, void *stream);
+
+// Sets fast_memory_bytes, initial_arena_bytes, stream_priority, tensor_cores or tf32. Any other name is an error.
+void scull_config_set_context_option(struct PD_Config *config, const char *name, const char *value);
+
+// Overrides a FLAGS_ variable for this config. An unknown name or a bad value is an error.
+void scull_config_set_flag(struct PD_Config *config, const char *name, const char *value);
+
+// Lends GPU memory, which must outlive the predictor, for the intermediates that save the most traffic. NULL takes it
+// back. Clones do not use it.
+void scull_config_set_fast_memory(struct PD_Config *config, void *address, size_t bytes);
+
+// There is no Kunlun backend: this selects GPU 0 in f32, and warns that it does. Of the arguments, only the two for
+// autotuning have an effect.
+void PD_ConfigEnableXpu(struct PD_Config *config,
+                        int32_t _l3_size,
+                        PD_Bool _l3_locked,
+                        PD_Bool conv_autotune,
+                        const char *conv_autotune_file,
+                        const char *_encoder_precision,
+                        PD_Bool _encoder_adaptive_seqlen,
+                        PD_Bool _multi_stream);
+
+PD_Bool PD_ConfigUseXpu(struct PD_Config *config);
+
+// Always 0: Paddle's C interface cannot choose another.
+int32_t PD_ConfigXpuDeviceId(struct PD_Config *config);
+
 struct PD_Config *PD_ConfigCreate(void);
 
 // A new config with the same settings.
@@ -184,7 +215,7 @@ void PD_ConfigSetModelBuffer(struct PD_Config *config,
 
 PD_Bool PD_ConfigModelFromMemory(struct PD_Config *config);
 
-// The pool's size has no effect.
+// The GPU's pool of memory starts with that size, if there is room for it.
 void PD_ConfigEnableUseGpu(struct PD_Config *config,
                            uint64_t memory_pool_init_size_mb,
                            int32_t device_id,
@@ -333,22 +364,6 @@ void PD_ConfigAppendPass(struct PD_Config *config, const char *_pass);
 struct PD_OneDimArrayCstr *PD_ConfigAllPasses(struct PD_Config *config);
 
 // Refused.
-void PD_ConfigEnableXpu(struct PD_Config *config,
-                        int32_t _l3_size,
-                        PD_Bool _l3_locked,
-                        PD_Bool _conv_autotune,
-                        const char *_conv_autotune_file,
-                        const char *_encoder_precision,
-                        PD_Bool _encoder_adaptive_seqlen,
-                        PD_Bool _multi_stream);
-
-// Always FALSE.
-PD_Bool PD_ConfigUseXpu(struct PD_Config *config);
-
-// Always 0.
-int32_t PD_ConfigXpuDeviceId(struct PD_Config *config);
-
-// Refused.
 void PD_ConfigEnableCustomDevice(struct PD_Config *config,
                                  char *_device_type,
                                  int32_t _device_id,
@@ -375,14 +390,14 @@ void PD_ConfigEnableMkldnnInt8(struct PD_Config *config);
 // Always FALSE.
 PD_Bool PD_ConfigMkldnnInt8Enabled(struct PD_Config *config);
 
-// Refused.
-void PD_ConfigSetExecStream(struct PD_Config *config, void *_stream);
-
 // Loads the model. It takes the config, which is destroyed with the predictor, or at once if loading fails.
 struct PD_Predictor *PD_PredictorCreate(struct PD_Config *config);
 
 // A predictor for another thread. It shares the weights, and may outlive the original.
 struct PD_Predictor *PD_PredictorClone(struct PD_Predictor *predictor);
+
+// Changes the stream between runs: see PD_ConfigSetExecStream. NULL is the predictor's own.
+void scull_predictor_set_stream(struct PD_Predictor *predictor, void *stream);
 
 void PD_PredictorDestroy(struct PD_Predictor *predictor);
 
@@ -404,7 +419,7 @@ struct PD_Tensor *PD_PredictorGetOutputHandle(struct PD_Predictor *predictor, co
 
 PD_Bool PD_PredictorRun(struct PD_Predictor *predictor);
 
-// Frees the working memory if it is over 128 MiB, and gives the bytes freed. Tensors keep their data.
+// Frees the working memory, and gives the bytes freed. Repeated, it keeps up to 128 MiB. Tensors keep their data.
 uint64_t PD_PredictorTryShrinkMemory(struct PD_Predictor *predictor);
 
 // No effect: no intermediate tensor outlives a run.
@@ -420,13 +435,16 @@ const char *PD_TensorGetName(struct PD_Tensor *tensor);
 
 PD_DataType PD_TensorGetDataType(struct PD_Tensor *tensor);
 
+// Where the elements are now.
+PD_PlaceType scull_tensor_place(struct PD_Tensor *tensor);
+
 // Until an input is reshaped or an output computed, this is the model's shape, with -1 for an axis that varies.
 struct PD_OneDimArrayInt32 *PD_TensorGetShape(struct PD_Tensor *tensor);
 
 // Sets an input's shape, which must come before its data.
 void PD_TensorReshape(struct PD_Tensor *tensor, size_t shape_size, int32_t *shape);
 
-// Copies `lod`. It stays on this tensor, and no operator reads it.
+// Copies `lod`. A model with sequence operators reads one level of it.
 void PD_TensorSetLod(struct PD_Tensor *tensor, struct PD_TwoDimArraySize *lod);
 
 struct PD_TwoDimArraySize *PD_TensorGetLod(struct PD_Tensor *tensor);

@@ -33,7 +33,7 @@ pub fn guard<T: Default>(body: impl FnOnce() -> Result<T>) -> T {
     LOGGING.call_once(|| {
         let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().log_internal_errors(false);
         // The library has its own copy of `tracing`, so the program's subscriber is not displaced.
-        let _ = logger.with_max_level(tracing::Level::WARN).try_init();
+        let _ = logger.with_max_level(scull::internal::log_level(tracing::Level::WARN)).try_init();
     });
     let (value, message) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => (value, None),

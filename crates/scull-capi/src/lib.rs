@@ -10,6 +10,7 @@ mod arrays;
 mod call;
 mod config;
 mod handles;
+mod place;
 mod predictor;
 mod slot;
 mod tensor;

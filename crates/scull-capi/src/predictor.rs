@@ -1,15 +1,17 @@
 //! The `PD_Predictor` functions.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Arc, Mutex};
 
-use scull::{Context, Model, TensorInfo, internal};
-use scull_ir::{Result, bail};
+use scull::internal::{self, OFFSETS_SUFFIX, Request};
+use scull::{Context, Model, TensorInfo};
+use scull_ir::{Result, Tensor, bail, ensure};
 
 use crate::arrays::{self, PD_IOInfos, PD_OneDimArrayCstr};
 use crate::call::{guard, lock, text};
-use crate::config::Config;
+use crate::config::{Config, Guest};
 use crate::handles::{self, Object};
+use crate::place::Place;
 use crate::slot::{Role, Slot};
 use crate::tensor::TensorHandle;
 use crate::types::PD_Bool;
@@ -17,6 +19,8 @@ use crate::types::PD_Bool;
 /// A model with one caller's inputs, outputs and working memory.
 pub struct Predictor {
     model: Model,
+    guest: Guest,
+    place: Arc<Place>,
     /// Made by the first run that needs it. Its lock is held for a whole run.
     context: Mutex<Option<Context>>,
     inputs: Vec<Arc<Mutex<Slot>>>,
@@ -40,33 +44,76 @@ impl Drop for TakenConfig {
     }
 }
 
+/// The position of the tensor whose sequence offsets this one holds. Such tensors come after all others.
+fn owner(tensors: &[TensorInfo], offsets: &TensorInfo) -> Option<usize> {
+    let name = offsets.name.strip_suffix(OFFSETS_SUFFIX)?;
+    tensors.iter().position(|tensor| tensor.name == name)
+}
+
+/// The tensors that Paddle knows, and those that hold their offsets.
+fn split(tensors: &[TensorInfo]) -> (&[TensorInfo], &[TensorInfo]) {
+    tensors.split_at(tensors.iter().rposition(|tensor| owner(tensors, tensor).is_none()).map_or(0, |last| last + 1))
+}
+
 impl Predictor {
-    fn new(model: Model, config: Option<TakenConfig>) -> Self {
+    fn new(model: Model, guest: Guest, config: Option<TakenConfig>) -> Result<Self> {
+        let place = Arc::new(Place::new(model.gpu().cloned()));
         let slots = |tensors: &[TensorInfo], role| {
-            tensors.iter().map(|info| Arc::new(Mutex::new(Slot::new(info, role)))).collect()
+            split(tensors).0.iter().map(|info| Arc::new(Mutex::new(Slot::new(info, role, place.clone())))).collect()
         };
         let (inputs, outputs) = (slots(model.inputs(), Role::Input), slots(model.outputs(), Role::Output));
-        Self { model, context: Mutex::new(None), inputs, outputs, _config: config }
+        let predictor = Self { model, guest, place, context: Mutex::new(None), inputs, outputs, _config: config };
+        if predictor.model.gpu().is_some() {
+            // SAFETY: the contract of PD_ConfigSetExecStream.
+            unsafe { predictor.place.set_stream(predictor.guest.stream) }?;
+            *lock(&predictor.context) = Some(predictor.guest.context(&predictor.model)?);
+        }
+        Ok(predictor)
+    }
+
+    fn inputs(&self) -> Result<Vec<(&str, Tensor)>> {
+        let ((own, offsets), mut inputs) = (split(self.model.inputs()), Vec::new());
+        for (info, slot) in own.iter().zip(&self.inputs) {
+            inputs.push((info.name.as_str(), lock(slot).read(|slot| slot.contents(slot.dtype()))?));
+        }
+        for (info, owner) in offsets.iter().filter_map(|info| Some((info, owner(own, info)?))) {
+            let lod = &lock(&self.inputs[owner]).lod;
+            ensure!(lod.len() <= 1, Unsupported, "input '{}' takes one level of offsets", own[owner].name);
+            if let Some(level) = lod.first() {
+                let level: Vec<i64> = level.iter().map(|&offset| offset as i64).collect();
+                inputs.push((&info.name, Tensor::from_slice(&[level.len()], &level)?));
+            }
+        }
+        Ok(inputs)
     }
 
     fn run(&self) -> Result<()> {
         let mut kept = lock(&self.context);
         // If this run fails, the last one's results must not pass for its own.
         self.outputs.iter().for_each(|slot| lock(slot).invalidate());
-        let input = |slot: &Arc<Mutex<Slot>>| lock(slot).read(|slot| slot.contents(slot.dtype())).map(internal::wrap);
-        let inputs = self.inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
-        let named: Vec<_> = self.model.inputs().iter().map(|info| info.name.as_str()).zip(&inputs).collect();
+        let (inputs, stream) = (self.inputs()?, self.place.stream());
+        let on_device = stream.is_some() || inputs.iter().any(|(_, input)| input.device_memory().is_some());
         // The context is out of its place meanwhile, so that a panic discards it.
-        let mut context = kept.take().map_or_else(|| self.model.context(), Ok)?;
-        let outputs = context.run(&named);
+        let mut context = kept.take().map_or_else(|| self.guest.context(&self.model), Ok)?;
+        let outputs = context.set_stream(stream.as_ref());
+        let outputs = outputs.and_then(|()| internal::run(&mut context, &inputs, Request { tune: false, on_device }));
+        let waited = if on_device && stream.is_none() { context.synchronize() } else { Ok(()) };
         *kept = Some(context);
-        for (slot, output) in self.outputs.iter().zip(outputs?) {
-            let mut output = internal::unwrap(output);
-            if inputs.iter().any(|input| input.as_bytes().as_ptr() == output.bytes().as_ptr()) {
+        let mut outputs = outputs.and_then(|outputs| waited.map(|()| outputs))?.into_iter();
+        let host_address = |tensor: &Tensor| tensor.device_memory().is_none().then(|| tensor.bytes().as_ptr());
+        for (slot, mut output) in self.outputs.iter().zip(&mut outputs) {
+            if !on_device && inputs.iter().any(|(_, input)| host_address(input) == host_address(&output)) {
                 // Unshares an input that the model passes through, which C may overwrite in place.
                 output.bytes_mut();
             }
-            lock(slot).store(output);
+            lock(slot).store(output)?;
+        }
+        let (own, offsets) = split(self.model.outputs());
+        for (owner, output) in
+            offsets.iter().zip(outputs).filter_map(|(info, output)| Some((owner(own, info)?, output)))
+        {
+            let output = if on_device { internal::unwrap(internal::wrap_gpu(output).to_host()?) } else { output };
+            lock(&self.outputs[owner]).lod = vec![output.to_i64().into_iter().map(|offset| offset as usize).collect()];
         }
         Ok(())
     }
@@ -90,14 +137,27 @@ pub extern "C" fn PD_PredictorCreate(config: *mut Config) -> *mut Predictor {
     guard(|| {
         let settings = handles::get(config)?.spend()?;
         let taken = TakenConfig(config.addr());
-        Ok(handles::give(Predictor::new(settings.load()?, Some(taken))))
+        let guest = settings.guest.clone();
+        Ok(handles::give(Predictor::new(settings.load()?, guest, Some(taken))?))
     })
 }
 
 /// A predictor for another thread. It shares the weights, and may outlive the original.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorClone(predictor: *mut Predictor) -> *mut Predictor {
-    with(predictor, |predictor| Ok(handles::give(Predictor::new(predictor.model.clone(), None))))
+    with(predictor, |predictor| {
+        // Clones run at the same time, so only one predictor can have the caller's fast memory.
+        let stream = predictor.place.stream().map_or(0, |stream| stream.handle().max(1));
+        let guest = Guest { stream, fast_memory: None, ..predictor.guest.clone() };
+        Ok(handles::give(Predictor::new(predictor.model.clone(), guest, None)?))
+    })
+}
+
+/// Changes the stream between runs: see PD_ConfigSetExecStream. NULL is the predictor's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn scull_predictor_set_stream(predictor: *mut Predictor, stream: *mut c_void) {
+    // SAFETY: the caller's contract.
+    with(predictor, |predictor| unsafe { predictor.place.set_stream(stream.addr()) });
 }
 
 #[unsafe(no_mangle)]
@@ -112,12 +172,12 @@ pub extern "C" fn PD_PredictorGetInputNum(predictor: *mut Predictor) -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorGetInputNames(predictor: *mut Predictor) -> *mut PD_OneDimArrayCstr {
-    with(predictor, |predictor| Ok(arrays::names(predictor.model.inputs())))
+    with(predictor, |predictor| Ok(arrays::names(&predictor.model.inputs()[..predictor.inputs.len()])))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorGetInputInfos(predictor: *mut Predictor) -> *mut PD_IOInfos {
-    with(predictor, |predictor| Ok(arrays::infos(predictor.model.inputs())))
+    with(predictor, |predictor| Ok(arrays::infos(&predictor.model.inputs()[..predictor.inputs.len()])))
 }
 
 #[unsafe(no_mangle)]
@@ -136,12 +196,12 @@ pub extern "C" fn PD_PredictorGetOutputNum(predictor: *mut Predictor) -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorGetOutputNames(predictor: *mut Predictor) -> *mut PD_OneDimArrayCstr {
-    with(predictor, |predictor| Ok(arrays::names(predictor.model.outputs())))
+    with(predictor, |predictor| Ok(arrays::names(&predictor.model.outputs()[..predictor.outputs.len()])))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorGetOutputInfos(predictor: *mut Predictor) -> *mut PD_IOInfos {
-    with(predictor, |predictor| Ok(arrays::infos(predictor.model.outputs())))
+    with(predictor, |predictor| Ok(arrays::infos(&predictor.model.outputs()[..predictor.outputs.len()])))
 }
 
 #[unsafe(no_mangle)]
@@ -158,16 +218,10 @@ pub extern "C" fn PD_PredictorRun(predictor: *mut Predictor) -> PD_Bool {
     with(predictor, |predictor| predictor.run().map(|()| 1))
 }
 
-/// Frees the working memory if it is over 128 MiB, and gives the bytes freed. Tensors keep their data.
+/// Frees the working memory, and gives the bytes freed. Repeated, it keeps up to 128 MiB. Tensors keep their data.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorTryShrinkMemory(predictor: *mut Predictor) -> u64 {
-    // Some programs call this after every run, and would otherwise lose every plan each time.
-    const KEPT_BYTES: usize = 128 << 20;
-    with(predictor, |predictor| {
-        let mut context = lock(&predictor.context);
-        let bytes = context.as_mut().and_then(internal::execution).map_or(0, |execution| execution.arena_bytes());
-        Ok(context.take_if(|_| bytes > KEPT_BYTES).map_or(0, |_| bytes as u64))
-    })
+    with(predictor, |predictor| Ok(lock(&predictor.context).as_mut().map_or(Ok(0), internal::try_shrink)? as u64))
 }
 
 /// No effect: no intermediate tensor outlives a run.

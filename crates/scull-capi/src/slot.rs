@@ -2,11 +2,14 @@
 
 use std::ffi::{CString, c_void};
 use std::fmt;
+use std::sync::Arc;
 
-use scull::TensorInfo;
+use scull::{TensorInfo, gpu, internal};
 use scull_ir::{DType, Error, Result, Tensor, bail, ensure, error};
 
 use crate::call::{c_string, items};
+use crate::place::Place;
+use crate::types::{PD_PLACE_CPU, PD_PLACE_GPU, PD_PlaceType};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -24,6 +27,7 @@ pub struct Slot {
     pub name: CString,
     pub lod: Vec<Vec<usize>>,
     role: Role,
+    place: Arc<Place>,
     declared: TensorInfo,
     /// Absent until an input is reshaped or an output computed, and after either fails.
     shape: Option<Vec<usize>>,
@@ -47,12 +51,29 @@ enum Memory {
         address: usize,
         bytes: usize,
     },
+    /// As `Owned`, or the caller's if it `is_shared`.
+    OnGpu {
+        buffer: gpu::Tensor,
+        exposed: bool,
+        is_shared: bool,
+    },
+}
+
+/// The first elements of a buffer on a GPU, which has enough of them.
+fn view(buffer: &gpu::Tensor, shape: &[usize]) -> Result<Tensor> {
+    let whole = internal::unwrap_gpu(buffer.clone());
+    let memory = whole.device_memory().ok_or_else(|| error!(Input, "it is not on a GPU"))?;
+    Tensor::on_device(buffer.dtype(), shape, memory.clone())
+}
+
+fn holds(buffer: &gpu::Tensor, dtype: DType, shape: &[usize]) -> bool {
+    buffer.dtype() == dtype && buffer.shape().iter().product::<usize>() >= shape.iter().product()
 }
 
 impl Slot {
-    pub fn new(info: &TensorInfo, role: Role) -> Self {
+    pub fn new(info: &TensorInfo, role: Role, place: Arc<Place>) -> Self {
         let (name, declared) = (c_string(&info.name), info.clone());
-        Self { name, lod: Vec::new(), role, declared, shape: None, memory: Memory::None, failure: None }
+        Self { name, lod: Vec::new(), role, place, declared, shape: None, memory: Memory::None, failure: None }
     }
 
     /// Names the tensor in any error.
@@ -73,7 +94,12 @@ impl Slot {
             Memory::None => self.declared.dtype,
             Memory::Owned { buffer, .. } => buffer.dtype(),
             Memory::Shared { dtype, .. } => *dtype,
+            Memory::OnGpu { buffer, .. } => buffer.dtype(),
         }
+    }
+
+    pub fn place(&self) -> PD_PlaceType {
+        if let Memory::OnGpu { .. } = self.memory { PD_PLACE_GPU } else { PD_PLACE_CPU }
     }
 
     pub fn shape(&self) -> Vec<Option<usize>> {
@@ -121,21 +147,43 @@ impl Slot {
         Ok(&mut buffer.bytes_mut()[..bytes])
     }
 
-    /// # Safety
-    /// `data` is null, or holds the current shape's elements for as long as it is this slot's memory.
-    pub unsafe fn share(&mut self, dtype: DType, data: *const c_void) -> Result<()> {
-        let (_, bytes) = self.extent(dtype)?;
-        ensure!(bytes == 0 || !data.is_null(), Input, "the data is null");
-        (self.memory, self.failure) = (Memory::Shared { dtype, address: data.expose_provenance(), bytes }, None);
+    /// As [`Slot::allocate`], in any place.
+    pub fn allocate_in(&mut self, dtype: DType, place: PD_PlaceType) -> Result<()> {
+        let Some(gpu) = self.place.resolve(place)? else { return self.allocate(dtype).map(drop) };
+        let (shape, _) = self.extent(dtype)?;
+        if !matches!(&self.memory, Memory::OnGpu { buffer, is_shared: false, .. } if holds(buffer, dtype, shape)) {
+            let buffer = gpu::Tensor::zeros(gpu, gpu::Memory::Device, dtype, shape)?;
+            self.memory = Memory::OnGpu { buffer, exposed: false, is_shared: false };
+        }
+        self.failure = None;
         Ok(())
     }
 
-    /// The shape and its bytes, once the memory is known to hold that many of this type.
+    /// # Safety
+    /// `data` is null, or holds the current shape's elements for as long as it is this slot's memory.
+    pub unsafe fn share(&mut self, dtype: DType, data: *const c_void, place: PD_PlaceType) -> Result<()> {
+        let (gpu, (shape, bytes)) = (self.place.resolve(place)?, self.extent(dtype)?);
+        ensure!(bytes == 0 || !data.is_null(), Input, "the data is null");
+        let address = data.expose_provenance();
+        self.memory = match gpu {
+            None => Memory::Shared { dtype, address, bytes },
+            Some(gpu) => {
+                // SAFETY: passed on to the caller, whose work each run follows.
+                let buffer = unsafe { gpu::Tensor::from_raw(gpu, address as u64, dtype, shape, ()) }?;
+                Memory::OnGpu { buffer, exposed: true, is_shared: true }
+            }
+        };
+        self.failure = None;
+        Ok(())
+    }
+
+    /// The shape, and its bytes unless they are on a GPU, once the memory is known to hold that many of this type.
     fn filled(&self, dtype: DType) -> Result<(&[usize], &[u8])> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let (shape, needed) = self.extent(dtype)?;
         let held = match self.memory {
-            Memory::None if needed == 0 => &[][..],
+            Memory::OnGpu { .. } => &[][..],
+            Memory::None if needed == 0 => &[],
             Memory::None => bail!(Input, "it has no data"),
             Memory::Owned { ref buffer, .. } => buffer.bytes(),
             // SAFETY: the contract of `share`.
@@ -144,14 +192,22 @@ impl Slot {
             },
         };
         ensure!(dtype == self.dtype(), Input, "it holds {}, not {dtype}", self.dtype());
-        ensure!(held.len() >= needed, Input, "it was reshaped to {shape:?}, but not filled again");
-        Ok((shape, &held[..needed]))
+        let is_enough = match &self.memory {
+            Memory::OnGpu { buffer, .. } => holds(buffer, dtype, shape),
+            _ => held.len() >= needed,
+        };
+        ensure!(is_enough, Input, "it was reshaped to {shape:?}, but not filled again");
+        Ok((shape, &held[..needed.min(held.len())]))
     }
 
     /// The tensor, which shares the memory where it can.
     pub fn contents(&self, dtype: DType) -> Result<Tensor> {
         let (shape, bytes) = self.filled(dtype)?;
         match &self.memory {
+            Memory::OnGpu { buffer, exposed, .. } => {
+                exposed.then(|| self.place.follow_caller(buffer)).transpose()?;
+                view(buffer, shape)
+            }
             // Copying makes booleans 0 or 1.
             Memory::Owned { buffer, .. } if buffer.bytes().len() == bytes.len() && dtype != DType::Bool => {
                 buffer.reshaped(shape)
@@ -160,12 +216,25 @@ impl Slot {
         }
     }
 
+    pub fn contents_on_host(&self, dtype: DType) -> Result<Tensor> {
+        let contents = self.contents(dtype)?;
+        match contents.device_memory() {
+            Some(_) => internal::wrap_gpu(contents).to_host().map(internal::unwrap),
+            None => Ok(contents),
+        }
+    }
+
     /// The address of the elements, for C to keep, and their count.
     pub fn expose(&mut self, dtype: DType) -> Result<(*mut c_void, usize)> {
-        let (_, bytes) = self.filled(dtype)?;
-        let (mut address, count) = (bytes.as_ptr().cast_mut(), bytes.len() / dtype.size());
-        if let Memory::Owned { buffer, exposed } = &mut self.memory {
-            (address, *exposed) = (buffer.bytes_mut().as_mut_ptr(), true);
+        let (shape, bytes) = self.filled(dtype)?;
+        let (mut address, count) = (bytes.as_ptr().cast_mut(), shape.iter().product());
+        match &mut self.memory {
+            Memory::Owned { buffer, exposed } => (address, *exposed) = (buffer.bytes_mut().as_mut_ptr(), true),
+            Memory::OnGpu { buffer, exposed, .. } => {
+                let on_gpu = internal::memory_of(buffer).address() as usize;
+                (address, *exposed) = (std::ptr::with_exposed_provenance_mut(on_gpu), true);
+            }
+            Memory::None | Memory::Shared { .. } => {}
         }
         Ok((address.cast(), count))
     }
@@ -173,21 +242,34 @@ impl Slot {
     /// Forgets an output's result, and frees it unless C may hold its address.
     pub fn invalidate(&mut self) {
         self.shape = None;
-        if !matches!(self.memory, Memory::Owned { exposed: true, .. }) {
+        if !matches!(self.memory, Memory::Owned { exposed: true, .. } | Memory::OnGpu { exposed: true, .. }) {
             self.memory = Memory::None;
         }
     }
 
     /// Takes an output's result.
-    pub fn store(&mut self, result: Tensor) {
-        self.shape = Some(result.shape().to_vec());
+    pub fn store(&mut self, result: Tensor) -> Result<()> {
+        let (shape, is_on_gpu) = (result.shape().to_vec(), result.device_memory().is_some());
+        if let Memory::OnGpu { buffer, .. } = &self.memory {
+            self.place.follow_caller(buffer)?;
+        }
         match &mut self.memory {
             Memory::Owned { buffer, exposed: true }
-                if buffer.dtype() == result.dtype() && buffer.len() >= result.len() =>
+                if !is_on_gpu && buffer.dtype() == result.dtype() && buffer.len() >= result.len() =>
             {
                 buffer.bytes_mut()[..result.bytes().len()].copy_from_slice(result.bytes());
             }
+            Memory::OnGpu { buffer, .. } if is_on_gpu && holds(buffer, result.dtype(), &shape) => {
+                let target = internal::wrap_gpu(view(buffer, &shape)?);
+                target.copy_from(&internal::wrap_gpu(result), &self.place.callers_stream()?)?;
+                self.place.stream().map_or_else(|| target.synchronize(), |_| Ok(()))?;
+            }
+            memory if is_on_gpu => {
+                *memory = Memory::OnGpu { buffer: internal::wrap_gpu(result), exposed: false, is_shared: false }
+            }
             memory => *memory = Memory::Owned { buffer: result, exposed: false },
         }
+        self.shape = Some(shape);
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use crate::handles::{self, Object};
 use crate::slot::Slot;
 use crate::types::*;
 
-/// One of a predictor's inputs or outputs. Handles with the same name see the same tensor, which is in host memory.
+/// One of a predictor's inputs or outputs. Handles with the same name see the same tensor.
 pub struct TensorHandle(pub Arc<Mutex<Slot>>);
 
 impl Object for TensorHandle {
@@ -46,6 +46,12 @@ pub extern "C" fn PD_TensorGetDataType(tensor: *mut TensorHandle) -> PD_DataType
     with(tensor, |slot| Ok(Some(code_of(slot.dtype())))).unwrap_or(PD_DATA_UNK)
 }
 
+/// Where the elements are now.
+#[unsafe(no_mangle)]
+pub extern "C" fn scull_tensor_place(tensor: *mut TensorHandle) -> PD_PlaceType {
+    with(tensor, |slot| Ok(Some(slot.place()))).unwrap_or(PD_PLACE_UNK)
+}
+
 /// Until an input is reshaped or an output computed, this is the model's shape, with -1 for an axis that varies.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_TensorGetShape(tensor: *mut TensorHandle) -> *mut PD_OneDimArrayInt32 {
@@ -62,7 +68,7 @@ pub unsafe extern "C" fn PD_TensorReshape(tensor: *mut TensorHandle, shape_size:
     write(tensor, |slot| slot.reshape(unsafe { items(shape, shape_size, "the shape") }));
 }
 
-/// Copies `lod`. It stays on this tensor, and no operator reads it.
+/// Copies `lod`. A model with sequence operators reads one level of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn PD_TensorSetLod(tensor: *mut TensorHandle, lod: *mut PD_TwoDimArraySize) {
     with(tensor, |slot| {
@@ -103,7 +109,7 @@ pub unsafe extern "C" fn scull_tensor_copy_from(tensor: *mut TensorHandle, dtype
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn scull_tensor_copy_to(tensor: *mut TensorHandle, dtype: PD_DataType, data: *mut c_void) {
     with(tensor, |slot| {
-        let source = slot.contents(dtype_from(dtype)?)?;
+        let source = slot.contents_on_host(dtype_from(dtype)?)?;
         ensure!(source.is_empty() || !data.is_null(), Input, "the destination is null");
         if !source.is_empty() {
             // SAFETY: the caller's contract.
@@ -121,9 +127,8 @@ pub extern "C" fn scull_tensor_mutable_data(
     place: PD_PlaceType,
 ) -> *mut c_void {
     write(tensor, |slot| {
-        require_host(place)?;
         let dtype = dtype_from(dtype)?;
-        slot.allocate(dtype)?;
+        slot.allocate_in(dtype, place)?;
         Ok(slot.expose(dtype)?.0)
     })
 }
@@ -140,7 +145,7 @@ pub unsafe extern "C" fn scull_tensor_data(
         ensure!(!place.is_null() && !size.is_null(), Input, "the pointer for the place or the size is null");
         let (data, count) = slot.expose(dtype_from(dtype)?)?;
         // SAFETY: the caller's contract.
-        unsafe { (*place, *size) = (PD_PLACE_CPU, narrow(count)?) };
+        unsafe { (*place, *size) = (slot.place(), narrow(count)?) };
         Ok(data)
     })
 }
@@ -154,9 +159,8 @@ pub unsafe extern "C" fn scull_tensor_share(
     place: PD_PlaceType,
 ) {
     write(tensor, |slot| {
-        require_host(place)?;
         // SAFETY: the caller's contract.
-        unsafe { slot.share(dtype_from(dtype)?, data) }
+        unsafe { slot.share(dtype_from(dtype)?, data, place) }
     });
 }
 

@@ -58,14 +58,3 @@ pub fn precision_from(code: PD_PrecisionType) -> Result<Precision> {
         _ => bail!(Option, "unknown precision {code}"),
     }
 }
-
-pub fn require_host(place: PD_PlaceType) -> Result<()> {
-    match place {
-        PD_PLACE_CPU => Ok(()),
-        PD_PLACE_GPU | PD_PLACE_XPU => {
-            bail!(Unsupported, "Scull takes no device pointers: use the CPU place, from which it copies to the GPU")
-        }
-        PD_PLACE_UNK => bail!(Input, "the place is unknown: use the CPU place"),
-        _ => bail!(Input, "Scull has no place {place}: use the CPU place"),
-    }
-}

@@ -151,7 +151,7 @@ static void never_runs_on_stale_data(void) {
   FAILS(PD_TensorCopyFromCpuFloat(x, NULL), "the data is null");
   FAILS(PD_PredictorRun(predictor), "the data is null");
   FAILS(PD_TensorCopyToCpuFloat(y, values), "its last run failed");
-  FAILS(PD_TensorMutableDataFloat(x, PD_PLACE_GPU), "no device pointers");
+  FAILS(PD_TensorMutableDataFloat(x, PD_PLACE_GPU), "not on a GPU");
   FAILS(PD_TensorReshape(x, 2, NULL), "the shape is null");
   FAILS(PD_TensorReshape(x, 2, (int32_t[]){-1, 2}), "negative");
   FAILS(PD_TensorCopyFromCpuFloat(x, values), "negative");
@@ -226,9 +226,14 @@ static void maps_or_refuses_settings(void) {
   CHECK(predictor);
   PD_PredictorDestroy(predictor);
 
-  REFUSED(PD_ConfigEnableXpu(config, 0, FALSE, FALSE, "", "int16", FALSE, FALSE), "XPU");
+  config = configure();
+  PD_ConfigEnableXpu(config, 0, FALSE, FALSE, "", "int16", FALSE, FALSE);
+  CHECK(PD_ConfigUseXpu(config) && summary_has(config, "device: gpu:0\nprecision: f32"));
+  PD_ConfigDestroy(config);
+
   REFUSED(PD_ConfigEnableCustomDevice(config, "npu", 0, PD_PRECISION_FLOAT32), "custom");
-  REFUSED(PD_ConfigSetExecStream(config, &config), "stream");
+  REFUSED(scull_config_set_context_option(config, "tf64", "1"), "unknown context option");
+  REFUSED(scull_config_set_flag(config, "selected_gpus", "one"), "FLAGS_selected_gpus");
   REFUSED(PD_ConfigEnableTensorRtEngine(config, 0, 1, 3, PD_PRECISION_INT8, FALSE, FALSE), "int8");
   REFUSED(PD_ConfigEnableMkldnnInt8(config), "int8");
   REFUSED(PD_ConfigEnableTensorRtDla(config, 0), "DLA");

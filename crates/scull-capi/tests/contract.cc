@@ -92,11 +92,13 @@ static void ReadsSharedDataAtEachRun(Predictor& predictor) {
   CHECK(predictor.GetOutputHandle("y")->data<float>(&place, &size)[1] == 10 && size == 2 && place == PlaceType::kCPU);
   CHECK(*predictor.GetOutputHandle("out_f64")->data<double>(&place, &size) == 1);
   CHECK(GetNumBytesOfDataType(predictor.GetOutputHandle("out_bool")->type()) == 1);
-  THROWS(x->ShareExternalData(values.data(), {1, 2}, PlaceType::kGPU), "device pointers");
+  THROWS(x->ShareExternalData(values.data(), {1, 2}, PlaceType::kGPU), "not on a GPU");
   THROWS(predictor.Run(), "device pointers");
   THROWS(predictor.GetInputHandle("z"), "no input 'z'");
-  THROWS(predictor.Clone(&size), "stream");
-  THROWS(Config().SetXpuConfig(XpuConfig()), "XPU");
+  THROWS(predictor.Clone(&size), "not on a GPU");
+  XpuConfig xpu;
+  xpu.context = &size;
+  THROWS(Config().SetXpuConfig(xpu), "no Kunlun backend");
   THROWS(Config().EnableLowPrecisionIO(), "types");
   THROWS(CreatePredictor(Config("no such folder")), "no such folder");
 }

@@ -34,6 +34,7 @@ impl Check {
         let feed = self.inputs.feed(&model)?;
         let actual = model.run(&feed.named())?;
         let inputs = internal::in_order(&model, &feed.named())?;
+        let inputs = Vec::from_iter(&inputs);
         let graph = internal::source(&model).import(Broadcasting::Exact)?;
         let expected = scull_reference::run(&graph, &inputs)?;
         let mut failed = None;
@@ -81,7 +82,7 @@ fn first_difference(
     inputs: &[&Tensor],
     tolerance: f64,
 ) -> Result<Option<String>> {
-    let mut graph = scull_compile::passes::optimise(internal::source(model).import(Broadcasting::Exact)?)?;
+    let mut graph = scull_compile::passes::optimise_for(internal::source(model).import(Broadcasting::Exact)?, backend)?;
     let results = graph.nodes().iter().flat_map(|node| node.outputs.iter().map(|&value| (value, node.origin.clone())));
     let named: Vec<_> =
         results.filter_map(|(value, origin)| Some((value, graph[value].label.clone()?, origin))).collect();

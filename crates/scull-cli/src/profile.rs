@@ -37,7 +37,8 @@ impl Profile {
         let mut context = model.context()?;
         context.tune(&feed.named())?;
         let execution = internal::execution(&mut context).ok_or_else(no_steps)?;
-        let steps = execution.profile(&internal::in_order(&model, &feed.named())?, self.runs.get())?;
+        let inputs = internal::in_order(&model, &feed.named())?;
+        let steps = execution.profile(&Vec::from_iter(&inputs), self.runs.get())?;
         let peaks = backend.peaks()?;
         let rows: Vec<Row> = steps.iter().map(|step| Row::new(step, peaks)).collect();
         let (peak_gflops, peak_gbps) = (peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9);

@@ -29,6 +29,10 @@ pub fn carrier(dtype: DType) -> &'static str {
     }
 }
 
+pub fn name_of(dtype: DType) -> &'static str {
+    if dtype == DType::BF16 { "bfloat16" } else { carrier(dtype) }
+}
+
 fn element_type(descriptor: &Bound<'_, PyArrayDescr>, expected: Option<DType>) -> Option<DType> {
     Some(match (descriptor.kind(), descriptor.itemsize()) {
         (b'u', 2) if expected == Some(DType::BF16) => DType::BF16,

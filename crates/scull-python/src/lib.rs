@@ -1,13 +1,17 @@
 //! `scull._native`: the little that the Python package in `python/scull` cannot do in Python.
 
 mod arrays;
+mod context;
+mod dlpack;
+mod gpu;
 mod model;
+mod tensor;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use scull::Options;
+use scull::{Options, internal};
 use scull_device::{Device, Libraries};
 
 pyo3::import_exception!(scull._errors, Error);
@@ -17,13 +21,21 @@ fn raised(error: scull::Error) -> PyErr {
 }
 
 fn options(device: &str, flags: &[(String, String)]) -> scull::Result<Options> {
-    Ok(flags.iter().fold(Options::new().device(device.parse()?), |options, (name, value)| options.flag(name, value)))
+    let options = flags.iter().fold(Options::new(), |options, (name, value)| options.flag(name, value));
+    let is_bare = device.eq_ignore_ascii_case("gpu");
+    let device = if is_bare { scull::Device::Gpu(internal::first_gpu(&options)?) } else { device.parse()? };
+    Ok(options.device(device))
 }
 
 /// The value, as text, that a flag has on `device` once `flags` and the environment are applied.
 #[pyfunction]
 fn flag_value(py: Python<'_>, name: &str, device: &str, flags: Vec<(String, String)>) -> PyResult<String> {
     py.detach(|| options(device, &flags)?.flag_value(name)).map_err(raised)
+}
+
+#[pyfunction]
+fn check_context_option(name: &str, value: &str) -> PyResult<()> {
+    internal::check_context_option(name, value).map_err(raised)
 }
 
 /// Each GPU's name and compute capability. None is listed where there is no driver.
@@ -46,7 +58,19 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let folders = module.py().import("site")?.call_method0("getsitepackages")?.extract::<Vec<PathBuf>>()?;
     scull_device::set_site_packages(folders);
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("NO_KUNLUN", internal::NO_KUNLUN)?;
+    module.add("OFFSETS_SUFFIX", internal::OFFSETS_SUFFIX)?;
     module.add_class::<model::Model>()?;
+    module.add_class::<model::ThreadPool>()?;
+    module.add_class::<context::Context>()?;
+    module.add_class::<gpu::Gpu>()?;
+    module.add_class::<gpu::Stream>()?;
+    module.add_class::<tensor::Tensor>()?;
+    module.add_function(wrap_pyfunction!(gpu::devices, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu::current_device, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu::last_error, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor::from_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(check_context_option, module)?)?;
     module.add_function(wrap_pyfunction!(flag_value, module)?)?;
     module.add_function(wrap_pyfunction!(gpus, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)

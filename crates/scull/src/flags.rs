@@ -3,18 +3,35 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use scull_gpu::GpuOptions;
-use scull_ir::{Result, error};
+use scull_device::{Device, Libraries};
+use scull_gpu::{GpuOptions, OnDevice};
+use scull_ir::{Result, ensure, error};
+
+use crate::gpu::Gpu;
+
+#[derive(Default)]
+pub(crate) struct Flags {
+    pub gpu: GpuOptions,
+    /// Empty for all.
+    pub selected_gpus: Vec<usize>,
+    /// The pool's settings. It is shared, so one that is not given leaves it as it is.
+    pub memory_limit_mib: Option<usize>,
+    initial_memory_mib: Option<usize>,
+    memory_growth_mib: Option<usize>,
+}
 
 /// Where a flag's value goes.
 enum Field<'a> {
     Switch(&'a mut bool),
     Mebibytes(&'a mut i64),
+    PoolSize(&'a mut Option<usize>),
+    Gpus(&'a mut Vec<usize>),
     Level(&'a mut u32),
     File(&'a mut Option<PathBuf>),
 }
 
-fn fields(options: &mut GpuOptions) -> [(&'static str, Field<'_>); 12] {
+fn fields(flags: &mut Flags) -> [(&'static str, Field<'_>); 16] {
+    let options = &mut flags.gpu;
     let (conv, matmul) = (&mut options.conv_tuning, &mut options.matmul_tuning);
     [
         ("conv_workspace_size_limit", Field::Mebibytes(&mut options.workspace_limit_mib)),
@@ -29,46 +46,95 @@ fn fields(options: &mut GpuOptions) -> [(&'static str, Field<'_>); 12] {
         ("matmul_autotune_level", Field::Level(&mut matmul.level)),
         ("matmul_autotune_file", Field::File(&mut matmul.path)),
         ("matmul_autotune_file_writeback", Field::Switch(&mut matmul.writeback)),
+        ("selected_gpus", Field::Gpus(&mut flags.selected_gpus)),
+        ("gpu_memory_limit_mb", Field::PoolSize(&mut flags.memory_limit_mib)),
+        ("initial_gpu_memory_in_mb", Field::PoolSize(&mut flags.initial_memory_mib)),
+        ("reallocate_gpu_memory_in_mb", Field::PoolSize(&mut flags.memory_growth_mib)),
     ]
 }
 
-/// The defaults, overridden by the environment and then by `given`. Variables that name other flags belong to other
-/// programs and are left alone, and an empty one counts as unset.
-pub(crate) fn gpu_options(
-    variable: &dyn Fn(&str) -> Option<OsString>,
-    given: &[(String, String)],
-) -> Result<GpuOptions> {
-    let mut options = GpuOptions::default();
-    for (name, _) in given {
-        find(&mut options, name)?;
+impl Flags {
+    pub fn from_environment(given: &[(String, String)]) -> Result<Self> {
+        Self::resolve(&|name| std::env::var_os(name), given)
     }
-    for (name, field) in fields(&mut options) {
-        let from_caller = given.iter().rfind(|(other, _)| bare(other) == name).map(|(_, value)| value.into());
-        let from_environment = || variable(&format!("FLAGS_{name}")).filter(|value| !value.is_empty());
-        if let Some(value) = from_caller.or_else(from_environment) {
-            let invalid = |expected| error!(Option, "FLAGS_{name} must be {expected}, found '{}'", value.display());
-            field.set(&value).map_err(invalid)?;
+
+    /// The defaults, overridden by the environment and then by `given`. Variables that name other flags belong to other
+    /// programs and are left alone, and an empty one counts as unset.
+    fn resolve(variable: &dyn Fn(&str) -> Option<OsString>, given: &[(String, String)]) -> Result<Self> {
+        let mut flags = Self::default();
+        for (name, _) in given {
+            find(&mut flags, name)?;
+        }
+        for (name, field) in fields(&mut flags) {
+            let from_caller = given.iter().rfind(|(other, _)| bare(other) == name).map(|(_, value)| value.into());
+            let from_environment = || variable(&format!("FLAGS_{name}")).filter(|value| !value.is_empty());
+            if let Some(value) = from_caller.or_else(from_environment) {
+                let invalid = |expected| error!(Option, "FLAGS_{name} must be {expected}, found '{}'", value.display());
+                field.set(&value).map_err(invalid)?;
+            }
+        }
+        Ok(flags)
+    }
+
+    /// A flag's value as text.
+    pub fn value(&mut self, name: &str) -> Result<String> {
+        Ok(match find(self, name)? {
+            Field::Switch(on) => on.to_string(),
+            Field::Mebibytes(limit) => limit.to_string(),
+            Field::PoolSize(size) => size.unwrap_or(0).to_string(),
+            Field::Gpus(gpus) => gpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","),
+            Field::Level(level) => level.to_string(),
+            Field::File(path) => path.as_ref().map_or(String::new(), |path| path.display().to_string()),
+        })
+    }
+
+    pub fn first_gpu(&self) -> usize {
+        self.selected_gpus.first().copied().unwrap_or(0)
+    }
+
+    pub fn check_selected(&self, ordinal: usize) -> Result<()> {
+        let (selected, is_selected) = (&self.selected_gpus, self.selected_gpus.contains(&ordinal));
+        ensure!(
+            selected.is_empty() || is_selected,
+            Option,
+            "GPU {ordinal} is not among FLAGS_selected_gpus {selected:?}"
+        );
+        Ok(())
+    }
+
+    pub fn open(&self, ordinal: usize) -> Result<Gpu> {
+        self.check_selected(ordinal)?;
+        Device::open(&Libraries::shared(), ordinal).map(Gpu).on_device()
+    }
+
+    pub fn limit(&self, gpu: &Gpu) {
+        if let Some(limit) = self.memory_limit_mib {
+            gpu.0.set_memory_limit((limit > 0).then(|| bytes(limit)));
         }
     }
-    Ok(options)
+
+    pub fn prepare_pool(&self, gpu: &Gpu) {
+        self.limit(gpu);
+        if let Some(growth) = self.memory_growth_mib {
+            gpu.0.set_memory_growth(bytes(growth));
+        }
+        // Programs ask for generous sizes that Paddle's default allocator never takes, so too much is no error.
+        if let Some(Err(error)) = self.initial_memory_mib.map(|initial| gpu.0.reserve(bytes(initial))) {
+            tracing::warn!("the pool does not get its initial size: {error}");
+        }
+    }
 }
 
-/// A flag's value as text.
-pub(crate) fn value(options: &mut GpuOptions, name: &str) -> Result<String> {
-    Ok(match find(options, name)? {
-        Field::Switch(on) => on.to_string(),
-        Field::Mebibytes(limit) => limit.to_string(),
-        Field::Level(level) => level.to_string(),
-        Field::File(path) => path.as_ref().map_or(String::new(), |path| path.display().to_string()),
-    })
+fn bytes(mebibytes: usize) -> usize {
+    mebibytes.saturating_mul(1 << 20).min(isize::MAX as usize)
 }
 
 fn bare(name: &str) -> &str {
     name.strip_prefix("FLAGS_").unwrap_or(name)
 }
 
-fn find<'a>(options: &'a mut GpuOptions, name: &str) -> Result<Field<'a>> {
-    let fields = fields(options);
+fn find<'a>(flags: &'a mut Flags, name: &str) -> Result<Field<'a>> {
+    let fields = fields(flags);
     let names = fields.each_ref().map(|(name, _)| *name);
     let found = fields.into_iter().find(|(known, _)| *known == bare(name)).map(|(_, field)| field);
     found.ok_or_else(|| error!(Option, "unknown flag '{name}': the flags are {}", names.join(", ")))
@@ -81,6 +147,10 @@ impl Field<'_> {
         match self {
             Self::Switch(on) => *on = boolean(text).ok_or("true, false, 1 or 0")?,
             Self::Mebibytes(limit) => *limit = text.parse().map_err(|_| "a whole number of MiB")?,
+            Self::PoolSize(size) => *size = Some(text.parse().map_err(|_| "a number of MiB from 0 up")?),
+            Self::Gpus(gpus) => {
+                *gpus = scull_device::parse_selected_gpus(text).map_err(|_| "GPU numbers separated by commas")?
+            }
             Self::Level(level) => *level = text.parse().map_err(|_| "a level from 0 up")?,
             Self::File(path) => *path = (!value.is_empty()).then(|| value.into()),
         }
@@ -100,20 +170,30 @@ pub(crate) fn boolean(text: &str) -> Option<bool> {
 mod tests {
     use super::*;
 
-    fn resolve(environment: &[(&str, &str)], given: &[(&str, &str)]) -> Result<GpuOptions> {
+    fn resolve(environment: &[(&str, &str)], given: &[(&str, &str)]) -> Result<Flags> {
         let variable = |name: &str| environment.iter().find(|(known, _)| *known == name).map(|(_, value)| value.into());
-        gpu_options(&variable, &given.iter().map(|&(name, value)| (name.into(), value.into())).collect::<Vec<_>>())
+        Flags::resolve(&variable, &given.iter().map(|&(name, value)| (name.into(), value.into())).collect::<Vec<_>>())
     }
 
     #[test]
     fn the_caller_overrides_the_environment_which_overrides_the_defaults() {
         let environment = [("FLAGS_cudnn_deterministic", "True"), ("FLAGS_conv_workspace_size_limit", "junk")];
         let given = [("FLAGS_conv_workspace_size_limit", "-1"), ("matmul_autotune_file", "a b.json")];
-        let mut options = resolve(&environment, &given).unwrap();
+        let mut flags = resolve(&environment, &given).unwrap();
+        let options = &flags.gpu;
         assert!(options.deterministic && options.cudnn_frontend && !options.exhaustive_search);
         assert_eq!((options.workspace_limit_mib, &options.conv_tuning.path), (-1, &None));
-        assert_eq!(value(&mut options, "matmul_autotune_file").unwrap(), "a b.json");
-        assert_eq!(resolve(&[("FLAGS_conv_workspace_size_limit", "")], &[]).unwrap().workspace_limit_mib, 512);
+        assert_eq!(flags.value("matmul_autotune_file").unwrap(), "a b.json");
+        assert_eq!(resolve(&[("FLAGS_conv_workspace_size_limit", "")], &[]).unwrap().gpu.workspace_limit_mib, 512);
+    }
+
+    #[test]
+    fn selected_gpus_keep_their_numbers_and_junk_is_refused() {
+        let mut flags = resolve(&[("FLAGS_selected_gpus", "3,1")], &[]).unwrap();
+        assert_eq!((flags.first_gpu(), flags.value("selected_gpus").unwrap()), (3, "3,1".into()));
+        assert!(flags.check_selected(1).is_ok() && flags.check_selected(0).is_err());
+        let message = resolve(&[("FLAGS_selected_gpus", "0,x")], &[]).map(drop).unwrap_err().to_string();
+        assert_eq!(message, "FLAGS_selected_gpus must be GPU numbers separated by commas, found '0,x'");
     }
 
     #[test]

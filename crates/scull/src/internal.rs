@@ -1,10 +1,17 @@
 //! What Scull's own front ends need to look inside a model. Not part of the API: any release may change it.
 
+pub use scull_compile::Request;
+pub use scull_compile::interrupt::watching;
 use scull_compile::{Backend, Execution, Program};
+pub use scull_device::log_level;
 use scull_import::Source;
 
 use crate::model::Engine;
-use crate::{Context, Model, Result, Tensor};
+pub use crate::session::OFFSETS_SUFFIX;
+use crate::{Context, Model, Options, Result, Tensor, flags, gpu, session};
+
+/// What a front end says when it is asked for an XPU.
+pub const NO_KUNLUN: &str = "Scull has no Kunlun backend, so a request for an XPU selects the GPU";
 
 pub fn source(model: &Model) -> &Source {
     &model.0.source
@@ -14,7 +21,7 @@ pub fn source(model: &Model) -> &Source {
 pub fn compiled(model: &Model) -> Option<(&dyn Backend, &Program)> {
     match &model.0.engine {
         Engine::Reference(_) => None,
-        Engine::Compiled { backend, program, .. } => Some((&**backend, program)),
+        Engine::Compiled(compiled) => Some((&*compiled.backend, &compiled.program)),
     }
 }
 
@@ -23,8 +30,78 @@ pub fn execution(context: &mut Context) -> Option<&mut Execution> {
     context.session.execution()
 }
 
-pub fn in_order<'a>(model: &Model, inputs: &[(&str, &'a Tensor)]) -> Result<Vec<&'a scull_ir::Tensor>> {
-    crate::context::in_order(&model.0, inputs)
+pub fn in_order(model: &Model, inputs: &[(&str, &Tensor)]) -> Result<Vec<scull_ir::Tensor>> {
+    let ordered = session::in_order(&model.0, inputs.iter().map(|&(name, tensor)| (name, &tensor.0)))?;
+    Ok(ordered.into_iter().map(std::borrow::Cow::into_owned).collect())
+}
+
+/// Runs on any mixture of host and GPU tensors.
+pub fn run(
+    context: &mut Context,
+    inputs: &[(&str, scull_ir::Tensor)],
+    request: Request,
+) -> Result<Vec<scull_ir::Tensor>> {
+    let Context { session, model } = context;
+    let Some(gpu) = model.gpu().filter(|_| request.on_device && session.settings().stream.is_some()) else {
+        return session.run(&model.0, inputs.iter().map(|(name, tensor)| (*name, tensor)), request);
+    };
+    // An upload on the caller's stream would have to wait for that stream's earlier work.
+    let upload = |(_, tensor): &(&str, scull_ir::Tensor)| match tensor.device_memory() {
+        Some(_) => Ok(tensor.clone()),
+        None => gpu::Tensor::from_host(gpu, gpu::Memory::Device, &Tensor(tensor.clone())).map(|tensor| tensor.0),
+    };
+    let uploaded = inputs.iter().map(upload).collect::<Result<Vec<_>>>()?;
+    session.run(&model.0, inputs.iter().map(|(name, _)| *name).zip(&uploaded), request)
+}
+
+/// The stream of the context's next run, and whether it is the caller's. `None` off a GPU.
+pub fn stream(context: &mut Context) -> Result<Option<(gpu::Stream, bool)>> {
+    let is_borrowed = context.session.settings().stream.is_some();
+    Ok(context.session.stream(&context.model.0)?.map(|stream| (stream, is_borrowed)))
+}
+
+/// Paddle's shrink. Some programs call it after every run, and would plan, allocate and capture afresh each time. So
+/// a small arena is kept, and a modest one if it is not much larger than the one at an earlier call.
+pub fn try_shrink(context: &mut Context) -> Result<usize> {
+    const SMALL_BYTES: usize = 8 << 20;
+    const MODEST_BYTES: usize = 128 << 20;
+    let (held, before) = (context.arena_bytes(), context.session.held_at_shrink);
+    if held <= MODEST_BYTES && held <= (2 * before).max(SMALL_BYTES) {
+        return Ok(0);
+    }
+    context.session.held_at_shrink = if held <= MODEST_BYTES { held } else { before };
+    context.shrink()
+}
+
+/// Fails as `Context::set_context_option` would, before there is a context.
+pub fn check_context_option(name: &str, value: &str) -> Result<()> {
+    crate::settings::Settings::default().set(name, value)
+}
+
+/// What a bare `gpu` means under these options' flags.
+pub fn first_gpu(options: &Options) -> Result<usize> {
+    flags::Flags::from_environment(&options.flags).map(|flags| flags.first_gpu())
+}
+
+/// The tensor must be on a GPU.
+pub fn wrap_gpu(tensor: scull_ir::Tensor) -> gpu::Tensor {
+    gpu::Tensor(tensor)
+}
+
+pub fn unwrap_gpu(tensor: gpu::Tensor) -> scull_ir::Tensor {
+    tensor.0
+}
+
+pub fn device_of(gpu: &gpu::Gpu) -> &scull_device::Device {
+    &gpu.0
+}
+
+pub fn stream_of(stream: &gpu::Stream) -> &scull_device::Stream {
+    &stream.0
+}
+
+pub fn memory_of(tensor: &gpu::Tensor) -> &scull_gpu::GpuMemory {
+    tensor.inner()
 }
 
 pub fn wrap(tensor: scull_ir::Tensor) -> Tensor {

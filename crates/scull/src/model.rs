@@ -5,10 +5,14 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use scull_compile::{Backend, Program};
+use scull_gpu::{GpuBackend, GpuOptions};
 use scull_import::Source;
 use scull_ir::{Broadcasting, Graph, Port, ensure};
 
-use crate::context::Session;
+use crate::gpu::Gpu;
+use crate::options::Opened;
+use crate::session::Session;
+use crate::settings::Settings;
 use crate::{Context, DType, Options, Result, Tensor};
 
 /// A compiled model: immutable, safe to share between threads, and cheap to clone. All its callers and input shapes
@@ -19,7 +23,8 @@ pub struct Model(pub(crate) Arc<Loaded>);
 pub(crate) struct Loaded {
     pub source: Source,
     pub engine: Engine,
-    inputs: Vec<TensorInfo>,
+    gpu: Option<OnGpu>,
+    pub inputs: Vec<TensorInfo>,
     outputs: Vec<TensorInfo>,
     /// What [`Model::run`] lends to its callers: as many as ever ran at once.
     idle: Mutex<Vec<Session>>,
@@ -27,12 +32,21 @@ pub(crate) struct Loaded {
 
 pub(crate) enum Engine {
     Reference(Box<Graph>),
-    Compiled {
-        backend: Box<dyn Backend>,
-        program: Program,
-        /// Compiled when an input first broadcasts along an axis that `program` took for equal on both sides.
-        exact: Mutex<Option<Program>>,
-    },
+    Compiled(Arc<Compiled>),
+}
+
+pub(crate) struct Compiled {
+    pub backend: Box<dyn Backend>,
+    pub program: Program,
+    /// Compiled when an input first broadcasts along an axis that `program` took for equal on both sides.
+    exact: Mutex<Option<Program>>,
+}
+
+struct OnGpu {
+    gpu: Gpu,
+    options: GpuOptions,
+    /// The model compiled again, for contexts that switch TF32 or tensor cores.
+    variants: Mutex<Vec<(GpuOptions, Arc<Compiled>)>>,
 }
 
 /// One of a model's inputs or outputs.
@@ -51,17 +65,17 @@ impl Model {
     /// Loads a `.onnx`, `.pdmodel` or `.json` file, a folder that holds one model, or `hf://OWNER/REPO/PATH`.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         // The device comes first, so that a missing GPU is reported before any download.
-        let backend = options.backend()?;
-        Self::compile(locate(path.as_ref(), options.params.as_deref())?, backend)
+        let opened = options.open()?;
+        Self::compile(locate(path.as_ref(), options.params.as_deref())?, opened)
     }
 
     /// Loads a model from memory. A Paddle model needs its parameters too.
     pub fn from_bytes(graph: Vec<u8>, params: Option<Vec<u8>>, options: &Options) -> Result<Self> {
         ensure!(options.params.is_none(), Option, "a model in memory takes its parameters from memory, not a path");
-        Self::compile(Source::from_bytes(graph.into(), params.map(Into::into))?, options.backend()?)
+        Self::compile(Source::from_bytes(graph.into(), params.map(Into::into))?, options.open()?)
     }
 
-    fn compile(source: Source, backend: Option<Box<dyn Backend>>) -> Result<Self> {
+    fn compile(source: Source, Opened { backend, gpu }: Opened) -> Result<Self> {
         let graph = source.import(if backend.is_some() { Broadcasting::AssumeEqual } else { Broadcasting::Exact })?;
         let describe = |Port { name, value }: &Port| TensorInfo {
             name: name.clone(),
@@ -71,17 +85,11 @@ impl Model {
         let (inputs, outputs) =
             (graph.inputs.iter().map(describe).collect(), graph.outputs.iter().map(describe).collect());
         let engine = match backend {
-            Some(backend) => {
-                let program = Program::compile(graph, &*backend)?;
-                for fallback in &program.summary().fallbacks {
-                    let origin = fallback.origin.escape_debug();
-                    tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
-                }
-                Engine::Compiled { backend, program, exact: Mutex::new(None) }
-            }
+            Some(backend) => Engine::Compiled(Compiled::new(graph, backend)?),
             None => Engine::Reference(graph.into()),
         };
-        Ok(Self(Arc::new(Loaded { source, engine, inputs, outputs, idle: Mutex::default() })))
+        let gpu = gpu.map(|(gpu, options)| OnGpu { gpu, options, variants: Mutex::default() });
+        Ok(Self(Arc::new(Loaded { source, engine, gpu, inputs, outputs, idle: Mutex::default() })))
     }
 
     /// The inputs, all of which a run needs.
@@ -97,15 +105,79 @@ impl Model {
     /// Runs on named inputs, in any order. Any number of threads may call this at once.
     pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Tensor>> {
         let idle = lock(&self.0.idle).pop();
-        let mut session = idle.map_or_else(|| Session::start(&self.0), Ok)?;
-        let outputs = session.run(&self.0, inputs, false);
+        let mut session = idle.map_or_else(|| Session::start(&self.0, Settings::default()), Ok)?;
+        let outputs = session.run_on_host(&self.0, inputs, false);
         lock(&self.0.idle).push(session);
         outputs
     }
 
     /// Working memory for one caller, which is freed when the context is dropped.
     pub fn context(&self) -> Result<Context> {
-        Ok(Context { session: Session::start(&self.0)?, model: self.clone() })
+        Ok(Context { session: Session::start(&self.0, Settings::default())?, model: self.clone() })
+    }
+
+    /// The GPU that it runs on, if any.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.0.gpu()
+    }
+
+    /// Gives back to the system the working memory that [`Model::run`] keeps between runs, and returns the bytes freed.
+    /// On a GPU it shrinks the pool too.
+    pub fn shrink(&self) -> Result<usize> {
+        let idle = std::mem::take(&mut *lock(&self.0.idle));
+        self.0.give_back(idle.into_iter().map(|mut session| session.stop()).sum())
+    }
+}
+
+impl Loaded {
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.gpu.as_ref().map(|on_gpu| &on_gpu.gpu)
+    }
+
+    /// What a context with these settings runs. `None` for the reference interpreter.
+    pub fn compiled_for(&self, settings: &Settings) -> Result<Option<Arc<Compiled>>> {
+        let Engine::Compiled(usual) = &self.engine else { return Ok(None) };
+        let wanted = self.gpu.as_ref().map(|on_gpu| (on_gpu, settings.applied_to(&on_gpu.options)));
+        let Some((on_gpu, options)) = wanted.filter(|(on_gpu, options)| *options != on_gpu.options) else {
+            return Ok(Some(usual.clone()));
+        };
+        let mut variants = lock(&on_gpu.variants);
+        if let Some((_, known)) = variants.iter().find(|(known, _)| *known == options) {
+            return Ok(Some(known.clone()));
+        }
+        let backend = Box::new(GpuBackend::new(options.clone())?);
+        let compiled = Compiled::new(self.source.import(Broadcasting::AssumeEqual)?, backend)?;
+        variants.push((options, compiled.clone()));
+        Ok(Some(compiled))
+    }
+
+    /// Has the allocators return what was freed, which was `arena_bytes`. Gives the bytes that left the process.
+    pub fn give_back(&self, arena_bytes: usize) -> Result<usize> {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        #[allow(unsafe_code)]
+        // SAFETY: it only releases free pages of the heap, which glibc would otherwise keep.
+        unsafe {
+            libc::malloc_trim(0)
+        };
+        self.gpu().map_or(Ok(arena_bytes), Gpu::shrink)
+    }
+}
+
+impl Compiled {
+    fn new(graph: Graph, backend: Box<dyn Backend>) -> Result<Arc<Self>> {
+        let program = Program::compile(graph, &*backend)?;
+        for fallback in &program.summary().fallbacks {
+            let origin = fallback.origin.escape_debug();
+            tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
+        }
+        Ok(Arc::new(Self { backend, program, exact: Mutex::new(None) }))
+    }
+
+    pub fn exact(&self, source: &Source) -> Result<Program> {
+        let mut exact = lock(&self.exact);
+        let compile = || Program::compile(source.import(Broadcasting::Exact)?, &*self.backend);
+        let program = exact.take().map_or_else(compile, Ok)?;
+        Ok(exact.insert(program).clone())
     }
 }
 

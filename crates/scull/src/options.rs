@@ -9,16 +9,19 @@ use scull_cpu::{CpuBackend, CpuOptions};
 use scull_gpu::{GpuBackend, GpuOptions};
 use scull_ir::{ensure, error};
 
-use crate::{Error, Precision, Result, flags};
+use crate::flags::Flags;
+use crate::gpu::Gpu;
+use crate::{Error, Precision, Result, ThreadPool};
 
-/// Where a model runs. Written `cpu`, `gpu`, `gpu:N` or `reference`.
+/// Where a model runs. Written `cpu`, `gpu`, `gpu:N` or `reference`. A bare `gpu` is the first that
+/// `FLAGS_selected_gpus` names, or else GPU 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
     /// The host's processor.
     #[default]
     Cpu,
-    /// The NVIDIA GPU with this ordinal. If it cannot be used, loading fails: nothing falls back to the CPU.
+    /// The GPU with this ordinal. If it cannot be used, loading fails: nothing falls back to the CPU.
     Gpu(usize),
     /// The slow, unoptimised interpreter that the other devices are tested against.
     Reference,
@@ -30,7 +33,7 @@ impl FromStr for Device {
     fn from_str(text: &str) -> Result<Self> {
         match text.to_ascii_lowercase().as_str() {
             "cpu" => Some(Self::Cpu),
-            "gpu" => Some(Self::Gpu(0)),
+            "gpu" => Some(Self::Gpu(Flags::from_environment(&[])?.first_gpu())),
             "reference" => Some(Self::Reference),
             other => other.strip_prefix("gpu:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Gpu),
         }
@@ -55,8 +58,9 @@ pub struct Options {
     pub(crate) device: Device,
     pub(crate) precision: Precision,
     threads: Option<usize>,
+    thread_pool: Option<ThreadPool>,
     pub(crate) params: Option<PathBuf>,
-    flags: Vec<(String, String)>,
+    pub(crate) flags: Vec<(String, String)>,
 }
 
 impl Options {
@@ -77,7 +81,12 @@ impl Options {
 
     /// The number of CPU threads, the caller's included. It has no effect on other devices.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self { threads: Some(threads), thread_pool: None, ..self }
+    }
+
+    /// CPU threads to share with other models, in place of [`Options::threads`].
+    pub fn thread_pool(self, pool: &ThreadPool) -> Self {
+        Self { threads: None, thread_pool: Some(pool.clone()), ..self }
     }
 
     /// A Paddle model's parameters file, if it is not beside the graph under the same name.
@@ -95,34 +104,52 @@ impl Options {
     /// The value that a flag would have under these options and the current environment. `flash_attn_available` and
     /// `mem_efficient_attn_available` tell whether that kernel can run on the chosen device and is not turned off.
     pub fn flag_value(&self, name: &str) -> Result<String> {
-        let mut gpu = self.gpu_options()?;
+        let mut flags = self.flags()?;
         if name.ends_with("_attn_available") {
+            let gpu = &mut flags.gpu;
             let backend = matches!(self.device, Device::Gpu(_)).then(|| GpuBackend::new(gpu.clone())).transpose()?;
             gpu.flash_attention = backend.as_ref().is_some_and(GpuBackend::flash_attention_available);
             gpu.memory_efficient_attention =
                 backend.as_ref().is_some_and(GpuBackend::memory_efficient_attention_available);
         }
-        flags::value(&mut gpu, name)
+        flags.value(name)
     }
 
-    fn gpu_options(&self) -> Result<GpuOptions> {
-        let ordinal = if let Device::Gpu(ordinal) = self.device { ordinal } else { 0 };
-        let flagged = flags::gpu_options(&|name| std::env::var_os(name), &self.flags)?;
-        Ok(GpuOptions { ordinal, precision: self.precision, ..flagged })
+    fn flags(&self) -> Result<Flags> {
+        let mut flags = Flags::from_environment(&self.flags)?;
+        flags.gpu.ordinal = if let Device::Gpu(ordinal) = self.device { ordinal } else { 0 };
+        flags.gpu.precision = self.precision;
+        Ok(flags)
     }
 
-    /// Opens the device. The reference interpreter needs no backend.
-    pub(crate) fn backend(&self) -> Result<Option<Box<dyn Backend>>> {
+    pub(crate) fn open(&self) -> Result<Opened> {
         ensure!(self.threads != Some(0), Option, "the number of threads must be at least 1");
         let Self { precision, threads, .. } = *self;
-        let gpu = self.gpu_options()?;
+        let flags = self.flags()?;
         Ok(match self.device {
-            Device::Cpu => Some(Box::new(CpuBackend::new(CpuOptions { threads, precision })?)),
-            Device::Gpu(_) => Some(Box::new(GpuBackend::new(gpu)?)),
+            Device::Cpu => {
+                let backend = match &self.thread_pool {
+                    Some(pool) => CpuBackend::with_pool(precision, &pool.0)?,
+                    None => CpuBackend::new(CpuOptions { threads, precision })?,
+                };
+                Opened { backend: Some(Box::new(backend)), gpu: None }
+            }
+            Device::Gpu(ordinal) => {
+                flags.check_selected(ordinal)?;
+                let (backend, gpu) = (GpuBackend::new(flags.gpu.clone())?, flags.open(ordinal)?);
+                flags.prepare_pool(&gpu);
+                Opened { backend: Some(Box::new(backend)), gpu: Some((gpu, flags.gpu)) }
+            }
             Device::Reference => {
                 ensure!(precision == Precision::F32, Option, "the reference interpreter does not run in {precision}");
-                None
+                Opened { backend: None, gpu: None }
             }
         })
     }
+}
+
+/// A device that is ready for a model. The reference interpreter needs no backend.
+pub(crate) struct Opened {
+    pub backend: Option<Box<dyn Backend>>,
+    pub gpu: Option<(Gpu, GpuOptions)>,
 }

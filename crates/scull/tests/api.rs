@@ -112,3 +112,39 @@ fn flags_can_be_read_back() {
     assert_eq!(options.flag_value("conv_workspace_size_limit").unwrap(), "64");
     assert_eq!(options.flag_value("flash_attn_available").unwrap(), "false");
 }
+
+#[test]
+fn a_context_checks_its_options_and_works_after_a_shrink() {
+    let pool = scull::ThreadPool::new(2).unwrap();
+    let mut context = model(&Options::new().thread_pool(&pool)).unwrap().context().unwrap();
+    assert_eq!(context.set_context_option("tf64", true).unwrap_err().kind(), ErrorKind::Option);
+    assert_eq!(context.enqueue(&[]).unwrap_err().to_string(), "the model is not on a GPU");
+    let a = rows(&[1.0, -2.0]);
+    for _ in 0..2 {
+        assert_eq!(context.run(&[("a", &a), ("b", &a)]).unwrap(), [rows(&[2.0, 0.0])]);
+        let held = context.arena_bytes();
+        assert_eq!((context.shrink().unwrap(), context.arena_bytes()), (held, 0));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_callers_memory_is_read_in_place_on_the_callers_stream() {
+    use scull::gpu::{Memory, Tensor as GpuTensor};
+    let model = model(&Options::new().device(Device::Gpu(0))).unwrap();
+    let (gpu, mut context) = (model.gpu().unwrap(), model.context().unwrap());
+    let stream = gpu.stream(0).unwrap();
+    let whole = GpuTensor::from_host(gpu, Memory::Device, &rows(&[1.0, 2.0, 3.0, -4.0, 10.0, 1.0])).unwrap();
+    let (start, owner) = (whole.address(&stream).unwrap(), std::sync::Arc::new(whole));
+    // SAFETY: `owner` keeps the memory, and `stream` is dropped last.
+    let (a, b, borrowed) = unsafe {
+        let part = |offset, rows| GpuTensor::from_raw(gpu, start + offset, DType::F32, &[rows, 2], owner.clone());
+        (part(0, 2).unwrap(), part(16, 1).unwrap(), gpu.borrow_stream(stream.handle()).unwrap())
+    };
+    context.set_stream(Some(&borrowed)).unwrap();
+    let outputs = context.enqueue(&[("a", &a), ("b", &b)]).unwrap();
+    drop((a, b));
+    assert_eq!(outputs[0].to_host().unwrap(), rows(&[11.0, 3.0, 13.0, 0.0]));
+    context.synchronize().unwrap();
+    assert_eq!(std::sync::Arc::strong_count(&owner), 1);
+}

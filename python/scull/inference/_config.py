@@ -7,8 +7,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
+from scull import _native
+from scull._context import Context
 from scull._errors import Error
 from scull._model import FlagValue, Model
 from scull.inference._flags import effective_flags
@@ -16,6 +18,7 @@ from scull.inference._inert import InertSettings
 from scull.inference._types import PrecisionType, XpuConfig
 
 FilePath = str | os.PathLike[str]
+T = TypeVar("T")
 
 _NO_INT8 = "Scull has no int8 kernels"
 _NO_IPU = "Scull does not run on IPUs"
@@ -24,12 +27,7 @@ _PRECISIONS = {
     PrecisionType.Half: "f16",
     PrecisionType.Bfloat16: "bf16",
 }
-_XPU_REFUSALS = {
-    "context": "Scull does not borrow a device context",
-    "stream": "Scull does not borrow a stream",
-    "l3_ptr": "Scull does not borrow device memory",
-    "l3_autotune_size": "Scull has no planner for L3 memory",
-}
+_INITIAL_POOL = "FLAGS_initial_gpu_memory_in_mb"
 
 
 def _unsupported(what: str, reason: str) -> Error:
@@ -48,6 +46,11 @@ def _checked(precision: PrecisionType) -> PrecisionType:
     if precision == PrecisionType.Int8:
         raise _unsupported("PrecisionType.Int8", _NO_INT8)
     return PrecisionType(precision)
+
+
+def _copied(thing: T, xpu: XpuConfig, stream: object = None) -> T:
+    """A deep copy that shares what is only borrowed."""
+    return copy.deepcopy(thing, {id(lent): lent for lent in (xpu.stream, xpu.l3_ptr, stream)})
 
 
 def _prefix(buffer: bytes | str, size: int) -> bytes:
@@ -89,8 +92,10 @@ class Config(InertSettings):
         self._kept_in_f32: set[str] = set()
         self._use_xpu = False
         self._xpu = XpuConfig()
+        self._stream: object = None
+        self._context_options: dict[str, str] = {}
         if isinstance(model, Config):
-            vars(self).update(copy.deepcopy(vars(model)))
+            vars(self).update(_copied(vars(model), model._xpu, model._stream))
         elif model is not None:
             self.set_model(model, params)
 
@@ -158,7 +163,7 @@ class Config(InertSettings):
         device_id: int = 0,
         precision_mode: PrecisionType = PrecisionType.Float32,
     ) -> None:
-        """Selects a GPU and a precision. No pool is reserved."""
+        """Selects a GPU and a precision, and the size that its pool starts with."""
         self._gpu_precision = _checked(precision_mode)
         self._use_gpu, self._gpu_id, self._pool_mb = True, device_id, memory_pool_init_size_mb
 
@@ -176,6 +181,15 @@ class Config(InertSettings):
 
     def fraction_of_gpu_memory_for_pool(self) -> float:
         return 0.0
+
+    def set_exec_stream(self, stream: object) -> None:
+        """Makes a predictor on a GPU queue its runs on this stream, and not wait for them."""
+        self._stream = stream
+
+    def set_context_option(self, name: str, value: bool | int | str) -> None:
+        """See `scull.Context.set_context_option`. An unknown name is an error."""
+        _native.check_context_option(name, str(value))
+        self._context_options[name] = str(value)
 
     def enable_tensorrt_engine(
         self,
@@ -216,7 +230,8 @@ class Config(InertSettings):
         transformer_encoder_adaptive_seqlen: bool = False,
         enable_multi_stream: bool = False,
     ) -> None:
-        """Selects the GPU, in f32."""
+        """There is no Kunlun backend: this selects the GPU, in f32, and warns that it does."""
+        warnings.warn(_native.NO_KUNLUN, RuntimeWarning, stacklevel=2)
         self._use_xpu = True
         self._xpu.l3_size = l3_size
         self._xpu.conv_autotune_level = int(conv_autotune)
@@ -224,10 +239,9 @@ class Config(InertSettings):
         self._xpu.transformer_encoder_adaptive_seqlen = transformer_encoder_adaptive_seqlen
 
     def set_xpu_config(self, config: XpuConfig) -> None:
-        for name, reason in _XPU_REFUSALS.items():
-            if getattr(config, name):
-                raise _unsupported(f"XpuConfig.{name}", reason)
-        self._xpu = copy.deepcopy(config)
+        if config.context:
+            raise _unsupported("XpuConfig.context", "Scull has no Kunlun backend")
+        self._xpu = _copied(config, config)
 
     def set_xpu_device_id(self, device_id: int = 0) -> None:
         self._xpu.device_id = device_id
@@ -236,12 +250,12 @@ class Config(InertSettings):
         return self._use_xpu
 
     def xpu_config(self) -> XpuConfig:
-        return copy.deepcopy(self._xpu)
+        return _copied(self._xpu, self._xpu)
 
     def xpu_device_id(self) -> int:
         return self._xpu.device_id
 
-    enable_custom_device = _refused("enable_custom_device", "Scull runs on CPUs and NVIDIA GPUs")
+    enable_custom_device = _refused("enable_custom_device", "Scull runs on CPUs and GPUs")
     enable_ipu = _refused("enable_ipu", _NO_IPU)
     load_ipu_config = _refused("load_ipu_config", _NO_IPU)
     set_ipu_config = _refused("set_ipu_config", _NO_IPU)
@@ -271,6 +285,7 @@ class Config(InertSettings):
             "precision": precision,
             "threads": self._threads,
             **self._flags(),
+            **self._options(),
         }
         return "".join(f"{name}: {value}\n" for name, value in rows.items())
 
@@ -285,12 +300,40 @@ class Config(InertSettings):
 
     def _flags(self) -> dict[str, FlagValue]:
         flags = effective_flags()
+        if self._use_gpu and self._pool_mb > 0 and not os.environ.get(_INITIAL_POOL):
+            flags.setdefault(_INITIAL_POOL, self._pool_mb)
         for ours, theirs in (("conv", "conv"), ("matmul", "fc")):
             for setting in ("level", "file", "file_writeback"):
                 value = getattr(self._xpu, f"{theirs}_autotune_{setting}")
                 if self._use_xpu and value:
                     flags[f"FLAGS_{ours}_autotune_{setting}"] = value
         return flags
+
+    def _options(self) -> dict[str, str]:
+        xpu, options = self._xpu, {}
+        if self._use_xpu and (xpu.l3_autotune_size or xpu.l3_ptr is not None):
+            options["fast_memory_bytes"] = str(xpu.l3_size or xpu.l3_autotune_size)
+        if self._use_xpu and xpu.context_gm_size > 0:
+            options["initial_arena_bytes"] = str(xpu.context_gm_size)
+        return options | self._context_options
+
+    def _context(self, model: Model, *, is_first: bool) -> Context | None:
+        """A predictor's own context, unless the model's pool will do."""
+        xpu = self._xpu if self._use_xpu else XpuConfig()
+        stream = xpu.stream if self._stream is None else self._stream
+        if model.gpu is None or (stream is None and not self._options()):
+            return None
+        context = model.context()
+        for name, value in self._options().items():
+            context.set_context_option(name, value)
+        # Clones run at the same time, so only one predictor can have the caller's buffer.
+        if is_first and isinstance(xpu.l3_ptr, int):
+            if xpu.l3_ptr:
+                context._native.set_fast_memory_at(xpu.l3_ptr, xpu.l3_size)
+        elif is_first and xpu.l3_ptr is not None:
+            context.set_fast_memory(xpu.l3_ptr)
+        context.set_stream(stream)
+        return context
 
     def _load(self) -> Model:
         graph, params = self._buffers or (self._prog_file or self._model_dir, self._params_file)
@@ -309,6 +352,8 @@ class Config(InertSettings):
         try:
             return load(precision)
         except Error as error:
+            if error.kind == "device" and self._use_xpu and not self._use_gpu:
+                raise Error(f"{_native.NO_KUNLUN}: {error}", "device") from None
             if (device, precision, error.kind) != ("cpu", "bf16", "option"):
                 raise
             model = load("f32")

@@ -57,6 +57,6 @@ def _get(name: str) -> FlagValue:
         return _given.get(name, _WITHOUT_EFFECT[name])
     asks_the_gpu = name.endswith("_attn_available") and _native.gpus()
     text = _value(name, effective_flags(), "gpu" if asks_the_gpu else "cpu")
-    if name.endswith("_file"):
+    if name.endswith(("_file", "_gpus")):
         return text
     return text == "true" if text in ("true", "false") else int(text)

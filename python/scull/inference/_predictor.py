@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scull._arrays import as_array
+from scull._arrays import as_input
+from scull._context import Context
 from scull._errors import Error
 from scull._model import Model, TensorInfo
+from scull._native import OFFSETS_SUFFIX
 from scull.inference._config import Config
-from scull.inference._staging import Staging, Value
+from scull.inference._staging import Arrays, Staging, Value, on_host
 from scull.inference._types import DataType
 
 
@@ -25,7 +28,20 @@ class Array(np.ndarray[Any, Any]):
         return np.asarray(self)
 
 
-Hook = Callable[[str, str, Array], object]
+Hook = Callable[[str, str, Any], object]
+
+# The contexts whose runs may still be in progress after they return.
+ON_STREAMS: weakref.WeakSet[Context] = weakref.WeakSet()
+
+
+def _as_paddles(array: Any) -> Any:
+    return array.view(Array) if isinstance(array, np.ndarray) else array
+
+
+def _without_offsets(tensors: list[TensorInfo]) -> list[TensorInfo]:
+    """Sequence offsets are tensors of their own to a model, and part of a tensor in Paddle."""
+    offsets = {info.name + OFFSETS_SUFFIX for info in tensors}
+    return [info for info in tensors if info.name not in offsets]
 
 
 class Tensor:
@@ -53,7 +69,8 @@ class Tensor:
         before = self._value() or Value((0,), None, [])
         if sizes != before.shape:
             old = before.array
-            array = old.reshape(sizes) if old is not None and old.size == math.prod(sizes) else None
+            fits = old is not None and math.prod(before.shape) == math.prod(sizes)
+            array = old.reshape(sizes) if fits and hasattr(old, "reshape") else None
             self._staging.amend(self._input_name(), Value(sizes, array, before.lod))
 
     def copy_from_cpu(self, data: NDArray[Any]) -> None:
@@ -62,24 +79,38 @@ class Tensor:
         self._staging.fill(self._input_name(), np.array(data, order="C"))
 
     def share_external_data(self, data: Any) -> None:
-        """Makes runs read a NumPy array or a DLPack tensor in host memory, without a copy."""
-        self._staging.fill(self._input_name(), as_array(self._name, data))
+        """Makes runs read a NumPy array or a DLPack tensor, on a GPU too, without a copy."""
+        self._staging.fill(self._input_name(), as_input(self._name, data))
 
     def share_external_data_by_ptr_name(self, *arguments: object) -> None:
         """Refused: Scull does not read another process's device memory."""
         raise Error(
-            "Tensor.share_external_data_by_ptr_name is not supported: inputs are in host memory",
+            "Tensor.share_external_data_by_ptr_name is not supported: use share_external_data",
             "unsupported",
         )
 
-    def copy_to_cpu(self) -> NDArray[Any]:
+    def _filled(self) -> Any:
         value = self._value()
         if value is None or value.array is None:
             remedy = "copy_from_cpu" if self._is_input else "run"
             raise Error(f"'{self._name}' holds no data yet: call {remedy} first", "input")
         if not self._is_input:
             value.is_fresh = False
-        return value.array.copy()
+        return value.array
+
+    def copy_to_cpu(self) -> NDArray[Any]:
+        copy: NDArray[Any] = on_host(self._filled())
+        return copy
+
+    def __dlpack_device__(self) -> Any:
+        value = self._value()
+        return (
+            value.array if value and value.array is not None else self._filled()
+        ).__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares the data where it lies, as for `torch.from_dlpack(handle)`."""
+        return self._filled().__dlpack__(**options)
 
     def shape(self) -> list[int]:
         value = self._value()
@@ -92,8 +123,10 @@ class Tensor:
         return DataType[self._dtype.upper()]
 
     def set_lod(self, lod: Iterable[Iterable[int]]) -> None:
-        """Attaches sequence offsets, for `lod` to give back. No operator reads them."""
+        """Attaches the offsets at which sequences start, for a model's sequence operators."""
         levels = [[operator.index(offset) for offset in level] for level in lod]
+        if len(levels) > 1 and self._is_input and self._name in self._staging.with_offsets:
+            raise Error(f"input '{self._name}' takes one level of offsets", "unsupported")
         if self._is_input:
             value = self._value() or Value((0,), None, [])
             self._staging.amend(self._name, Value(value.shape, value.array, levels))
@@ -109,22 +142,38 @@ class Predictor:
     """A model with handles to its inputs and outputs. Threads may share one."""
 
     def __init__(self, config: Config) -> None:
-        self._start(config._load())
+        self._start(config._load(), Config(config), is_first=True)
 
-    def _start(self, model: Model) -> None:
-        self._model = model
-        self._staging = staging = Staging()
-        self._inputs = {info.name: Tensor(staging, info, is_input=True) for info in model.inputs}
-        self._outputs = {info.name: Tensor(staging, info, is_input=False) for info in model.outputs}
-        self._output_names = [info.name for info in model.outputs]
+    def _start(self, model: Model, config: Config, *, is_first: bool) -> None:
+        # The model has what it needs of these, and may be large.
+        config._buffers = None
+        self._model, self._config = model, config
+        self._context = config._context(model, is_first=is_first)
+        if self._context:
+            ON_STREAMS.add(self._context)
+        inputs, outputs = _without_offsets(model.inputs), _without_offsets(model.outputs)
+        names = {info.name for info in model.inputs}
+        with_offsets = [info.name for info in inputs if info.name + OFFSETS_SUFFIX in names]
+        self._staging = staging = Staging(with_offsets)
+        self._inputs = {info.name: Tensor(staging, info, is_input=True) for info in inputs}
+        self._outputs = {info.name: Tensor(staging, info, is_input=False) for info in outputs}
+        self._output_names = [info.name for info in outputs]
         self._input_hooks: list[Hook] = []
         self._output_hooks: list[Hook] = []
 
-    def clone(self) -> Predictor:
+    def clone(self, stream: object = None) -> Predictor:
         """A predictor with tensors and hooks of its own, on the same copy of the weights."""
-        other = Predictor.__new__(Predictor)
-        other._start(self._model)
+        other, config = Predictor.__new__(Predictor), Config(self._config)
+        if stream is not None:
+            config.set_exec_stream(stream)
+        other._start(self._model, config, is_first=False)
         return other
+
+    def set_exec_stream(self, stream: object) -> None:
+        """Changes the stream between runs. `None` is its own, on which it waits for each run."""
+        self._context = self._context or self._model.context()
+        self._context.set_stream(stream)
+        ON_STREAMS.add(self._context)
 
     def get_input_names(self) -> list[str]:
         return list(self._inputs)
@@ -142,30 +191,33 @@ class Predictor:
     def run(self) -> None: ...
 
     @overload
-    def run(self, inputs: Sequence[Any]) -> list[Array]: ...
+    def run(self, inputs: Sequence[Any]) -> list[Any]: ...
 
-    def run(self, inputs: Sequence[Any] | None = None) -> list[Array] | None:
+    def run(self, inputs: Sequence[Any] | None = None) -> list[Any] | None:
         """Runs on what the handles hold, or from a list of arrays to a list of arrays."""
         if inputs is not None:
             return self._run_list(inputs)
         self._staging.run(self._execute)
         return None
 
-    def _run_list(self, inputs: Sequence[Any]) -> list[Array]:
+    def _run_list(self, inputs: Sequence[Any]) -> list[Any]:
         if len(inputs) != len(self._inputs):
             raise Error(f"the model takes {len(self._inputs)} inputs, found {len(inputs)}", "input")
         named = zip(self._inputs, inputs, strict=True)
-        outputs = self._execute({name: as_array(name, value) for name, value in named})
-        return [outputs[name].view(Array) for name in self._output_names]
+        outputs = self._execute({name: as_input(name, value) for name, value in named})
+        return [_as_paddles(outputs[name]) for name in self._output_names]
 
-    def _execute(self, inputs: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    def _execute(self, inputs: Arrays) -> Arrays:
         for hook in self._input_hooks:
             for name, array in inputs.items():
-                hook("feed", name, array.view(Array))
-        outputs = self._model._native.run(inputs)
+                hook("feed", name, _as_paddles(array))
+        if (context := self._context) is None:
+            outputs = self._model._native.run(inputs)
+        else:
+            outputs = context._native.run(inputs, False, context._stream is not None)
         for hook in self._output_hooks:
             for name, array in outputs.items():
-                hook("fetch", name, array.view(Array))
+                hook("fetch", name, _as_paddles(array))
         return outputs
 
     def register_input_hook(self, hook: Hook) -> None:
@@ -180,8 +232,10 @@ class Predictor:
         """Has no effect: a run leaves none behind."""
 
     def try_shrink_memory(self) -> int:
-        """Frees idle working memory, but for one small arena, and gives the bytes freed."""
-        return self._model._native.shrink()
+        """Frees idle working memory and gives the bytes. Repeated, it keeps a small arena."""
+        if self._context:
+            return self._context._native.try_shrink()
+        return self._model._native.shrink(True)
 
 
 def _handle(handles: dict[str, Tensor], role: str, name: str) -> Tensor:

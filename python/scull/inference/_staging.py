@@ -15,9 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-Arrays = dict[str, NDArray[Any]]
+from scull import gpu
+from scull._native import OFFSETS_SUFFIX
+
+# NumPy arrays, or tensors on a GPU.
+Arrays = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -25,7 +29,7 @@ class Value:
     """The contents of a tensor. An input that has only been reshaped has no array."""
 
     shape: tuple[int, ...]
-    array: NDArray[Any] | None
+    array: Any
     lod: list[list[int]]
     # An input that no run has taken yet, or an output that nobody has copied.
     is_fresh: bool = True
@@ -38,13 +42,20 @@ class Desk:
     outputs: dict[str, Value] = field(default_factory=dict)
 
 
+def on_host(array: Any) -> Any:
+    """A copy as a NumPy array."""
+    return array.copy() if isinstance(array, np.ndarray) else gpu.from_dlpack(array).numpy()
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.desk = Desk()
 
 
 class Staging:
-    def __init__(self) -> None:
+    def __init__(self, with_offsets: list[str]) -> None:
+        # The inputs whose sequence offsets the model reads.
+        self.with_offsets = with_offsets
         self._local = _Local()
         # What Paddle's predictor would hold: the last that any thread set or computed.
         self._latest = Desk()
@@ -62,12 +73,12 @@ class Staging:
     def output(self, name: str) -> Value | None:
         return self._choose(self._local.desk.outputs.get(name), self._latest.outputs.get(name))
 
-    def fill(self, name: str, array: NDArray[Any]) -> None:
+    def fill(self, name: str, array: Any) -> None:
         desk = self._local.desk
         own, replaced = desk.inputs.get(name), self._latest.inputs.get(name)
         if self._running or (replaced and replaced.is_fresh and replaced is not own):
             self._is_contended = True
-        value = Value(array.shape, array, own.lod if own else [], True, weakref.ref(desk))
+        value = Value((*array.shape,), array, own.lod if own else [], True, weakref.ref(desk))
         desk.inputs[name] = self._latest.inputs[name] = value
 
     def amend(self, name: str, value: Value) -> None:
@@ -93,8 +104,13 @@ class Staging:
             for name, value in inputs.items():
                 if value.array is not None:
                     arrays[name] = value.array
+            for name in self.with_offsets:
+                if name in arrays and inputs[name].lod:
+                    arrays[name + OFFSETS_SUFFIX] = np.array(inputs[name].lod[0], np.int64)
             for name, array in execute(arrays).items():
                 outputs[name] = Value(array.shape, array, [])
+                if self.with_offsets and (owner := outputs.get(name.removesuffix(OFFSETS_SUFFIX))):
+                    owner.lod = [] if owner.array is array else [on_host(array).tolist()]
             for value in inputs.values():
                 # A thread that handed its inputs over reads the outputs that they gave.
                 if not has_own and value.is_fresh and value.setter and (setter := value.setter()):

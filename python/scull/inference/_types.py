@@ -58,15 +58,17 @@ class XpuConfig:
     fc_autotune_file: str = ""
     fc_autotune_file_writeback: bool = False
 
-    # Refused unless left as they are.
-    context: object = None
-    stream: object = None
-    l3_ptr: object = None
+    # Fast memory is planned if `l3_autotune_size` or `l3_ptr` is set, within `l3_size` bytes.
+    l3_size: int = 0
     l3_autotune_size: int = 0
+    l3_ptr: object = None
+    context_gm_size: int = -1
+    stream: object = None
+
+    # Refused unless left as it is.
+    context: object = None
 
     # No effect.
-    l3_size: int = 0
-    context_gm_size: int = -1
     gemm_compute_precision: int = 1
     quant_post_dynamic_activation_method: int = 0
     quant_post_dynamic_op_types: list[str] = field(default_factory=list)

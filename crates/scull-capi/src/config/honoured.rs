@@ -112,7 +112,7 @@ pub extern "C" fn PD_ConfigModelFromMemory(config: *mut Config) -> PD_Bool {
     get(config, |settings| settings.buffers.is_some().into())
 }
 
-/// The pool's size has no effect.
+/// The GPU's pool of memory starts with that size, if there is room for it.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigEnableUseGpu(
     config: *mut Config,

@@ -1,5 +1,6 @@
 //! `PD_Config`, and how its settings become a model.
 
+mod guest;
 mod honoured;
 mod inert;
 mod refused;
@@ -9,7 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use scull::{Device, Model, Options, Precision};
+pub use guest::Guest;
+use scull::{Device, Model, Options, Precision, internal};
 use scull_ir::{Error, ErrorKind, Result, ensure};
 
 use crate::call::{guard, lock};
@@ -43,6 +45,9 @@ pub struct Settings {
     params_file: CString,
     buffers: Option<Arc<Buffers>>,
     use_gpu: bool,
+    use_xpu: bool,
+    flags: Vec<(String, String)>,
+    pub guest: Guest,
     gpu_ordinal: usize,
     gpu_precision: Precision,
     tensorrt_precision: Option<Precision>,
@@ -70,6 +75,9 @@ impl Default for Settings {
             params_file: CString::default(),
             buffers: None,
             use_gpu: false,
+            use_xpu: false,
+            flags: Vec::new(),
+            guest: Guest::default(),
             gpu_ordinal: 0,
             gpu_precision: Precision::F32,
             tensorrt_precision: None,
@@ -101,6 +109,8 @@ impl Settings {
         if self.use_gpu {
             let lowered = self.tensorrt_precision.filter(|&precision| precision != Precision::F32);
             (Device::Gpu(self.gpu_ordinal), lowered.unwrap_or(self.gpu_precision))
+        } else if self.use_xpu {
+            (Device::Gpu(0), Precision::F32)
         } else {
             (Device::Cpu, if self.cpu_bfloat16 { Precision::Bf16 } else { Precision::F32 })
         }
@@ -120,7 +130,12 @@ impl Settings {
         self.failure.take().map_or(Ok(()), Err)?;
         let (device, precision) = self.target();
         if (device, precision) != (Device::Cpu, Precision::Bf16) {
-            return self.load_on(device, precision);
+            let use_xpu = self.use_xpu;
+            let explain = |error: Error| match error.kind() {
+                ErrorKind::Device if use_xpu => error.at(internal::NO_KUNLUN),
+                _ => error,
+            };
+            return self.load_on(device, precision).map_err(explain);
         }
         // As in Paddle, bf16 on the CPU is a wish.
         match self.clone().load_on(device, precision) {
@@ -134,7 +149,11 @@ impl Settings {
     }
 
     fn load_on(mut self, device: Device, precision: Precision) -> Result<Model> {
-        let options = Options::new().device(device).precision(precision).threads(self.threads.max(1) as usize);
+        let mut options = Options::new().device(device).precision(precision).threads(self.threads.max(1) as usize);
+        if self.use_gpu && std::env::var_os("FLAGS_initial_gpu_memory_in_mb").is_none_or(|size| size.is_empty()) {
+            options = options.flag("initial_gpu_memory_in_mb", self.inert.pool_mebibytes);
+        }
+        let options = self.flags.iter().fold(options, |options, (name, value)| options.flag(name, value));
         if let Some(buffers) = self.buffers.take() {
             let Buffers { graph, params } = Arc::unwrap_or_clone(buffers);
             return Model::from_bytes(graph, params, &options);

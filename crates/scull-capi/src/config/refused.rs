@@ -1,6 +1,6 @@
 //! The `PD_Config` functions that ask for something Scull does not have, and their getters.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 
 use scull_ir::bail;
 
@@ -13,40 +13,13 @@ fn refuse(config: *mut Config, reason: &str) {
 
 /// Refused.
 #[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigEnableXpu(
-    config: *mut Config,
-    _l3_size: i32,
-    _l3_locked: PD_Bool,
-    _conv_autotune: PD_Bool,
-    _conv_autotune_file: *const c_char,
-    _encoder_precision: *const c_char,
-    _encoder_adaptive_seqlen: PD_Bool,
-    _multi_stream: PD_Bool,
-) {
-    refuse(config, "Scull does not run on an XPU: use the CPU or an NVIDIA GPU");
-}
-
-/// Always FALSE.
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigUseXpu(config: *mut Config) -> PD_Bool {
-    get(config, |_| 0)
-}
-
-/// Always 0.
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigXpuDeviceId(config: *mut Config) -> i32 {
-    get(config, |_| 0)
-}
-
-/// Refused.
-#[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigEnableCustomDevice(
     config: *mut Config,
     _device_type: *mut c_char,
     _device_id: i32,
     _precision: PD_PrecisionType,
 ) {
-    refuse(config, "Scull does not run on custom devices: use the CPU or an NVIDIA GPU");
+    refuse(config, "Scull does not run on custom devices: use the CPU or a GPU");
 }
 
 /// Always FALSE.
@@ -89,10 +62,4 @@ pub extern "C" fn PD_ConfigEnableMkldnnInt8(config: *mut Config) {
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigMkldnnInt8Enabled(config: *mut Config) -> PD_Bool {
     get(config, |_| 0)
-}
-
-/// Refused.
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigSetExecStream(config: *mut Config, _stream: *mut c_void) {
-    refuse(config, "Scull does not run on a borrowed stream: each predictor has its own");
 }

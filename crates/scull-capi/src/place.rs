@@ -1,0 +1,62 @@
+//! Where a predictor's tensors can be, and the stream that orders the caller's work on them.
+
+use std::sync::Mutex;
+
+use scull::gpu::{self, Gpu, Stream};
+use scull::internal;
+use scull_ir::{Result, bail, error};
+
+use crate::call::lock;
+use crate::types::{PD_PLACE_CPU, PD_PLACE_GPU, PD_PLACE_UNK, PD_PLACE_XPU, PD_PlaceType};
+
+/// Shared by a predictor and its tensors.
+pub struct Place {
+    gpu: Option<Gpu>,
+    /// The caller's. It may be destroyed before the predictor, so no tensor is lent to it.
+    stream: Mutex<Option<Stream>>,
+}
+
+impl Place {
+    pub fn new(gpu: Option<Gpu>) -> Self {
+        Self { gpu, stream: Mutex::new(None) }
+    }
+
+    pub fn gpu(&self) -> Result<&Gpu> {
+        self.gpu.as_ref().ok_or_else(|| error!(Unsupported, "the predictor is not on a GPU: use the CPU place"))
+    }
+
+    /// The GPU that a place stands for, or `None` for the host.
+    pub fn resolve(&self, place: PD_PlaceType) -> Result<Option<&Gpu>> {
+        match place {
+            PD_PLACE_CPU => Ok(None),
+            PD_PLACE_GPU | PD_PLACE_XPU => self.gpu().map(Some),
+            PD_PLACE_UNK => bail!(Input, "the place is unknown: use the CPU or the GPU place"),
+            _ => bail!(Input, "Scull has no place {place}: use the CPU or the GPU place"),
+        }
+    }
+
+    pub fn stream(&self) -> Option<Stream> {
+        lock(&self.stream).clone()
+    }
+
+    /// Zero takes the stream back.
+    ///
+    /// # Safety
+    /// Any other `handle` is a stream that exists whenever the predictor runs on it.
+    pub unsafe fn set_stream(&self, handle: usize) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        *lock(&self.stream) = (handle != 0).then(|| unsafe { self.gpu()?.borrow_stream(handle) }).transpose()?;
+        Ok(())
+    }
+
+    /// Where the caller's own work is taken to be.
+    pub fn callers_stream(&self) -> Result<Stream> {
+        // SAFETY: the default stream always exists.
+        self.stream().map_or_else(|| unsafe { self.gpu()?.borrow_stream(0) }, Ok)
+    }
+
+    /// Makes Scull's later work on a tensor follow what the caller has queued so far.
+    pub fn follow_caller(&self, tensor: &gpu::Tensor) -> Result<()> {
+        internal::memory_of(tensor).written_on(internal::stream_of(&self.callers_stream()?))
+    }
+}

@@ -1,0 +1,174 @@
+//! The classes and functions of `scull.gpu`, but for its tensor. `_native.pyi` documents them.
+
+use std::cell::RefCell;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyInt, PyTuple};
+use scull::gpu::{self, Guard, Memory};
+use scull::{Device, Tensor as HostTensor};
+use scull_ir::error;
+
+use crate::arrays::{name_of, to_tensor};
+use crate::tensor::Tensor;
+use crate::{dlpack, raised};
+
+#[pyclass(frozen, eq, module = "scull.gpu")]
+#[derive(PartialEq)]
+pub struct Gpu(pub gpu::Gpu);
+
+thread_local! {
+    /// The `with` blocks that this thread is in. Each guard comes before the GPU that it borrows, to drop first.
+    static ENTERED: RefCell<Vec<(Guard<'static>, Box<gpu::Gpu>)>> = const { RefCell::new(Vec::new()) };
+}
+
+#[pymethods]
+impl Gpu {
+    #[new]
+    #[pyo3(signature = (ordinal = None))]
+    fn new(py: Python<'_>, ordinal: Option<usize>) -> PyResult<Self> {
+        scull_cli::log_to_stderr(0);
+        let first = || "gpu".parse().map(|device| if let Device::Gpu(ordinal) = device { ordinal } else { 0 });
+        py.detach(|| gpu::Gpu::open(ordinal.map_or_else(first, Ok)?)).map(Self).map_err(raised)
+    }
+
+    #[getter]
+    fn ordinal(&self) -> usize {
+        self.0.ordinal()
+    }
+
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let info = py.detach(|| self.0.info()).map_err(raised)?;
+        let [x, y, z] = info.grid_limits;
+        let kind = (info.name, info.architecture, info.compute_capability, info.tensor_cores, info.multiprocessors);
+        let priorities = info.stream_priorities.into_inner();
+        let limits = (info.threads_per_block, info.threads_per_multiprocessor, (x, y, z), priorities);
+        let memory = (info.memory_bytes, info.managed_memory, info.oversubscription, info.fast_memory_bytes);
+        let versions = (info.driver_version, info.runtime_version, info.cudnn_version);
+        let groups = (kind, limits, memory, versions).into_pyobject(py)?;
+        let fields = groups.iter().try_fold(PyTuple::empty(py).into_any(), |fields, group| fields.add(group))?;
+        py.import("scull.gpu")?.getattr("Info")?.call_method1("_make", (fields,))
+    }
+
+    fn memory<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let gpu::MemoryStats { used, peak, reserved, available, smallest_chunk, limit, free, .. } =
+            py.detach(|| self.0.memory()).map_err(raised)?;
+        py.import("scull.gpu")?
+            .call_method1("MemoryStats", (used, peak, reserved, available, smallest_chunk, limit, free))
+    }
+
+    fn shrink(&self, py: Python<'_>) -> PyResult<usize> {
+        py.detach(|| self.0.shrink()).map_err(raised)
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.synchronize()).map_err(raised)
+    }
+
+    #[pyo3(signature = (priority = 0))]
+    fn stream(&self, priority: i32) -> PyResult<Stream> {
+        self.0.stream(priority).map(Stream).map_err(raised)
+    }
+
+    #[pyo3(signature = (shape, dtype = "float32", memory = "device"))]
+    fn zeros(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str, memory: &str) -> PyResult<Tensor> {
+        let known = dlpack::dtypes().find(|&known| name_of(known) == dtype);
+        let dtype = known.ok_or_else(|| raised(error!(Input, "unknown element type '{dtype}'")))?;
+        let memory = memory_named(memory)?;
+        py.detach(|| gpu::Tensor::zeros(&self.0, memory, dtype, &shape)).map(Tensor).map_err(raised)
+    }
+
+    #[pyo3(signature = (array, memory = "device"))]
+    fn from_host(&self, array: &Bound<'_, PyAny>, memory: &str) -> PyResult<Tensor> {
+        let (source, memory): (HostTensor, _) = (to_tensor("array", array, None)?, memory_named(memory)?);
+        array.py().detach(|| gpu::Tensor::from_host(&self.0, memory, &source)).map(Tensor).map_err(raised)
+    }
+
+    fn __enter__(this: PyRef<'_, Self>) -> PyResult<PyRef<'_, Self>> {
+        let gpu = Box::new(this.0.clone());
+        // SAFETY: the box does not move its contents, and is dropped after the guard.
+        let guard = unsafe { &*std::ptr::from_ref(&*gpu) }.enter().map_err(raised)?;
+        ENTERED.with_borrow_mut(|entered| entered.push((guard, gpu)));
+        Ok(this)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        ENTERED.with_borrow_mut(Vec::pop);
+    }
+
+    fn __repr__(&self) -> String {
+        format!("scull.gpu.Gpu({})", self.0.ordinal())
+    }
+}
+
+pub const MEMORIES: [(&str, Memory); 3] =
+    [("device", Memory::Device), ("pinned", Memory::Pinned), ("managed", Memory::Managed)];
+
+fn memory_named(name: &str) -> PyResult<Memory> {
+    let found = MEMORIES.into_iter().find(|&(known, _)| known == name).map(|(_, memory)| memory);
+    found.ok_or_else(|| raised(error!(Option, "unknown memory '{name}': expected device, pinned or managed")))
+}
+
+#[pyclass(frozen, module = "scull.gpu")]
+pub struct Stream(gpu::Stream);
+
+#[pymethods]
+impl Stream {
+    #[getter]
+    fn handle(&self) -> usize {
+        self.0.handle()
+    }
+
+    #[getter]
+    fn priority(&self) -> PyResult<i32> {
+        self.0.priority().map_err(raised)
+    }
+
+    fn is_idle(&self) -> PyResult<bool> {
+        self.0.is_idle().map_err(raised)
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.synchronize()).map_err(raised)
+    }
+
+    fn __cuda_stream__(&self) -> (u8, usize) {
+        (0, self.0.handle())
+    }
+}
+
+/// One of Scull's streams, a handle, or the stream object of PyTorch, CuPy, Paddle or CUDA Python.
+pub fn stream_from(gpu: &gpu::Gpu, value: &Bound<'_, PyAny>) -> PyResult<gpu::Stream> {
+    if let Ok(stream) = value.cast::<Stream>() {
+        return Ok(stream.get().0.clone());
+    }
+    let handle = if value.is_instance_of::<PyInt>() && !value.is_instance_of::<PyBool>() {
+        value.clone()
+    } else if let Some(method) = value.getattr_opt("__cuda_stream__")? {
+        method.call0()?.get_item(1)?
+    } else {
+        let inner = value.getattr_opt("stream_base")?.unwrap_or_else(|| value.clone());
+        let found = inner.getattr_opt("cuda_stream")?.or(inner.getattr_opt("ptr")?);
+        found.ok_or_else(|| PyTypeError::new_err(format!("expected a stream or its handle, found {value:?}")))?
+    };
+    let handle = handle.extract().map_err(|_| raised(error!(Option, "{handle} is not a stream's handle")))?;
+    // SAFETY: the caller vouches for the handle and its lifetime, as the manual says.
+    unsafe { gpu.borrow_stream(handle) }.map_err(raised)
+}
+
+#[pyfunction]
+pub fn devices(py: Python<'_>) -> PyResult<Vec<Gpu>> {
+    scull_cli::log_to_stderr(0);
+    Ok(py.detach(gpu::devices).map_err(raised)?.into_iter().map(Gpu).collect())
+}
+
+#[pyfunction]
+pub fn current_device() -> PyResult<Option<usize>> {
+    gpu::current_device().map_err(raised)
+}
+
+#[pyfunction]
+pub fn last_error() -> Option<String> {
+    gpu::last_error()
+}

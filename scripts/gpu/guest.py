@@ -1,0 +1,29 @@
+"""The stages that run Scull inside other programs, through its Python package and its C library."""
+
+import json
+import sys
+
+from session import BUNDLE, MODELS, SCULL, Session
+
+PACKAGE = {"PYTHONPATH": str(BUNDLE / "python")}
+TESTS = ["python/test_gpu.py", "python/test_torch.py", "test_arena.py", "test_c_api.py"]
+
+
+def guest(session: Session) -> None:
+    """GPU tensors, streams and memory from Python, PyTorch and C++, and the arenas' sizes."""
+    options = [f"--scull={SCULL}", f"--models={MODELS}", "--device=gpu", "-q", "-n6"]
+    command = [sys.executable, "-m", "pytest", *(BUNDLE / "tests" / name for name in TESTS)]
+    if output := session.call(*command, *options, "-k", "gpu or torch", **PACKAGE):
+        print("guest:", output.splitlines()[-1], flush=True)
+
+
+def embedding(session: Session) -> None:
+    """Eight contexts beside one, tensors in place, and the effect of fast memory."""
+    session.await_exports()
+    script, models = BUNDLE / "scripts/gpu/embedding.py", ["resnet50", "ppocrv4-det"]
+    output = session.call(sys.executable, script, *map(session.model, models), **PACKAGE)
+    for figures in map(json.loads, (output or "").splitlines()):
+        name = figures.pop("name")
+        session.note(name, figures, *figures)
+        if name == "contexts f16" and figures["ratio"] < 2:
+            session.fail("eight contexts do not double one's throughput")

@@ -1,0 +1,147 @@
+"""Scull inside a PyTorch process on a real GPU: on its stream, with no copy and no wait."""
+
+import ctypes
+import json
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import scull
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# About a second of an H100's clock: far longer than the host takes to queue any test's work.
+BUSY_CYCLES = 2_000_000_000
+
+
+@pytest.fixture
+def model(layers):
+    return scull.Model(layers, "gpu", flags={"cudnn_deterministic": True})
+
+
+def on_host(model, x):
+    return torch.from_numpy(model.run({"x": x.cpu().numpy()})["y"])
+
+
+def warm_up():
+    """PyTorch may wait for the device when it first loads a kernel."""
+    x = torch.ones(4, 64, device="cuda")
+    _ = x * 2, x + 1, x.clone(), x.fill_(1)
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("is_default", [False, True], ids=["own stream", "default stream"])
+def test_runs_queue_behind_torchs_work_and_the_host_never_waits(model, is_default):
+    stream = torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+    # The first run, new shapes that outgrow the arena, and a shape that comes to repeat.
+    seeds = [torch.randn(rows, 64, device="cuda") for rows in [4, 40, 4000, 9, *[4] * 30]]
+    context, results = model.context(), []
+    context.set_stream(stream)
+    warm_up()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(BUSY_CYCLES)
+        for seed in seeds:
+            results.append(torch.from_dlpack(context.run({"x": seed * 2})["y"]) + 1)
+            assert not stream.query(), f"run {len(results)} waited"
+        assert (torch.cuda.current_stream(), torch.cuda.current_device()) == (stream, 0)
+    del context
+    stream.synchronize()
+    for seed, result in zip(seeds, results, strict=True):
+        assert torch.equal(result.cpu(), on_host(model, seed * 2) + 1)
+
+
+def test_nothing_is_copied_and_all_kernels_are_on_torchs_stream(model, tmp_path):
+    stream, context, x = torch.cuda.Stream(), model.context(), torch.randn(4, 64, device="cuda")
+    context.set_stream(stream)
+    warm_up()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile, torch.cuda.stream(stream):
+        output = context.run({"x": x * 2})["y"]
+        y = torch.from_dlpack(output)
+        stream.synchronize()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    work = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+    assert len(work) > 4
+    assert len({(event["cat"], event["args"]["stream"]) for event in work}) == 1
+    y.fill_(3)
+    torch.cuda.synchronize()
+    assert (output.numpy() == 3).all()
+
+
+def test_streams_that_differ_are_ordered_and_no_memory_is_reused_early(model):
+    producer, first, second, consumer = (torch.cuda.Stream() for _ in range(4))
+    context, seeds, results = model.context(), torch.randn(6, 4, 64, device="cuda"), []
+    warm_up()
+    for index, seed in enumerate(seeds):
+        context.set_stream(first if index % 2 else second)
+        with torch.cuda.stream(producer):
+            torch.cuda._sleep(BUSY_CYCLES // 100)
+            output = context.run({"x": seed * 2})["y"]
+            # This would take the input's memory, were it free.
+            torch.empty_like(seed).fill_(7)
+        with torch.cuda.stream(consumer):
+            y = torch.from_dlpack(output)
+            torch.cuda._sleep(BUSY_CYCLES // 20)
+            results.append(y.clone())
+        del y, output
+    torch.cuda.synchronize()
+    for seed, result in zip(seeds, results, strict=True):
+        assert torch.equal(result.cpu(), on_host(model, seed * 2))
+
+
+def test_awkward_tensors_work_or_are_named(model):
+    unaligned = torch.randn(4 * 64 + 1, device="cuda")[1:].view(4, 64)
+    assert torch.equal(
+        torch.from_dlpack(model.run({"x": unaligned})["y"]).cpu(), on_host(model, unaligned)
+    )
+    for x, message in [
+        (torch.ones(64, 4, device="cuda").T, "not contiguous"),
+        (torch.ones(4, 64, device="cuda", dtype=torch.bfloat16), "must be f32, found bf16"),
+        (torch.ones(4, 64, device="cuda", requires_grad=True), "gradient"),
+    ]:
+        with pytest.raises(scull.Error, match=message):
+            model.run({"x": x})
+
+
+def test_a_stream_under_capture_is_refused(model):
+    context, stream, x = model.context(), torch.cuda.Stream(), torch.ones(4, 64, device="cuda")
+    context.set_stream(stream)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+        with pytest.raises(scull.Error, match="being captured"):
+            context.run({"x": x})
+        x += 1
+
+
+def library_handle(library, create):
+    loaded, handle = ctypes.CDLL(library), ctypes.c_void_p()
+    assert getattr(loaded, create)(ctypes.byref(handle)) == 0
+    return loaded, handle
+
+
+def test_borrowed_handles_are_used_and_left_as_they_were(make_model):
+    w = np.random.default_rng(0).standard_normal((64, 64, 3, 3), np.float32) / 24
+    nodes = [("Conv", "x w", "c"), ("Flatten", "c", "f"), ("MatMul", "f m", "y")]
+    m = np.eye(64 * 4, dtype=np.float32)
+    path = make_model(nodes, {"x": (TensorProto.FLOAT, ["n", 64, 4, 4])}, ["y"], w=w, m=m)
+    x = torch.randn(8, 64, 4, 4, device="cuda")
+    expected = torch.conv2d(x.cpu(), torch.from_numpy(w)).flatten(1)
+    torch.conv2d(x, torch.from_numpy(w).cuda()).flatten(1) @ torch.from_numpy(m).cuda()
+    cudnn, dnn = library_handle("libcudnn.so.9", "cudnnCreate")
+    marker, found = torch.cuda.Stream(), ctypes.c_void_p()
+    cudnn.cudnnSetStream(dnn, ctypes.c_void_p(marker.cuda_stream))
+
+    context = scull.Model(path, "gpu", flags={"cudnn_exhaustive_search": True}).context()
+    context.set_handle("blas", torch.cuda.current_blas_handle())
+    context.set_handle("dnn", dnn.value)
+    # Sums of 576 terms in f32, perhaps by Winograd's method.
+    torch.testing.assert_close(
+        torch.from_dlpack(context.run({"x": x})["y"]).cpu(), expected, atol=1e-3, rtol=0
+    )
+    del context
+    assert cudnn.cudnnGetStream(dnn, ctypes.byref(found)) == 0
+    assert found.value == marker.cuda_stream
+    assert cudnn.cudnnDestroy(dnn) == 0
+    assert (torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")).sum() == 8
