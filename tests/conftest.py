@@ -1,5 +1,7 @@
 """Options and fixtures of the tests that drive `scull`. Needs only NumPy and pytest."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,23 @@ def scull(pytestconfig):
     if not binary.exists():
         pytest.fail(f"{binary} is missing: cargo build --release -p scull-cli", pytrace=False)
     return Scull(binary)
+
+
+@pytest.fixture
+def fails(scull):
+    """Runs a command that must fail, and gives its message."""
+
+    def call(*arguments, code=1, **variables):
+        command = [scull.binary, *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | variables, check=False
+        )
+        assert done.returncode == code, done.stderr
+        assert done.stderr.startswith("error: ")
+        assert code == 2 or done.stderr.count("\n") == 1, done.stderr
+        return done.stderr
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
 """The `scull` command as scripts see it: files, JSON, exit codes and messages."""
 
 import json
-import os
-import subprocess
 
 import numpy as np
 import onnx
@@ -38,23 +36,6 @@ def npy(tmp_path):
         return tmp_path / "x=1.npy"
 
     return save
-
-
-@pytest.fixture
-def fails(scull):
-    """Runs a command that must fail, and gives its message."""
-
-    def call(*arguments, code=1, **variables):
-        command = [scull.binary, *map(str, arguments)]
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | variables, check=False
-        )
-        assert done.returncode == code, done.stderr
-        assert done.stderr.startswith("error: ")
-        assert code == 2 or done.stderr.count("\n") == 1, done.stderr
-        return done.stderr
-
-    return call
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
@@ -163,6 +144,12 @@ def test_an_unusable_gpu_is_an_error_not_a_fallback(scull, fails, model):
         assert driver["tried"]
     else:
         assert "GPU" in message
+
+
+def test_tune_fails_at_once_if_it_could_not_save(fails, model, tmp_path):
+    file = tmp_path / "tuning.json"
+    file.touch(0o444)
+    assert "read-only" in fails("tune", model, "--shape", "x=2x3", "--output", file)
 
 
 def test_bad_usage_and_bad_flags(fails, model):

@@ -129,6 +129,32 @@ fn a_file_with_changed_bytes_is_extended_or_left_alone() {
     }
 }
 
+/// The test runs itself under a limit on file size. The limit's signal kills it in mid-write; with the signal ignored,
+/// the write fails as on a full disk.
+#[cfg(unix)]
+#[test]
+fn a_killed_writer_and_a_full_disk_lose_nothing() {
+    const VARIABLE: &str = "TUNING_FILE_UNDER_TEST";
+    if let Some(path) = std::env::var_os(VARIABLE) {
+        let store = open(path.as_ref(), 1);
+        store.insert(key("third"), entry(&"long".repeat(1000), 1.0));
+        assert!(store.save().is_err() && store.get(&key("third")).is_some());
+        return;
+    }
+    let (_folder, path) = file_with(SAMPLE);
+    for (setting, survives) in [("", false), ("trap '' XFSZ;", true)] {
+        let script = format!("{setting} ulimit -c 0; ulimit -f 1; exec \"$0\" a_killed_writer");
+        let mut shell = std::process::Command::new("sh");
+        let child = shell.args(["-c", &script]).arg(std::env::current_exe().unwrap()).env(VARIABLE, &path).output();
+        assert_eq!(child.unwrap().status.code(), survives.then_some(0));
+        assert_eq!(fs::read_to_string(&path).unwrap(), SAMPLE);
+    }
+    let store = open(&path, 1);
+    store.insert(key("third"), entry("choice", 1.0));
+    store.save().unwrap();
+    assert_eq!(file::read(&path).unwrap().records().count(), 3);
+}
+
 #[test]
 fn a_read_only_file_is_used_but_not_changed_and_results_wait() {
     let (_folder, path) = file_with(SAMPLE);

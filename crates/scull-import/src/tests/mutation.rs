@@ -1,5 +1,7 @@
 //! Damaged models give an error or a valid graph, and never a panic.
 
+use std::path::PathBuf;
+
 use scull_ir::Broadcasting;
 use serde_json::{Value, json};
 
@@ -32,10 +34,24 @@ fn truncated_files_are_refused() {
     }
 }
 
+/// Writes a case for `scripts/fuzz`, which names a folder with one corpus for each format.
+fn write_seeds(number: usize, case: &Value) {
+    let Some(folder) = std::env::var_os("SCULL_FUZZ_SEEDS").map(PathBuf::from) else { return };
+    for (variant, sizing) in [Sizing::Fixed, Sizing::Dynamic].into_iter().enumerate() {
+        for Files { name, graph, params } in encode::all(case, sizing) {
+            let bytes = [Some(graph), params].into_iter().flatten().collect::<Vec<_>>().join(&b"\0parameters\0"[..]);
+            let corpus = folder.join(name.trim_start_matches("model."));
+            std::fs::create_dir_all(&corpus).unwrap();
+            std::fs::write(corpus.join(format!("seed-{number}-{variant}")), bytes).unwrap();
+        }
+    }
+}
+
 #[test]
 fn changed_bytes_cause_no_panic() {
     let mut random = fastrand::Rng::with_seed(2);
-    for case in cases() {
+    for (number, case) in cases().into_iter().enumerate() {
+        write_seeds(number, &case);
         for _ in 0..50 {
             for mut files in encode::all(&case, Sizing::Dynamic) {
                 let params = files.params.as_mut().filter(|params| !params.is_empty() && random.bool());
