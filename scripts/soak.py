@@ -1,0 +1,134 @@
+#!/usr/bin/env python3
+"""Checks that memory stays flat, through the Python package. Needs NumPy and the PP-OCRv4 models.
+
+Resident memory is counted from before the first model is loaded, which leaves Python's own out. On
+a GPU the memory that Scull holds on the device is checked too. Prints one JSON line for each check.
+"""
+
+import argparse
+import json
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import scull
+from harness.cache import models_folder
+from scull import inference
+
+MIB = 1 << 20
+ALLOWED_GROWTH = 1.1
+Shape = tuple[int, int, int, int]
+
+
+class Soak:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        self.on_gpu = arguments.device == "gpu"
+        side, batch, width = arguments.side, arguments.batch, arguments.width
+        self.largest = {"det": (1, 3, side, side), "rec": (batch, 3, 48, width)}
+        self.pixels = np.ones(max(int(np.prod(shape)) for shape in self.largest.values()), "f4")
+        self.base = 0.0
+        self.base = self.memory()["resident_mb"]
+
+    def memory(self) -> dict[str, float]:
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        figures = {"resident_mb": pages * os.sysconf("SC_PAGE_SIZE") / MIB - self.base}
+        if self.on_gpu:
+            figures["device_mb"] = scull.gpu.Gpu(0).memory().reserved / MIB
+        return figures
+
+    def folder(self, name: str) -> Path:
+        return Path(self.arguments.models) / f"ppocrv4-{name}"
+
+    def load(self, name: str) -> scull.Model:
+        return scull.Model(
+            self.folder(name), device=self.arguments.device, threads=self.arguments.threads
+        )
+
+    def image(self, shape: Shape) -> np.typing.NDArray[np.float32]:
+        return self.pixels[: np.prod(shape)].reshape(shape)
+
+    def through_model(self, name: str) -> Callable[[Shape], object]:
+        model = self.load(name)
+        return lambda shape: model.run({"x": self.image(shape)})
+
+    def through_predictor(self, name: str) -> Callable[[Shape], object]:
+        files = (str(self.folder(name) / f"inference.{kind}") for kind in ("pdmodel", "pdiparams"))
+        config = inference.Config(*files)
+        config.set_cpu_math_library_num_threads(self.arguments.threads)
+        if self.on_gpu:
+            config.enable_use_gpu(0, 0)
+        predictor = inference.create_predictor(config)
+
+        def run(shape: Shape) -> object:
+            predictor.get_input_handle("x").copy_from_cpu(self.image(shape))
+            predictor.run()
+            return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+
+        return run
+
+    def shapes(self) -> bool:
+        """Random detection and recognition shapes, after the largest of each."""
+        start = self.through_predictor if self.arguments.predictor else self.through_model
+        run, draw = {name: start(name) for name in self.largest}, random.Random(0).randint
+        for name, shape in self.largest.items():
+            run[name](shape)
+        level = highest = self.memory()
+        for _ in range(self.arguments.shapes // 2):
+            height, width = (32 * draw(1, self.arguments.side // 32) for _ in range(2))
+            run["det"]((1, 3, height, width))
+            run["rec"]((draw(1, self.arguments.batch), 3, 48, draw(16, self.arguments.width)))
+            highest = {key: max(value, highest[key]) for key, value in self.memory().items()}
+        return report("shapes", level, highest)
+
+    def loads(self) -> bool:
+        """Loads, runs and drops a model. The level is that after a tenth of the rounds."""
+        levels = []
+        for _ in range(self.arguments.loads):
+            self.through_model("cls")((1, 3, 48, 192))
+            levels.append(self.memory())
+        return report("loads", levels[len(levels) // 10], levels[-1])
+
+    def shrink(self) -> bool:
+        """A huge input between usual ones."""
+        model, usual = self.load("det"), {"x": self.image(self.largest["det"])}
+        model.run(usual)
+        level = self.memory()
+        model.run({"x": np.ones((1, 3, 2048, 2048), "f4")})
+        swollen = self.memory()
+        model.shrink()
+        model.run(usual)
+        return report("shrink", level, self.memory(), swollen=swollen)
+
+
+def report(
+    check: str, level: dict[str, float], found: dict[str, float], **more: dict[str, float]
+) -> bool:
+    flat = all(found[key] <= level[key] * ALLOWED_GROWTH for key in level)
+    figures = {"level": level, "found": found, **more}
+    rounded = {
+        name: {key: round(mb, 1) for key, mb in row.items()} for name, row in figures.items()
+    }
+    print(json.dumps({"check": check, "flat": flat, **rounded}), flush=True)
+    return flat
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=["shapes", "loads", "shrink"])
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--models", default=models_folder())
+    parser.add_argument("--predictor", action="store_true", help="run shapes through Paddle's API")
+    for name, default in {"threads": 2, "shapes": 10_000, "loads": 1000}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, default in {"side": 640, "batch": 6, "width": 640}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="of the largest shape")
+    arguments = parser.parse_args()
+    raise SystemExit(not getattr(Soak(arguments), arguments.check)())
+
+
+if __name__ == "__main__":
+    main()
