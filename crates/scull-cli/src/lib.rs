@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use scull::{Device, Model, Options, Precision, Result};
 use scull_ir::printable;
-use tracing::level_filters::LevelFilter;
+use tracing::Level;
 
 /// Runs Paddle and ONNX models on a CPU or a GPU.
 #[derive(Parser)]
@@ -105,11 +105,12 @@ fn megabytes(bytes: usize) -> f64 {
     (bytes as f64 / 1048576.0 * 100.0).round() / 100.0
 }
 
-/// Sends log messages to standard error, unless the process has a logger already. Verbosity 0 is warnings alone.
+/// Sends log messages to standard error, unless the process has a logger already. Verbosity 0 is warnings alone,
+/// and `GLOG_v` may raise it.
 pub fn log_to_stderr(verbosity: u8) {
-    let level = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG].get(usize::from(verbosity)).copied();
+    let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(verbosity)).copied();
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false);
-    let _ = logger.with_max_level(level.unwrap_or(LevelFilter::TRACE)).try_init();
+    let _ = logger.with_max_level(scull_device::log_level(level.unwrap_or(Level::TRACE))).try_init();
 }
 
 /// Runs the command and gives its exit code. The first argument is the program's name. Bad usage, `--help` and

@@ -37,6 +37,8 @@ impl Tune {
         if let Some(problem) = store.warning() {
             bail!(Option, "{problem}");
         }
+        let check_writable = || store.check_writable().map_err(|problem| error!(Option, "{problem}"));
+        check_writable()?;
         let mut options = Options::new().device(device);
         for kind in ["conv", "matmul"] {
             options = options.flag(&format!("{kind}_autotune_level"), self.level);
@@ -51,7 +53,9 @@ impl Tune {
                 context.tune(&self.inputs.feed_for(&model, draw)?.named())?;
             }
         }
-        ensure!(self.output.is_file(), Option, "{file} was not written: it is read-only, or nothing needs tuning");
+        // The disk may have filled meanwhile.
+        check_writable()?;
+        ensure!(self.output.is_file(), Option, "{file} was not written: nothing in this model needs tuning");
         lines.push(printable(&format!(
             "Tuned shapes: {}. To use them, set FLAGS_conv_autotune_file and FLAGS_matmul_autotune_file to {file}",
             draws.len()
