@@ -98,10 +98,11 @@ impl Rewriter {
     /// Gives the result of an operator: a constant, a value that exists, or a new node's.
     pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
         if inputs.iter().all(|&input| self.graph[input].constant.is_some()) {
-            let value = self.graph.add(op, inputs)?;
-            return Ok(self.folded(value)?.map_or(value, |tensor| self.graph.constant(tensor)));
-        }
-        if let Some(value) = super::simplify::simplified(self, &op, inputs)? {
+            let value = self.graph.add(op.clone(), inputs)?;
+            if let Some(tensor) = self.folded(value)? {
+                return Ok(self.graph.constant(tensor));
+            }
+        } else if let Some(value) = super::simplify::simplified(self, &op, inputs)? {
             return Ok(value);
         }
         let shared = |&input: &ValueId| if op.is_elementwise() { self.shared_scalar(input) } else { input };
