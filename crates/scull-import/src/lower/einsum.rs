@@ -1,6 +1,6 @@
 //! Einstein summation, as transposes, sums and batched matrix products.
 
-use scull_ir::{Dim, MAX_RANK, ReduceKind, Relation, Result, Shape, ValueId, bail, ensure};
+use scull_ir::{DType, Dim, Limit, ReduceKind, Relation, Result, Shape, ValueId, bail, ensure};
 
 use super::Builder;
 
@@ -17,9 +17,7 @@ fn letters(subscripts: &str, hidden: usize) -> Result<Vec<u8>> {
     ensure!(valid, Model, "'{subscripts}' are not valid subscripts");
     let numbers = (0..if subscripts.contains("...") { hidden as u8 } else { 0 }).rev();
     let letters: Vec<u8> = before.bytes().chain(numbers).chain(after.bytes()).collect();
-    ensure!(letters.len() <= MAX_RANK, Unsupported, "rank {} is over the limit", letters.len());
-    let distinct = letters.iter().enumerate().all(|(index, letter)| !letters[..index].contains(letter));
-    ensure!(distinct, Unsupported, "a repeated subscript, as in '{subscripts}', is not supported");
+    Limit::Rank.check(letters.len())?;
     Ok(letters)
 }
 
@@ -30,7 +28,7 @@ impl Builder {
             equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
         let count = inputs.split(',').count();
         ensure!(
-            count == operands.len() && count <= MAX_RANK,
+            count == operands.len() && count <= Limit::Rank.get(),
             Model,
             "'{equation}' cannot take {} operands",
             operands.len()
@@ -39,7 +37,7 @@ impl Builder {
         for (subscripts, &value) in inputs.split(',').zip(operands) {
             let letters = letters(subscripts, (self.rank(value) + 3).saturating_sub(subscripts.len()))?;
             ensure!(letters.len() == self.rank(value), Model, "'{subscripts}' does not fit rank {}", self.rank(value));
-            terms.push(Term { value, letters });
+            terms.push(self.diagonal_of(Term { value, letters })?);
         }
         let all: Vec<u8> = terms.iter().flat_map(|term| term.letters.clone()).collect();
         let hidden = all.iter().filter(|letter| !letter.is_ascii_alphabetic()).max().map_or(0, |&last| last + 1);
@@ -54,6 +52,23 @@ impl Builder {
             result = self.contract(&result, &next, &needed)?;
         }
         self.arrange(&result, &output)
+    }
+
+    /// Keeps the elements whose axes of one letter have one index, on a last axis of that letter.
+    fn diagonal_of(&mut self, mut term: Term) -> Result<Term> {
+        let rank = term.letters.len();
+        let mut pairs = (0..rank).flat_map(|second| (0..second).map(move |first| [first, second]));
+        let Some(pair) = pairs.find(|&[first, second]| term.letters[first] == term.letters[second]) else {
+            return Ok(term);
+        };
+        let [size, other] = pair.map(|axis| self.shape(term.value)[axis]);
+        self.graph.require(size, Relation::Equal, other, "the sizes of a repeated subscript")?;
+        let order: Vec<usize> = (0..rank).filter(|axis| !pair.contains(axis)).chain(pair).collect();
+        let (squares, indices) = (self.transpose(term.value, &order)?, self.counting(DType::I64, size)?);
+        let (squares, cells) = (self.flatten(squares, rank - 2, rank)?, self.offset(indices, size, indices)?);
+        term.letters = order[..rank - 1].iter().map(|&axis| term.letters[axis]).collect();
+        term.value = self.gather(squares, cells, rank - 2)?;
+        self.diagonal_of(term)
     }
 
     /// Sums over the axes that `order` lacks, and puts the rest in that order.

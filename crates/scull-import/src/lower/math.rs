@@ -4,7 +4,7 @@ use scull_ir::{
     Binary, Broadcasting, DType, Dim, NormKind, Op, ReduceKind, Result, Shape, Unary, ValueId, bail, ensure,
 };
 
-use super::Builder;
+use super::{Builder, term};
 
 impl Builder {
     /// `x * scale + offset`, without the steps that change nothing.
@@ -118,6 +118,12 @@ impl Builder {
         self.select(below, otherwise, x)
     }
 
+    /// `x`, with its zeros replaced.
+    pub fn unless_zero(&mut self, x: ValueId, otherwise: f64) -> Result<ValueId> {
+        let (is_zero, otherwise) = (self.binary_with(Binary::Equal, x, 0.0)?, self.scalar(self.dtype(x), otherwise)?);
+        self.select(is_zero, otherwise, x)
+    }
+
     pub fn softsign(&mut self, x: ValueId) -> Result<ValueId> {
         let magnitude = self.unary(Unary::Abs, x)?;
         let divisor = self.affine(magnitude, 1.0, 1.0)?;
@@ -199,10 +205,32 @@ impl Builder {
         // Taking the peak off first keeps the digits of small results when the inputs are large.
         let peak = self.reduce(ReduceKind::Max, x, &[axis], true)?;
         let shifted = self.binary(Binary::Sub, x, peak)?;
-        let terms = self.unary(Unary::Exp, shifted)?;
-        let sum = self.reduce(ReduceKind::Sum, terms, &[axis], true)?;
-        let logarithm = self.unary(Unary::Log, sum)?;
+        let logarithm = self.log_sum_below_peak(shifted, &[axis])?;
         self.binary(Binary::Sub, shifted, logarithm)
+    }
+
+    /// `log(sum(exp(x)))` where the largest `x` is 0. Leaving its term out keeps the digits of a result near 0.
+    fn log_sum_below_peak(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let is_peak = self.binary_with(Binary::Equal, x, 0.0)?;
+        let parts =
+            [self.compute(term(is_peak).select(0.0, term(x).apply(Unary::Exp)))?, self.cast(is_peak, self.dtype(x))?];
+        let [lesser, peaks] = parts.map(|part| self.reduce(ReduceKind::Sum, part, axes, true));
+        let others = self.compute(term(peaks?) - 1.0 + lesser?)?;
+        self.log_one_plus(others)
+    }
+
+    /// `log(x)`, as accurate as [`Builder::log_softmax`] if `x` is the divisor of a softmax that was spelled out.
+    pub fn logarithm(&mut self, x: ValueId) -> Result<ValueId> {
+        let operands = |value, op| self.graph.producer(value).filter(|node| node.op == op).map(|node| &node.inputs);
+        if let Some(&Op::Reduce { kind: ReduceKind::Sum, first, end }) = self.graph.producer(x).map(|node| &node.op)
+            && let Some(terms) = operands(x, Op::Reduce { kind: ReduceKind::Sum, first, end })
+            && let Some(shifted) = operands(terms[0], Op::Unary(Unary::Exp))
+            && let Some(pair) = operands(shifted[0], Op::Binary(Binary::Sub))
+            && operands(pair[1], Op::Reduce { kind: ReduceKind::Max, first, end }).is_some_and(|own| own[0] == pair[0])
+        {
+            return self.log_sum_below_peak(shifted[0], &(first..end).collect::<Vec<_>>());
+        }
+        self.unary(Unary::Log, x)
     }
 
     /// Makes an additive mask fit the scores of `[B, S, H, D]` queries and keys.

@@ -1,10 +1,10 @@
 //! Lowerings that no model format owns: the operators that formats have in common, spelled in the IR's operator set.
 
 mod algebra;
+mod array;
 mod attention;
 mod axes;
 mod collect;
-mod array;
 mod control;
 mod determinant;
 mod einsum;
@@ -27,8 +27,8 @@ use std::collections::HashMap;
 use scull_ir::{Binary, Broadcasting, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
 use scull_ir::{Limit, ensure, error};
 
-pub use attention::{Reach, Scoring, Stage};
 pub use array::Array;
+pub use attention::{Reach, Scoring, Stage};
 pub use index::Bounds;
 pub use quantized::Quantization;
 pub use recurrent::Layer;

@@ -8,7 +8,7 @@ impl Builder {
     /// A reshape in which one -1 is inferred and, if `zero_copies`, 0 keeps the input's size on that axis.
     pub fn reshape_inferring(&mut self, x: ValueId, target: &[Dim], zero_copies: bool) -> Result<ValueId> {
         let input: Shape = self.graph[x].shape.iter().map(|&size| self.simplest(size)).collect();
-        ensure!(target.len() <= scull_ir::MAX_RANK, Unsupported, "rank {} is over the limit", target.len());
+        scull_ir::Limit::Rank.check(target.len())?;
         // Each axis as (1 if it is inferred, its size or else 1).
         let mut parts = Vec::new();
         for (axis, &size) in target.iter().enumerate() {
@@ -135,6 +135,18 @@ impl Builder {
         self.reshape(x, merged)
     }
 
+    /// Repeats every element of an axis in place.
+    pub fn repeat_each(&mut self, x: ValueId, axis: usize, count: Dim) -> Result<ValueId> {
+        if count == Dim::ONE {
+            return Ok(x);
+        }
+        let spaced = self.unsqueeze(x, &[axis as i64 + 1])?;
+        let mut shape = self.shape(spaced);
+        shape[axis + 1] = count;
+        let repeated = self.expand(spaced, shape)?;
+        self.flatten(repeated, axis, axis + 2)
+    }
+
     pub fn concat(&mut self, parts: &[ValueId], axis: i64) -> Result<ValueId> {
         let Some(&first) = parts.first() else { bail!(Model, "there is nothing to join") };
         let axis = super::axis(axis, self.rank(first))?;
@@ -162,6 +174,23 @@ impl Builder {
             x = self.add(Op::Pad { pads, mode }, &[x])?;
         }
         if crop_first { Ok(x) } else { self.crop(x, amounts) }
+    }
+
+    /// [`Builder::pad`], with what lies at each axis's other end.
+    pub fn pad_around(&mut self, x: ValueId, amounts: &[(Dim, Dim)]) -> Result<ValueId> {
+        let mut x = self.crop(x, amounts)?;
+        for (axis, (size, &(before, after))) in self.shape(x).into_iter().zip(amounts).enumerate() {
+            let [before, after] = [before, after].map(|amount| self.graph.dims.max(amount, Dim::ZERO));
+            let added = self.graph.dims.add(before, after);
+            if added != Dim::ZERO {
+                let length = self.graph.dims.add(size, added);
+                let (cells, first) = (self.counting(DType::I64, length)?, self.number(DType::I64, before)?);
+                let (cells, size) = (self.binary(scull_ir::Binary::Sub, cells, first)?, self.number(DType::I64, size)?);
+                let sources = self.floor_mod(cells, size)?;
+                x = self.gather(x, sources, axis)?;
+            }
+        }
+        Ok(x)
     }
 
     /// Applies the negative ones among a pad's amounts.
@@ -203,7 +232,7 @@ impl Builder {
         self.reshape(x, vec![batch, depth, height, width])
     }
 
-    pub(super) fn image_sizes(&self, x: ValueId) -> Result<[Dim; 4]> {
+    pub fn image_sizes(&self, x: ValueId) -> Result<[Dim; 4]> {
         let Ok(sizes) = self.shape(x).try_into() else { bail!(Model, "expected rank 4, found {}", self.rank(x)) };
         Ok(sizes)
     }

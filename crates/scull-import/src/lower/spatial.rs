@@ -50,6 +50,8 @@ pub enum Divisor {
     Padded,
     /// As if each axis were padded at its end by what it has at its start, which is how Paddle counts.
     PaddedAsAtStart,
+    /// Even those of a last window that hang over the padding.
+    Whole,
 }
 
 /// Which of the sizes that a transposed convolution could give is meant.
@@ -63,12 +65,12 @@ pub enum TransposedSize {
 }
 
 /// A window whose numbers were checked.
-struct Geometry {
-    strides: Vec<usize>,
-    dilations: Vec<usize>,
+pub(super) struct Geometry {
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
     /// The distance from a window's first tap to just past its last.
-    reach: Vec<Dim>,
-    pads: Vec<(Dim, Dim)>,
+    pub reach: Vec<Dim>,
+    pub pads: Vec<(Dim, Dim)>,
 }
 
 fn counts(values: &[i64], axes: usize, role: &str) -> Result<Vec<usize>> {
@@ -92,7 +94,7 @@ impl Builder {
         self.move_axis(y, last, channels)
     }
 
-    fn geometry(&mut self, window: &Window, sizes: &[Dim], kernel: &[i64]) -> Result<Geometry> {
+    pub(super) fn geometry(&mut self, window: &Window, sizes: &[Dim], kernel: &[i64]) -> Result<Geometry> {
         let axes = sizes.len();
         let (strides, dilations) =
             (counts(&window.strides, axes, "strides")?, counts(&window.dilations, axes, "dilations")?);
@@ -121,7 +123,7 @@ impl Builder {
     }
 
     /// The cells that `count` windows span.
-    fn covered(&mut self, count: Dim, stride: Dim, reach: Dim) -> Dim {
+    pub(super) fn covered(&mut self, count: Dim, stride: Dim, reach: Dim) -> Dim {
         let steps = self.graph.dims.sub(count, Dim::ONE);
         let span = self.graph.dims.mul(steps, stride);
         self.graph.dims.add(span, reach)
@@ -235,6 +237,11 @@ impl Builder {
         }
         if divisor == Divisor::PaddedAsAtStart {
             pads.iter_mut().for_each(|(before, after)| *after = *before);
+        }
+        if divisor == Divisor::Whole {
+            for ((_, after), &stride) in pads.iter_mut().zip(&strides) {
+                *after = self.graph.dims.add(*after, (stride - 1).into());
+            }
         }
         let (kernel, count_padding) = (kernel.iter().map(|&taps| taps as usize).collect(), divisor != Divisor::Inside);
         let pool = Pool { kind, kernel, strides, dilations, pads, count_padding, output };

@@ -67,14 +67,6 @@ impl Builder {
         integers.ok_or_else(|| error!(Unsupported, "'{role}' must be constant"))
     }
 
-    /// As [`Builder::integers`], for a tensor of one element.
-    pub fn integer(&self, value: ValueId, role: &str) -> Result<i64> {
-        match self.integers(value, role)?[..] {
-            [number] => Ok(number),
-            ref numbers => bail!(Model, "'{role}' must be one number, found {}", numbers.len()),
-        }
-    }
-
     /// As [`Builder::integers`].
     pub fn floats(&self, value: ValueId, role: &str) -> Result<Vec<f64>> {
         let tensor = self.graph[value].constant.as_ref().filter(|tensor| tensor.len() <= MAX_INTEGERS);
@@ -93,6 +85,11 @@ impl Builder {
             self.symbolic.insert(value, elements);
         }
         Ok(value)
+    }
+
+    /// A size as a scalar, for use as data.
+    pub fn number(&mut self, dtype: DType, size: Dim) -> Result<ValueId> {
+        self.tensor_of(dtype, &[], vec![size])
     }
 
     /// A value that was just added, or a constant or symbolic equal of it.
@@ -237,7 +234,7 @@ impl Builder {
         })
     }
 
-    fn truncating_quotient(&mut self, a: Dim, b: Dim) -> Result<Dim> {
+    pub fn truncating_quotient(&mut self, a: Dim, b: Dim) -> Result<Dim> {
         let ((a, a_sign), (b, b_sign)) = (self.magnitude(a), self.magnitude(b));
         let quotient = self.graph.dims.floor_div(a, b);
         // Always true, but the algebra learns it only when told.
@@ -246,7 +243,7 @@ impl Builder {
     }
 
     /// The absolute value, and the sign as 1 or -1.
-    fn magnitude(&mut self, a: Dim) -> (Dim, Dim) {
+    pub(super) fn magnitude(&mut self, a: Dim) -> (Dim, Dim) {
         let negative = self.is_less(a, Dim::ZERO);
         let sign = self.choose(negative, Dim::Fixed(-1), Dim::ONE);
         (self.graph.dims.mul(a, sign), sign)
@@ -268,14 +265,14 @@ impl Builder {
     }
 
     /// 1 if `a == b`, and otherwise 0.
-    pub(super) fn is_equal(&mut self, a: Dim, b: Dim) -> Dim {
+    pub fn is_equal(&mut self, a: Dim, b: Dim) -> Dim {
         let (less, greater) = (self.is_less(a, b), self.is_less(b, a));
         let differ = self.graph.dims.add(less, greater);
         self.graph.dims.sub(Dim::ONE, differ)
     }
 
     /// `a` where the condition is 1, and `b` where it is 0.
-    pub(super) fn choose(&mut self, condition: Dim, a: Dim, b: Dim) -> Dim {
+    pub fn choose(&mut self, condition: Dim, a: Dim, b: Dim) -> Dim {
         let dims = &mut self.graph.dims;
         let otherwise = dims.sub(Dim::ONE, condition);
         let (a, b) = (dims.mul(condition, a), dims.mul(otherwise, b));

@@ -1,8 +1,9 @@
 //! One node's inputs and attributes, as its lowering reads them.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
-use scull_ir::{Dim, Error, Result, Tensor, ValueId, bail, ensure, error};
+use scull_ir::{DType, Dim, Error, Result, Tensor, ValueId, bail, ensure, error};
 
 use super::proto::{self, Attribute};
 use super::{Importer, Scope, look_up};
@@ -15,19 +16,24 @@ pub(super) struct Call<'a> {
     pub opset: i64,
     inputs: Vec<Option<ValueId>>,
     /// Which attributes the lowering has looked at. One that it has not would be silently ignored, so it is refused.
-    read: Vec<Cell<bool>>,
+    read: Rc<[Cell<bool>]>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(importer: &'a Importer<'a>, node: &'a proto::Node, scope: &'a Scope<'a>) -> Result<Self> {
         let input = |name: &String| (!name.is_empty()).then(|| look_up(scope, name)).transpose();
         let inputs = node.inputs.iter().map(input).collect::<Result<_>>()?;
-        let read = vec![Cell::new(false); node.attributes.len()];
+        let read = vec![Cell::new(false); node.attributes.len()].into();
         Ok(Self { importer, node, scope, opset: importer.opset, inputs, read })
     }
 
+    /// The same node on other inputs. An attribute that either reads counts as read.
+    pub fn with_inputs(&self, inputs: Vec<Option<ValueId>>) -> Self {
+        Self { inputs, read: self.read.clone(), ..*self }
+    }
+
     pub fn refuse_unread_attributes(&self) -> Result<()> {
-        match self.node.attributes.iter().zip(&self.read).find(|(_, read)| !read.get()) {
+        match self.node.attributes.iter().zip(&*self.read).find(|(_, read)| !read.get()) {
             Some((attribute, _)) => bail!(Unsupported, "attribute '{}' is not supported", attribute.name),
             None => Ok(()),
         }
@@ -46,9 +52,22 @@ impl<'a> Call<'a> {
         (first..self.inputs.len()).map(|index| self.input(index)).collect()
     }
 
+    /// Refuses any of the named inputs, which start at `first`.
+    pub fn refuse_inputs(&self, first: usize, names: &[&str]) -> Result<()> {
+        match names.iter().zip(first..).find(|&(_, index)| self.optional(index).is_some()) {
+            Some((name, _)) => bail!(Unsupported, "input '{name}' is not supported"),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the node names this output.
+    pub fn wants(&self, index: usize) -> bool {
+        self.node.outputs.get(index).is_some_and(|name| !name.is_empty())
+    }
+
     /// Accepts attributes that cannot change what inference computes.
     pub fn ignore(&self, names: &[&str]) {
-        let named = self.node.attributes.iter().zip(&self.read).filter(|(found, _)| names.contains(&&*found.name));
+        let named = self.node.attributes.iter().zip(&*self.read).filter(|(found, _)| names.contains(&&*found.name));
         named.for_each(|(_, read)| read.set(true));
     }
 
@@ -99,6 +118,18 @@ impl<'a> Call<'a> {
         str::from_utf8(&found.text).map_err(|_| error!(Model, "attribute '{name}' is not UTF-8"))
     }
 
+    pub fn texts(&self, name: &str) -> Result<Option<Vec<&'a str>>> {
+        let texts = self
+            .attribute(name, Attribute::TEXTS)?
+            .map(|found| found.texts.iter().map(|text| str::from_utf8(text)).collect());
+        texts.transpose().map_err(|_: std::str::Utf8Error| error!(Model, "attribute '{name}' is not UTF-8"))
+    }
+
+    /// The type that the named one is computed in.
+    pub fn optional_dtype(&self, name: &str) -> Result<Option<DType>> {
+        self.optional_int(name)?.map(|code| super::tensor::dtype(code).map(lower::computed_type)).transpose()
+    }
+
     pub fn ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
         Ok(self.attribute(name, Attribute::INTS)?.map(|found| found.ints.clone()))
     }
@@ -112,8 +143,16 @@ impl<'a> Call<'a> {
         stored.map(|stored| stored.load(self.importer.folder)).transpose()
     }
 
+    pub fn sparse(&self, name: &str) -> Result<Option<&'a proto::SparseTensor>> {
+        Ok(self.attribute(name, Attribute::SPARSE)?.and_then(|found| found.sparse.as_deref()))
+    }
+
+    pub fn optional_graph(&self, name: &str) -> Result<Option<&'a proto::Graph>> {
+        Ok(self.attribute(name, Attribute::GRAPH)?.and_then(|found| found.graph.as_deref()))
+    }
+
     pub fn graph(&self, name: &str) -> Result<&'a proto::Graph> {
-        self.attribute(name, Attribute::GRAPH)?.and_then(|found| found.graph.as_deref()).ok_or_else(|| missing(name))
+        self.optional_graph(name)?.ok_or_else(|| missing(name))
     }
 
     /// The attribute `axis`, as an axis of the first input.
@@ -121,12 +160,7 @@ impl<'a> Call<'a> {
         lower::axis(self.int("axis", default)?, b.rank(self.input(0)?))
     }
 
-    /// A constant list that is an attribute in older opsets and an input in newer ones.
-    pub fn list(&self, b: &Builder, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
-        self.optional(index).map_or_else(|| self.ints(name), |value| b.integers(value, name).map(Some))
-    }
-
-    /// As [`Call::list`], for sizes, which need not be constant.
+    /// A list of sizes or axes, which is an attribute in older opsets and an input in newer ones.
     pub fn sizes(&self, b: &mut Builder, name: &str, index: usize) -> Result<Option<Vec<Dim>>> {
         match self.optional(index) {
             Some(value) => b.sizes(value).map(Some),

@@ -1,14 +1,29 @@
 //! The ONNX importer.
 
+mod attention;
+mod boxes;
 mod call;
 mod control;
+mod function;
+mod fused;
+mod fused_attention;
+mod index;
+mod loss;
 mod math;
 mod network;
+mod packing;
 pub mod proto;
+mod quantized;
+mod random;
+mod recurrent;
+mod resize;
 mod shape;
+mod signal;
+mod sparse;
 mod spatial;
 mod tensor;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
@@ -19,9 +34,12 @@ use scull_ir::{Broadcasting, Graph, Result, Tensor, ValueId, bail, ensure, error
 use crate::files::Folder;
 use crate::lower::{Builder, refuse_operators};
 use call::Call;
+use function::Functions;
 
 /// Earlier opsets broadcast by other rules.
 const OLDEST_OPSET: i64 = 7;
+/// Stands for the opset of a model that uses only other domains.
+const NO_OPSET: i64 = 0;
 
 #[derive(Clone, Copy)]
 enum Lowering {
@@ -29,20 +47,43 @@ enum Lowering {
     Many(fn(&mut Builder, &Call) -> Result<Vec<ValueId>>),
 }
 
+/// Operators outside the standard domain are named `domain.Operator`.
 type Table = &'static [(&'static str, Lowering)];
 
 static OPERATORS: LazyLock<HashMap<&str, Lowering>> = LazyLock::new(|| {
-    let tables = [control::OPERATORS, math::OPERATORS, network::OPERATORS, shape::OPERATORS, spatial::OPERATORS];
+    let tables = [
+        attention::OPERATORS,
+        boxes::OPERATORS,
+        control::OPERATORS,
+        fused::OPERATORS,
+        fused_attention::OPERATORS,
+        index::OPERATORS,
+        loss::OPERATORS,
+        math::OPERATORS,
+        network::OPERATORS,
+        packing::OPERATORS,
+        quantized::OPERATORS,
+        random::OPERATORS,
+        recurrent::OPERATORS,
+        resize::OPERATORS,
+        shape::OPERATORS,
+        signal::OPERATORS,
+        spatial::OPERATORS,
+    ];
     tables.into_iter().flatten().copied().collect()
 });
 
 /// Values by name. An optional result that was not computed holds the error for reading it.
 type Scope<'a> = HashMap<&'a str, Result<ValueId>>;
 
-/// What all of a model's graphs share.
+/// What the main graph, or a function's body, shares with the graphs nested in it.
 struct Importer<'a> {
     opset: i64,
     folder: &'a Folder,
+    functions: &'a Functions<'a>,
+    /// The functions that are being inlined, outermost first.
+    callers: Vec<&'a proto::Function>,
+    sparse: HashMap<&'a str, &'a proto::SparseTensor>,
 }
 
 pub fn operator_names() -> Vec<&'static str> {
@@ -52,26 +93,22 @@ pub fn operator_names() -> Vec<&'static str> {
 pub fn import(bytes: Bytes, folder: &Folder, broadcasting: Broadcasting) -> Result<Graph> {
     let model = proto::Model::decode(bytes).map_err(|cause| crate::sniff::damaged("ONNX model", cause))?;
     let Some(graph) = &model.graph else { bail!(Model, "the ONNX model is truncated or damaged: it has no graph") };
-    let mut unsupported = Vec::new();
-    graph.visit(&mut |graph| {
-        unsupported.extend(graph.nodes.iter().filter(|node| lowering(node).is_none()).map(|node| {
-            if is_standard(&node.domain) { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
-        }));
-    });
-    refuse_operators(unsupported)?;
-    let Some(opset) = model.opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) else {
-        bail!(Model, "the ONNX model is truncated or damaged: it names no opset");
-    };
-    ensure!(opset >= OLDEST_OPSET, Unsupported, "opset {opset} is not supported: the oldest is {OLDEST_OPSET}");
+    let functions = Functions::new(&model);
+    let unsupported = functions.reachable_nodes(graph).into_iter().filter(|node| lowering(node).is_none());
+    refuse_operators(unsupported.map(|node| full_name(node).into()).collect())?;
+    ensure!(!model.opsets.is_empty(), Model, "the ONNX model is truncated or damaged: it names no opset");
+    let opset = standard_opset(&model.opsets)?.unwrap_or(NO_OPSET);
     ensure!(!graph.outputs.is_empty(), Model, "the model has no outputs");
 
     let (mut builder, mut scope) = (Builder::new(broadcasting), Scope::new());
     // Old files list their weights among the inputs too.
-    let weights: std::collections::HashSet<&str> = graph.initializers.iter().map(|tensor| &*tensor.name).collect();
+    let weights: std::collections::HashSet<&str> = graph.weight_names().collect();
     for input in graph.inputs.iter().filter(|input| !weights.contains(&*input.name)) {
         scope.insert(&input.name, Ok(declare_input(&mut builder, input)?));
     }
-    let results = Importer { opset, folder }.lower_graph(&mut builder, graph, scope)?;
+    let importer =
+        Importer { opset, folder, functions: &functions, callers: Vec::new(), sparse: sparse::by_name(graph) };
+    let results = importer.lower_graph(&mut builder, graph, scope)?;
     for (output, value) in graph.outputs.iter().zip(results) {
         let declared = output.tensor_type().and_then(|declared| tensor::dtype(declared.element.into()).ok());
         builder.output(&output.name, value, declared)?;
@@ -81,15 +118,14 @@ pub fn import(bytes: Bytes, folder: &Folder, broadcasting: Broadcasting) -> Resu
 
 /// The external data files that a model names, each once.
 pub fn external_files(bytes: &[u8]) -> Vec<String> {
-    let mut files = Vec::new();
-    if let Ok(proto::Model { graph: Some(graph), .. }) = proto::Model::decode(bytes) {
-        graph.visit(&mut |graph| {
-            let attributes = graph.nodes.iter().flat_map(|node| &node.attributes);
-            let tensors =
-                graph.initializers.iter().chain(attributes.filter_map(|attribute| attribute.tensor.as_deref()));
-            files.extend(tensors.filter_map(proto::Tensor::location).map(String::from));
-        });
-    }
+    let model = proto::Model::decode(bytes).unwrap_or_default();
+    let attributes = model
+        .functions
+        .iter()
+        .flat_map(|function| function.nodes.iter().flat_map(|node| &node.attributes).chain(&function.defaults));
+    let tensors =
+        model.graph.iter().flat_map(proto::Graph::tensors).chain(attributes.flat_map(proto::Attribute::tensors));
+    let mut files: Vec<String> = tensors.filter_map(proto::Tensor::location).map(String::from).collect();
     files.sort();
     files.dedup();
     files
@@ -103,8 +139,24 @@ fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+fn standard_opset(opsets: &[proto::Opset]) -> Result<Option<i64>> {
+    let Some(opset) = opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) else {
+        return Ok(None);
+    };
+    ensure!(opset >= OLDEST_OPSET, Unsupported, "opset {opset} is not supported: the oldest is {OLDEST_OPSET}");
+    Ok(Some(opset))
+}
+
+fn full_name(node: &proto::Node) -> Cow<'_, str> {
+    if is_standard(&node.domain) {
+        Cow::from(&node.op_type)
+    } else {
+        format!("{}.{}", node.domain, node.op_type).into()
+    }
+}
+
 fn lowering(node: &proto::Node) -> Option<Lowering> {
-    OPERATORS.get(&*node.op_type).filter(|_| is_standard(&node.domain)).copied()
+    OPERATORS.get(&*full_name(node)).copied()
 }
 
 fn declare_input(builder: &mut Builder, input: &proto::ValueInfo) -> Result<ValueId> {
@@ -122,7 +174,9 @@ fn look_up(scope: &Scope, name: &str) -> Result<ValueId> {
 impl Importer<'_> {
     /// Gives the graph's outputs. `scope` holds its inputs and whatever it reads from outside.
     fn lower_graph<'a>(&self, b: &mut Builder, graph: &'a proto::Graph, mut scope: Scope<'a>) -> Result<Vec<ValueId>> {
-        ensure!(graph.sparse_initializers.is_empty(), Unsupported, "sparse initializers are not supported");
+        for stored in &graph.sparse_initializers {
+            scope.insert(stored.name(), Ok(b.node("initializer", stored.name(), |b| stored.dense(b, self.folder))?));
+        }
         for stored in &graph.initializers {
             let value = b.node("initializer", &stored.name, |b| b.constant(stored.load(self.folder)?))?;
             scope.insert(&stored.name, Ok(value));
@@ -141,10 +195,12 @@ impl Importer<'_> {
 
     fn lower_node(&self, b: &mut Builder, node: &proto::Node, scope: &Scope) -> Result<Vec<ValueId>> {
         let call = Call::new(self, node, scope)?;
-        let results = match lowering(node) {
-            Some(Lowering::One(lower)) => vec![lower(b, &call)?],
-            Some(Lowering::Many(lower)) => lower(b, &call)?,
-            None => bail!(Unsupported, "the operator is not supported"),
+        let results = match (self.functions.called_by(node), lowering(node)) {
+            (Some(function), _) => function::inline(b, &call, function)?,
+            _ if self.opset == NO_OPSET && is_standard(&node.domain) => bail!(Model, "the model names no opset for it"),
+            (_, Some(Lowering::One(lower))) => vec![lower(b, &call)?],
+            (_, Some(Lowering::Many(lower))) => lower(b, &call)?,
+            (_, None) => bail!(Unsupported, "the operator is not supported"),
         };
         call.refuse_unread_attributes()?;
         Ok(results)

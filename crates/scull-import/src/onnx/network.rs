@@ -1,45 +1,60 @@
-//! Products, norms, softmax and attention.
+//! Products, norms and softmax.
 
-use scull_ir::{Attention, Binary, DType, Dim, NormKind, Op, PoolKind, Result, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, NormKind, PoolKind, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::{Many, One};
-use super::call::unsupported;
-use super::{Call, Table};
-use crate::lower::{Builder, Divisor, Layout, Padding, Rounding, Window};
+use super::{Call, Table, sparse};
+use crate::lower::{self, Builder, Divisor, Layout, Padding, Rounding, Window};
 
 pub const OPERATORS: Table = &[
-    ("Attention", Many(attention)),
     ("BatchNormalization", One(batch_norm)),
     ("Dropout", Many(dropout)),
     ("Einsum", One(|b, c| b.einsum(c.text("equation", "")?, &c.inputs(0)?))),
     ("Gemm", One(gemm)),
     ("GroupNormalization", One(group_norm)),
+    ("GroupedMatMul", One(grouped_matmul)),
+    ("Hardmax", One(|b, c| softmax(b, c, hardmax))),
     ("InstanceNormalization", One(instance_norm)),
     ("LRN", One(local_response_norm)),
-    ("LayerNormalization", One(|b, c| layer_norm(b, c, NormKind::Layer))),
+    ("LayerNormalization", Many(|b, c| layer_norm(b, c, NormKind::Layer))),
     ("LogSoftmax", One(|b, c| softmax(b, c, Builder::log_softmax))),
     ("LpNormalization", One(unit_vectors)),
-    ("MatMul", One(|b, c| b.matmul(c.input(0)?, c.input(1)?))),
-    ("RMSNormalization", One(|b, c| layer_norm(b, c, NormKind::Rms))),
+    ("MatMul", One(|b, c| sparse::product(b, c, [false; 2]))),
+    ("MeanVarianceNormalization", One(standardise)),
+    ("RMSNormalization", Many(|b, c| layer_norm(b, c, NormKind::Rms))),
     ("Softmax", One(|b, c| softmax(b, c, Builder::softmax))),
 ];
 
-fn gemm(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (left, right, beta) = (c.input(0)?, c.input(1)?, c.float("beta", 1.0)?);
-    ensure!(b.rank(right) == 2, Model, "the second operand must be a matrix");
-    let left = b.matrix_transposed(left, c.flag("transA", false)?)?;
-    let right = b.matrix_transposed(right, c.flag("transB", false)?)?;
-    let product = b.matmul(left, right)?;
+pub(super) fn gemm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    ensure!(b.rank(c.input(1)?) == 2, Model, "the second operand must be a matrix");
+    let (product, beta) =
+        (sparse::product(b, c, [c.flag("transA", false)?, c.flag("transB", false)?])?, c.float("beta", 1.0)?);
     let product = b.affine(product, c.float("alpha", 1.0)?, 0.0)?;
     let Some(bias) = c.optional(2).filter(|_| beta != 0.0) else { return Ok(product) };
     let bias = b.affine(bias, beta, 0.0)?;
     b.binary(Binary::Add, product, bias)
 }
 
+/// Multiplies every row by every group, in one product, and then picks.
+fn grouped_matmul(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, weights) = (c.input(0)?, b.matrix_transposed(c.input(1)?, c.flag("transB", false)?)?);
+    let (&[rows, _], &[groups, _, columns]) = (&b.shape(x)[..], &b.shape(weights)[..]) else {
+        bail!(Model, "expected an input of rank 2 and weights of rank 3");
+    };
+    let weights = b.move_axis(weights, 1, 0)?;
+    let weights = b.as_matrix(weights, 1)?;
+    let products = b.matmul(x, weights)?;
+    let products = b.reshape(products, vec![rows, groups, columns])?;
+    let (products, chosen) = (b.scale_and_shift(products, 1, [None, c.optional(3)])?, b.unsqueeze(c.input(2)?, &[-1])?);
+    b.gather_nd(products, chosen, 1)
+}
+
 fn dropout(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     c.ignore(&["ratio", "seed"]);
     if let Some(training) = c.optional(2) {
-        ensure!(b.integer(training, "training_mode")? == 0, Unsupported, "training mode is not supported");
+        let training = b.size(training)?;
+        ensure!(training != Dim::ONE, Unsupported, "training mode is not supported");
+        b.graph.require(training, Relation::Equal, Dim::ZERO, "'training_mode' and the only mode that is supported")?;
     }
     let x = c.input(0)?;
     let kept = b.scalar(if c.opset < 10 { b.dtype(x) } else { DType::Bool }, 1.0)?;
@@ -58,6 +73,12 @@ fn softmax(b: &mut Builder, c: &Call, lower: fn(&mut Builder, ValueId, usize) ->
     b.reshape(rows, shape)
 }
 
+fn hardmax(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
+    let peaks = b.arg_reduce(x, true, axis, false)?;
+    let hot = b.one_hot(peaks, b.shape(x)[axis], axis)?;
+    b.cast(hot, b.dtype(x))
+}
+
 fn batch_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     c.ignore(&["momentum"]);
     c.expect_int("training_mode", 0)?;
@@ -66,11 +87,50 @@ fn batch_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.batch_norm(x, usize::from(b.rank(x) > 1), statistics, affine, c.float("epsilon", 1e-5)?)
 }
 
-fn layer_norm(b: &mut Builder, c: &Call, kind: NormKind) -> Result<ValueId> {
+/// The mean over the axes, and that of the squared distances from it. An RMS norm takes its mean as 0.
+fn moments(b: &mut Builder, kind: NormKind, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2]> {
+    let mean =
+        if kind == NormKind::Layer { b.reduce(ReduceKind::Mean, x, axes, true)? } else { b.scalar(b.dtype(x), 0.0)? };
+    let centred = b.binary(Binary::Sub, x, mean)?;
+    let squares = b.binary(Binary::Mul, centred, centred)?;
+    Ok([mean, b.reduce(ReduceKind::Mean, squares, axes, true)?])
+}
+
+/// What a norm over the axes from `axis` on subtracts, and what it then multiplies by.
+pub(super) fn statistics(
+    b: &mut Builder,
+    kind: NormKind,
+    x: ValueId,
+    axis: usize,
+    epsilon: f64,
+) -> Result<[ValueId; 2]> {
+    let [mean, variance] = moments(b, kind, x, &(axis..b.rank(x)).collect::<Vec<_>>())?;
+    let variance = b.affine(variance, 1.0, epsilon)?;
+    let factor = b.compose(&[Unary::Sqrt, Unary::Reciprocal], variance)?;
+    let mean = b.expand(mean, b.shape(factor))?;
+    Ok([b.cast(mean, DType::F32)?, b.cast(factor, DType::F32)?])
+}
+
+pub(super) fn layer_norm(b: &mut Builder, c: &Call, kind: NormKind) -> Result<Vec<ValueId>> {
     c.ignore(&["stash_type"]);
-    let normal = b.normalise(kind, c.input(0)?, c.axis(b, -1)?, c.float("epsilon", 1e-5)?)?;
+    let (x, axis, epsilon) = (c.input(0)?, c.axis(b, -1)?, c.float("epsilon", 1e-5)?);
+    let normal = b.normalise(kind, x, axis, epsilon)?;
+    let normal = b.cast(normal, b.dtype(c.input(1)?))?;
     let scaled = b.binary(Binary::Mul, normal, c.input(1)?)?;
-    c.optional(2).map_or(Ok(scaled), |bias| b.binary(Binary::Add, scaled, bias))
+    let mut results = vec![c.optional(2).map_or(Ok(scaled), |bias| b.binary(Binary::Add, scaled, bias))?];
+    if c.node.outputs.len() > 1 {
+        results.extend(&statistics(b, kind, x, axis, epsilon)?[usize::from(kind == NormKind::Rms)..]);
+    }
+    Ok(results)
+}
+
+fn standardise(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, listed) = (c.input(0)?, c.ints("axes")?.unwrap_or(vec![0, 2, 3]));
+    let axes = if listed.is_empty() { (0..b.rank(x)).collect() } else { lower::axes(&listed, b.rank(x))? };
+    let [mean, variance] = moments(b, NormKind::Layer, x, &axes)?;
+    let (centred, deviation) = (b.binary(Binary::Sub, x, mean)?, b.unary(Unary::Sqrt, variance)?);
+    let divisor = b.affine(deviation, 1.0, c.float("epsilon", 1e-9)?)?;
+    b.binary(Binary::Div, centred, divisor)
 }
 
 fn instance_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -88,7 +148,7 @@ fn group_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
         let channels = b.shape(normal)[1];
         let members = b.graph.dims.floor_div(channels, groups);
         for operand in &mut affine {
-            *operand = repeat_each(b, *operand, 0, members)?;
+            *operand = b.repeat_each(*operand, 0, members)?;
         }
     }
     b.scale_and_shift(normal, 1, affine.map(Some))
@@ -108,73 +168,9 @@ fn local_response_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.binary(Binary::Div, x, divisor)
 }
 
-/// Repeats every element of an axis in place.
-fn repeat_each(b: &mut Builder, x: ValueId, axis: usize, count: Dim) -> Result<ValueId> {
-    if count == Dim::ONE {
-        return Ok(x);
-    }
-    let spaced = b.unsqueeze(x, &[axis as i64 + 1])?;
-    let mut shape = b.shape(spaced);
-    shape[axis + 1] = count;
-    let repeated = b.expand(spaced, shape)?;
-    b.flatten(repeated, axis, axis + 2)
-}
-
 fn unit_vectors(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = c.input(0)?;
     let length = b.vector_norm(x, c.int("p", 2)? as f64, &[c.axis(b, -1)?], true)?;
-    let (is_zero, one) = (b.binary_with(Binary::Equal, length, 0.0)?, b.scalar(b.dtype(x), 1.0)?);
-    let divisor = b.select(is_zero, one, length)?;
+    let divisor = b.unless_zero(length, 1.0)?;
     b.binary(Binary::Div, x, divisor)
-}
-
-/// Brings `[B, H, S, D]` or `[B, S, H * D]` to `[B, S, H, D]`.
-fn by_head(b: &mut Builder, x: ValueId, heads: Option<i64>) -> Result<ValueId> {
-    match (&b.shape(x)[..], heads) {
-        ([_, _, _, _], _) => b.transpose(x, &[0, 2, 1, 3]),
-        (&[batch, length, width], Some(heads @ 1..)) => {
-            let size = b.graph.dims.floor_div(width, Dim::Fixed(heads));
-            b.reshape(x, vec![batch, length, Dim::Fixed(heads), size])
-        }
-        _ => bail!(Model, "expected operands of rank 4, or of rank 3 with head counts"),
-    }
-}
-
-fn attention(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    c.ignore(&["softmax_precision", "qk_matmul_output_mode"]);
-    let (softcap, causal) = (c.float("softcap", 0.0)?, c.flag("is_causal", false)?);
-    if softcap != 0.0 {
-        return Err(unsupported("softcap", softcap));
-    }
-    ensure!(c.optional(6).is_none(), Unsupported, "'nonpad_kv_seqlen' is not supported");
-    ensure!(!causal || c.optional(4).is_none(), Unsupported, "'is_causal' with past keys is not supported");
-    let query = by_head(b, c.input(0)?, c.optional_int("q_num_heads")?)?;
-    let (mut operands, mut present) = (vec![query], Vec::new());
-    let query_shape = b.shape(query);
-    for (new, past) in [(1, 4), (2, 5)] {
-        let mut all = by_head(b, c.input(new)?, c.optional_int("kv_num_heads")?)?;
-        if let Some(past) = c.optional(past) {
-            let past = by_head(b, past, None)?;
-            all = b.concat(&[past, all], 1)?;
-        }
-        present.push(b.transpose(all, &[0, 2, 1, 3])?);
-        let heads = b.shape(all)[2];
-        let sharing = b.graph.dims.floor_div(query_shape[2], heads);
-        operands.push(repeat_each(b, all, 2, sharing)?);
-    }
-    if let Some(mut mask) = c.optional(3) {
-        if b.dtype(mask) == DType::Bool {
-            let (seen, hidden) = (b.scalar(b.dtype(query), 0.0)?, b.scalar(b.dtype(query), f64::NEG_INFINITY)?);
-            mask = b.select(mask, seen, hidden)?;
-        }
-        operands.push(b.attention_mask(mask, query, operands[1])?);
-    }
-    let scale = match (c.optional_float("scale")?, query_shape[3]) {
-        (Some(scale), _) => scale,
-        (None, Dim::Fixed(size)) => 1.0 / (size as f64).sqrt(),
-        _ => bail!(Unsupported, "the head size must be fixed"),
-    };
-    let result = b.add(Op::Attention(Attention { scale: scale as f32, causal, zero_masked_rows: true }), &operands)?;
-    let result = if b.rank(c.input(0)?) == 3 { b.flatten(result, 2, 4)? } else { b.transpose(result, &[0, 2, 1, 3])? };
-    Ok([vec![result], present].concat())
 }

@@ -11,6 +11,31 @@ pub struct Model {
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    /// The names of those that have no default.
+    #[prost(string, repeated, tag = "6")]
+    pub attributes: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -31,8 +56,8 @@ pub struct Graph {
     pub inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub outputs: Vec<ValueInfo>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializers: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializers: Vec<SparseTensor>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -47,6 +72,8 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -67,9 +94,16 @@ pub struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "vec", repeated, tag = "9")]
+    pub texts: Vec<Vec<u8>>,
     /// Which field holds the value: one of the constants below.
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// Inside a function, the name of its attribute that this one stands for.
+    #[prost(string, tag = "21")]
+    pub reference: String,
+    #[prost(message, optional, boxed, tag = "22")]
+    pub sparse: Option<Box<SparseTensor>>,
 }
 
 impl Attribute {
@@ -80,6 +114,8 @@ impl Attribute {
     pub const GRAPH: i32 = 5;
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
+    pub const TEXTS: i32 = 8;
+    pub const SPARSE: i32 = 11;
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -107,6 +143,16 @@ pub struct Tensor {
     /// 1 if `external_data` says where the elements are.
     #[prost(int32, tag = "14")]
     pub data_location: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SparseTensor {
+    #[prost(message, optional, tag = "1")]
+    pub values: Option<Tensor>,
+    #[prost(message, optional, tag = "2")]
+    pub indices: Option<Tensor>,
+    #[prost(int64, repeated, tag = "3")]
+    pub dims: Vec<i64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -153,10 +199,30 @@ pub struct Size {
 }
 
 impl Graph {
-    /// Visits this graph, then every graph nested in it. Decoding bounds the depth.
-    pub fn visit<'a>(&'a self, visitor: &mut dyn FnMut(&'a Graph)) {
-        visitor(self);
-        self.nodes.iter().flat_map(Node::graphs).for_each(|graph| graph.visit(visitor));
+    pub fn weight_names(&self) -> impl Iterator<Item = &str> {
+        let sparse = self.sparse_initializers.iter().map(SparseTensor::name);
+        self.initializers.iter().map(|tensor| &*tensor.name).chain(sparse)
+    }
+
+    /// Every tensor that this graph and those nested in it store. Decoding bounds the depth.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        let sparse = self.sparse_initializers.iter().flat_map(SparseTensor::parts);
+        let attributes = self.nodes.iter().flat_map(|node| &node.attributes).flat_map(Attribute::tensors);
+        self.initializers.iter().chain(sparse).chain(attributes).collect()
+    }
+}
+
+impl Attribute {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let (sparse, nested) =
+            (self.sparse.iter().flat_map(|own| own.parts()), self.graph.iter().flat_map(|own| own.tensors()));
+        self.tensor.as_deref().into_iter().chain(sparse).chain(nested)
+    }
+}
+
+impl SparseTensor {
+    fn parts(&self) -> impl Iterator<Item = &Tensor> {
+        self.values.iter().chain(&self.indices)
     }
 }
 

@@ -4,10 +4,11 @@ use scull_ir::{Binary, DType, Dim, Op, PadMode, Result, Tensor, ValueId, bail, e
 
 use super::Lowering::{Many, One};
 use super::call::{missing, unsupported};
-use super::{Call, Table, tensor};
-use crate::lower::{self, Bounds, Builder, computed_type};
+use super::{Call, Table};
+use crate::lower::{self, Bounds, Builder};
 
 pub const OPERATORS: Table = &[
+    ("CenterCropPad", One(centre)),
     ("Concat", One(|b, c| b.concat(&c.inputs(0)?, c.required_int("axis")?))),
     ("Constant", One(constant)),
     ("ConstantOfShape", One(constant_of_shape)),
@@ -21,6 +22,8 @@ pub const OPERATORS: Table = &[
     ("Identity", One(|_, c| c.input(0))),
     ("NonZero", One(|b, c| b.non_zero(c.input(0)?))),
     ("OneHot", One(one_hot)),
+    ("OptionalGetElement", One(|_, c| c.input(0))),
+    ("OptionalHasElement", One(|b, c| b.scalar(DType::Bool, c.optional(0).is_some().into()))),
     ("Pad", One(pad)),
     ("Range", One(range)),
     ("Reshape", One(reshape)),
@@ -33,7 +36,7 @@ pub const OPERATORS: Table = &[
     ("Tile", One(|b, c| b.sizes(c.input(1)?).and_then(|repeats| b.tile(c.input(0)?, &repeats)))),
     ("Transpose", One(transpose)),
     ("Trilu", One(triangle)),
-    ("Unsqueeze", One(|b, c| b.unsqueeze(c.input(0)?, &c.list(b, "axes", 1)?.ok_or_else(|| missing("axes"))?))),
+    ("Unsqueeze", One(unsqueeze)),
 ];
 
 fn constant(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -47,6 +50,8 @@ fn constant(b: &mut Builder, c: &Call) -> Result<ValueId> {
         Tensor::from_slice(&[], &[number])?
     } else if let Some(numbers) = c.ints("value_ints")? {
         Tensor::from_slice(&[numbers.len()], &numbers)?
+    } else if let Some(stored) = c.sparse("sparse_value")? {
+        return stored.dense(b, c.importer.folder);
     } else {
         c.refuse_unread_attributes()?;
         return Err(missing("value"));
@@ -87,10 +92,10 @@ fn expand(b: &mut Builder, c: &Call) -> Result<ValueId> {
 fn eye_like(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = c.input(0)?;
     let [rows, columns] = b.shape(x)[..] else { bail!(Model, "expected rank 2, found {}", b.rank(x)) };
-    let dtype = c.optional_int("dtype")?.map_or(Ok(b.dtype(x)), tensor::dtype)?;
+    let dtype = c.optional_dtype("dtype")?.unwrap_or(b.dtype(x));
     let diagonals = b.diagonals(rows, columns)?;
     let ones = b.binary_with(Binary::Equal, diagonals, c.int("k", 0)? as f64)?;
-    b.cast(ones, computed_type(dtype))
+    b.cast(ones, dtype)
 }
 
 fn flatten(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -109,24 +114,55 @@ fn one_hot(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.select(hot, on, off)
 }
 
-fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = c.input(0)?;
-    let (rank, amounts) = (b.rank(x), c.sizes(b, "pads", 1)?.ok_or_else(|| missing("pads"))?);
-    let axes = c.list(b, "axes", 3)?.map_or(Ok((0..rank).collect()), |axes| lower::axes(&axes, rank))?;
+/// The amounts before and after every axis.
+fn pad_amounts(b: &mut Builder, c: &Call) -> Result<Vec<(Dim, Dim)>> {
+    let (rank, amounts) = (b.rank(c.input(0)?), c.sizes(b, "pads", 1)?.ok_or_else(|| missing("pads"))?);
+    let axes = c.sizes(b, "axes", 3)?.unwrap_or_else(|| (0..rank).map(Dim::from).collect());
     ensure!(amounts.len() == 2 * axes.len(), Model, "expected {} pads, found {}", 2 * axes.len(), amounts.len());
-    let mut pads = vec![(Dim::ZERO, Dim::ZERO); rank];
-    for (index, &axis) in axes.iter().enumerate() {
-        pads[axis] = (amounts[index], amounts[index + axes.len()]);
-    }
-    let value = c.float("value", 0.0)?;
-    let mode = match (c.text("mode", "constant")?, c.optional(2)) {
-        ("constant", Some(value)) => PadMode::Constant(b.floats(value, "constant_value")?.first().map_or(0.0, |&x| x)),
-        ("constant", None) => PadMode::Constant(value),
+    let (before, after) = amounts.split_at(axes.len());
+    Ok(b.per_axis(&axes, before, rank, Dim::ZERO)?
+        .into_iter()
+        .zip(b.per_axis(&axes, after, rank, Dim::ZERO)?)
+        .collect())
+}
+
+fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, pads, default) = (c.input(0)?, pad_amounts(b, c)?, c.float("value", 0.0)?);
+    let mode = match (c.text("mode", "constant")?, c.optional(2).filter(|&value| b.shape(value) != [Dim::ZERO])) {
+        ("constant", Some(value)) => match b.graph.scalar_value(value) {
+            Some(number) => PadMode::Constant(number),
+            None => return pad_with(b, x, &pads, value),
+        },
+        ("constant", None) => PadMode::Constant(default),
         ("reflect", _) => PadMode::Reflect,
         ("edge", _) => PadMode::Edge,
+        ("wrap", _) => return b.pad_around(x, &pads),
         (other, _) => return Err(unsupported("mode", other)),
     };
     b.pad(x, &pads, mode)
+}
+
+/// Pads with a value that is data.
+fn pad_with(b: &mut Builder, x: ValueId, pads: &[(Dim, Dim)], value: ValueId) -> Result<ValueId> {
+    let (yes, value) = (b.scalar(DType::Bool, 1.0)?, b.reshape(value, Vec::new())?);
+    let own = b.fill(yes, b.shape(x))?;
+    let [own, padded] = [own, x].map(|tensor| b.pad(tensor, pads, PadMode::Constant(0.0)));
+    b.select(own?, padded?, value)
+}
+
+/// Crops or pads each axis at both ends, with the odd cell at its end.
+fn centre(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, targets) = (c.input(0)?, b.sizes(c.input(1)?)?);
+    let shape = b.shape(x);
+    let axes = c.ints("axes")?.map_or(Ok((0..shape.len()).collect()), |axes| lower::axes(&axes, shape.len()))?;
+    ensure!(targets.len() == axes.len(), Model, "expected {} sizes, found {}", axes.len(), targets.len());
+    let mut pads = vec![(Dim::ZERO, Dim::ZERO); shape.len()];
+    for (axis, target) in axes.into_iter().zip(targets) {
+        let change = b.graph.dims.sub(target, shape[axis]);
+        let before = b.truncating_quotient(change, Dim::Fixed(2))?;
+        pads[axis] = (before, b.graph.dims.sub(change, before));
+    }
+    b.pad(x, &pads, PadMode::Constant(0.0))
 }
 
 fn reshape(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -146,9 +182,12 @@ fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = c.input(0)?;
     let starts = c.sizes(b, "starts", 1)?.ok_or_else(|| missing("starts"))?;
     let ends = c.sizes(b, "ends", 2)?.ok_or_else(|| missing("ends"))?;
-    let axes = c.list(b, "axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let steps = c.list(b, "steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
-    b.slice(x, &Bounds::zip(&lower::axes(&axes, b.rank(x))?, &starts, &ends, &steps)?)
+    let axes = c.sizes(b, "axes", 3)?.unwrap_or_else(|| (0..starts.len()).map(Dim::from).collect());
+    let steps = c.sizes(b, "steps", 4)?.unwrap_or_else(|| vec![Dim::ONE; starts.len()]);
+    match lower::known(&axes).zip(lower::known(&steps)) {
+        Some((axes, steps)) => b.slice(x, &Bounds::zip(&lower::axes(&axes, b.rank(x))?, &starts, &ends, &steps)?),
+        None => b.slice_listed(x, &axes, [&starts, &ends, &steps]),
+    }
 }
 
 fn split(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
@@ -166,10 +205,19 @@ fn split(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
 }
 
 fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = c.input(0)?;
-    match c.list(b, "axes", 1)?.filter(|axes| !axes.is_empty()) {
+    let (x, listed) = (c.input(0)?, c.sizes(b, "axes", 1)?.unwrap_or_default());
+    match lower::known(&listed) {
+        _ if listed.is_empty() => b.squeeze_ones(x),
         Some(axes) => b.squeeze(x, &lower::axes(&axes, b.rank(x))?),
-        None => b.squeeze_ones(x),
+        None => b.squeeze_listed(x, &listed),
+    }
+}
+
+fn unsqueeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, listed) = (c.input(0)?, c.sizes(b, "axes", 1)?.ok_or_else(|| missing("axes"))?);
+    match lower::known(&listed) {
+        Some(axes) => b.unsqueeze(x, &axes),
+        None => b.unsqueeze_listed(x, &listed),
     }
 }
 

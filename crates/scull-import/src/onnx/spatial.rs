@@ -1,27 +1,34 @@
-//! Convolution, pooling and resizing.
+//! Convolution, pooling and sampling.
 
-use scull_ir::{Dim, Mapping, PoolKind, Relation, Result, Sampling, ValueId, ensure};
+use scull_ir::{Binary, DType, Dim, PoolKind, ReduceKind, Result, Unary, ValueId, ensure};
 
-use super::Lowering::One;
+use super::Lowering::{Many, One};
 use super::call::{missing, unsupported};
 use super::{Call, Table};
-use crate::lower::Layout::{ChannelsFirst, ChannelsLast};
+use crate::lower::Layout::ChannelsFirst;
 use crate::lower::{self, Builder, Divisor, Padding, Rounding, TransposedSize, Window};
 
 pub const OPERATORS: Table = &[
+    ("AffineGrid", One(affine_grid)),
     ("AveragePool", One(|b, c| pool(b, c, PoolKind::Average))),
+    ("Col2Im", One(add_windows)),
     ("Conv", One(conv)),
     ("ConvTranspose", One(conv_transpose)),
+    ("DeformConv", One(deformable_conv)),
     ("GlobalAveragePool", One(|b, c| b.global_pool(c.input(0)?, PoolKind::Average, ChannelsFirst))),
+    ("GlobalLpPool", One(global_norm_pool)),
     ("GlobalMaxPool", One(|b, c| b.global_pool(c.input(0)?, PoolKind::Max, ChannelsFirst))),
     ("GridSample", One(grid_sample)),
-    ("MaxPool", One(|b, c| pool(b, c, PoolKind::Max))),
-    ("Resize", One(resize)),
-    ("Upsample", One(upsample)),
+    ("LpPool", One(norm_pool)),
+    ("MaxPool", Many(max_pool)),
+    ("MaxUnpool", One(unpool)),
 ];
 
 fn window(b: &Builder, c: &Call) -> Result<Window> {
-    let axes = b.spatial_sizes(c.input(0)?, ChannelsFirst)?.len();
+    window_over(c, b.spatial_sizes(c.input(0)?, ChannelsFirst)?.len())
+}
+
+fn window_over(c: &Call, axes: usize) -> Result<Window> {
     let pads = c.ints("pads")?.unwrap_or_else(|| vec![0; 2 * axes]);
     ensure!(pads.len() == 2 * axes, Model, "expected {} pads, found {}", 2 * axes, pads.len());
     let padding = match c.text("auto_pad", "NOTSET")? {
@@ -43,7 +50,7 @@ fn weight(b: &Builder, c: &Call) -> Result<ValueId> {
     Ok(weight)
 }
 
-fn conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
+pub(super) fn conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let y = b.conv(c.input(0)?, weight(b, c)?, &window(b, c)?, c.int("group", 1)?)?;
     b.scale_and_shift(y, 1, [None, c.optional(2)])
 }
@@ -73,104 +80,97 @@ fn conv_transpose(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.scale_and_shift(y, 1, [None, c.optional(2)])
 }
 
-fn pool(b: &mut Builder, c: &Call, kind: PoolKind) -> Result<ValueId> {
-    // It orders the indices, an output that is refused if anything reads it.
-    c.ignore(&["storage_order"]);
-    let (kernel, window) = (c.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?, window(b, c)?);
+fn pool_window(b: &Builder, c: &Call) -> Result<(Vec<i64>, Window, Rounding)> {
     let rounding = if c.flag("ceil_mode", false)? { Rounding::KeepIfInside } else { Rounding::Drop };
-    let divisor = if c.flag("count_include_pad", false)? { Divisor::Padded } else { Divisor::Inside };
+    Ok((c.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?, window(b, c)?, rounding))
+}
+
+pub(super) fn pool(b: &mut Builder, c: &Call, kind: PoolKind) -> Result<ValueId> {
+    let (kernel, window, rounding) = pool_window(b, c)?;
+    // The standard divides by all of a window. PyTorch and ONNX Runtime leave out what hangs over the padding, and
+    // exported models rely on that. No exporter has dilated averages, so those follow the standard.
+    let divisor = match c.flag("count_include_pad", false)? {
+        true if rounding != Rounding::Drop && window.dilations.iter().any(|&gap| gap != 1) => Divisor::Whole,
+        true => Divisor::Padded,
+        false => Divisor::Inside,
+    };
     b.pool(c.input(0)?, (kind, divisor), &kernel, &window, rounding)
+}
+
+fn max_pool(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let (x, peaks, by_column) = (c.input(0)?, pool(b, c, PoolKind::Max)?, c.flag("storage_order", false)?);
+    if !c.wants(1) {
+        return Ok(vec![peaks]);
+    }
+    let ((kernel, window, _), shape) = (pool_window(b, c)?, b.shape(x));
+    let (mut positions, area) = (b.peak_positions(x, peaks, &kernel, &window)?, b.graph.dims.product(&shape[2..]));
+    if by_column {
+        let (cells, axes) = (b.counting(DType::I64, area)?, (0..kernel.len()).rev().collect::<Vec<_>>());
+        let cells = b.reshape(cells, shape[2..].iter().rev().copied().collect())?;
+        let cells = b.transpose(cells, &axes)?;
+        let cells = b.flatten(cells, 0, axes.len())?;
+        positions = b.gather(cells, positions, 0)?;
+    }
+    let planes = b.graph.dims.product(&shape[..2]);
+    let planes = b.counting(DType::I64, planes)?;
+    let planes = b.reshape(planes, shape[..2].to_vec())?;
+    let planes = b.align(planes, 0, shape.len())?;
+    Ok(vec![peaks, b.offset(planes, area, positions)?])
+}
+
+fn unpool(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, (kernel, window, _)) = (c.input(0)?, pool_window(b, c)?);
+    let shape = match c.optional(2) {
+        Some(shape) => b.sizes(shape)?,
+        None => b.unpooled_shape(x, &kernel, &window)?,
+    };
+    let (zero, count) = (b.scalar(b.dtype(x), 0.0)?, b.graph.dims.product(&shape));
+    let zeros = b.fill(zero, vec![count])?;
+    let elements = b.scatter_rows(zeros, c.input(1)?, x, None)?;
+    b.reshape(elements, shape)
+}
+
+/// The `p`-th root of what `sum` makes of the `p`-th powers of the magnitudes.
+fn root_of_powers(
+    b: &mut Builder,
+    c: &Call,
+    sum: &dyn Fn(&mut Builder, ValueId) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let (order, magnitudes) = (c.int("p", 2)? as f64, b.unary(Unary::Abs, c.input(0)?)?);
+    let powers = b.binary_with(Binary::Pow, magnitudes, order)?;
+    let sums = sum(b, powers)?;
+    b.binary_with(Binary::Pow, sums, 1.0 / order)
+}
+
+fn norm_pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (kernel, window, rounding) = pool_window(b, c)?;
+    root_of_powers(b, c, &|b, powers| {
+        let means = b.pool(powers, (PoolKind::Average, Divisor::Whole), &kernel, &window, rounding)?;
+        b.affine(means, kernel.iter().map(|&taps| taps as f64).product(), 0.0)
+    })
+}
+
+fn global_norm_pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    root_of_powers(b, c, &|b, powers| b.reduce(ReduceKind::Sum, powers, &(2..b.rank(powers)).collect::<Vec<_>>(), true))
+}
+
+fn add_windows(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (sizes, kernel) = (b.sizes(c.input(1)?)?, b.sizes(c.input(2)?)?);
+    b.add_windows(c.input(0)?, &sizes, &kernel, &window_over(c, sizes.len())?)
+}
+
+fn affine_grid(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let shape = b.sizes(c.input(1)?)?;
+    b.affine_grid(c.input(0)?, shape.get(2..).unwrap_or_default(), c.flag("align_corners", false)?)
+}
+
+fn deformable_conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (operands, groups) = ([c.input(0)?, weight(b, c)?, c.input(2)?], c.int("group", 1)?);
+    let y = b.deformable_conv(operands, c.optional(4), &window(b, c)?, groups, c.int("offset_group", 1)?)?;
+    b.scale_and_shift(y, 1, [None, c.optional(3)])
 }
 
 fn grid_sample(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (mode, padding) = (c.text("mode", "linear")?, c.text("padding_mode", "zeros")?);
     b.grid_sample(c.input(0)?, c.input(1)?, mode, padding, c.flag("align_corners", false)?)
-}
-
-/// `Upsample`, and `Resize` in opset 10.
-fn upsample(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = c.input(0)?;
-    let scales = c.floats("scales")?.map_or_else(|| b.floats(c.input(1)?, "scales"), Ok)?;
-    let targets = scaled_sizes(b, x, &(0..b.rank(x)).collect::<Vec<_>>(), &scales)?;
-    let sampling = match c.text("mode", "nearest")? {
-        "linear" | "bilinear" => Sampling::Linear,
-        "nearest" if scales.iter().all(|&scale| scale >= 1.0) => Sampling::Floor,
-        "nearest" if scales.iter().all(|&scale| scale <= 1.0) => Sampling::Ceil,
-        "nearest" => return Err(unsupported("scales", format_args!("{scales:?}"))),
-        other => return Err(unsupported("mode", other)),
-    };
-    resize_axes(b, x, (sampling, Mapping::Asymmetric), &targets)
-}
-
-fn resize(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    if c.opset < 11 {
-        return upsample(b, c);
-    }
-    // These belong to modes that are refused below.
-    c.ignore(&["cubic_coeff_a", "exclude_outside", "extrapolation_value"]);
-    c.expect_int("antialias", 0)?;
-    let sampling = match (c.text("mode", "nearest")?, c.text("nearest_mode", "round_prefer_floor")?) {
-        ("linear", _) => Sampling::Linear,
-        ("nearest", "round_prefer_floor") => Sampling::RoundDown,
-        ("nearest", "round_prefer_ceil") => Sampling::RoundUp,
-        ("nearest", "floor") => Sampling::Floor,
-        ("nearest", "ceil") => Sampling::Ceil,
-        ("nearest", other) => return Err(unsupported("nearest_mode", other)),
-        (other, _) => return Err(unsupported("mode", other)),
-    };
-    let mapping = match c.text("coordinate_transformation_mode", "half_pixel")? {
-        "half_pixel" => Mapping::HalfPixel,
-        "pytorch_half_pixel" => Mapping::HalfPixelOrZero,
-        "asymmetric" => Mapping::Asymmetric,
-        "align_corners" => Mapping::AlignCorners,
-        other => return Err(unsupported("coordinate_transformation_mode", other)),
-    };
-    let (x, policy) = (c.input(0)?, c.text("keep_aspect_ratio_policy", "stretch")?);
-    let rank = b.rank(x);
-    let axes = c.ints("axes")?.map_or(Ok((0..rank).collect()), |axes| lower::axes(&axes, rank))?;
-    let targets = match c.optional(3).filter(|&sizes| b.shape(sizes) != [Dim::ZERO]) {
-        Some(_) if policy != "stretch" => return Err(unsupported("keep_aspect_ratio_policy", policy)),
-        Some(sizes) => {
-            let sizes = b.sizes(sizes)?;
-            ensure!(sizes.len() == axes.len(), Model, "expected {} sizes, found {}", axes.len(), sizes.len());
-            let mut targets: Vec<Target> = b.shape(x).into_iter().map(|size| (size, None)).collect();
-            axes.iter().zip(sizes).for_each(|(&axis, size)| targets[axis].0 = size);
-            targets
-        }
-        None => scaled_sizes(b, x, &axes, &b.floats(c.input(2)?, "scales")?)?,
-    };
-    resize_axes(b, x, (sampling, mapping), &targets)
-}
-
-/// An axis's output size, and the scale that gave it.
-type Target = (Dim, Option<f32>);
-
-fn scaled_sizes(b: &mut Builder, x: ValueId, axes: &[usize], scales: &[f64]) -> Result<Vec<Target>> {
-    ensure!(scales.len() == axes.len(), Model, "expected {} scales, found {}", axes.len(), scales.len());
-    let mut targets: Vec<Target> = b.shape(x).into_iter().map(|size| (size, None)).collect();
-    for (&axis, &scale) in axes.iter().zip(scales) {
-        targets[axis] = b.scaled_size(targets[axis].0, scale)?;
-    }
-    Ok(targets)
-}
-
-/// ONNX may resize any axis, so the batch and the channels are whichever stay as they are.
-fn resize_axes(b: &mut Builder, x: ValueId, method: (Sampling, Mapping), targets: &[Target]) -> Result<ValueId> {
-    let shape = b.shape(x);
-    let rank = shape.len();
-    let kept = |axis: usize| targets[axis].0 == shape[axis] && targets[axis].1.is_none_or(|scale| scale == 1.0);
-    if rank >= 3 && kept(0) && !kept(1) && kept(rank - 1) {
-        return b.resize(x, ChannelsLast, method, &targets[1..rank - 1]);
-    }
-    if rank < 3 || (rank == 3 && !(kept(0) && kept(1))) {
-        let image = b.unsqueeze(x, &[0, -1])?;
-        let image = b.resize(image, ChannelsLast, method, targets)?;
-        return b.squeeze(image, &[0, rank + 1]);
-    }
-    for axis in [0, 1].into_iter().filter(|&axis| !kept(axis)) {
-        let may_be_kept = targets[axis].1.is_none() && targets[axis].0.fixed().and(shape[axis].fixed()).is_none();
-        ensure!(may_be_kept, Unsupported, "resizing the batch or the channels is not supported");
-        b.graph.require(shape[axis], Relation::Equal, targets[axis].0, "the batch or channel counts of a resize")?;
-    }
-    b.resize(x, ChannelsFirst, method, &targets[2..])
 }

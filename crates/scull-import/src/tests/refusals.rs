@@ -22,10 +22,14 @@ fn onnx(nodes: Value) -> Files {
 
 #[test]
 fn all_unsupported_operators_are_listed_once() {
-    let nested = json!({"nodes": [["Det", "x", "d", {}]], "outputs": "d"});
-    let nodes = json!([["STFT", "x", "a", {}], ["com.example.Relu", "a", "b", {}], ["STFT", "b", "c", {}],
+    let nested = json!({"nodes": [["TfIdfVectorizer", "x", "d", {}]], "outputs": "d"});
+    let nodes = json!([["SequenceAt", "x", "a", {}], ["com.example.Relu", "a", "b", {}], ["SequenceAt", "b", "c", {}],
         ["If", "yes", "y", {"then_branch": nested, "else_branch": nested}]]);
-    assert_refused(&onnx(nodes), ErrorKind::Unsupported, "unsupported operators: Det, STFT, com.example.Relu");
+    assert_refused(
+        &onnx(nodes),
+        ErrorKind::Unsupported,
+        "unsupported operators: SequenceAt, TfIdfVectorizer, com.example.Relu",
+    );
     let case = json!({
         "outputs": "y", "legacy": [["warpctc", {}, {}, {}], ["adam", {}, {}, {}], ["warpctc", {}, {}, {}]],
         "pir": [["warpctc", "", "", {}], ["if", "", "", {}, [{"nodes": [["adam", "", "", {}]]}]]],
@@ -38,11 +42,11 @@ fn all_unsupported_operators_are_listed_once() {
 #[test]
 fn unsupported_attributes_and_results_are_named() {
     let refused = |nodes, message| assert_refused(&onnx(nodes), ErrorKind::Unsupported, message);
-    refused(json!([["Resize", "x - scales", "y", {"mode": "cubic"}]]), "Resize 'y': mode = cubic is not supported");
+    refused(json!([["Resize", "x - scales", "y", {"mode": "lanczos"}]]), "Resize 'y': mode = lanczos is not supported");
     refused(json!([["Relu", "x", "y", {"novel": 1}]]), "Relu 'y': attribute 'novel' is not supported");
-    refused(json!([["MaxPool", "x", "p y", {"kernel_shape": [1, 1]}]]), "output 1 of MaxPool 'p' is not supported");
-    let body = json!({"inputs": "i c", "nodes": [], "outputs": "c x"});
-    refused(json!([["Loop", "- yes", "y", {"body": body}]]), "Loop 'y': scan outputs are not supported");
+    refused(json!([["Relu", "x", "p y", {}]]), "output 1 of Relu 'p' is not supported");
+    let shared = json!([["com.microsoft.MultiHeadAttention", "x x x - - - x x huge", "y", {}]]);
+    refused(shared, "MultiHeadAttention 'y': input 'past_sequence_length' is not supported");
     let mut fused = case("four paddings");
     fused["legacy"][0][3]["fuse_activation"] = json!("relu");
     assert_refused(&encode::legacy(&fused, Sizing::Fixed), ErrorKind::Unsupported, "conv2d 'a': a fused bias");
@@ -55,13 +59,13 @@ fn inconsistent_models_name_the_node() {
     refused(json!([["Relu", "later", "y", {}]]), "Relu 'y': 'later' is read before anything defines it");
     refused(
         json!([["ConstantOfShape", "huge", "y", {}]]),
-        "ConstantOfShape 'y': the sizes [1099511627776, 1099511627776] are too large",
+        "ConstantOfShape 'y': a tensor of shape [1099511627776, 1099511627776] is too large",
     );
 }
 
 #[test]
 fn stored_sizes_are_checked_before_anything_is_allocated() {
-    for (dims, message) in [(vec![1 << 40, 1 << 40], "too large"), (vec![1 << 40], "found 16"), (vec![-1], "negative")]
+    for (dims, message) in [(vec![1 << 40, 1 << 40], "too large"), (vec![1 << 30], "found 16"), (vec![-1], "negative")]
     {
         let mut model = encode::onnx_model(&case("pads are"), Sizing::Fixed);
         let stored = &mut model.graph.as_mut().unwrap().initializers[0];
@@ -77,7 +81,7 @@ fn nesting_is_limited() {
         |inner, _| json!({"nodes": [["If", "yes", "y", {"then_branch": inner, "else_branch": leaf}]], "outputs": "y"});
     let nested = |depth| onnx((0..depth).fold(leaf.clone(), wrap)["nodes"].take());
     import(&nested(16), Broadcasting::AssumeEqual).unwrap();
-    assert_refused(&nested(17), ErrorKind::Unsupported, "graphs are nested more than 16 deep");
+    assert_refused(&nested(17), ErrorKind::Unsupported, "the nesting of graphs reaches 17, over the limit of 16");
     assert_refused(&nested(60), ErrorKind::Model, "recursion limit");
 }
 

@@ -1,0 +1,151 @@
+//! Windows and Fourier transforms. A transform is a product with a matrix of its waves, so its work is quadratic.
+
+use std::f64::consts::TAU;
+
+use scull_ir::Binary::Rem;
+use scull_ir::{DType, Dim, Relation, Result, Unary, ValueId, bail, ensure};
+
+use super::Lowering::One;
+use super::{Call, Table};
+use crate::lower::{Builder, term};
+
+pub const OPERATORS: Table = &[
+    ("BlackmanWindow", One(|b, c| window(b, c, &[0.42, -0.5, 0.08]))),
+    ("DFT", One(fourier)),
+    ("HammingWindow", One(hamming)),
+    ("HannWindow", One(|b, c| window(b, c, &[0.5, -0.5]))),
+    ("MelWeightMatrix", One(mel_weights)),
+    ("STFT", One(short_time_fourier)),
+];
+
+fn hamming(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (alpha, beta) = if c.opset < 29 { (25.0 / 46.0, 21.0 / 46.0) } else { (0.54, 0.46) };
+    window(b, c, &[c.float("alpha", alpha)?, -c.float("beta", beta)?])
+}
+
+fn as_requested(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
+    b.cast(x, c.optional_dtype("output_datatype")?.unwrap_or(DType::F32))
+}
+
+/// A sum of the cosines that fit the window 0, 1, 2, .. times.
+fn window(b: &mut Builder, c: &Call, weights: &[f64]) -> Result<ValueId> {
+    let size = b.size(c.input(0)?)?;
+    let period = b.graph.dims.sub(size, usize::from(!c.flag("periodic", true)?).into());
+    let cells = b.counting(DType::F64, size)?;
+    let wave = |harmonic: usize| (term(cells) / period * (TAU * harmonic as f64)).apply(Unary::Cos) * weights[harmonic];
+    let sum = b.compute((1..weights.len()).fold(term(weights[0]), |sum, harmonic| sum + wave(harmonic)))?;
+    as_requested(b, c, sum)
+}
+
+/// For `[samples, bins]`, the cosines and the sines of `2 pi sample bin / length`, in f64.
+fn waves(b: &mut Builder, [samples, bins, length]: [Dim; 3]) -> Result<[ValueId; 2]> {
+    let (samples, bins) = (b.counting(DType::F64, samples)?, b.counting(DType::F64, bins)?);
+    let samples = b.align(samples, 0, 2)?;
+    let angles = b.compute((term(samples) * bins).with(Rem, length) / length * TAU)?;
+    Ok([b.unary(Unary::Cos, angles)?, b.unary(Unary::Sin, angles)?])
+}
+
+/// Transforms `[.., samples, 1 or 2]`, which is real or complex, to `[.., bins, 2]`, as if zeros filled it to `length`.
+fn transform(b: &mut Builder, x: ValueId, [bins, length]: [Dim; 2], inverse: bool) -> Result<ValueId> {
+    let shape = b.shape(x);
+    let [ref outer @ .., samples, parts] = shape[..] else { bail!(Model, "expected a signal of rank 2 or more") };
+    b.graph.require(Dim::Fixed(2), Relation::AtLeast, parts, "the parts of a complex number")?;
+    let [cosines, sines] = waves(b, [samples, bins, length])?;
+    let (forwards, backwards) = (b.unary(Unary::Neg, sines)?, sines);
+    let (turn, back) = if inverse { (backwards, forwards) } else { (forwards, backwards) };
+    let entries = [cosines, turn, back, cosines].into_iter().map(|entry| b.unsqueeze(entry, &[2]));
+    let entries = entries.collect::<Result<Vec<_>>>()?;
+    let matrix = b.concat(&entries, 2)?;
+    let matrix = b.reshape(matrix, vec![samples, bins, Dim::Fixed(2), Dim::Fixed(2)])?;
+    let matrix = b.take_range(matrix, 2, Dim::ZERO, parts)?;
+    let matrix = b.transpose(matrix, &[0, 2, 1, 3])?;
+    let (matrix, rows) = (b.as_matrix(matrix, 2)?, b.as_matrix(x, outer.len())?);
+    let matrix = b.cast(matrix, b.dtype(x))?;
+    let product = b.matmul(rows, matrix)?;
+    b.reshape(product, [outer, &[bins, Dim::Fixed(2)]].concat())
+}
+
+/// How many bins a real signal of this length needs.
+fn one_side(b: &mut Builder, length: Dim) -> Dim {
+    let half = b.graph.dims.floor_div(length, Dim::Fixed(2));
+    b.graph.dims.add(half, Dim::ONE)
+}
+
+/// Computed in f64, since the rounding of so long a sum would be worse than a fast transform's.
+fn fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, inverse, onesided) = (c.input(0)?, c.flag("inverse", false)?, c.flag("onesided", false)?);
+    let (shape, default) = (b.shape(x), Dim::Fixed(c.int("axis", if c.opset < 20 { 1 } else { -2 })?));
+    let [ref sizes @ .., parts] = shape[..] else { bail!(Model, "a signal cannot be a scalar") };
+    let axis = c.optional(2).map_or(Ok(default), |axis| b.size(axis))?;
+    let axis = b.position(axis, shape.len().into());
+    let [before, samples, after] = b.around_listed(sizes, axis)?;
+    let gaps = b.graph.dims.sub(samples, Dim::ONE);
+    let natural = if inverse && onesided { b.graph.dims.mul(gaps, Dim::Fixed(2)) } else { samples };
+    let length = c.optional(1).map_or(Ok(natural), |length| b.size(length))?;
+    let half = if onesided { one_side(b, length) } else { length };
+    let (read, bins) =
+        if inverse { (b.graph.dims.min(samples, half), length) } else { (b.graph.dims.min(samples, length), half) };
+
+    let signal = b.reshape(x, vec![before, samples, after, parts])?;
+    let signal = b.take_range(signal, 1, Dim::ZERO, read)?;
+    let signal = b.move_axis(signal, 1, 2)?;
+    let mut signal = b.cast(signal, DType::F64)?;
+    if inverse {
+        let weights = inverse_weights(b, read, length, onesided)?;
+        signal = b.scale_and_shift(signal, 2, [Some(weights), None])?;
+    }
+    let (spectrum, parts) =
+        (transform(b, signal, [bins, length], inverse)?, Dim::Fixed(2 - i64::from(inverse && onesided)));
+    let spectrum = b.take_range(spectrum, 3, Dim::ZERO, parts)?;
+    let spectrum = b.move_axis(spectrum, 2, 1)?;
+    let named = b.per_axis(&[axis], &[Dim::ONE], sizes.len(), Dim::ZERO)?;
+    let output =
+        named.into_iter().zip(sizes).map(|(named, &size)| b.choose(named, bins, size)).chain([parts]).collect();
+    let spectrum = b.reshape(spectrum, output)?;
+    b.cast(spectrum, b.dtype(x))
+}
+
+/// One over the length. On one side of a spectrum, a bin that is not its own mirror image counts twice.
+fn inverse_weights(b: &mut Builder, bins: Dim, length: Dim, onesided: bool) -> Result<ValueId> {
+    let bins = b.counting(DType::F64, bins)?;
+    b.compute(((term(bins) * 2.0).with(Rem, length).min(f64::from(onesided)) + 1.0) / length)
+}
+
+fn short_time_fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (signal, step) = (c.input(0)?, b.size(c.input(1)?)?);
+    ensure!(matches!(b.rank(signal), 2 | 3), Model, "expected a signal of rank 3, found {}", b.rank(signal));
+    let (signal, samples) = (b.align(signal, 0, 3)?, b.shape(signal)[1]);
+    let natural = c.optional(2).and_then(|window| b.shape(window).first().copied()).unwrap_or(samples);
+    let length = c.optional(3).map_or(Ok(natural), |length| b.size(length))?;
+    b.graph.require(step, Relation::AtLeast, Dim::ONE, "the frame step")?;
+    b.graph.require(samples, Relation::AtLeast, length, "the signal's length")?;
+    let (spare, step) = (b.graph.dims.sub(samples, length), b.graph.dims.max(step, Dim::ONE));
+    let steps = b.graph.dims.floor_div(spare, step);
+    let frames = b.graph.dims.add(steps, Dim::ONE);
+    let cells = b.window_cells([frames, length], [step, Dim::ONE], Dim::ZERO)?;
+    let frames = b.gather(signal, cells, 1)?;
+    let frames = b.scale_and_shift(frames, 2, [c.optional(2), None])?;
+    let bins = if c.flag("onesided", true)? { one_side(b, length) } else { length };
+    transform(b, frames, [bins, length], false)
+}
+
+/// Triangles between bins that are evenly spaced in mels.
+fn mel_weights(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (bands, length) = (b.size(c.input(0)?)?, b.size(c.input(1)?)?);
+    let [low, high] = [3, 4].map(|index| {
+        let ratio = b.compute(term(c.input(index)?).cast(DType::F64) / 700.0)?;
+        b.log_one_plus(ratio)
+    });
+    let (low, count, bins) = (low?, b.graph.dims.add(bands, Dim::Fixed(2)), one_side(b, length));
+    let (steps, bins) = (b.counting(DType::F64, count)?, b.counting(DType::F64, bins)?);
+    let mels = b.compute((term(high?) - low) / count * steps + low)?;
+    let (hertz, rate) = (term(b.exp_minus_one(mels)?) * 700.0, term(c.input(2)?).cast(DType::F64));
+    let (edges, bins) =
+        (b.compute((hertz * (term(length) + 1.0).cast(DType::F64) / rate).apply(Unary::Floor))?, b.align(bins, 0, 2)?);
+    let [left, peaks, right] = [0, 1, 2].map(|start| b.take_range(edges, 0, Dim::Fixed(start), bands));
+    let peaks = peaks?;
+    let rising = (term(bins) - peaks) / (term(peaks) - left?).max(1.0) + 1.0;
+    let falling = (term(peaks) - bins) / (term(right?) - peaks).max(1.0) + 1.0;
+    let weights = b.compute(rising.min(falling).max(0.0))?;
+    as_requested(b, c, weights)
+}
