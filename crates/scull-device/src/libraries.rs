@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 
 use crate::driver::{Opened, count};
 use crate::opening::*;
-use crate::search::{Candidate, held_libraries, is_version_of};
+use crate::search::{Candidate, ROCM_MAJORS, held_libraries, is_version_of};
 use crate::sys::driver::Driver;
 use crate::sys::{cublas, cudnn, cusolver, cusparse, miopen, nvrtc};
 use crate::{Attempt, Component, Error, LibraryReport, Result, Search, Vendor};
@@ -83,7 +83,7 @@ impl<F> Outcome<F> {
 }
 
 /// Opens the library at a path for a major of CUDA or ROCm, or says why it will not do.
-type Open<F> = fn(&mut Files, &Path, u32) -> Result<(F, Version), String>;
+type Open<'a, F> = &'a dyn Fn(&mut Files, &Path, u32) -> Result<(F, Version), String>;
 
 /// The libraries of one [`Search`]. Each is loaded at its first use, and a failure is remembered.
 #[derive(Default)]
@@ -119,7 +119,9 @@ impl Libraries {
     pub fn vendor(&self) -> Vendor {
         let has_gpus = |driver: &Outcome<Driver>| driver.result.as_ref().is_ok_and(|d| count(d).is_ok_and(|n| n > 0));
         *self.vendor.get_or_init(|| {
-            let is_amd = !has_gpus(self.cuda_outcome()) && (self.search.sees_amd_gpu || has_gpus(self.hip_outcome()));
+            // A machine with NVIDIA's driver should hear about that, whatever graphics its processor has.
+            let is_only_amd = self.search.sees_amd_gpu && self.cuda_outcome().result.is_err();
+            let is_amd = !has_gpus(self.cuda_outcome()) && (has_gpus(self.hip_outcome()) || is_only_amd);
             if is_amd { Vendor::Amd } else { Vendor::Nvidia }
         })
     }
@@ -210,47 +212,54 @@ impl Libraries {
             // One driver serves every CUDA major, so the value is not used.
             _ if component == Component::Driver => 0,
             Vendor::Nvidia => *self.cuda_major.get_or_init(|| self.search.major(newest())),
-            Vendor::Amd => *self.rocm_major.get_or_init(|| self.search.rocm_major()),
+            // A HIP that the process held may have no version in its name, so once loaded it is asked.
+            Vendor::Amd => match self.hip.get().and_then(|hip| hip.result.as_ref().ok()) {
+                Some(hip) if ROCM_MAJORS.contains(&hip.version.major) => hip.version.major,
+                _ => *self.rocm_major.get_or_init(|| self.search.rocm_major()),
+            },
         }
     }
 
     fn cuda_outcome(&self) -> &Outcome<Driver> {
-        self.cuda.get_or_init(|| self.load(Component::Driver, open_driver))
+        self.cuda.get_or_init(|| self.load(Component::Driver, &open_driver))
     }
 
     fn hip_outcome(&self) -> &Outcome<Driver> {
-        self.hip.get_or_init(|| self.load(Component::Hip, open_hip))
+        self.hip.get_or_init(|| self.load(Component::Hip, &open_hip))
     }
 
     fn compiler_outcome(&self, which: Component) -> &Outcome<nvrtc::Functions> {
         match which {
-            Component::Hiprtc => self.hiprtc.get_or_init(|| self.load(which, open_hiprtc)),
-            _ => self.nvrtc.get_or_init(|| self.load(Component::Nvrtc, open_nvrtc)),
+            Component::Hiprtc => self.hiprtc.get_or_init(|| self.load(which, &open_hiprtc)),
+            _ => self.nvrtc.get_or_init(|| self.load(Component::Nvrtc, &open_nvrtc)),
         }
     }
 
     fn cublas_outcome(&self) -> &Outcome<cublas::Functions> {
-        self.cublas.get_or_init(|| self.load(Component::CublasLt, open_cublas))
+        self.cublas.get_or_init(|| self.load(Component::CublasLt, &open_cublas))
     }
 
     fn cudnn_outcome(&self) -> &Outcome<cudnn::Functions> {
         // cuDNN's engines open these two by name when they need them.
         let needs = [Component::CublasLt, Component::Nvrtc];
-        self.cudnn.get_or_init(|| self.load_after(&needs, Component::Cudnn, open_cudnn))
+        self.cudnn.get_or_init(|| self.load_after(&needs, Component::Cudnn, &open_cudnn))
     }
 
     fn cusolver_outcome(&self) -> &Outcome<cusolver::Functions> {
         let needs = [Component::CublasLt, Component::Cusparse];
-        self.cusolver.get_or_init(|| self.load_after(&needs, Component::Cusolver, open_cusolver))
+        let open = |files: &mut Files, path: &Path, major| {
+            open_cusolver(files, path, major, &self.cublas().map_err(|error| error.to_string())?.path)
+        };
+        self.cusolver.get_or_init(|| self.load_after(&needs, Component::Cusolver, &open))
     }
 
     fn cusparse_outcome(&self) -> &Outcome<cusparse::Functions> {
-        self.cusparse.get_or_init(|| self.load(Component::Cusparse, open_cusparse))
+        self.cusparse.get_or_init(|| self.load(Component::Cusparse, &open_cusparse))
     }
 
     fn miopen_outcome(&self) -> &Outcome<miopen::Functions> {
         let needs = [Component::Hip, Component::Hiprtc];
-        self.miopen.get_or_init(|| self.load_after(&needs, Component::Miopen, open_miopen))
+        self.miopen.get_or_init(|| self.load_after(&needs, Component::Miopen, &open_miopen))
     }
 
     /// Loads a library after others that it asks the loader for by name, so that it gets our copies of them.

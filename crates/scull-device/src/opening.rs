@@ -29,7 +29,7 @@ impl Files {
         Ok(&self.0[self.0.len() - 1])
     }
 
-    /// Opens a library that the one at `path` links to, if it lies in the same folder.
+    /// Opens a library that another links to, if it lies in the same folder as `path`.
     fn open_if_beside(&mut self, path: &Path, name: &str) -> Result<(), String> {
         match self.open(&path.with_file_name(name)) {
             Err(problem) if problem != ABSENT => Err(format!("it needs {name}: {problem}")),
@@ -83,7 +83,7 @@ pub fn open_cudnn(files: &mut Files, path: &Path, major: u32) -> Result<(cudnn::
     files.open(&path.with_file_name(graph)).map_err(|problem| format!("its part {graph}: {problem}"))?;
     // SAFETY: neither call takes arguments or needs a handle.
     let (version, cuda) = unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)()) };
-    same_major(Version::from_cuda(cuda as u32).major, major)?;
+    same_major("CUDA", Version::from_cuda(cuda as u32).major, major)?;
     files.open_parts(path, "libcudnn_engines_", ".so.9")?;
     files.open_parts(path, "libcudnn_heuristic", ".so.9")?;
     Ok((functions, Version::from_library(version)))
@@ -96,12 +96,18 @@ pub fn open_cusparse(files: &mut Files, path: &Path, major: u32) -> Result<(cusp
     // SAFETY: the pointer is valid, and the call needs no handle.
     let version = read_version(|part, value| unsafe { call!(functions, cusparseGetProperty(part, value)) })?;
     // The file has one name under both majors.
-    same_major(if version >= Version::new(12, 6, 0) { 13 } else { 12 }, major)?;
+    same_major("CUDA", if version >= Version::new(12, 6, 0) { 13 } else { 12 }, major)?;
     Ok((functions, version))
 }
 
-pub fn open_cusolver(files: &mut Files, path: &Path, major: u32) -> Result<(cusolver::Functions, Version), String> {
-    files.open_if_beside(path, &format!("libcublas.so.{major}"))?;
+/// cuSOLVER links to cuBLAS, which must be the one that came with the cuBLASLt at `blas`.
+pub fn open_cusolver(
+    files: &mut Files,
+    path: &Path,
+    major: u32,
+    blas: &Path,
+) -> Result<(cusolver::Functions, Version), String> {
+    files.open_if_beside(blas, &format!("libcublas.so.{major}"))?;
     // SAFETY: the file has cuSOLVER's name, and `load` keeps it loaded if the table is kept.
     let functions = unsafe { cusolver::Functions::resolve(files.open(path)?) }?;
     // SAFETY: the pointer is valid, and the call needs no handle.
@@ -127,13 +133,15 @@ pub fn open_hiprtc(files: &mut Files, path: &Path, major: u32) -> Result<(nvrtc:
     Ok((functions, Version::new(major, minor.unwrap_or(0), 0)))
 }
 
-pub fn open_miopen(files: &mut Files, path: &Path, _major: u32) -> Result<(miopen::Functions, Version), String> {
+pub fn open_miopen(files: &mut Files, path: &Path, rocm: u32) -> Result<(miopen::Functions, Version), String> {
     // SAFETY: the file has MIOpen's name, and `load` keeps it loaded if the table is kept.
     let functions = unsafe { miopen::Functions::resolve(files.open(path)?) }?;
     let [mut major, mut minor, mut patch] = [0; 3];
     // SAFETY: the pointers are valid, and the call needs no handle.
     unsafe { call!(functions, miopenGetVersion(&mut major, &mut minor, &mut patch)) }.map_err(|e| e.to_string())?;
-    Ok((functions, Version::new(major as u32, minor as u32, patch as u32)))
+    let version = Version::new(major as u32, minor as u32, patch as u32);
+    same_major("ROCm", if version >= Version::new(3, 5, 0) { 7 } else { 6 }, rocm)?;
+    Ok((functions, version))
 }
 
 fn driver_version(driver: &Driver) -> Result<u32, String> {
@@ -151,9 +159,9 @@ fn read_version(get: impl Fn(i32, &mut i32) -> Result<()>) -> Result<Version, St
     Ok(Version::new(part(cusparse::MAJOR_VERSION)?, part(cusparse::MINOR_VERSION)?, part(cusparse::PATCH_LEVEL)?))
 }
 
-fn same_major(built_for: u32, major: u32) -> Result<(), String> {
+fn same_major(family: &str, built_for: u32, major: u32) -> Result<(), String> {
     match built_for == major {
         true => Ok(()),
-        false => Err(format!("built for CUDA {built_for}, while the other libraries are for CUDA {major}")),
+        false => Err(format!("built for {family} {built_for}, while the other libraries are for {family} {major}")),
     }
 }

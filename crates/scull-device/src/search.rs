@@ -11,7 +11,7 @@ use crate::{Component, Vendor};
 
 /// The supported major versions of CUDA and ROCm, best first.
 const MAJORS: [u32; 2] = [13, 12];
-const ROCM_MAJORS: [u32; 2] = [7, 6];
+pub(crate) const ROCM_MAJORS: [u32; 2] = [7, 6];
 
 /// Why a place is searched, in the order of the search.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

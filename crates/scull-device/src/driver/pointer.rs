@@ -77,7 +77,8 @@ impl Device {
         let (mut start, mut bytes) = (0, 0);
         // SAFETY: both pointers are valid.
         let status = unsafe { (hip.hipMemGetAddressRange)(&mut start, &mut bytes, address) };
-        driver.succeeded("hipMemGetAddressRange", status, CUDA_ERROR_NOT_FOUND)?;
+        // Releases differ in how they refuse host memory, and any refusal leaves the extent unknown.
+        driver.succeeded("hipMemGetAddressRange", status, status)?;
         Ok((if found.is_managed != 0 { MemoryKind::Managed } else { kind }, found.device, rest(address, start, bytes)))
     }
 }

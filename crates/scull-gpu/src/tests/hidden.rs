@@ -1,7 +1,7 @@
 //! With each library hidden in turn, a model either runs without it or the error names it and the fix.
 
 use scull_compile::Program;
-use scull_device::{Component, Libraries, Search};
+use scull_device::{Component, Libraries, Search, Vendor};
 use scull_ir::{Precision, Result, Tensor, Unary};
 use scull_testing::{Case, cases, compare};
 
@@ -20,7 +20,9 @@ fn tune(case: &Case, backend: &GpuBackend) -> Result<()> {
 }
 
 fn without(hidden: Component) {
-    let (libraries, vendor) = (Libraries::new(Search::from_env().without(hidden)), Libraries::shared().vendor());
+    let (search, vendor) = (Search::from_env().without(hidden), Libraries::shared().vendor());
+    // The emulated AMD card comes with an NVIDIA driver, which would answer in HIP's place.
+    let libraries = Libraries::new(if vendor == Vendor::Amd { search.without(Component::Driver) } else { search });
     let outcome = GpuBackend::with_libraries(&libraries, options(Precision::F32)).and_then(|backend| {
         let mut all = vec![convolution(8, 16, 1), linear(20, 24, 16, Unary::Relu)];
         if matches!(hidden, Component::Cusolver | Component::Cusparse) {
@@ -31,7 +33,8 @@ fn without(hidden: Component) {
     let is_essential = matches!(hidden, Component::Driver | Component::Nvrtc | Component::Hip | Component::Hiprtc);
     if is_essential && hidden.vendor() == vendor {
         let error = outcome.unwrap_err().to_string();
-        assert!(error.contains(&format!("{hidden} is not available")) && error.contains("install"), "{error}");
+        let name = if hidden == Component::Hip { "ROCm".to_owned() } else { format!("{hidden} is not available") };
+        assert!(error.contains(&name) && error.contains("install"), "{error}");
     } else {
         outcome.unwrap();
     }
