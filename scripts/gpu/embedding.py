@@ -72,7 +72,7 @@ def contexts(path: Path, precision: str) -> None:
 
 
 def in_place(path: Path, shape: tuple[int, ...], count: int) -> None:
-    """Runs queued on a stream, with and without fast memory, and with addresses that never recur."""
+    """Runs on a stream, with and without fast memory, and with addresses that never recur."""
     model = scull.Model(path, "gpu", "f16", flags=DETERMINISTIC)
     gpu, name = scull.gpu.Gpu(), model.inputs[0].name
     x, stream = picture(shape), gpu.stream()

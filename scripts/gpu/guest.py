@@ -12,7 +12,7 @@ TESTS = ["python/test_gpu.py", "python/test_torch.py", "test_arena.py", "test_c_
 def guest(session: Session) -> None:
     """GPU tensors, streams and memory from Python, PyTorch and C++, and the arenas' sizes."""
     options = [f"--scull={SCULL}", f"--models={MODELS}", "--device=gpu", "-q", "-n6"]
-    command = [sys.executable, "-m", "pytest", *(BUNDLE / "tests" / name for name in TESTS)]
+    command = [sys.executable, "-m", "pytest", *(f"{BUNDLE}/tests/{name}" for name in TESTS)]
     if output := session.call(*command, *options, "-k", "gpu or torch", **PACKAGE):
         print("guest:", output.splitlines()[-1], flush=True)
 

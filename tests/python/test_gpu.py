@@ -1,4 +1,4 @@
-"""Tensors, streams and memory on a GPU. These pass on the emulator too: see test_torch.py for order."""
+"""Tensors, streams and memory on a GPU or the emulator. test_torch.py tests their order."""
 
 import gc
 import weakref
@@ -70,7 +70,7 @@ def test_copies_and_fills_reach_every_kind_of_memory(device, memory, product, we
         device.zeros(X.shape),
     )
     assert (there.memory, there.numpy().any()) == (memory, False)
-    there.copy_from(device.from_host(X), stream)
+    there.copy_from(device.from_host(X, memory), stream)
     back.copy_from(there)
     assert_array_equal(back.numpy(), X)
     assert_array_equal(np.from_dlpack(there, device="cpu"), X)

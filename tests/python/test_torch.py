@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import time
 
 import numpy as np
 import pytest
@@ -115,6 +116,25 @@ def test_a_stream_under_capture_is_refused(model):
         x += 1
 
 
+def test_tuning_in_the_background_does_not_make_a_run_wait(layers):
+    model, stream = scull.Model(layers, "gpu"), torch.cuda.Stream()
+    context, x, longest = model.context(), torch.randn(4, 64, device="cuda"), 0.0
+    context.set_stream(stream)
+    warm_up()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(2 * BUSY_CYCLES)
+        for _ in range(60):
+            start = time.monotonic()
+            output = context.run({"x": x})["y"]
+            longest = max(longest, time.monotonic() - start)
+            time.sleep(0.02)
+        assert not stream.query(), f"a run took {longest} s"
+    # Sums of up to 512 terms in f32, in an order that tuning may change.
+    torch.testing.assert_close(
+        torch.from_dlpack(output).cpu(), on_host(model, x), atol=1e-4, rtol=0
+    )
+
+
 def library_handle(library, create):
     loaded, handle = ctypes.CDLL(library), ctypes.c_void_p()
     assert getattr(loaded, create)(ctypes.byref(handle)) == 0
@@ -145,3 +165,40 @@ def test_borrowed_handles_are_used_and_left_as_they_were(make_model):
     assert found.value == marker.cuda_stream
     assert cudnn.cudnnDestroy(dnn) == 0
     assert (torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")).sum() == 8
+
+
+def inverse_model(order):
+    """Paddle's JSON format, since ONNX has no such operator."""
+    matrix = {"#": "0.t_dtensor", "D": [{"#": "0.t_f32"}, [order, order], "NCHW", [], 0]}
+    values = {"col": ("0.a_i32", 0), "shape": ("1.a_intarray", [order, order])}
+    values |= {"dtype": ("1.a_dtype", "float32")}
+    ops = []
+    for index, (kind, name) in enumerate([("data", "x"), ("inverse", None), ("fetch", "y")]):
+        given = values | {"name": ("0.a_str", name)} if name else {}
+        attributes = [
+            {"N": key, "AT": {"#": tag, "D": value}} for key, (tag, value) in given.items()
+        ]
+        reads, writes = [{"%": index}] if index else [], [{"%": index + 1, "TT": matrix}]
+        ops.append({"#": f"1.{kind}", "A": attributes, "I": reads, "O": writes})
+    region = {"#": "region_0", "blocks": [{"#": "block_0", "args": [], "ops": ops}]}
+    graph = {"base_code": {"magic": "pir", "version": 4}, "program": {"regions": [region]}}
+    return json.dumps(graph).encode()
+
+
+def test_a_borrowed_solver_inverts_on_torchs_stream():
+    matrices = torch.eye(90, device="cuda") + torch.randn(12, 90, 90, device="cuda") / 40
+    expected = torch.linalg.inv(matrices)
+    cusolver, solver = library_handle("libcusolver.so.12", "cusolverDnCreate")
+    cusparse, sparse = library_handle("libcusparse.so.12", "cusparseCreate")
+    context, found = scull.Model(inverse_model(90), "gpu").context(), ctypes.c_void_p(1)
+    context.set_handle("solver", solver.value)
+    context.set_handle("sparse", sparse.value)
+    context.set_stream(torch.cuda.Stream())
+    inverses = [torch.from_dlpack(context.run({"x": matrix})["y"]) for matrix in matrices]
+    # These are close to the identity, so PyTorch's f32 loses little.
+    torch.testing.assert_close(torch.stack(inverses), expected, atol=1e-5, rtol=0)
+    with pytest.raises(scull.Error, match="singular"):
+        context.run({"x": torch.zeros(90, 90, device="cuda")})["y"].numpy()
+    del context
+    assert (cusolver.cusolverDnGetStream(solver, ctypes.byref(found)), found.value) == (0, None)
+    assert (cusolver.cusolverDnDestroy(solver), cusparse.cusparseDestroy(sparse)) == (0, 0)

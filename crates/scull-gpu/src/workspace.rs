@@ -243,7 +243,8 @@ impl Remote for GpuWorkspace {
             // The new buffer takes the place of one that is too small, so that their number stays bounded.
             position.checked_sub(1).map_or(Ok(()), |outgrown| queue.release(spares.remove(outgrown)))?;
             let roomy = if bytes < 1 << 20 { bytes.next_power_of_two().max(ALIGNMENT) } else { bytes };
-            queue.stream.alloc(roomy).on_device()?
+            // A run that fails drops the outputs that it has detached, which nothing may still be writing.
+            queue.stream.alloc(roomy).on_device().inspect_err(|_| _ = queue.wait())?
         };
         drop(spares);
         GpuMemory::intermediate(&self.device, buffer, &self.spares, dtype, shape)

@@ -58,15 +58,15 @@ class XpuConfig:
     fc_autotune_file: str = ""
     fc_autotune_file_writeback: bool = False
 
-    # Fast memory is planned if `l3_autotune_size` or `l3_ptr` is set, within `l3_size` bytes.
-    l3_size: int = 0
-    l3_autotune_size: int = 0
-    l3_ptr: object = None
-    context_gm_size: int = -1
-    stream: object = None
-
     # Refused unless left as it is.
     context: object = None
+
+    stream: object = None
+    # Fast memory is planned if either of the next two is set, within `l3_size` bytes.
+    l3_ptr: object = None
+    l3_autotune_size: int = 0
+    l3_size: int = 0
+    context_gm_size: int = -1
 
     # No effect.
     gemm_compute_precision: int = 1

@@ -1,0 +1,91 @@
+"""Pins the public Rust, Python and C names, since none may ever be removed or changed.
+
+After an addition, run with SCULL_UPDATE_SURFACE=1. That never drops a line.
+"""
+
+import inspect
+import os
+import re
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from harness.cache import REPOSITORY
+
+RECORDS = Path(__file__).parent / "surface"
+PRIVATE_FILES = {"flags", "internal", "session", "settings"}
+
+
+def one_line(text):
+    return re.sub(r"\( |,? \)", lambda found: found[0].strip(", "), " ".join(text.split()))
+
+
+MEMBERS = {"impl": r"pub ((?:unsafe )?fn [^{]*)", "struct": r"pub (\w+: .*),", "enum": r"(\w.*),"}
+
+
+def members(text):
+    blocks = re.findall(r"^(?:pub )?(impl|struct|enum) (\w+) \{\n(.*?)^\}", text, re.M | re.S)
+    for kind, name, body in blocks:
+        if re.search(rf"^pub (struct|enum) {name}\b", text, re.M):
+            for item in re.findall("^    " + MEMBERS[kind], body, re.M):
+                yield f"{name}: {item}".replace("(mut self", "(self")
+
+
+def rust():
+    """The `scull` crate's exports, and the members of the types that it defines itself."""
+    root = REPOSITORY / "crates/scull/src"
+    for path in (path for path in root.rglob("*.rs") if path.stem not in PRIVATE_FILES):
+        text = re.sub(r"//.*|^ *#\[.*", "", path.read_text(), flags=re.M)
+        items = [*members(text)]
+        for names in re.findall(r"^pub use \w+::\{?([^;}]*)", text, re.M):
+            items += names.split(",")
+        if path.stem == "mod":
+            items += re.findall(r"^pub (fn [^{]*)", text, re.M)
+        yield from (("" if path.parent == root else "gpu::") + one_line(item) for item in items)
+
+
+def c():
+    header = (REPOSITORY / "crates/scull-capi/include/pd_inference_api.h").read_text()
+    yield from map(one_line, re.findall(r"^\w[\w *]*?\b(?:PD|scull)_\w+\([^)]*\)", header, re.M))
+    yield from re.findall(r"^#define ((?:PD|SCULL)_\w+ \S+)$", header, re.M)
+
+
+def parameters(thing):
+    """Names and defaults, which callers rely on, without the annotations."""
+    try:
+        signature = inspect.signature(thing)
+    except (TypeError, ValueError):
+        return ""
+    bare = [item.replace(annotation=item.empty) for item in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def python():
+    pytest.importorskip("scull", reason="needs the Python package: see docs/testing.md")
+    for module in map(import_module, ["scull", "scull.gpu", "scull.inference"]):
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            if not inspect.isclass(thing):
+                yield path + parameters(thing)
+                continue
+            yield path
+            own = [kind for kind in thing.__mro__ if kind.__module__.startswith("scull")]
+            for member in {member for kind in own for member in vars(kind)}:
+                if (member == "__init__" and name != "Context") or not member.startswith("_"):
+                    value = getattr(thing, member)
+                    yield f"{path}.{member}" + (
+                        f" = {value.value}" if isinstance(value, Enum) else parameters(value)
+                    )
+
+
+@pytest.mark.parametrize("language", [rust, c, python])
+def test_nothing_is_lost_and_additions_are_recorded(language):
+    record, found = RECORDS / f"{language.__name__}.txt", set(language())
+    pinned = set(record.read_text().splitlines())
+    assert sorted(pinned - found) == []
+    if os.environ.get("SCULL_UPDATE_SURFACE"):
+        record.write_text("".join(f"{line}\n" for line in sorted(found)))
+    else:
+        assert sorted(found - pinned) == []
