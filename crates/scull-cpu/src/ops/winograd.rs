@@ -1,13 +1,17 @@
 //! 3x3 convolution by Winograd's F(4x4, 3x3): transform tiles of the input, do 36 matrix products, transform back.
+//!
+//! A larger kernel is cut into pieces of 3x3, padded with zeros. Each piece sees a shifted tile, and counts as more input
+//! channels. With a dilation, a tile's pixels lie that far apart, and neighbouring tiles interleave.
 
+use std::iter::StepBy;
 use std::ops::Range;
 use std::sync::Arc;
 
 use scull_compile::schedule::View;
-use scull_ir::{Conv, Result, Tensor};
+use scull_ir::{Conv, DType, Result, Tensor};
 
 use super::Site;
-use super::geometry::Geometry;
+use super::geometry::{Axis, Geometry};
 use crate::epilogue::Output;
 use crate::kernels::tile::LINE;
 use crate::kernels::winograd::OutputTile;
@@ -18,41 +22,80 @@ use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fe
 
 const POSITIONS: usize = 36;
 
+/// Beyond this, too much of the tiles at the edges lies outside the image.
+const MAX_DILATION: usize = 4;
+
 /// With few channels the transforms cost more than they save. With very many, reading four times the weights does,
 /// if the image has shrunk far.
 pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View, shrinkage: usize) -> bool {
-    let &[filters, 3, 3, channels] = weights else { return false };
-    let is_plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
-    let is_thin = output.shape[1..3].iter().any(|size| size.size().is_some_and(|size| size < 3));
-    let most_channels = if shrinkage <= 256 { 512 } else { 256 };
-    is_plain && !is_thin && filters.min(channels) >= 16 && filters * channels <= most_channels * most_channels
+    let &[filters, height, width, channels] = weights else { return false };
+    let (pieces, dilation) = (height.div_ceil(3) * width.div_ceil(3), conv.dilations[0].max(conv.dilations[1]));
+    let is_plain = conv.groups == 1 && conv.strides == [1, 1] && dilation <= MAX_DILATION;
+    let is_thin = output.shape[1..3].iter().any(|size| size.size().is_some_and(|size| size < 3 * dilation));
+    let fills_pieces = height.min(width) >= 3 && height * width * 5 >= pieces * 9 * 3;
+    let least_channels = if (height, width, dilation) == (3, 3, 1) { 16 } else { 32 };
+    let most_pairs = if shrinkage <= 256 { 512 * 512 } else { 256 * 256 };
+    is_plain
+        && !is_thin
+        && fills_pieces
+        && filters.min(channels) >= least_channels
+        && filters * channels * pieces <= most_pairs
 }
 
 /// Filters are split into sets of two panels. Each set has a packed matrix for every position, one after another.
 pub(super) struct Filters {
     /// The filters as if they were one matrix.
     whole: Panels,
+    channels: usize,
     zeros: Weights,
     packed: Weights,
 }
 
+/// The weights as `[filters, 3, 3, pieces * channels]`.
+fn in_pieces(weights: &Tensor) -> Result<Tensor> {
+    let [count, height, width, channels] = [0, 1, 2, 3].map(|axis| weights.shape()[axis]);
+    let (across, pieces) = (width.div_ceil(3), height.div_ceil(3) * width.div_ceil(3));
+    if pieces == 1 {
+        return Ok(weights.clone());
+    }
+    let mut cut = Tensor::zeroed_weights(DType::F32, &[count, 3, 3, pieces * channels])?;
+    let values = cut.as_slice_mut::<f32>()?;
+    for (index, tap) in weights.as_slice::<f32>()?.chunks_exact(channels).enumerate() {
+        let (filter, y, x) = (index / width / height, index / width % height, index % width);
+        let place = (filter * 9 + y % 3 * 3 + x % 3) * pieces + y / 3 * across + x / 3;
+        values[place * channels..][..channels].copy_from_slice(tap);
+    }
+    Ok(cut)
+}
+
+/// The first output of a tile along an axis. It may lie beyond the image.
+fn origin(axis: &Axis, tile: usize) -> usize {
+    if axis.dilation == 1 { 4 * tile } else { tile / axis.dilation * 4 * axis.dilation + tile % axis.dilation }
+}
+
+/// The outputs of a tile along an axis that lie inside the image.
+fn outputs(axis: &Axis, tile: usize) -> StepBy<Range<usize>> {
+    let first = origin(axis, tile);
+    (first..axis.output.min(first + 4 * axis.dilation)).step_by(axis.dilation)
+}
+
 impl Filters {
     pub fn new(weights: &Tensor, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
-        let (count, channels) = (weights.shape()[0], weights.shape()[3]);
-        let whole = Panels::new(kernels, channels, count);
+        let (channels, weights) = (weights.shape()[3], &in_pieces(weights)?);
+        let (count, depth) = (weights.shape()[0], weights.shape()[3]);
+        let whole = Panels::new(kernels, depth, count);
         let zeros = store.take(channels.max(whole.padded_columns()))?;
-        let mut filters = Self { whole, zeros, packed: store.take(POSITIONS * whole.len())? };
+        let mut filters = Self { whole, channels, zeros, packed: store.take(POSITIONS * whole.len())? };
         let mut taps = Vec::new();
         for set in 0..filters.sets() {
             let (columns, layout) = filters.set(set);
-            let from = &weights.as_slice::<f32>()?[columns.start * 9 * channels..columns.end * 9 * channels];
-            let to =
-                &mut filters.packed.values_mut()[POSITIONS * columns.start * channels..][..POSITIONS * layout.len()];
+            let from = &weights.as_slice::<f32>()?[columns.start * 9 * depth..columns.end * 9 * depth];
+            let to = &mut filters.packed.values_mut()[POSITIONS * columns.start * depth..][..POSITIONS * layout.len()];
             taps.resize(9 * layout.len(), 0.0);
             // SAFETY: each tap is a matrix within `from`, and `taps` and `to` have a layout for each tap and position.
             unsafe {
                 for (tap, packed) in taps.chunks_exact_mut(layout.len()).enumerate() {
-                    layout.pack(from[tap * channels..].as_ptr(), [1, 9 * channels], packed.as_mut_ptr());
+                    layout.pack(from[tap * depth..].as_ptr(), [1, 9 * depth], packed.as_mut_ptr());
                 }
                 let [from, to] = [taps.as_mut_ptr(), to.as_mut_ptr()].map(|start| Rows::new(start, layout.len()));
                 (kernels.transform_weights)(from, layout.len(), to);
@@ -114,7 +157,10 @@ impl Planes {
 impl Winograd {
     pub fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
         let (geometry, whole, mut scratch) = (Geometry::of_conv(site, conv), filters.whole, Scratch::default());
-        let channels = whole.depth.next_multiple_of(whole.kernels.lanes);
+        // The transform writes whole vectors, which spill from each piece into the next.
+        let lanes = whole.kernels.lanes;
+        let channels =
+            (whole.depth - filters.channels + filters.channels.next_multiple_of(lanes)).next_multiple_of(lanes);
         let widest = (0..filters.sets()).map(|set| filters.set(set).1.padded_columns()).max().unwrap_or(0);
         // The planes share the cache with the weights and the image. Fewer tiles would not reuse the weights enough.
         let fitting = site.machine.cache_bytes * 3 / 8 / (POSITIONS * 4 * (channels + widest));
@@ -124,7 +170,9 @@ impl Winograd {
             geometry,
             input: site.input(0),
             output: site.output(),
-            tiles: [1, 2].map(|axis| geometry.axes[axis].output.div_ceil(4)),
+            tiles: [1, 2]
+                .map(|axis| geometry.axes[axis])
+                .map(|axis| axis.output.div_ceil(4 * axis.dilation) * axis.dilation),
             block,
             table: scratch.reserve::<*const f32>(&[block]),
             transformed: Planes::new(block, channels, &mut scratch),
@@ -135,56 +183,76 @@ impl Winograd {
 
     unsafe fn transform_inputs(&self, worker: &Worker, tiles: Range<usize>) {
         let ([_, height, width], zeros) = (&self.geometry.axes, self.filters.zeros.start());
-        let mut index = 0;
+        let (channels, pieces_across, mut done) = (self.filters.channels, width.kernel.div_ceil(3), 0);
         for (row, across) in segments(tiles, self.tiles[1]) {
-            let (image, y) = (row / self.tiles[0], row % self.tiles[0] * 4);
-            let line =
-                |tap| height.source(y, tap).map(|y| worker.rows(self.input, self.geometry.first_row(image, 0, y)));
-            let lines: [_; 6] = std::array::from_fn(line);
-            for tile in across {
-                let mut pixels = [[zeros; 6]; 6];
-                for (tap, x) in (0..6).filter_map(|tap| Some((tap, width.source(tile * 4, tap)?))) {
-                    for (pixels, line) in pixels.iter_mut().zip(lines) {
-                        pixels[tap] = line.map_or(zeros, |line| line.at(x, 0));
+            let (image, y) = (row / self.tiles[0], origin(height, row % self.tiles[0]));
+            for piece in 0..height.kernel.div_ceil(3) * pieces_across {
+                let (top, left) = (piece / pieces_across * 3, piece % pieces_across * 3);
+                // Lines under no real tap are left out, since a band does not keep them.
+                let source = |tap| height.source(y, top + tap).filter(|_| top + tap < height.kernel + 3);
+                let line = |tap| source(tap).map(|y| worker.rows(self.input, self.geometry.first_row(image, 0, y)));
+                let lines: [_; 6] = std::array::from_fn(line);
+                for (index, x) in across.clone().map(|tile| origin(width, tile)).enumerate() {
+                    let mut pixels = [[zeros; 6]; 6];
+                    for (tap, x) in (0..6).filter_map(|tap| Some((tap, width.source(x, left + tap)?))) {
+                        for (pixels, line) in pixels.iter_mut().zip(lines) {
+                            pixels[tap] = line.map_or(zeros, |line| line.at(x, 0));
+                        }
                     }
+                    let transformed = self.transformed.of_tile(worker, done + index).skip(0, piece * channels);
+                    // SAFETY: each pointer is a pixel or the zeros, and the block has room for this tile.
+                    unsafe { (worker.kernels.transform_input)(&pixels, channels, transformed) };
                 }
-                let transformed = self.transformed.of_tile(worker, index);
-                // SAFETY: each pointer is a pixel or the zeros, and the block has room for this tile.
-                unsafe { (worker.kernels.transform_input)(&pixels, self.filters.whole.depth, transformed) };
-                index += 1;
             }
+            done += across.len();
         }
     }
 
     unsafe fn transform_outputs(&self, worker: &Worker, tiles: Range<usize>, columns: Range<usize>) {
-        let [_, height, width] = self.geometry.axes.map(|axis| axis.output);
-        let mut index = 0;
+        let ([_, height, width], mut done) = (&self.geometry.axes, 0);
         for (row, across) in segments(tiles, self.tiles[1]) {
-            let (image, y) = (row / self.tiles[0], row % self.tiles[0] * 4);
-            let first_rows: [_; 4] = std::array::from_fn(|line| (image * height + (y + line).min(height - 1)) * width);
-            let lines = first_rows.map(|row| self.output.destination(worker, row).skip_columns(columns.start));
-            for x in across.clone().map(|tile| tile * 4) {
-                let residual = |line: Destination| line.residual.unwrap_or(line.output).skip(x, 0);
+            let (image, ys) = (row / self.tiles[0], outputs(height, row % self.tiles[0]));
+            let first_rows = ys.map(|y| (image * height.output + y) * width.output);
+            let destination = |line: usize| {
+                let row = first_rows.clone().take(line + 1).next_back().unwrap_or(0);
+                self.output.destination(worker, row).skip_columns(columns.start)
+            };
+            let lines: [_; 4] = std::array::from_fn(destination);
+            for (index, xs) in across.clone().map(|tile| outputs(width, tile)).enumerate() {
+                let Some(x) = xs.clone().next().filter(|_| first_rows.len() > 0) else { continue };
+                let spaced = |rows: Rows| Rows::new(rows.at(x, 0), rows.pitch * width.dilation);
                 let tile = OutputTile {
-                    products: self.products.of_tile(worker, index),
+                    products: self.products.of_tile(worker, done + index),
                     channels: columns.len(),
                     bias: lines[0].bias.unwrap_or(self.filters.zeros.start()),
-                    residual: lines[0].residual.map(|_| lines.map(residual)),
+                    residual: lines[0].residual.map(|_| lines.map(|line| spaced(line.residual.unwrap_or(line.output)))),
                     activation: lines[0].activation,
-                    lines: lines.map(|line| line.output.skip(x, 0)),
-                    height: height - y,
-                    width: width - x,
+                    lines: lines.map(|line| spaced(line.output)),
+                    height: first_rows.len(),
+                    width: xs.len(),
                 };
                 // SAFETY: the tile is clipped to the image, and the bias has a vector to spare.
                 unsafe { (worker.kernels.transform_output)(&tile) };
-                index += 1;
             }
-            for row in first_rows.iter().take(height - y) {
-                let rows = row + across.start * 4..row + width.min(across.end * 4);
+            for row in first_rows.filter(|_| self.output.has_program()) {
                 // SAFETY: these are the pixels just stored.
-                unsafe { self.output.finish(worker, rows, columns.clone()) };
+                unsafe { self.finish(worker, row, across.clone(), &columns) };
             }
+            done += across.len();
         }
+    }
+
+    /// Runs the epilogue's program over some tiles' pixels in the line that starts at `row`.
+    unsafe fn finish(&self, worker: &Worker, row: usize, tiles: Range<usize>, columns: &Range<usize>) {
+        let width = &self.geometry.axes[2];
+        // SAFETY: the caller's promise.
+        let finish =
+            |xs: Range<usize>| unsafe { self.output.finish(worker, row + xs.start..row + xs.end, columns.clone()) };
+        // Each `dilation` tiles fill a stretch of the line. Of a stretch that is cut, the pixels go one by one.
+        let start = tiles.start.next_multiple_of(width.dilation).min(tiles.end);
+        let end = (tiles.end - tiles.end % width.dilation).max(start);
+        finish(width.output.min(4 * start)..width.output.min(4 * end));
+        (tiles.start..start).chain(end..tiles.end).flat_map(|tile| outputs(width, tile)).for_each(|x| finish(x..x + 1));
     }
 }
 
@@ -232,19 +300,21 @@ impl Task for Winograd {
     }
 
     fn lines(&self) -> Option<Lines> {
+        let dilation = self.geometry.axes[1].dilation;
         Some(Lines {
-            group: 4,
-            units_per_group: self.tiles[1],
+            group: 4 * dilation,
+            units_per_group: dilation * self.tiles[1],
             windowed: true,
             weight_bytes: self.filters.packed.bytes(),
             least_units: self.block,
         })
     }
 
-    /// Every line of a tile depends on all six of its input lines, if only through rounding.
+    /// Every line of a tile depends on all of its input lines, if only through rounding.
     fn reach(&self, line: isize) -> Range<isize> {
-        let start = line - line.rem_euclid(4) - self.geometry.axes[1].padding;
-        start..start + 6
+        let height = &self.geometry.axes[1];
+        let start = line - line.rem_euclid(4 * height.dilation as isize) - height.padding;
+        start..start + ((height.kernel + 3) * height.dilation) as isize
     }
 
     fn method(&self) -> Option<&'static str> {

@@ -80,13 +80,13 @@ pub(crate) fn erf<V: Vector>(x: V) -> V {
 }
 
 /// `max(x, 0) - |x| * tail(|x|)`, where the normal distribution's tail is one over a polynomial's sixteenth power. That
-/// takes fewer steps than erf, and is fitted for absolute error.
+/// takes fewer steps than erf, and is fitted for absolute error and for three digits in the tail.
 #[inline(always)]
 pub(crate) fn gelu<V: Vector>(x: V) -> V {
     // The power has long overflowed at the clamp, which only keeps infinity out of the dividend.
     let size = V::splat(100.0).min(x.abs());
     let root =
-        [6.432_630_5e-6, 4.482_780_8e-5, 5.702_421e-5, 0.003_401_283_2, 0.022_088_457, 0.052_073_147, 1.044_273_7];
+        [8.547_721e-6, 2.654_682e-5, 0.000_116_539_275, 0.003_309_578_4, 0.022_157_088, 0.052_050_512, 1.044_276_1];
     let mut power = polynomial(size, root);
     for _ in 0..4 {
         power = power * power;

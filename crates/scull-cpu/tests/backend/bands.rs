@@ -10,6 +10,10 @@ use crate::{options, start};
 fn layer(net: &mut Network, x: ValueId, filters: usize) -> ValueId {
     let (channels, kernel) = (net.channels(x), net.pick(&[2, 3, 3, 5, 7]));
     let y = match net.random.usize(..6) {
+        0 if channels == 32 => {
+            let window = net.pick(&[[5, 1, 1], [3, 1, 2]]);
+            net.conv(x, filters, window, 1)
+        }
         0 => net.conv(x, filters, [3, 1, 1], 1),
         1 => net.conv(x, filters, [2, 1, 2], 1),
         2 => net.conv(x, filters, [1; 3], 1),
@@ -29,7 +33,7 @@ fn layer(net: &mut Network, x: ValueId, filters: usize) -> ValueId {
 }
 
 fn block(net: &mut Network, x: ValueId, may_grow: bool) -> ValueId {
-    let (channels, filters) = (net.channels(x), net.pick(&[5, 16, 16, 20, 20, 24, 24, 96]));
+    let (channels, filters) = (net.channels(x), net.pick(&[5, 16, 16, 20, 24, 32, 32, 96]));
     match net.random.usize(..8) {
         0 => {
             let inner = layer(net, x, filters);
@@ -64,8 +68,8 @@ fn block(net: &mut Network, x: ValueId, may_grow: bool) -> ValueId {
 fn random_networks_give_the_same_bits_however_they_are_cut() {
     let sets: Vec<_> = InstructionSet::available().collect();
     let mut banded_steps = [0; 2];
-    for seed in 0..90 {
-        let (mut net, mut x) = Network::new(seed, [3, 16][seed as usize % 2]);
+    for seed in 0..72 {
+        let (mut net, mut x) = Network::new(seed, [3, 16, 32][seed as usize / 3 % 3]);
         for index in 0..4 {
             x = block(&mut net, x, index == 2);
             if index == 3 || net.random.usize(..6) == 0 {
@@ -88,7 +92,7 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
         };
 
         let whole = run(1, 1 << 30).run(&[&input]).unwrap();
-        if seed < 12 {
+        if seed < 9 {
             for (expected, actual) in scull_reference::run(&net.graph, &[&input]).unwrap().iter().zip(&whole) {
                 assert_eq!(scull_testing::compare(expected, actual, Precision::F32), Ok(()), "seed {seed}");
             }

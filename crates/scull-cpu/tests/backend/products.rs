@@ -11,7 +11,9 @@ fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 
     let (mut net, x) = Network::new(0, channels);
     let (y, shortcut) = (net.conv(x, filters, window, 1), net.conv(x, filters, [1, window[1], 1], 1));
     let sum = net.binary(Binary::Add, y, shortcut);
-    let result = net.unary(Unary::Relu, sum);
+    // The rectifier runs in registers, and the product in the epilogue's program.
+    let rectified = net.unary(Unary::Relu, sum);
+    let result = net.binary(Binary::Mul, rectified, shortcut);
     net.output(result);
     let backends = InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), backend(set, 4)]);
     let mut executions: Vec<_> = backends.map(|backend| start(&net.graph, &backend)).collect();
@@ -53,7 +55,7 @@ fn has_strassen() -> bool {
 
 #[test]
 fn strassen_on_whole_and_partial_pairs() {
-    let layers = [(64, 96, [1; 3]), (80, 112, [1; 3]), (96, 128, [1, 2, 1]), (16, 272, [3, 2, 1]), (48, 96, [3, 1, 2])];
+    let layers = [(64, 96, [1; 3]), (80, 112, [1; 3]), (96, 128, [1, 2, 1]), (16, 272, [3, 2, 1]), (48, 96, [2, 1, 2])];
     for (channels, filters, window) in layers {
         let names = check(channels, filters, window, &[[1, 1, 1], [3, 2, 2], [1, 5, 7], [2, 9, 16], [1, 1, 301]]);
         assert_eq!(names.iter().any(|name| name.contains("strassen")), has_strassen(), "{names:?}");
@@ -106,6 +108,16 @@ fn winograd_on_whole_and_partial_tiles() {
     for (channels, filters) in [(16, 16), (19, 23), (96, 24), (40, 150), (256, 256)] {
         let large = if channels < 100 { [2, 27, 30] } else { [1, 14, 14] };
         let names = check(channels, filters, [3, 1, 1], &[[1, 1, 1], [3, 4, 8], [1, 5, 7], large]);
+        assert!(names.iter().any(|name| name.contains("winograd")), "{names:?}");
+    }
+}
+
+#[test]
+fn winograd_on_larger_and_dilated_kernels() {
+    for (channels, filters, window) in
+        [(32, 32, [5, 1, 1]), (35, 33, [7, 1, 1]), (32, 40, [3, 1, 2]), (33, 32, [5, 1, 3])]
+    {
+        let names = check(channels, filters, window, &[[1, 1, 1], [2, 5, 7], [1, 14, 27]]);
         assert!(names.iter().any(|name| name.contains("winograd")), "{names:?}");
     }
 }

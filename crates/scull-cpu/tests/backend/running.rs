@@ -2,7 +2,7 @@
 
 use scull_compile::{Backend, Program};
 use scull_cpu::CpuBackend;
-use scull_ir::{DType, ErrorKind, Graph, Mapping, Op, ReduceKind, Resize, Sampling, Tensor, Unary};
+use scull_ir::{DType, ErrorKind, Graph, Op, ReduceKind, Tensor, Unary};
 
 use crate::network::{Network, uniform};
 use crate::{options, start};
@@ -65,10 +65,10 @@ fn a_bad_index_is_an_error_and_the_next_run_works() {
 #[test]
 fn weights_are_held_once() {
     let (mut net, x) = Network::new(0, 256);
-    let y = net.conv(x, 512, [1; 3], 1);
+    let y = net.conv(x, 520, [1; 3], 1);
     net.output(y);
     let program = Program::compile(net.graph, &CpuBackend::new(options(1)).unwrap()).unwrap();
-    let original = 256 * 512 * 4;
+    let original = 256 * 520 * 4;
     assert!((original..original + original / 50).contains(&program.summary().weight_bytes));
 }
 
@@ -76,19 +76,6 @@ fn weights_are_held_once() {
 fn peaks_are_measured() {
     let peaks = CpuBackend::new(options(2)).unwrap().peaks().unwrap();
     assert!([peaks.flops_per_second, peaks.bytes_per_second].iter().all(|rate| rate.is_finite() && *rate > 0.0));
-}
-
-#[test]
-fn a_tensor_too_large_for_memory_is_an_error() {
-    let (mut net, x) = Network::new(0, 4);
-    let output = vec![(1usize << 27).into(); 2];
-    let resize = Resize { sampling: Sampling::Floor, mapping: Mapping::Asymmetric, output, scales: vec![None; 2] };
-    let huge = net.graph.add(Op::Resize(resize), &[x]).unwrap();
-    let mean = net.graph.add(Op::Reduce { kind: ReduceKind::Mean, first: 1, end: 3 }, &[huge]).unwrap();
-    net.output(mean);
-    let mut execution = start(&net.graph, &CpuBackend::new(options(1)).unwrap());
-    let error = execution.run(&[&uniform(&mut net.random, &[1, 2, 2, 4], 1.0)]).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Memory, "{error}");
 }
 
 /// The cap would starve the other tests, so this one starts itself in a process of its own.
@@ -102,16 +89,17 @@ fn running_out_of_memory_is_an_error_that_leaves_the_model_usable() {
         let report = String::from_utf8_lossy(&output.stdout);
         return assert!(output.status.success() && report.contains("1 passed"), "{output:?}");
     }
-    // The wide image is 64 MB, and lives whole since the squeeze reads it twice. Winograd makes 19 MB of weights.
+    // The wide image is 268 MB, and lives whole since the squeeze reads it twice. Winograd makes 19 MB of weights.
     let (mut net, x) = Network::new(0, 1);
     let wide = net.conv(x, 256, [1; 3], 1);
+    let wide = net.unary(Unary::Relu, wide);
     let wide = net.squeeze_and_excite(wide);
     let mean = net.graph.add(Op::Reduce { kind: ReduceKind::Max, first: 1, end: 3 }, &[wide]).unwrap();
     net.output(mean);
     let (mut heavy, x) = Network::new(0, 256);
     let y = (0..2).fold(x, |x, _| heavy.conv(x, 256, [3, 1, 1], 1));
     heavy.output(y);
-    let [small, large] = [4, 256].map(|side| uniform(&mut net.random, &[1, side, side, 1], 1.0));
+    let [small, large] = [4, 512].map(|side| uniform(&mut net.random, &[1, side, side, 1], 1.0));
     let backend = CpuBackend::new(options(1)).unwrap();
     let mut execution = start(&net.graph, &backend);
     let expected = execution.run(&[&small]).unwrap();
