@@ -104,6 +104,18 @@ def ragged_list(linear: Layer, x: Tensor) -> Any:
     return paddle.concat(parts, 1), parts[1]
 
 
+def shrinking_list(linear: Layer, x: Tensor) -> Any:
+    parts = []
+    for step in range(paddle.shape(x)[1]):
+        parts.append(linear(x[:, step]))  # noqa: PERF401 (Paddle converts only a loop)
+    last = parts.pop()
+    return last, paddle.stack(parts), paddle.concat(parts[1:3], 1)
+
+
+def tags(linear: Layer, x: Tensor, lengths: Tensor) -> Any:
+    return paddle.text.viterbi_decode(linear(x), linear.weight, lengths)
+
+
 def arrays(linear: Layer, x: Tensor) -> Any:
     """Reads and overwrites at positions that the data decides."""
     array = paddle.tensor.create_array("float32")
@@ -175,6 +187,8 @@ NETWORKS: dict[str, tuple[Callable[[], Layer], Callable[..., Any], str]] = {
     "nested-loops": (linear, nested_loops, "x"),
     "ragged-list": (linear, ragged_list, "x"),
     "late-variable": (linear, late_variable, "x"),
+    "shrinking-list": (linear, shrinking_list, "x"),
+    "tags": (linear, tags, "x lengths"),
     "arrays": (linear, arrays, "x"),
     "branches": (linear, branches, "x"),
 }

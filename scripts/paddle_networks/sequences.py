@@ -63,6 +63,14 @@ def padding(x: Variable, y: Variable) -> list[Variable]:
     return [padded, lengths, *longer, unpadded, *mask, *operator("sequence_slice", "Out", part)]
 
 
+def regrouped(x: Variable, y: Variable) -> list[Variable]:
+    """New offsets from an attribute, and from a tensor's elements."""
+    offsets = paddle.assign(np.array([0, 1, 2], np.int32))
+    (first,) = operator("lod_reset", "Out", {"X": x[:5]}, target_lod=[0, 2, 5])
+    (second,) = operator("lod_reset", "Out", {"X": y[:2], "Y": offsets})
+    return [first, pooled(first), pooled(second)]
+
+
 def windows(x: Variable, y: Variable) -> list[Variable]:
     (scores,) = operator("mul", "Out", {"X": y, "Y": weight(WIDTH, 1)})
     ids = operator("lod_reset", "Out", {"X": x.argmax(1, keepdim=True), "Y": x})[0]
@@ -79,14 +87,15 @@ def recurrent(x: Variable, y: Variable) -> list[Variable]:
     gru_outputs = "Hidden; BatchGate BatchResetHiddenPrev BatchHidden"
     gru = {"Input": x, "Weight": weight(4, WIDTH)}
     full_gru = gru | {"Bias": weight(1, WIDTH), "H0": pooled(y)[:, :4]}
-    lstm_outputs = "Hidden; Cell BatchGate BatchCellPreAct"
+    lstm_outputs = "Hidden Cell; BatchGate BatchCellPreAct"
     lstm = {"Input": x, "Weight": weight(3, WIDTH), "Bias": weight(1, WIDTH)}
     states = {"H0": pooled(y)[:, :3], "C0": pooled(y)[:, 3:6]}
     full_lstm = lstm | states | {"Bias": weight(1, 21)}
     return [
         *operator("gru", gru_outputs, gru),
         *operator("gru", gru_outputs, full_gru, is_reverse=True, origin_mode=True),
-        *operator("lstm", lstm_outputs, lstm, use_peepholes=False),
+        *operator("gru", gru_outputs, gru, activation="relu"),
+        *operator("lstm", lstm_outputs, lstm, use_peepholes=False, candidate_activation="relu"),
         *operator("lstm", lstm_outputs, full_lstm, use_peepholes=True, is_reverse=True),
     ]
 
@@ -106,6 +115,7 @@ GRAPHS: dict[str, Callable[[Variable, Variable], list[Variable]]] = {
     "pools": pools,
     "rearranged": rearranged,
     "padding": padding,
+    "regrouped": regrouped,
     "windows": windows,
     "recurrent": recurrent,
     "decoding": decoding,

@@ -14,8 +14,9 @@ from harness.peers import Inputs, Runner, plain_peer
 # The networks of paddle_networks/layers.py, by their inputs.
 NETWORKS = {
     "x": "simple-rnn lstm gru simple-rnn-cell lstm-cell gru-cell cell-loop encoder-norm-first "
-    "growing-list growing-tensor nested-loops ragged-list late-variable arrays branches",
-    "x lengths": "simple-rnn-both lstm-both gru-both cell-loop-both encoder",
+    "growing-list growing-tensor nested-loops ragged-list shrinking-list late-variable "
+    "arrays branches",
+    "x lengths": "simple-rnn-both lstm-both gru-both cell-loop-both encoder tags",
     "x y": "attention transformer",
 }
 # Paddle Inference 3.3.1 never leaves the first two loops, and refuses the third's list.

@@ -11,7 +11,7 @@ from harness.exporting import LEGACY_WRITER, run_paddle
 from harness.peers import OFFSETS, Inputs
 
 # The graphs of paddle_networks/sequences.py, and the lengths of the sequences in `x` and `y`.
-GRAPHS = ("pools", "rearranged", "padding", "windows", "recurrent", "decoding")
+GRAPHS = ("pools", "rearranged", "padding", "regrouped", "windows", "recurrent", "decoding")
 CASES = {"batch": ((4, 1, 7, 2), (2, 6, 1, 3)), "one": ((5,), (2,))}
 WITH_EMPTY = {"empty": ((0, 3, 0, 2), (2, 0, 3, 0))}
 
