@@ -241,3 +241,42 @@ def boxes_in_sequences(g: Draw) -> Value:
         g.op("box_clip", {"Input": rois, "ImInfo": g.input(facts, fixed=[1])}, "Output"),
         g.op("roi_align", {"X": x, "ROIs": rois}, pooled_height=2, spatial_scale=0.25),
     ]
+
+
+@case(draws=4)
+def two_stages(g: Draw) -> Value:
+    """Chained as in Faster R-CNN, so that each count depends on data and some levels are empty."""
+    inputs = proposal_inputs(g, 2)
+    batch = len(g.feed[inputs["Scores"].name])
+    rois, _, counts = ops.generate_proposals(*inputs.values(), 30, 9, return_rois_num=True)
+    levels, restore, shares = ops.distribute_fpn_proposals(rois, 2, 5, 3, 12, rois_num=counts)
+    pooled = [
+        ops.roi_align(g.floats([batch, 2, 40 >> n, 40 >> n], fixed=[1]), level, share, 2, 0.5**n)
+        for n, (level, share) in enumerate(zip(levels, shares, strict=True))
+    ]
+    features = paddle.gather(paddle.concat(pooled), restore).reshape([-1, 8])
+    deltas = paddle.matmul(features, g.weight([8, 12])).reshape([-1, 3, 4])
+    decoded = ops.box_coder(rois, [0.1, 0.1, 0.2, 0.2], deltas, "decode_center_size", False, 1)
+    scores = paddle.nn.functional.softmax(paddle.matmul(features, g.weight([8, 3])))
+    options = {"score_threshold": g.turn(0.2, 1.0), "nms_top_k": -1, "keep_top_k": 5}
+    if g.writer == "pir":
+        return paddle._C_ops.multiclass_nms3(
+            decoded, scores, counts, *options.values(), 0.3, True, 1.0, 0
+        )
+    operands = {"BBoxes": decoded, "Scores": scores, "RoisNum": counts}
+    return g.op("multiclass_nms3", operands, "Out Index:int32 NmsRoisNum:int32", **options)
+
+
+@case(draws=2)
+def no_boxes(g: Draw) -> Value:
+    """What detectors do with the rows that pass a threshold, when none does."""
+    scores, corners = g.floats([9], 0, 1), g.input(boxes(g, [9]), fixed=[1])
+    found = paddle.nonzero(scores > 2)
+    kept = paddle.gather_nd(corners, found)
+    return [
+        kept,
+        paddle.masked_select(scores, scores > 2),
+        paddle.concat([kept * 2, corners]),
+        paddle.cumsum(kept, 0),
+        paddle.scatter(corners, found.flatten(), kept),
+    ]

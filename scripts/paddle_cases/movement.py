@@ -245,13 +245,6 @@ def nonzero(g: Draw) -> Value:
     return paddle.nonzero(g.input(values.astype(g.pick("bool", "float32", "int64"))))
 
 
-@case("legacy", draws=6)
-def pad2d(g: Draw) -> Value:
-    options = {"mode": g.turn("constant", "reflect", "edge"), "data_format": g.pick("NCHW", "NHWC")}
-    x = {"X": g.floats(g.numbers(4, 3, 4))}
-    return g.op("pad2d", x, paddings=g.numbers(4, 0, 2), pad_value=g.real(-2, 2), **options)
-
-
 @case(draws=4)
 def repeats_that_are_data(g: Draw) -> Value:
     shape = g.shape(smallest=2)

@@ -132,7 +132,9 @@ def resize(g: Draw) -> Value:
 @case("legacy")
 def old_resize(g: Draw) -> Value:
     x = {"X": image(g, "NCHW", 2, g.numbers(2, 2, 7))}
-    target = g.turn({"out_h": g.number(1, 9), "out_w": g.number(2, 9)}, {"scale": g.pick(2.0, 1.7)})
+    target: Value = g.turn(
+        {"out_h": g.number(1, 9), "out_w": g.number(2, 9)}, {"scale": g.pick(2.0, 1.7)}
+    )
     placing = {"align_corners": g.flag(), "align_mode": g.number(0, 1)}
     methods = ("nearest", "bilinear", "bicubic")
     return [g.op(f"{name}_interp", x, interp_method=name, **placing, **target) for name in methods]

@@ -147,8 +147,18 @@ def converted_branches(g: Draw) -> Value:
     return paddle.static.nn.cond(x.sum() > 0, lambda: paddle.assign(x + 1), lambda: x * x)
 
 
+@case("legacy", draws=2, conditional_block="conditional_block_infer")
+def branches_for_inference(g: Draw) -> Value:
+    return converted_branches(g)
+
+
 @case("pir", draws=2)
-def in_place_and_fused(g: Draw) -> Value:
+def direct_operators(g: Draw) -> Value:
     x, target = g.floats([3, 4]), g.floats([3, 4]) * 2
     linear = [g.floats([2, 4], fixed=[1]), g.weight([4, 4]), g.weight([4]), g.flag()]
-    return paddle._C_ops.assign_out_(x + 1, target) * 3, paddle._C_ops.linear_v2(*linear)
+    return [
+        paddle._C_ops.assign_out_(x + 1, target) * 3,
+        paddle._C_ops.linear_v2(*linear),
+        paddle._C_ops.increment(g.floats([1], fixed=True), g.real(-2, 2)),
+        paddle.shape(paddle._C_ops.empty_like(x, paddle.float32, paddle.CPUPlace())),
+    ]

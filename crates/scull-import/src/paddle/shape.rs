@@ -54,7 +54,6 @@ pub const OPERATORS: &[Operator] = &[
     one("temporal_shift", "temporal_shift", "X", temporal_shift),
     one("maxout", "maxout", "X", max_out),
     one("pad", "pad", "X pad_value", pad),
-    one("pad2d", "", "", pad_image),
     one("pad3d", "pad3d", "X Paddings", pad_volume),
     one("pixel_shuffle", "pixel_shuffle", "X", |b, c| shuffle(b, c, "upscale_factor", Builder::depth_to_space)),
     one("pixel_unshuffle", "pixel_unshuffle", "X", |b, c| shuffle(b, c, "downscale_factor", Builder::space_to_depth)),
@@ -343,27 +342,16 @@ fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.pad(c.x()?, &amounts.chunks_exact(2).map(|two| (two[0], two[1])).collect::<Vec<_>>(), mode)
 }
 
-fn pad_image(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let [top, bottom, left, right] = c.required_sizes(b, "Paddings paddings")?[..] else {
-        bail!(Model, "expected 4 paddings");
-    };
-    pad_spatial(b, c, &[(top, bottom), (left, right)])
-}
-
 fn pad_volume(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let [left, right, top, bottom, front, back] = c.required_sizes(b, "Paddings paddings")?[..] else {
         bail!(Model, "expected 6 paddings");
     };
-    pad_spatial(b, c, &[(front, back), (top, bottom), (left, right)])
-}
-
-fn pad_spatial(b: &mut Builder, c: &Call, spatial: &[(Dim, Dim)]) -> Result<ValueId> {
-    let mut amounts = [&[(Dim::ZERO, Dim::ZERO)], spatial].concat();
-    amounts.insert(c.layout()?.channel_axis(spatial.len() + 2), (Dim::ZERO, Dim::ZERO));
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO), (front, back), (top, bottom), (left, right)];
+    amounts.insert(c.layout()?.channel_axis(5), (Dim::ZERO, Dim::ZERO));
     let mode = match c.text("mode", "constant")? {
         "constant" => pad_value(b, c)?,
         "reflect" => PadMode::Reflect,
-        "replicate" | "edge" => PadMode::Edge,
+        "replicate" => PadMode::Edge,
         "circular" => return b.pad_around(c.x()?, &amounts),
         other => return Err(unsupported("mode", other)),
     };

@@ -26,8 +26,9 @@ pub const OPERATORS: &[Operator] = &[
 
 /// The places of each image and class, `[N, C, K]`.
 struct Places {
-    /// Rows of the boxes, taken as one matrix.
+    /// Rows of the boxes, taken as one matrix, once `image_rows` is added for each image before.
     boxes: ValueId,
+    image_rows: Dim,
     /// [`NOTHING`] where a place is empty.
     scores: ValueId,
 }
@@ -92,12 +93,11 @@ fn multiclass(b: &mut Builder, c: &Call) -> Result<[ValueId; 3]> {
         let (count, decay) = (limited(b, c, "keep_top_k", candidates)?, c.float("nms_eta", 1.0)? as f32);
         Result::Ok(Suppress { candidates, count, margin: margin(c)? as f32, decay, drop_degenerate: true })
     };
-    let (kept, rows, values, order) = match b.shape(scores)[..] {
-        [batch, _, total] => {
+    let (kept, (rows, image_rows), values, order) = match b.shape(scores)[..] {
+        [_, _, total] => {
             let settings = settings(b, total)?;
             let kept = suppress(b, [boxes, scores], thresholds, settings)?;
-            let rows = term(b.positions(DType::I64, batch, 0, 3)?) * total + kept;
-            (kept, b.compute(rows)?, b.add(Op::GatherElements { axis: 2 }, &[scores, kept])?, Order::ClassThenScore)
+            (kept, (kept, total), b.add(Op::GatherElements { axis: 2 }, &[scores, kept])?, Order::ClassThenScore)
         }
         // Each class has boxes of its own, so here the classes are the batch, and the images share their boxes.
         [total, classes] => {
@@ -110,12 +110,13 @@ fn multiclass(b: &mut Builder, c: &Call) -> Result<[ValueId; 3]> {
             let kept = b.move_axis(kept, 1, 0)?;
             let rows = term(kept) * classes + b.positions(DType::I64, classes, 1, 3)?;
             let (rows, all) = (b.compute(rows)?, b.flatten(scores, 0, 2)?);
-            (kept, rows, b.gather(all, rows, 0)?, Order::ClassThenBox)
+            (kept, (rows, Dim::ZERO), b.gather(all, rows, 0)?, Order::ClassThenBox)
         }
         _ => bail!(Model, "expected scores of rank 2 or 3"),
     };
-    let scores = b.compute(term(kept).below(0.0).select(NOTHING, values))?;
-    detections(b, c, Places { boxes: rows, scores }, order)
+    // As floats, the comparison joins the selection in one step.
+    let scores = b.compute(term(kept).cast(DType::F32).below(0.0).select(NOTHING, values))?;
+    detections(b, c, Places { boxes: rows, image_rows, scores }, order)
 }
 
 /// With no detections, the first version gives `[[-1]]` as one sequence.
@@ -153,7 +154,9 @@ fn detections(b: &mut Builder, c: &Call, places: Places, order: Order) -> Result
         let sorted = b.add(Op::ArgSort { descending: false, count }, &[keys])?;
         chosen = take(b, chosen, sorted)?;
     }
-    let (scores, boxes) = (take(b, scores, chosen)?, take(b, boxes, chosen)?);
+    let starts = term(b.positions(DType::I64, b.shape(scores)[0], 0, 2)?) * places.image_rows;
+    let (scores, boxes) = (take(b, scores, chosen)?, starts + take(b, boxes, chosen)?);
+    let boxes = b.compute(boxes)?;
     let (classes, filled) =
         (b.compute((term(chosen) / each).cast(DType::F32))?, b.compute(term(scores).above(NOTHING))?);
     let columns = [b.unsqueeze(classes, &[2])?, b.unsqueeze(scores, &[2])?, b.gather(all_boxes, boxes, 0)?];
@@ -216,7 +219,7 @@ fn matrix(b: &mut Builder, c: &Call) -> Result<Slots> {
     let decayed = term(b.gather(all_scores, places, 0)?) * decay;
     let decayed = b.compute(decayed)?;
     let decayed = b.compute(term(decayed).above(c.float("post_threshold", 0.0)?).select(decayed, NOTHING))?;
-    let places = Places { boxes: rows, scores: in_places(b, decayed, NOTHING)? };
+    let places = Places { boxes: rows, image_rows: Dim::ZERO, scores: in_places(b, decayed, NOTHING)? };
     Ok(detections(b, c, places, Order::Score)?.map(|result| vec![result]).into())
 }
 
