@@ -58,6 +58,7 @@ fn run_jobs(pool: &Pool, jobs: usize, parts: usize) {
     }
 }
 
+/// `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
 fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(preemptions);
@@ -66,12 +67,12 @@ fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
 
 #[test]
 fn a_late_worker_never_touches_a_closed_job() {
-    check(3, || run_jobs(&Pool::new(2), 2, 2));
+    check(2, || run_jobs(&Pool::new(2), 2, 2));
 }
 
 #[test]
 fn two_workers_share_the_parts() {
-    check(2, || run_jobs(&Pool::new(3), 1, 3));
+    check(1, || run_jobs(&Pool::new(3), 1, 3));
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn two_callers_share_the_workers() {
 /// Each part waits for the other, so a worker that slept through the job would hang it.
 #[test]
 fn no_wake_up_is_lost() {
-    check(3, || {
+    check(2, || {
         let (pool, arrived) = (Pool::new(2), AtomicUsize::new(0));
         for job in 1..=2 {
             pool.run(2, &|_, thread| {

@@ -142,7 +142,7 @@ impl Crew {
         shared.epoch.0.fetch_add(1, Release);
         fence(SeqCst);
         for (worker, parked) in self.workers.iter().zip(&shared.parked[1..]).take(parts - 1) {
-            if parked.load(Relaxed) && parked.swap(false, Relaxed) {
+            if parked.load(Relaxed) {
                 worker.thread().unpark();
             }
         }
