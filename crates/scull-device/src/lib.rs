@@ -32,7 +32,7 @@ pub use cubin_cache::{CubinCache, cache_folder};
 pub use driver::{
     AccessWindow, Arguments, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, L2SetAside,
     LaunchConfig, MappedTensor, MemoryKind, MemoryStats, Module, PinnedBuffer, PointerInfo, Priority, Stream, Swizzle,
-    TensorMap, Vendor, WindowGuard, parse_selected_gpus,
+    TensorMap, Vendor, parse_selected_gpus,
 };
 pub use element::Element;
 pub use error::{Error, Result, take_last_error};

@@ -1,14 +1,13 @@
 //! Keeping one range of addresses in L2, on NVIDIA GPUs of compute capability 8.0 and later.
 //!
-//! Two settings work together: the context sets part of L2 aside, and a launch, a stream or a graph's node names the
-//! window of addresses that may stay there. Both belong to the caller too, so each is put back.
+//! The context sets part of L2 aside, which is the caller's setting too and so is put back. Each launch names the
+//! window of addresses that may stay there; a capture keeps it on the kernel's node, and no stream is changed.
 
 use std::sync::PoisonError;
 
 use super::between_captures;
-use crate::sys::Handle;
 use crate::sys::cuda::*;
-use crate::{Device, Error, Result, Stream};
+use crate::{Device, Error, Result};
 
 /// The context has one limit, which must suit everyone who asked.
 #[derive(Default)]
@@ -31,13 +30,6 @@ pub struct AccessWindow {
     bytes: usize,
     /// No more than is set aside, or the window's lines would evict each other.
     persisting: usize,
-}
-
-/// Gives a stream its earlier window back when dropped.
-#[must_use = "the window applies only while the guard lives"]
-pub struct WindowGuard<'a> {
-    stream: &'a Stream,
-    previous: AttributeValue,
 }
 
 impl Device {
@@ -70,28 +62,6 @@ impl Device {
         let (driver, cuda) = (self.driver(), self.cuda("persisting L2")?);
         // SAFETY: the call takes only numbers.
         between_captures(|| unsafe { call!(driver => cuda, cuCtxSetLimit(CU_LIMIT_PERSISTING_L2_CACHE_SIZE, bytes)) })
-    }
-
-    /// Sets the window of every kernel in a graph, those of libraries too.
-    pub(super) fn set_graph_window(&self, graph: Handle, window: &AccessWindow) -> Result<()> {
-        let (driver, cuda) = (self.driver(), self.cuda("persisting L2")?);
-        let (mut count, value) = (0, window.value());
-        // SAFETY: the graph is alive, and the list has room for the count that it gave.
-        unsafe {
-            call!(driver => cuda, cuGraphGetNodes(graph, std::ptr::null_mut(), &mut count))?;
-            let mut nodes = vec![Handle::NULL; count];
-            if count > 0 {
-                call!(driver => cuda, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
-            }
-            for node in nodes {
-                let (mut kind, attribute) = (0, CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW);
-                call!(driver => cuda, cuGraphNodeGetType(node, &mut kind))?;
-                if kind == CU_GRAPH_NODE_TYPE_KERNEL {
-                    call!(driver => cuda, cuGraphKernelNodeSetAttribute(node, attribute, &value))?;
-                }
-            }
-        }
-        Ok(())
     }
 }
 
@@ -144,31 +114,5 @@ impl AccessWindow {
                 padding: [0; _],
             },
         }
-    }
-}
-
-impl Stream {
-    /// Applies a window to the kernels queued while the guard lives, those of libraries too.
-    pub fn with_window(&self, window: &AccessWindow) -> Result<WindowGuard<'_>> {
-        let (device, mut previous) = (self.device(), AttributeValue::default());
-        let (cuda, attribute) = (device.cuda("persisting L2")?, CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW);
-        let _context = device.enter()?;
-        // SAFETY: the stream is alive and the value has the union's size.
-        unsafe { call!(device.driver() => cuda, cuStreamGetAttribute(self.handle, attribute, &mut previous)) }?;
-        self.set_window(&window.value())?;
-        Ok(WindowGuard { stream: self, previous })
-    }
-
-    fn set_window(&self, value: &AttributeValue) -> Result<()> {
-        let (device, attribute) = (self.device(), CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW);
-        let cuda = device.cuda("persisting L2")?;
-        // SAFETY: the stream is alive, and the window's addresses are only recorded.
-        unsafe { call!(device.driver() => cuda, cuStreamSetAttribute(self.handle, attribute, value)) }
-    }
-}
-
-impl Drop for WindowGuard<'_> {
-    fn drop(&mut self) {
-        self.stream.device().release(|_| self.stream.set_window(&self.previous));
     }
 }

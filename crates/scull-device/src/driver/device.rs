@@ -101,16 +101,6 @@ impl Device {
         Ok((least, greatest))
     }
 
-    /// Whether this GPU can reach the other's memory directly. Copies work either way.
-    pub fn can_access_peer(&self, other: &Self) -> Result<bool> {
-        let (own, peer, mut can) = (self.0.context.device, other.0.context.device, 1);
-        if own != peer {
-            // SAFETY: the pointer is valid and the driver named both devices.
-            unsafe { call!(self.driver(), cuDeviceCanAccessPeer(&mut can, own, peer)) }?;
-        }
-        Ok(can != 0)
-    }
-
     pub(crate) fn driver(&self) -> &Driver {
         &self.0.context.driver
     }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::sys::Handle;
 use crate::sys::cuda::*;
-use crate::{AccessWindow, Device, Error, Result, Stream};
+use crate::{Device, Error, Result, Stream};
 
 /// Captured work, ready to launch. It holds the addresses, kernels and plans it was captured with, but owns none.
 #[derive(Debug)]
@@ -77,15 +77,6 @@ impl Stream {
     ///
     /// `queue` must not allocate, free, wait or copy from unpinned memory. Other threads may do all of those.
     pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
-        self.capture_with_window(None, queue)
-    }
-
-    /// As [`Stream::capture`], with every kernel of the graph given the window.
-    pub fn capture_with_window<E: From<Error>>(
-        &self,
-        window: Option<&AccessWindow>,
-        queue: impl FnOnce() -> Result<(), E>,
-    ) -> Result<Graph, E> {
         let _context = self.device().enter()?;
         let driver = self.device().driver();
         let _capturing = Capturing::new();
@@ -94,9 +85,6 @@ impl Stream {
         let mut capture = Capture { stream: self, ended: false, graph: Handle::NULL };
         queue()?;
         capture.end()?;
-        if let Some(window) = window {
-            self.device().set_graph_window(capture.graph, window)?;
-        }
         let mut executable = Handle::NULL;
         // SAFETY: the pointer is valid and the capture produced this graph.
         unsafe { call!(driver, cuGraphInstantiateWithFlags(&mut executable, capture.graph, 0)) }?;

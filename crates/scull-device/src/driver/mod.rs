@@ -13,7 +13,7 @@ mod pool;
 mod stream;
 mod tensor_map;
 
-pub use cache::{AccessWindow, L2SetAside, WindowGuard};
+pub use cache::{AccessWindow, L2SetAside};
 pub use context::ContextGuard;
 pub use device::Device;
 pub(crate) use device::{Opened, count};

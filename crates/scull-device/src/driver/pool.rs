@@ -253,12 +253,6 @@ impl Device {
         Ok(MemoryStats { used, peak, reserved, peak_reserved, available, smallest_chunk: SMALLEST_BLOCK, limit })
     }
 
-    /// Starts both peaks again from the present.
-    pub fn reset_peak(&self) {
-        let mut state = self.0.pool.lock();
-        (state.peak, state.peak_reserved) = (state.used, state.reserved);
-    }
-
     /// Gives every chunk without a live buffer back to the driver, which waits for the device. Returns their bytes.
     pub fn shrink(&self) -> Result<usize> {
         let _context = self.enter()?;

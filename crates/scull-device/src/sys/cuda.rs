@@ -46,7 +46,6 @@ constants! {
     CU_MEMORYTYPE_HOST = 1,
     CU_MEMORYTYPE_DEVICE = 2,
     CU_MEM_ATTACH_GLOBAL = 1,
-    CU_GRAPH_NODE_TYPE_KERNEL = 0,
     CU_STREAM_CAPTURE_STATUS_NONE = 0,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
@@ -86,7 +85,7 @@ pub struct Window {
     pub padding: [u32; 9],
 }
 
-/// `CUlaunchAttributeValue`, which streams and kernel nodes use too.
+/// `CUlaunchAttributeValue`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub union AttributeValue {
@@ -134,13 +133,8 @@ functions! {
     fn cuMemcpyPeerAsync(u64, Handle, u64, Handle, usize, Handle) -> i32;
     fn cuMemsetD2D32Async(u64, usize, u32, usize, usize, Handle) -> i32;
     fn cuStreamGetCtx(Handle, *mut Handle) -> i32;
-    fn cuStreamGetAttribute(Handle, i32, *mut AttributeValue) -> i32;
-    fn cuStreamSetAttribute(Handle, i32, *const AttributeValue) -> i32;
     fn cuFuncSetAttribute(Handle, i32, i32) -> i32;
     fn cuLaunchKernelEx(*const Launch, Handle, *mut *mut c_void, *mut *mut c_void) -> i32;
-    fn cuGraphGetNodes(Handle, *mut Handle, *mut usize) -> i32;
-    fn cuGraphNodeGetType(Handle, *mut i32) -> i32;
-    fn cuGraphKernelNodeSetAttribute(Handle, i32, *const AttributeValue) -> i32;
     fn cuTensorMapEncodeTiled(
         *mut TensorMap, i32, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32, i32, i32, i32, i32
     ) -> i32;

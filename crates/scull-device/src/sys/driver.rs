@@ -19,7 +19,6 @@ functions! {
     fn cuDeviceGetName(*mut c_char, i32, i32) -> i32 = hipDeviceGetName;
     fn cuDeviceGetAttribute(*mut i32, i32, i32) -> i32 = hipDeviceGetAttribute;
     fn cuDeviceTotalMem_v2(*mut usize, i32) -> i32 = hipDeviceTotalMem;
-    fn cuDeviceCanAccessPeer(*mut i32, i32, i32) -> i32 = hipDeviceCanAccessPeer;
     fn cuCtxGetDevice(*mut i32) -> i32 = hipGetDevice;
     fn cuCtxSynchronize() -> i32 = hipDeviceSynchronize;
     fn cuCtxGetStreamPriorityRange(*mut i32, *mut i32) -> i32 = hipDeviceGetStreamPriorityRange;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::cublas::{AlgorithmData, HeuristicResult};
-use super::cuda::{AttributeValue, Launch, LaunchAttribute, Window};
+use super::cuda::{Launch, LaunchAttribute, Window};
 use super::hip::{PointerAttributes, Properties};
 use super::miopen::Listed;
 use super::{Handle, cublas, cuda, cudnn, cusolver, cusparse, driver, hip, miopen, nvrtc};
@@ -38,7 +38,7 @@ macro_rules! plain {
 }
 
 plain!((), i8, u8, i32, u32, f32, i64, usize, TensorMap, Launch, AlgorithmData, HeuristicResult);
-plain!(AttributeValue, PointerAttributes, Properties, Listed);
+plain!(PointerAttributes, Properties, Listed);
 
 impl Abi for u64 {
     const SHAPE: Shape = Shape { address: true, ..i64::SHAPE };

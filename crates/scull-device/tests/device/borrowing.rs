@@ -10,7 +10,7 @@ use crate::stand_ins::*;
 
 /// One GPU, whose context is 7. Stream 99 is another context's.
 const DRIVER: &str = r#"
-long destroyed, persisting = 4096, resets, window = 55, node_window;
+long destroyed, persisting = 4096, resets;
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGetAttribute(int *value) { *value = 1 << 20; return 0; }
 int cuDevicePrimaryCtxRetain(long *context) { *context = 7; return 0; }
@@ -19,11 +19,6 @@ int cuStreamDestroy_v2() { destroyed++; return 0; }
 int cuCtxGetLimit(long *bytes) { *bytes = persisting; return 0; }
 int cuCtxSetLimit(int which, long bytes) { persisting = bytes; return 0; }
 int cuCtxResetPersistingL2Cache() { resets++; return 0; }
-int cuStreamGetAttribute(long stream, int which, long *value) { *value = window; return 0; }
-int cuStreamSetAttribute(long stream, int which, long *value) { window = *value; return 0; }
-int cuGraphGetNodes(long graph, long *nodes, long *count) { *count = 2; if (nodes) nodes[0] = 1, nodes[1] = 0; return 0; }
-int cuGraphNodeGetType(long node, int *type) { *type = node; return 0; }
-int cuGraphKernelNodeSetAttribute(long node, int which, long *value) { node_window = *value; return node; }
 "#;
 
 /// A handle's state, and a function `work` that notes it and fails if told to.
@@ -101,7 +96,7 @@ fn borrowed_streams_and_handles_are_never_destroyed_and_keep_their_settings() {
 }
 
 #[test]
-fn the_callers_l2_limit_and_window_come_back() {
+fn the_callers_l2_limit_comes_back() {
     let (_root, [folder]) = folders();
     driver(&folder, DRIVER);
     let driver = Variables::of(&folder.join("libcuda.so.1"));
@@ -109,13 +104,6 @@ fn the_callers_l2_limit_and_window_come_back() {
     let state = || ["persisting", "resets"].map(|name| driver.get(name));
     let (large, small) = (device.set_aside_l2(1 << 30).unwrap(), device.set_aside_l2(8192).unwrap());
     assert_eq!((large.bytes(), state()), (1 << 20, [1 << 20, 0]));
-
-    let (stream, window) = (device.stream(Priority::Normal).unwrap(), small.window(512, 1 << 30));
-    let guard = stream.with_window(&window).unwrap();
-    assert_eq!(driver.get("window"), 512);
-    drop(guard);
-    stream.capture_with_window::<Error>(Some(&window), || Ok(())).unwrap();
-    assert_eq!((driver.get("window"), driver.get("node_window")), (55, 512));
     drop(large);
     assert_eq!(state(), [8192, 0]);
     drop(small);

@@ -49,8 +49,6 @@ fn a_warm_pool_leaves_the_driver_alone_and_a_shrink_gives_all_back() {
     assert_eq!((stats.used, stats.peak, stats.reserved, stats.smallest_chunk), (256, used, driver.get("taken"), 256));
     assert_eq!(stats.available, 4096 * MIB - 256);
     assert_eq!((device.shrink().unwrap(), driver.get("taken")), (stats.reserved - 2 * MIB, 2 * MIB));
-    device.reset_peak();
-    assert_eq!(device.memory_stats().map(|stats| (stats.peak, stats.peak_reserved)).unwrap(), (256, 2 * MIB));
     drop((kept, device));
     assert_eq!(driver.get("taken"), 0);
 }
