@@ -97,7 +97,12 @@ fn shortcuts(graph: &Graph) -> HashSet<ValueId> {
 fn levels(r: &mut Rewriter, Conversion { x, scale, zero }: Conversion) -> Result<Levels> {
     let dtype = r.graph[zero].dtype;
     // Not simplified: multiplying by the reciprocal would round some ties the other way.
-    let steps = r.graph.add(Op::Binary(Binary::Div), &[x, scale])?;
+    let mut steps = r.graph.add(Op::Binary(Binary::Div), &[x, scale])?;
+    if r.graph[scale].constant.is_none() {
+        // A scale that was fitted to tiny values is 0 once it is stored in f16, and 0 / 0 must not spread NaN.
+        let is_zero = r.binary_with(Binary::Equal, x, 0.0)?;
+        steps = r.add(Op::Select, &[is_zero, x, steps])?;
+    }
     if let Some(offset) = r.graph.scalar_value(zero) {
         let steps = clipped(r, steps, dtype, offset)?;
         return Ok(Levels { value: r.unary(Unary::Round, steps)?, offset });

@@ -80,6 +80,7 @@ fn scales_after_exact_sums_move_to_the_operands() {
     let start = ["%0: f32[n, 4] = Map() + Abs(x)", "%1: f32[1, 1] = Reduce[Mean](%0)"];
     let integers = ["%2: u8[n, 4] = Quantize(x, %1, 9)", "%3: f32[n, 3] = QuantizedProduct(%2, const[3, 4], %1, 9)"];
     s.expect(with_integers, &[y], &[&start[..], &integers, &["return %3"]].concat());
-    let floats = ["%2: f32[n, 4] = Map() + Div.Clip.Round.Mul(x, %1)", "%3: f32[n, 3] = MatMul(%2, const[4, 3])"];
+    let floats =
+        ["%2: f32[n, 4] = Map() + Div.Equal.Select.Clip.Round.Mul(x, %1)", "%3: f32[n, 3] = MatMul(%2, const[4, 3])"];
     s.expect(optimise, &[y], &[&start[..], &floats, &["return %3"]].concat());
 }
