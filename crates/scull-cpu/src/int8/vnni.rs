@@ -58,6 +58,17 @@ impl Lanes for Vnni512 {
     #[inline(always)]
     fn add_products(self, left: u32, weights: Self) -> Self {
         // SAFETY: the type is only used in functions compiled for, and called on, its instruction set.
-        Self(unsafe { _mm512_dpbusd_epi32(self.0, _mm512_set1_epi32(left as i32), weights.0) })
+        Self(unsafe { accumulate(self.0, _mm512_set1_epi32(left as i32), weights.0) })
     }
+}
+
+/// In assembly, which nothing is moved across. Left to itself, the compiler loads ahead and runs out of registers.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn accumulate(mut sums: __m512i, left: __m512i, weights: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) left, in(zmm_reg) weights, options(nostack, preserves_flags));
+    }
+    sums
 }
