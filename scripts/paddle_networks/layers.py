@@ -107,7 +107,7 @@ def ragged_list(linear: Layer, x: Tensor) -> Any:
 def shrinking_list(linear: Layer, x: Tensor) -> Any:
     parts = []
     for step in range(paddle.shape(x)[1]):
-        parts.append(linear(x[:, step]))  # noqa: PERF401 (Paddle converts only a loop)
+        parts.append(linear(x[:, step]))
     last = parts.pop()
     return last, paddle.stack(parts), paddle.concat(parts[1:3], 1)
 
