@@ -3,8 +3,8 @@
 
 Run it with the `exporters` environment's Python. A model that is already there is kept. BERT and
 GPT-2 go through PyTorch's tracing exporter and the other two through `torch.export`, since each
-spells attention and shape arithmetic in its own way. The two `-fused` models are what ONNX Runtime's
-optimisers make of MiniLM and of the Piper voice, which must have been fetched.
+spells attention and shape arithmetic in its own way. The two `-fused` models are what ONNX
+Runtime's optimisers make of MiniLM and of the Piper voice, which must have been fetched.
 """
 
 import argparse

@@ -2,8 +2,9 @@
 """Runs ONNX's node tests on Scull and on ONNX Runtime, and counts what each passes.
 
 Needs onnx, ONNX Runtime and the scull package. It takes the tests whose inputs and outputs are all
-dense tensors of NumPy's numeric types, but for image decoding. Each test has its own tolerance.
-Fails if Scull gives a wrong answer, fails other than by refusing a model at load, or passes too few.
+dense tensors of NumPy's numeric types, but for training, random numbers and image decoding. Each
+is judged at its own tolerance. The script fails if Scull gives a wrong answer, gives any error but
+a refusal at load, or passes too few.
 """
 
 import argparse
@@ -25,9 +26,9 @@ from harness.peers import Inputs, onnxruntime_runner
 
 LEAST_SHARE = 0.85
 NUMERIC = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIlLefd"}
-# What training or chance decides cannot be compared.
 LEFT_OUT = re.compile("ImageDecoder|Adagrad|Adam|Momentum|Bernoulli|Random.*")
-LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+# NumPy made these tests' results in f32, so they have 1.9e-7 in places where the answer is 0.
+ABSOLUTE_TOLERANCES = dict.fromkeys(["test_dft_inverse", "test_dft_inverse_opset19"], 3e-7)
 
 PASSED, REFUSED, WRONG, FAILED = "passed", "refused", "wrong", "failed"
 
@@ -70,14 +71,17 @@ def node_tests() -> Iterator[Test]:
         cases = collect_testcases()
     for case in cases:
         graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
-        if all(port.type.tensor_type.elem_type in NUMERIC for port in (*graph.input, *graph.output)):
+        if all(
+            port.type.tensor_type.elem_type in NUMERIC for port in (*graph.input, *graph.output)
+        ):
             named = {port.name: as_array(x) for port, x in zip(graph.input, inputs, strict=False)}
             expected = [as_array(output) for output in outputs]
-            yield Test(case.name, case.model, named, expected, case.rtol, case.atol)
+            atol = ABSOLUTE_TOLERANCES.get(case.name, case.atol)
+            yield Test(case.name, case.model, named, expected, case.rtol, atol)
 
 
 def known_faults() -> Iterator[Test]:
-    """Nodes that `onnx.reference` has got wrong, with ONNX Runtime's results as the expected ones."""
+    """Nodes that `onnx.reference` has got wrong, each expecting ONNX Runtime's result."""
     random = np.random.default_rng(0)
     nodes: list[tuple[str, dict[str, int], list[tuple[int, ...]]]] = [
         ("Softmax", {"axis": 1}, [(2, 3, 4)]),
@@ -151,7 +155,9 @@ def main() -> None:
 
     for test in known_faults():
         ours.append(on_scull(test, arguments.device)[0])
-        print(f"{test.name}, by ONNX Runtime: Scull {ours[-1]}, onnx.reference {on_reference(test)}")
+        print(
+            f"{test.name}, by ONNX Runtime: Scull {ours[-1]}, onnx.reference {on_reference(test)}"
+        )
     sys.exit(WRONG in ours or FAILED in ours or ours.count(PASSED) < LEAST_SHARE * len(ours))
 
 

@@ -35,8 +35,11 @@ def fused(operator, *operands, outputs="y", **attributes):
     return plain(operator, *operands, outputs=outputs, domain="com.microsoft", **attributes)
 
 
-def plain(operator, *operands, outputs="y", opset=21, **attributes):
-    """A model of one node. `-` stands for an output that is left out."""
+def plain(operator, *operands, outputs="y", opset=21, meaning=None, **attributes):
+    """A model of one node. `-` stands for an output that is left out.
+
+    For a node that ONNX Runtime cannot run on a CPU, it runs the nodes in `meaning` instead.
+    """
     named = {f"x{i}": operand for i, operand in enumerate(operands) if operand is not None}
     names = [f"x{i}" if f"x{i}" in named else "" for i in range(len(operands))]
     results = [name.strip("-") for name in outputs.split()]
@@ -48,7 +51,12 @@ def plain(operator, *operands, outputs="y", opset=21, **attributes):
     graph = helper.make_graph([node], operator, ports, untyped, weights)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
-    return pytest.param(model, inputs, id=operator)
+    peers = onnx.ModelProto()
+    peers.CopyFrom(model)
+    if meaning:
+        del peers.graph.node[:]
+        peers.graph.node.extend(body(f"g () => () {{ {meaning} }}").node)
+    return pytest.param(model, peers, inputs, id=operator)
 
 
 def port(name, array):
@@ -88,7 +96,7 @@ TOKENS = i32([[1, 4, 2], [0, 3, 3]])
 TABLES = w(5, 8), w(4, 8)
 SUMS = body("""g (float[?] sum, float[?] row) => (float[?] next, float[?] both) {
     next = Add(sum, row) both = Concat<axis = 0>(next, row) }""")
-DOUBLING = body("""g (int64 trip, bool on, float[?, 3] v) => (bool more, float[?, 3] u, float[?, 3] s) {
+DOUBLING = body("""g (int64 i, bool on, float[?,3] v) => (bool more, float[?,3] u, float[?,3] s) {
     more = Identity(on) u = Add(v, v) s = Neg(v) }""")
 
 CASES = [
@@ -103,6 +111,7 @@ CASES = [
     crossed(None, i32([4, 2]), unidirectional=1),
     crossed(w(24), None, None, x(2, 2, 5, 4), x(2, 2, 5, 4), unidirectional=1, outputs="y k v"),
     fused("MultiHeadAttention", x(2, 1, 8), x(2, 2, 5, 4), x(2, 2, 5, 4), w(24), num_heads=2),
+    fused("MultiHeadAttention", x(2, 3, 8), x(2, 3, 8), x(2, 3, 8), num_heads=2, unidirectional=1),
     grouped([4], 4, 0),
     grouped([4, 4], 4, 0, w(9, 8), w(9, 8), do_rotary=1, packed=True),
     grouped([6, 3], 1, 5, w(9, 8), w(9, 8), do_rotary=1, rotary_interleaved=1),
@@ -137,6 +146,59 @@ CASES = [
     fused("FusedGemm", x(3, 4), w(4, 5), activation="LeakyRelu", activation_alpha=0.3),
     fused("FusedConv", x(1, 2, 4, 4), w(3, 2, 3, 3), w(3), x(1, 3, 2, 2), activation="Relu"),
     fused("FusedConv", x(1, 2, 4), w(3, 2, 3), activation="Clip", activation_params=[-0.5, 1.0]),
+    fused("TransposeMatMul", x(4, 3), x(4, 5), transA=1),
+    fused("FusedGemm", x(3, 4), w(4, 5), activation="Elu", activation_alpha=0.3),
+    fused("BiasAdd", x(2, 3, 4), w(4), x(2, 3, 4), meaning="y = Sum(x0, x1, x2)"),
+    fused(
+        "GemmFastGelu",
+        *(x(2, 3, 4), w(4, 5), w(5)),
+        meaning="p = MatMul(x0, x1) y = com.microsoft.FastGelu(p, x2)",
+    ),
+    fused(
+        "BiasSplitGelu",
+        *(x(2, 3, 8), w(8)),
+        meaning="""s = Add(x0, x1) a, b = Split<axis = 2, num_outputs = 2>(s)
+            gate = Gelu(b) y = Mul(a, gate)""",
+    ),
+    fused(
+        "GroupNorm",
+        *(x(2, 4, 3, 3), w(4), w(4)),
+        groups=2,
+        activation=0,
+        channels_last=0,
+        meaning="y = GroupNormalization<num_groups = 2>(x0, x1, x2)",
+    ),
+    fused(
+        "SkipGroupNorm",
+        *(x(2, 3, 3, 4), w(4), w(4), x(2, 1, 1, 4), w(4)),
+        groups=2,
+        activation=1,
+        outputs="y s",
+        meaning="""s = Sum(x0, x3, x4) first = Transpose<perm = [0, 3, 1, 2]>(s)
+            n = GroupNormalization<num_groups = 2>(first, x1, x2)
+            last = Transpose<perm = [0, 2, 3, 1]>(n) gate = Sigmoid(last) y = Mul(last, gate)""",
+    ),
+    fused(
+        "MultiHeadAttention",
+        *(x(2, 3, 8), x(2, 4, 2, 2, 4)),
+        num_heads=2,
+        meaning="""k5, v5 = Split<axis = 3, num_outputs = 2>(x1)
+            s = Constant<value_ints = [0, 0, 8]>() k = Reshape(k5, s) v = Reshape(v5, s)
+            y = com.microsoft.MultiHeadAttention<num_heads = 2>(x0, k, v)""",
+    ),
+    grouped([5], 2, 3, causal=0),
+    grouped([3], 1, 6),
+    grouped(
+        *([5], 2, 3, *[None] * 7, w(16), w(16)),
+        k_norm_epsilon=0.5,
+        meaning="""apart = Constant<value_ints = [0, 0, -1, 16]>()
+            joined = Constant<value_ints = [0, 0, -1]>()
+            q4 = Reshape(x0, apart) qn = SimplifiedLayerNormalization<epsilon = 1e-6>(q4, x14)
+            k4 = Reshape(x1, apart) kn = SimplifiedLayerNormalization<epsilon = 0.5>(k4, x15)
+            q3 = Reshape(qn, joined) k3 = Reshape(kn, joined)
+            y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+                q3, k3, x2, x3, x4, x5, x6)""",
+    ),
     fused("Inverse", x(2, 3, 3) + 3 * np.eye(3, dtype=np.float32)),
     plain(
         "Scan",
@@ -182,13 +244,13 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("model", "inputs"), CASES)
-def test_outputs_match(model, inputs, target, options, scull, tmp_path):
+@pytest.mark.parametrize(("model", "peers", "inputs"), CASES)
+def test_outputs_match(model, peers, inputs, target, options, scull, tmp_path):
     if target[1] != "f32":
         pytest.skip("the expected outputs are those of f32")
     path = tmp_path / "model.onnx"
     path.write_bytes(model.SerializeToString())
-    expected = onnxruntime_runner(path, threads=1, optimise=False)(inputs)
+    expected = onnxruntime_runner(peers.SerializeToString(), threads=1, optimise=False)(inputs)
 
     outputs = scull.run(path, [*save_inputs(inputs, tmp_path), *options], tmp_path / "outputs")
 

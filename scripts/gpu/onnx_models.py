@@ -3,7 +3,7 @@
 
 `pack` keeps each graph and its cases' inputs, with every large float tensor reduced to its mean and
 deviation. `check` fills those with seeded values, runs `scull` on all models side by side, compares
-with ONNX Runtime on the CPU, and looks for fallbacks. Both need onnx; `check` needs ONNX Runtime too.
+with ONNX Runtime on the CPU, and looks for fallbacks. Needs onnx and ONNX Runtime.
 """
 
 import argparse
@@ -80,11 +80,18 @@ def check(scull: Scull, device: str, packed: Path) -> bool:
             fallbacks = scull.report("inspect", model, "--device", device)["fallbacks"]
             faults["fallbacks"] = str(fallbacks) if fallbacks else None
             for index, case in enumerate(sorted(packed.glob("case-*"))):
-                inputs = {t.name: numpy_helper.to_array(t) for t in unpacked(case).graph.initializer}
-                expected, arguments = peer(inputs), [*save_inputs(inputs, folder), "--device", device]
+                inputs = {
+                    t.name: numpy_helper.to_array(t) for t in unpacked(case).graph.initializer
+                }
+                expected, arguments = (
+                    peer(inputs),
+                    [*save_inputs(inputs, folder), "--device", device],
+                )
                 for precision in ("f32", "f16") if index == 0 and "gpu" in device else ("f32",):
                     label = f"{case.name} {precision}"
-                    outputs = scull.run(model, [*arguments, "--precision", precision], folder / label)
+                    outputs = scull.run(
+                        model, [*arguments, "--precision", precision], folder / label
+                    )
                     faults[label] = outputs_fault(outputs, expected, precision)
         except CommandError as error:
             faults["command"] = str(error).splitlines()[0]
@@ -96,7 +103,9 @@ def check(scull: Scull, device: str, packed: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    packing = commands.add_parser("pack", help="write FOLDER, after prepare_coverage.py onnx_models")
+    packing = commands.add_parser(
+        "pack", help="write FOLDER, after prepare_coverage.py onnx_models"
+    )
     packing.add_argument("folder", type=Path)
     checking = commands.add_parser("check", help="run the models in FOLDER")
     checking.add_argument("folder", type=Path)

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use scull_ir::{Binary, DType, Result, Shape, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, ValueId, bail, ensure};
 
 use super::Lowering::Many;
 use super::{Call, Scope, Table, look_up, proto};
@@ -40,8 +40,20 @@ pub(super) fn outer_scope<'a>(c: &Call<'a>) -> Result<Scope<'a>> {
     captures(c).map(|(names, values)| scope_of(&names, &values))
 }
 
+/// PyTorch writes `squeeze` of an open size as a branch on whether it is 1. A rank cannot change, so it must be.
+fn may_squeeze(graphs: [&proto::Graph; 2]) -> bool {
+    let only = |graph: &proto::Graph, operator: &str| {
+        graph.nodes.iter().map(|node| &*node.op_type).filter(|&name| name != "Constant").eq([operator])
+    };
+    only(graphs[0], "Squeeze") && only(graphs[1], "Identity")
+}
+
 fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let (graphs, (names, captured)) = ([c.graph("then_branch")?, c.graph("else_branch")?], captures(c)?);
+    if let (true, Some(&[truth @ Dim::Expr(_)])) = (may_squeeze(graphs), b.elements(c.input(0)?).as_deref()) {
+        b.graph.require(truth, Relation::Equal, Dim::ONE, "the condition of a squeeze and the only one supported")?;
+        return c.importer.lower_graph(b, graphs[0], scope_of(&names, &captured));
+    }
     b.branch(c.input(0)?, &captured, &mut |b, index, captured| {
         c.importer.lower_graph(b, graphs[index], scope_of(&names, captured))
     })

@@ -130,6 +130,20 @@ fn a_loop_of_no_trips_collects_nothing() {
 }
 
 #[test]
+fn a_squeeze_behind_a_branch_needs_its_size_to_be_one() {
+    let branch = |operator, inputs| json!({"nodes": [[operator, inputs, "r", {}]], "outputs": "r"});
+    let branches = json!({"then_branch": branch("Squeeze", "x one"), "else_branch": branch("Identity", "x")});
+    let case = json!({
+        "opset": 17, "inputs": {"x": {"f32": [2, 1]}}, "constants": {"one": [1]}, "outputs": "y",
+        "nodes": [["Shape", "x", "s", {"start": 1}], ["Equal", "s one", "c", {}], ["If", "c", "y", branches]],
+    });
+    let graph = load(&encode::onnx_model(&case, Sizing::Dynamic)).unwrap();
+    let run = |shape: &[usize]| scull_reference::run(&graph, &[&Tensor::zeros(DType::F32, shape).unwrap()]);
+    assert_eq!(run(&[2, 1]).unwrap()[0].shape(), [2]);
+    assert!(run(&[2, 3]).unwrap_err().to_string().starts_with("If 'y': the condition of a squeeze"));
+}
+
+#[test]
 fn a_dilated_average_divides_by_its_whole_window() {
     let pool = json!({"kernel_shape": [2], "strides": [2], "dilations": [2], "ceil_mode": 1, "count_include_pad": 1});
     let case = json!({"opset": 19, "inputs": {"x": {"f32": [1, 1, 4]}}, "nodes": [["AveragePool", "x", "y", pool]], "outputs": "y"});
