@@ -4,8 +4,10 @@
 #   bundle.sh FOLDER [MODEL...]
 #
 # Each MODEL is a path in the test models' folder (see fetch_models.py) to take along. A coverage model also needs its
-# records, as in `picodet coverage-v1/picodet`. The default is PP-OCRv4 and PP-OCRv6 detection, which keeps the bundle
-# under 60 MiB. PROFILE=dev builds `scull` sooner, for checks only.
+# records, as in `picodet coverage-v1/picodet`. The default is PP-OCRv4 and PP-OCRv6 detection.
+#
+# PROFILE=dev builds sooner, for checks only. BINDINGS=0 saves 22 MB by leaving out the Python package and the C
+# library, which the `guest` and `embedding` stages need.
 set -euo pipefail
 [ $# -gt 0 ] || { echo "usage: $0 FOLDER [MODEL...]" >&2; exit 2; }
 bundle=$(realpath -m "$1")
@@ -15,19 +17,26 @@ models=${SCULL_TEST_MODELS:-$HOME/.cache/scull/test-models}
 cd "$(dirname "$0")/../.."
 mkdir -p "$bundle"/{bin,models,scripts,tests}
 
-# Runs cargo, and installs the executable that it built last under a name.
-install_built() {
-    local name=$1 built
-    shift
-    built=$(cargo "$@" --message-format=json-render-diagnostics | grep -o '"executable":"[^"]*"' | tail -n 1 | cut -d'"' -f4)
-    strip -o "$bundle/bin/$name" "$built"
+# Runs cargo, and lists the files that it made.
+build() {
+    cargo "$@" --message-format=json-render-diagnostics | grep -o '"[^"]*"' | tr -d '"'
 }
-install_built scull build --profile "${PROFILE:-release}" -p scull-cli
-install_built gpu-tests test --no-run -p scull-gpu --lib
-install_built device-tests test --no-run -p scull-device --test device
+# Installs the last of the files in $built whose path ends in a pattern.
+install_built() {
+    strip -o "$bundle/$2" "$(grep -E "^/.*/$1\$" <<<"$built" | tail -n 1)"
+}
+built=$(build test --no-run -p scull-gpu -p scull-device)
+install_built 'scull_gpu-[0-9a-f]+' bin/gpu-tests
+install_built 'device-[0-9a-f]+' bin/device-tests
+built=$(build build --profile "${PROFILE:-release}" -p scull-cli -p scull-python -p scull-capi)
+install_built scull bin/scull
 
-cp -r scripts/gpu scripts/harness scripts/suites scripts/fetch_models.py "$bundle/scripts"
-cp tests/conftest.py tests/test_parity.py tests/test_coverage.py "$bundle/tests"
-cp pyproject.toml "$bundle"
+cp -r --parents pyproject.toml scripts/{gpu,harness,suites,*.py} tests/{conftest,test_parity,test_coverage}.py "$bundle"
+if [ "${BINDINGS:-1}" = 1 ]; then
+    cp -r --parents Cargo.toml python/scull crates/scull-capi/{include,tests} scripts/install-c \
+        tests/{python,test_arena.py,test_c_api.py} "$bundle"
+    install_built libscull_python.so python/scull/_native.abi3.so
+    install_built libscull_c.so bin/libscull_c.so
+fi
 (cd "$models" && cp -r --parents records-v1 "$@" "$bundle/models")
 echo "on the GPU machine, run: python3 $bundle/scripts/gpu/run.py"
