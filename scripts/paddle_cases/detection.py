@@ -1,6 +1,7 @@
 """Anchors, boxes, suppression and regions."""
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle.vision import ops
 

@@ -1,14 +1,16 @@
 //! Non-max suppression. Every image gets a fixed number of places, and the empty ones are removed last of all.
 
-use scull_ir::{DType, Dim, Op, ReduceKind, Relation, Result, Suppress, Tensor, Unary, ValueId, bail, ensure};
+use scull_ir::{DType, Dim, Op, ReduceKind, Relation, Result, Shape, Suppress, Tensor, Unary, ValueId, bail, ensure};
 
-use super::boxes::{area, corners, running_offsets};
+use super::boxes::{corners, running_offsets};
 use super::call::missing;
 use super::regions::row_images;
 use super::{Call, Operator, Slots, one, several};
-use crate::lower::{Builder, term};
+use crate::lower::{Builder, Term, term};
 
 const NOTHING: f64 = f64::NEG_INFINITY;
+/// Keeps a divisor from zero.
+const TINY: f64 = 1e-30;
 
 pub const OPERATORS: &[Operator] = &[
     several("multiclass_nms", "", "", "Out LoD", first_multiclass).reading_offsets(),
@@ -166,6 +168,41 @@ fn detections(b: &mut Builder, c: &Call, places: Places, order: Order) -> Result
     Ok([b.gather(rows, found, 0)?, b.gather(indices, found, 0)?, counts])
 }
 
+/// The scores above the threshold, of `[N, C, K]` that are sorted along the last axis.
+struct Candidates {
+    shape: Shape,
+    /// Each one's position among all the places, and the row of its image and class.
+    places: ValueId,
+    groups: ValueId,
+}
+
+impl Candidates {
+    /// Puts a value for each candidate in its place.
+    fn spread(&self, b: &mut Builder, values: ValueId, otherwise: f64) -> Result<ValueId> {
+        let (otherwise, count) = (b.scalar(DType::F32, otherwise)?, b.graph.dims.product(&self.shape));
+        let blank = b.fill(otherwise, vec![count])?;
+        let filled = b.scatter_rows(blank, self.places, values, None)?;
+        b.reshape(filled, self.shape.clone())
+    }
+
+    /// Of a value for each place, each candidate's own.
+    fn own(&self, b: &mut Builder, values: ValueId) -> Result<ValueId> {
+        let values = b.flatten(values, 0, 3)?;
+        b.gather(values, self.places, 0)
+    }
+
+    /// Of a value for each place, those of each candidate's class: `[candidates, K]`.
+    fn rivals(&self, b: &mut Builder, values: ValueId) -> Result<ValueId> {
+        let rows = b.flatten(values, 0, 2)?;
+        b.gather(rows, self.groups, 0)
+    }
+}
+
+/// 1 for a positive number, and otherwise 0. Unlike a comparison, it fuses with the float arithmetic around it.
+fn step(x: Term) -> Term {
+    x.apply(Unary::Sign).apply(Unary::Relu)
+}
+
 /// Each candidate's score decays by its overlaps with the better ones of its class. The work is the number of
 /// candidates times the most that any class has, both of which the host reads.
 fn matrix(b: &mut Builder, c: &Call) -> Result<Slots> {
@@ -175,62 +212,61 @@ fn matrix(b: &mut Builder, c: &Call) -> Result<Slots> {
         b.graph.require(found, Relation::Equal, expected, "the sizes of boxes and scores")?;
     }
     let threshold = c.float("score_threshold", 0.0)?;
-    let passing = b.compute(term(scores).above(threshold))?;
-    let counts = count_true(b, passing)?;
-    let most = b.reduce(ReduceKind::Max, counts, &[0, 1], false)?;
-    let most = b.size(most)?;
+    let passing = b.compute(step(term(scores) - threshold))?;
+    let counts = b.reduce(ReduceKind::Sum, passing, &[2], false)?;
+    // A count that is stored in bf16 may have been rounded down, and spare places do no harm.
+    let most = term(b.reduce(ReduceKind::Max, counts, &[0, 1], false)?).max(0.0) * 1.01;
+    let most = b.compute(most).and_then(|most| b.size(most))?;
     let most = b.graph.dims.max(most, Dim::ZERO);
+    let most = b.graph.dims.min(most, total);
     let width = limited(b, c, "nms_top_k", most)?;
 
-    // One row for each image and class, and then one for each candidate.
     let [scores, indices] = b.top_k(scores, 2, width, true)?;
     let rows = term(b.positions(DType::I64, batch, 0, 3)?) * total + indices;
-    let (rows, all_boxes, passing) =
-        (b.compute(rows)?, b.flatten(boxes, 0, 2)?, b.compute(term(scores).above(threshold))?);
-    let (sorted, places) = (b.gather(all_boxes, rows, 0)?, true_positions(b, passing)?);
-    let period = b.graph.dims.max(width, Dim::ONE);
-    let groups = b.compute(term(places) / period)?;
-    let ranks = b.compute(term(places) - term(groups) * period)?;
-    let better = term(b.positions(DType::I64, width, 1, 2)?).below(b.align(ranks, 0, 2)?);
-    let (better, sorted) = (b.compute(better)?, b.flatten(sorted, 0, 2)?);
-    let (own, others) = (b.flatten(sorted, 0, 2)?, b.gather(sorted, groups, 0)?);
-    let own = b.gather(own, places, 0)?;
-    let own = b.unsqueeze(own, &[1])?;
-    let overlaps = overlaps(b, [own, others], margin(c)?)?;
-    let overlaps = b.compute((term(better) & term(overlaps).above(0.0)).select(overlaps, 0.0))?;
-
-    let in_places = |b: &mut Builder, values: ValueId, empty: f64| {
-        let (empty, shape) = (b.scalar(DType::F32, empty)?, b.shape(scores));
-        let count = b.graph.dims.product(&shape);
-        let blank = b.fill(empty, vec![count])?;
-        let filled = b.scatter_rows(blank, places, values, None)?;
-        b.reshape(filled, shape)
-    };
-    let worst = b.reduce(ReduceKind::Max, overlaps, &[1], false)?;
-    let worst = in_places(b, worst, 0.0)?;
-    let worst = b.flatten(worst, 0, 2)?;
-    let worst = b.gather(worst, groups, 0)?;
-    let decays = b.compute(match c.flag("use_gaussian", false)? {
-        true => ((term(worst) * worst - term(overlaps) * overlaps) * c.float("gaussian_sigma", 2.0)?).apply(Unary::Exp),
-        false => (term(1.0) - overlaps) / (term(1.0) - worst),
-    })?;
-    let decays = b.compute((term(better) & term(decays).below(1.0)).select(decays, 1.0))?;
-    let (decay, all_scores) = (b.reduce(ReduceKind::Min, decays, &[1], false)?, b.flatten(scores, 0, 3)?);
-    let decayed = term(b.gather(all_scores, places, 0)?) * decay;
+    let (rows, passing) = (b.compute(rows)?, b.compute(term(scores).above(threshold))?);
+    let (places, period) = (true_positions(b, passing)?, b.graph.dims.max(width, Dim::ONE));
+    let candidates = Candidates { shape: b.shape(scores), places, groups: b.compute(term(places) / period)? };
+    let boxes = b.flatten(boxes, 0, 2).and_then(|boxes| b.gather(boxes, rows, 0))?;
+    let overlaps = overlaps(b, &candidates, boxes, margin(c)?)?;
+    let decayed = decay(b, c, &candidates, overlaps)? * candidates.own(b, scores)?;
     let decayed = b.compute(decayed)?;
     let decayed = b.compute(term(decayed).above(c.float("post_threshold", 0.0)?).select(decayed, NOTHING))?;
-    let places = Places { boxes: rows, image_rows: Dim::ZERO, scores: in_places(b, decayed, NOTHING)? };
+    let places = Places { boxes: rows, image_rows: Dim::ZERO, scores: candidates.spread(b, decayed, NOTHING)? };
     Ok(detections(b, c, places, Order::Score)?.map(|result| vec![result]).into())
 }
 
-/// Intersections over unions, of boxes that broadcast.
-fn overlaps(b: &mut Builder, [first, second]: [ValueId; 2], margin: f64) -> Result<ValueId> {
-    let (p, q) = (corners(b, first)?, corners(b, second)?);
-    let mut side = |axis: usize| b.compute(term(p[axis + 2]).min(q[axis + 2]) - term(p[axis]).max(q[axis]) + margin);
-    let common = term(side(0)?) * side(1)?;
-    let common = b.compute(common)?;
-    let apart = |axis: usize| term(q[axis]).above(p[axis + 2]) | term(q[axis + 2]).below(p[axis]);
-    b.compute((apart(0) | apart(1)).select(0.0, term(common) / (area(p, margin) + area(q, margin) - common)))
+/// Each candidate's intersection over union with its better rivals, and 0 with the rest.
+fn overlaps(b: &mut Builder, candidates: &Candidates, boxes: ValueId, margin: f64) -> Result<ValueId> {
+    let (mut own, mut rival) = (corners(b, boxes)?, Vec::new());
+    for coordinate in &mut own {
+        rival.push(candidates.rivals(b, *coordinate)?);
+        *coordinate = candidates.own(b, *coordinate).and_then(|values| b.align(values, 0, 2))?;
+    }
+    let side = |b: &mut Builder, axis: usize| {
+        let length = b.compute(term(rival[axis + 2]).min(own[axis + 2]) - term(rival[axis]).max(own[axis]))?;
+        // Boxes that are apart get no margin.
+        Result::Ok((term(length).apply(Unary::Sign) + 1.0).min(1.0) * (term(length) + margin))
+    };
+    let common = side(b, 0)? * side(b, 1)?;
+    let (common, width) = (b.compute(common)?, candidates.shape[2]);
+    let area = |edges: &[ValueId]| (term(edges[2]) - edges[0] + margin) * (term(edges[3]) - edges[1] + margin);
+    let ranks = b.compute((term(candidates.places) - term(candidates.groups) * width).cast(DType::F32))?;
+    let better = step(term(b.align(ranks, 0, 2)?) - b.positions(DType::F32, width, 1, 2)?);
+    b.compute(term(common) / (area(&rival) + area(&own) - common).max(TINY) * better)
+}
+
+/// What remains of each candidate's score. A rival counts for less, the more it is itself overlapped.
+fn decay(b: &mut Builder, c: &Call, candidates: &Candidates, overlaps: ValueId) -> Result<Term> {
+    let (gaussian, sigma) = (c.flag("use_gaussian", false)?, c.float("gaussian_sigma", 2.0)?);
+    ensure!(!gaussian || sigma >= 0.0, Model, "gaussian_sigma cannot be negative");
+    let worst = b.reduce(ReduceKind::Max, overlaps, &[1], false)?;
+    let worst = candidates.spread(b, worst, 0.0).and_then(|worst| candidates.rivals(b, worst))?;
+    let losses = b.compute(match gaussian {
+        true => term(overlaps) * overlaps - term(worst) * worst,
+        false => (term(overlaps) - worst) / (term(1.0) - worst).max(TINY),
+    })?;
+    let loss = term(b.reduce(ReduceKind::Max, losses, &[1], false)?).max(0.0);
+    Ok(if gaussian { (loss * -sigma).apply(Unary::Exp) } else { term(1.0) - loss })
 }
 
 /// The boxes come best first, and equal scores keep them so.
