@@ -1,5 +1,6 @@
 """Each limit gives a quick refusal that names its variable, under a cap on memory and time."""
 
+import itertools
 import os
 import resource
 import signal
@@ -67,9 +68,7 @@ def relu(path, shape=(1,)):
 
 def chain(path, length):
     names = ["x", *(f"t{index}" for index in range(length - 1)), "y"]
-    return save(
-        path, [helper.make_node("Sin", [a], [b]) for a, b in zip(names, names[1:], strict=False)]
-    )
+    return save(path, [helper.make_node("Sin", [a], [b]) for a, b in itertools.pairwise(names)])
 
 
 def nested(path, depth):

@@ -31,8 +31,8 @@ impl Inspect {
         let (source, compiled) = (internal::source(&model), internal::compiled(&model));
         let mut graph = source.import(Broadcasting::AssumeEqual)?;
         if self.graph {
-            if compiled.is_some() {
-                graph = scull_compile::passes::optimise(graph)?;
+            if let Some((backend, _)) = compiled {
+                graph = scull_compile::passes::optimise_for(graph, backend)?;
             }
             lines.extend(graph.to_string().lines().map(String::from));
             return Ok(());
@@ -40,6 +40,9 @@ impl Inspect {
         let summary = compiled.map(|(_, program)| program.summary().clone()).unwrap_or_default();
         let operators = counted(graph.nodes().iter().map(|node| node.op.name()));
         let steps = counted(summary.steps.iter().cloned());
+        let integer_products = summary.steps.iter().filter(|step| step.starts_with("Quantized")).count();
+        let quantization = (compiled.is_some() && operators.contains_key("Dequantize"))
+            .then_some(if integer_products > 0 { "int8" } else { "dequantized" });
         let (mut arena_mb, mut packing) = (None, None);
         if !self.inputs.is_empty() {
             let mut context = model.context()?;
@@ -68,6 +71,8 @@ impl Inspect {
                 "steps": steps,
                 "segments": summary.segments,
                 "fallbacks": fallbacks.collect::<Value>(),
+                "quantization": quantization,
+                "integer_products": integer_products,
                 "weights_mb": weights_mb,
                 "arena_mb": arena_mb,
                 "planned_arena_bytes": packing.map(|packing| packing.arena_bytes),
@@ -99,6 +104,13 @@ impl Inspect {
                 format!("Fallbacks to the reference interpreter: {}", summary.fallbacks.len()),
                 fallbacks.collect(),
             );
+            if quantization.is_some() {
+                let line = match integer_products {
+                    0 => "the model runs dequantised: all its products are in floats".into(),
+                    count => format!("{count} products run in int8, and any others dequantised"),
+                };
+                section("Quantisation".into(), vec![line]);
+            }
             let arena = arena_mb.map_or("depends on the input: give a --shape".into(), |size| format!("{size} MiB"));
             section("Memory".into(), vec![format!("weights: {weights_mb} MiB"), format!("arena: {arena}")]);
         }

@@ -121,6 +121,23 @@ mod tests {
     }
 
     #[test]
+    fn changed_bytes_give_an_error_or_a_tensor_of_the_stated_size() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let whole = encode(&Tensor::zeros(DType::I16, &[2, 10, 3]).unwrap()).unwrap();
+        for _ in 0..20_000 {
+            let mut bytes = whole.clone();
+            for _ in 0..random.usize(1..4) {
+                let likely = *random.choice(b"0123456789,()<>|'TFfiub").unwrap();
+                bytes[random.usize(..80)] = if random.bool() { likely } else { random.u8(..) };
+            }
+            match decode(&bytes) {
+                Ok(tensor) => assert_eq!(tensor.len() * tensor.dtype().size(), tensor.bytes().len()),
+                Err(error) => assert!(!error.to_string().contains('\n')),
+            }
+        }
+    }
+
+    #[test]
     fn bad_files_name_their_fault() {
         let message = |descr: &str, shape: &str| {
             let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}");

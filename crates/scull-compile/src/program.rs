@@ -62,7 +62,7 @@ pub struct Fallback {
 impl Program {
     /// Optimises a graph and loads it.
     pub fn compile(graph: Graph, backend: &dyn Backend) -> Result<Self> {
-        Self::load(crate::passes::optimise(graph)?, backend)
+        Self::load(crate::passes::optimise_for(graph, backend)?, backend)
     }
 
     /// Loads a graph that is already optimised.

@@ -58,7 +58,8 @@ pub fn check_random_graphs(seeds: Range<u64>, backend: &dyn Backend, precision: 
 fn check(case: &Case, backend: &dyn Backend, precision: Precision, may_fall_back: &[&str]) -> Result<(), String> {
     let mut listing = String::new();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        let graph = passes::optimise(case.graph.clone()).map_err(|error| format!("optimising: {error}"))?;
+        let graph =
+            passes::optimise_for(case.graph.clone(), backend).map_err(|error| format!("optimising: {error}"))?;
         listing = describe(&graph);
         graph.verify().map_err(|error| format!("the optimised graph is invalid: {error}"))?;
         let program = Program::load(graph, backend).map_err(|error| format!("loading: {error}"))?;

@@ -132,24 +132,31 @@ impl Builder {
         } else {
             self.transpose(self.transpose(k, &[0, 2, 1, 3]), &[0, 1, 3, 2])
         };
+        // Some models merge the heads with the batch, and part them again to add a mask.
+        let (heads, merges) = (self.length(q, 1), self.chance(0.3));
+        let merged = |x| if merges { self.merged(x, 0, 2) } else { x };
+        let batch = self.shape(q)[0];
+        let parted =
+            |x| if merges { self.reshape(x, &[&[batch, heads.into()], &self.shape(x)[1..]].concat()) } else { x };
+        let [q, k, v] = [q, k, v].map(merged);
         let mut scores = self.spoilt(match self.between(0..=2) {
             0 => self.over(self.spoilt(self.matmul(q, k)), root),
             1 => self.matmul(self.over(q, root), k),
             _ => self.matmul(self.over(q, root.sqrt()), self.over(k, root.sqrt())),
         });
         if let Some(mask) = mask {
-            scores = self.add(scores, mask);
+            scores = merged(self.add(parted(scores), mask));
         }
         if self.spoils() {
             scores = self.with(Binary::Mul, scores, 0.8);
         }
-        let axis = if mask.is_none() && self.spoils() { 2 } else { 3 };
+        let axis = self.rank(scores) - if mask.is_none() && self.spoils() { 2 } else { 1 };
         let mut weights = self.spoilt(self.softmax(scores, axis));
         if guard {
             let stand_in = self.scalar(self.float, if self.spoils() { 0.125 } else { 0.0 });
             weights = self.select(self.unary(Unary::IsNan, weights), stand_in, weights);
         }
-        self.transpose(self.matmul(weights, v), &[0, 2, 1, 3])
+        self.transpose(parted(self.matmul(weights, v)), &[0, 2, 1, 3])
     }
 
     pub fn attention(&self, operands: [ValueId; 3], mask: Option<ValueId>, causal: bool, guard: bool) -> ValueId {

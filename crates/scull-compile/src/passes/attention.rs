@@ -8,26 +8,23 @@ use super::simplify::unexpanded;
 pub(super) fn recognise_attention(graph: Graph) -> Result<Graph> {
     rewrite(graph, |r, node| {
         let Some(Found { q, transposed_k, v, mask, attention }) = find(r, node) else { return Ok(None) };
-        let rank = r.graph.rank(q);
+        let (leading, mut shape) = (batch_and_heads(r, v), r.shape(q).to_vec());
         let mut inputs = Vec::new();
         for (value, axes) in [(q, [0, 2, 1, 3]), (transposed_k, [0, 3, 1, 2]), (v, [0, 2, 1, 3])] {
-            let value = with_head_axis(r, value)?;
+            let value = with_head_axis(r, value, leading)?;
             inputs.push(r.transpose(value, &axes)?);
         }
         if let Some(mask) = mask {
-            inputs.push(with_head_axis(r, unexpanded(r, mask).unwrap_or(mask))?);
+            inputs.push(with_head_axis(r, unexpanded(r, mask).unwrap_or(mask), leading)?);
         }
         let result = r.add(Op::Attention(attention), &inputs)?;
         let result = r.transpose(result, &[0, 2, 1, 3])?;
-        let mut shape = r.shape(result).to_vec();
-        if rank == 3 {
-            shape.remove(1);
-        }
+        *shape.last_mut().expect("queries have axes") = r.shape(result)[3];
         r.reshape(result, shape).map(Some)
     })
 }
 
-/// Operands as the two products take them: `[B, H, S, D]`, or `[B, S, D]` for one head.
+/// Operands as the two products take them: `[B, H, S, D]`, or `[B * H, S, D]`.
 struct Found {
     q: ValueId,
     transposed_k: ValueId,
@@ -79,12 +76,19 @@ fn unscaled(r: &Rewriter, mut value: ValueId, scale: &mut f64) -> ValueId {
     value
 }
 
-fn with_head_axis(r: &mut Rewriter, value: ValueId) -> Result<ValueId> {
-    let mut shape = r.shape(value).to_vec();
-    if shape.len() == 3 {
-        shape.insert(1, Dim::ONE);
-    }
-    r.reshape(value, shape)
+/// The two axes that a reshape merged into the first of three, if it did. Splitting them again cancels that reshape,
+/// which would be a copy.
+fn batch_and_heads(r: &mut Rewriter, value: ValueId) -> Option<[Dim; 2]> {
+    let &[batch, heads, ..] = r.reshaped(value).map(|source| r.shape(source)).filter(|shape| shape.len() == 4)? else {
+        return None;
+    };
+    (r.graph.dims.mul(batch, heads) == r.shape(value)[0]).then_some([batch, heads])
+}
+
+fn with_head_axis(r: &mut Rewriter, value: ValueId, leading: Option<[Dim; 2]>) -> Result<ValueId> {
+    let &[merged, rows, columns] = r.shape(value) else { return Ok(value) };
+    let [batch, heads] = leading.filter(|_| merged != Dim::ONE).unwrap_or([merged, Dim::ONE]);
+    r.reshape(value, vec![batch, heads, rows, columns])
 }
 
 #[cfg(test)]
@@ -109,6 +113,16 @@ mod tests {
         s.expect(recognise_attention, &[y], &["%0: f32[n, 5, 3, 4] = Attention[0.125](q, k, v, mask)", "return %0"]);
         let graph = super::super::optimise(s.finish(&[y])).unwrap();
         assert!(matches!(graph.nodes()[0].op, Op::Attention(Attention { zero_masked_rows: true, .. })));
+    }
+
+    #[test]
+    fn heads_that_were_merged_with_the_batch_need_no_copy() {
+        let s = Sketch::default();
+        let merged = |name| s.reshape(s.transpose(s.input(name, &[5, 3, 4]), &[0, 2, 1, 3]), 3, &[5, 4]);
+        let [q, k, v] = ["q", "k", "v"].map(merged);
+        let weights = s.op(Op::Softmax, &[s.op(Op::MatMul, &[q, s.transpose(k, &[0, 2, 1])])]);
+        let y = s.transpose(s.reshape(s.op(Op::MatMul, &[weights, v]), 1, &[3, 5, 4]), &[0, 2, 1, 3]);
+        s.expect(recognise_attention, &[y], &["%0: f32[n, 5, 3, 4] = Attention[1](q, k, v)", "return %0"]);
     }
 
     #[test]

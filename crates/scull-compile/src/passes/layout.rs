@@ -30,7 +30,9 @@ fn leading_transpose(r: &Rewriter, node: &Node) -> Option<Vec<usize>> {
         let is_free = |&&input: &&ValueId| {
             r.graph[input].constant.is_some() || r.transposed(input).is_some_and(|(_, other)| other == axes)
         };
-        return (2 * node.inputs.iter().filter(is_free).count() >= node.inputs.len()).then_some(axes);
+        // Copying parts into place turns them at no cost while rows stay whole, as when a key is added to a cache.
+        let share = if axes.last() == Some(&(axes.len() - 1)) { 1 } else { 2 };
+        return (share * node.inputs.iter().filter(is_free).count() >= node.inputs.len()).then_some(axes);
     }
     Some(axes)
 }
@@ -109,6 +111,21 @@ mod tests {
                 "%7: f32[n, 5, 6, 4] = Conv(%6, const[4, 1, 1, 8])",
                 "%8: f32[n, 4, 5, 6] = Transpose[0, 3, 1, 2](%7)",
                 "return %8",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_cache_keeps_its_order() {
+        let s = Sketch::default();
+        let (past, new) = (s.input("past", &[3, 5, 4]), s.transpose(s.input("new", &[2, 3, 4]), &[0, 2, 1, 3]));
+        s.expect(
+            sink_transposes,
+            &[s.op(Op::Concat { axis: 2 }, &[past, new])],
+            &[
+                "%0: f32[n, 3, 2, 4] = Transpose[0, 2, 1, 3](new)",
+                "%1: f32[n, 3, 7, 4] = Concat[2](past, %0)",
+                "return %1",
             ],
         );
     }
