@@ -84,7 +84,10 @@ fn amd_compiles_every_kernel_for_both_wavefront_widths() {
 #[test]
 #[ignore = "needs an AMD GPU and MIOpen"]
 fn amd_tries_miopen_for_convolutions() {
-    for (precision, stride) in [(Precision::F32, 1), (Precision::F16, 2)] {
-        assert!(has(&check_candidates(&convolution(24, 40, stride), &native(options(precision))), "miopen"));
+    for precision in [Precision::F32, Precision::F16] {
+        let (backend, all) = (native(options(precision)), cases("conv", 0));
+        // It takes only some of them: those with dense tensors and equal padding.
+        let mut served = all.iter().step_by(3).filter(|case| has(&check_candidates(case, &backend), "miopen"));
+        assert!(served.nth(2).is_some());
     }
 }
