@@ -12,14 +12,17 @@ KERNEL(THREADS, 1) merge(const Args p) {
     const Entry entry = entries[own * p.kept.value + position];
     int place = 0;
     // Several searches at once, since each waits for memory at every turn.
-    constexpr int SEARCHES = 4;
+    constexpr int SEARCHES = 8;
     for (int first = 0; first < p.runs.value && place < p.count; first += SEARCHES) {
         int before[SEARCHES] = {};
         for (int stride = CHUNK; stride > 0; stride /= 2) {
             if (stride > p.kept.value) continue;
             UNROLLED for (int i = 0; i < SEARCHES; i++) {
                 const int run = first + i, probe = before[i] + stride;
-                if (probe <= length(run) && entries[run * p.kept.value + probe - 1].precedes(entry)) before[i] = probe;
+                // The load is unconditional, or it could not overlap with the others.
+                const bool exists = probe <= length(run);
+                const Entry other = entries[exists ? run * p.kept.value + probe - 1 : 0];
+                before[i] = exists & other.precedes(entry) ? probe : before[i];
             }
         }
         UNROLLED for (int i = 0; i < SEARCHES; i++) place += before[i];

@@ -7,7 +7,8 @@ struct alignas(sizeof(Key) < 8 ? 8 : 16) Entry {
     // A strict order with no ties, in which NaN is the largest key.
     DEVICE bool precedes(const Entry& other) const {
         const Key low = DESCENDING ? other.key : key, high = DESCENDING ? key : other.key;
-        if (low != low) return high != high && index < other.index;
-        return low == high ? index < other.index : !(low > high);
+        const bool low_is_nan = low != low, high_is_nan = high != high;
+        const bool ties = (low == high) | (low_is_nan & high_is_nan);
+        return (low < high) | (high_is_nan & !low_is_nan) | (ties & (index < other.index));
     }
 };

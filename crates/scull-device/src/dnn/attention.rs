@@ -78,6 +78,10 @@ impl Attention {
         let shifted = apply(graph, CUDNN_POINTWISE_SUB, &[&scores, &largest])?;
         let powers = apply(graph, CUDNN_POINTWISE_EXP, &[&shifted])?;
         let total = graph.reduced(CUDNN_REDUCE_TENSOR_ADD, &powers, &rows)?;
+        // Nothing reads these statistics, but without them cuDNN offers no engine.
+        let (logarithm, statistics) = (graph.intermediate(&rows)?, graph.intermediate(&rows)?);
+        graph.pointwise(CUDNN_POINTWISE_LOG, &total, None, &logarithm)?;
+        graph.pointwise(CUDNN_POINTWISE_ADD, &largest, Some(&logarithm), &statistics)?;
         let weights = graph.intermediate_of(data_type(self.element), &square)?;
         graph.pointwise(CUDNN_POINTWISE_DIV, &powers, Some(&total), &weights)?;
         let (value, output) = (graph.tensor(Role::Value, &self.value)?, graph.tensor(Role::Output, &self.output)?);
