@@ -8,6 +8,9 @@ use super::Builder;
 /// Bounds are clamped to this, which is beyond any size, so that sums of them cannot overflow.
 const FAR: i64 = 1 << 48;
 
+/// Reduces a value over these axes, which stay as size 1.
+type Reduce<'a> = &'a dyn Fn(&mut Builder, ValueId, &[usize]) -> Result<ValueId>;
+
 impl Builder {
     /// For each listed axis, and for each axis of the tensor, 1 if they are the same and otherwise 0.
     fn axis_matches(&mut self, listed: &[Dim], rank: usize) -> Result<Vec<Vec<Dim>>> {
@@ -91,13 +94,7 @@ impl Builder {
     }
 
     /// Splits every axis into a part that stays and a part that `reduce` gets to reduce, one of which has size 1.
-    pub fn reduce_listed(
-        &mut self,
-        x: ValueId,
-        listed: &[Dim],
-        keep: bool,
-        reduce: &dyn Fn(&mut Self, ValueId, &[usize]) -> Result<ValueId>,
-    ) -> Result<ValueId> {
+    pub fn reduce_listed(&mut self, x: ValueId, listed: &[Dim], keep: bool, reduce: Reduce) -> Result<ValueId> {
         let shape = self.shape(x);
         let flags = self.axis_flags(listed, shape.len())?;
         let (mut kept, mut split) = (Shape::new(), Shape::new());

@@ -103,7 +103,7 @@ fn sparse_constants_give_what_dense_ones_do() {
 #[test]
 fn random_operators_have_their_distributions_and_repeat_only_with_a_seed() {
     let case = json!({
-        "opset": 18, "constants": {"count": [4000], "chance": 0.25, "odds": [0.0, 0.0, 0.693147], "row": [1, 3]},
+        "opset": 18, "constants": {"count": [4000], "chance": 0.25, "odds": [0.0, 0.0, 2f64.ln()], "row": [1, 3]},
         "nodes": [["Expand", "chance count", "p", {}], ["Reshape", "odds row", "logits", {}],
             ["RandomNormalLike", "p", "a", {"mean": 1.0, "scale": 2.0, "seed": 1.0}],
             ["RandomUniform", "", "b", {"shape": [4000], "low": -1.0, "high": 2.0, "seed": 2.0}],
