@@ -70,14 +70,17 @@ def unpacked(path: Path) -> onnx.ModelProto:
 
 
 def check(scull: Scull, device: str, packed: Path) -> bool:
-    """Every case runs in f32, and on a GPU the first runs in f16 too."""
+    """Every case runs in f32, and on a GPU the first runs in f16 too, if its sizes allow."""
     faults: dict[str, str | None] = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder, model = Path(scratch), Path(scratch) / "model.onnx"
         model.write_bytes(unpacked(packed / "model").SerializeToString())
         peer = onnxruntime_runner(model, threads=2, optimise=False)
         try:
-            fallbacks = scull.report("inspect", model, "--device", device)["fallbacks"]
+            report = scull.report("inspect", model, "--device", device)
+            fallbacks = report["fallbacks"]
+            # A size rounded from data, such as a sound's length, may round otherwise in f16.
+            narrows = "gpu" in device and "ReadSizes" not in report["operators"]
             faults["fallbacks"] = str(fallbacks) if fallbacks else None
             for index, case in enumerate(sorted(packed.glob("case-*"))):
                 inputs = {
@@ -87,7 +90,7 @@ def check(scull: Scull, device: str, packed: Path) -> bool:
                     peer(inputs),
                     [*save_inputs(inputs, folder), "--device", device],
                 )
-                for precision in ("f32", "f16") if index == 0 and "gpu" in device else ("f32",):
+                for precision in ("f32", "f16") if index == 0 and narrows else ("f32",):
                     label = f"{case.name} {precision}"
                     outputs = scull.run(
                         model, [*arguments, "--precision", precision], folder / label

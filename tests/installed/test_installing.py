@@ -54,7 +54,8 @@ def test_the_wheel_is_small_portable_and_typed(wheel):
 def test_the_gpu_extra_is_found_with_no_variable_set(install, wheel, run):
     folder = install(f"{wheel}[gpu]")
     report = json.loads(run("env", "-i", folder / "bin/scull", "devices", "--json"))
-    libraries = [library for library in report["libraries"] if library["component"] != "driver"]
+    in_extra = {"nvrtc", "cublaslt", "cudnn"}
+    libraries = [library for library in report["libraries"] if library["component"] in in_extra]
     assert len(libraries) == 3
     for library in libraries:
         (used,) = (attempt for attempt in library["tried"] if attempt["problem"] is None)

@@ -27,7 +27,6 @@ using Time = std::chrono::steady_clock::time_point;
 struct Stream {
     Work* capture = nullptr;
     int priority = 0;
-    unsigned window[16] = {};
 };
 enum Kind { HOST = 1, DEVICE = 2, MANAGED = 3 };
 struct Allocation {
@@ -91,7 +90,6 @@ extern "C" {
 // clang-format off
 ACCEPT(cuInit)
 ACCEPT(cuDevicePrimaryCtxRelease_v2)
-ACCEPT(cuDeviceCanAccessPeer)
 ACCEPT(cuCtxSynchronize)
 ACCEPT(cuCtxResetPersistingL2Cache)
 ACCEPT(cuStreamQuery)
@@ -101,8 +99,6 @@ ACCEPT(cuEventQuery)
 ACCEPT(cuEventSynchronize)
 ACCEPT(cuModuleUnload)
 ACCEPT(cuGraphUpload)
-ACCEPT(cuGraphNodeGetType)
-ACCEPT(cuGraphKernelNodeSetAttribute)
 ACCEPT(cuFuncGetAttribute)
 ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
 // clang-format on
@@ -222,10 +218,7 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
 }
 int cuStreamGetPriority(Stream* stream, int* priority) { return *priority = named(stream)->priority, 0; }
 int cuStreamGetCtx(Stream*, void** handle) { return *handle = &lock, 0; }
-int cuStreamGetAttribute(Stream* stream, int, void* value) { return memcpy(value, named(stream)->window, 64), 0; }
-int cuStreamSetAttribute(Stream* stream, int, void* value) { return memcpy(named(stream)->window, value, 64), 0; }
 int cuStreamIsCapturing(Stream* stream, int* status) { return *status = named(stream)->capture != nullptr, 0; }
-int cuGraphGetNodes(Work*, void**, size_t* count) { return *count = 0; }
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
 int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Work, 0; }
 int cuStreamEndCapture(Stream* stream, Work** graph) { return *graph = stream->capture, stream->capture = nullptr, 0; }
