@@ -24,6 +24,12 @@ pub(crate) fn reshape_groups(dims: &mut Dims, from: &[Dim], to: &[Dim]) -> Vec<(
     if i < from.len() || j < to.len() {
         groups.push((i..from.len(), j..to.len()));
     }
+    // Only in an empty tensor can the last pair differ, and then no run need match another.
+    let mut count = |axes: &[Dim]| dims.product(axes).fixed();
+    let counts = groups.last().and_then(|(i, j)| count(&from[i.clone()]).zip(count(&to[j.clone()])));
+    if counts.is_some_and(|(a, b)| a != b) || from.contains(&Dim::ZERO) {
+        return vec![(0..from.len(), 0..to.len())];
+    }
     groups
 }
 

@@ -55,6 +55,14 @@ mod tests {
     use crate::passes::testing::Sketch;
 
     #[test]
+    fn a_reshape_of_nothing_may_change_the_last_axis() {
+        let s = Sketch::default();
+        let y = s.mul(s.reshape(s.unary(Unary::Relu, s.input("x", &[0, 3])), 1, &[0, 8]), s.constant(&[8]));
+        let graph = super::super::optimise(s.finish(&[y])).unwrap();
+        assert_eq!(graph[graph.outputs[0].value].shape[1..], [Dim::ZERO, Dim::Fixed(8)]);
+    }
+
+    #[test]
     fn a_residual_follows_the_reshape_but_a_partial_broadcast_does_not() {
         let s = Sketch::default();
         let x = s.input("x", &[3, 4]);
