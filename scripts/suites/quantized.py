@@ -21,23 +21,28 @@ from harness.coverage import Model, Outputs
 from harness.peers import Inputs, Runner, plain_peer
 
 # Quantising rounds, so the last bit of a sum can move a value by a whole step, and every later
-# layer then rounds differently. Two right answers differ by up to the quantisation's own error,
-# which is about this share of the output's norm. A wrong scale or zero point gives far more.
-MAX_DISTANCE = 0.15
+# layer then rounds differently. Two right answers differ by a part of the quantisation's own error,
+# which is 0.33 of the output's norm for MiniLM, and 0.027 or more for ResNet-50.
+# In f16 the roundings differ from the first layer on: ONNX Runtime's own MiniLM moves by 0.14 to
+# 0.19 when nothing but the inputs of its DynamicQuantizeLinear nodes is rounded to f16.
+MINILM_DISTANCE = {"f32": 0.15, "f16": 0.25}
+RESNET_DISTANCE = {"f32": 0.025, "f16": 0.025}
 
 
 def distance(actual: Array, expected: Array) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def judge(actual: Outputs, expected: Outputs, _precision: str) -> str | None:
+def judge(
+    allowed: Mapping[str, float], actual: Outputs, expected: Outputs, precision: str
+) -> str | None:
     (ours,), (theirs,) = actual, expected
     if fault := agreement.form_fault(ours, theirs):
         return fault
     if ours.ndim == 2 and (ours.argmax(-1) != theirs.argmax(-1)).any():
         return f"top classes are {ours.argmax(-1)}, expected {theirs.argmax(-1)}"
     found = distance(ours, theirs)
-    return None if found <= MAX_DISTANCE else f"off by {found:.3f} of the output's norm"
+    return None if found <= allowed[precision] else f"off by {found:.3f} of the output's norm"
 
 
 def inputs_of(task: Task, case: Case, models: Path) -> Inputs:
@@ -161,7 +166,7 @@ MODELS = (
         cases(Task.EMBEDDING),
         files={"minilm-int8/model.onnx": MINILM_FILE},
         peer=exact_onnxruntime,
-        judge=judge,
+        judge=partial(judge, MINILM_DISTANCE),
     ),
     *(
         Model(
@@ -170,7 +175,7 @@ MODELS = (
             cases(Task.CLASSIFICATION),
             make=make,
             peer=exact_onnxruntime,
-            judge=judge,
+            judge=partial(judge, RESNET_DISTANCE),
         )
         for name in ("resnet50-int8-qdq", "resnet50-int8-qoperator")
     ),
@@ -180,6 +185,6 @@ MODELS = (
         cases(Task.CLASSIFICATION),
         make=make,
         peer=legacy_paddle,
-        judge=judge,
+        judge=partial(judge, RESNET_DISTANCE),
     ),
 )
