@@ -96,7 +96,6 @@ def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
     [
         lambda config: config.enable_tensorrt_engine(precision_mode=PrecisionType.Int8),
         lambda config: config.enable_use_gpu(100, 0, PrecisionType.Int8),
-        lambda config: config.enable_mkldnn_int8(),
         lambda config: config.enable_custom_device("npu"),
         lambda config: config.enable_low_precision_io(),
         lambda config: config.set_xpu_config(XpuConfig(context=1)),
@@ -112,6 +111,13 @@ def test_refusals_give_a_reason(call):
     with pytest.raises(scull.Error, match=r"is not supported: \w+ ") as caught:
         call(Config("a"))
     assert caught.value.kind == "unsupported"
+
+
+def test_asking_for_int8_on_the_cpu_changes_nothing(product, weights):
+    config = Config(product)
+    config.enable_mkldnn_int8()
+    assert config.onednn_int8_enabled()
+    assert_array_equal(predict(create_predictor(config), X), X @ weights)
 
 
 def test_bf16_runs_or_says_that_it_does_not(product, weights):

@@ -116,7 +116,7 @@ def test_a_stream_under_capture_is_refused(model):
         x += 1
 
 
-def test_tuning_in_the_background_does_not_make_a_run_wait(layers):
+def test_a_shape_that_repeats_for_long_starts_nothing_that_makes_a_run_wait(layers):
     model, stream = scull.Model(layers, "gpu"), torch.cuda.Stream()
     context, x, longest = model.context(), torch.randn(4, 64, device="cuda"), 0.0
     context.set_stream(stream)

@@ -148,11 +148,6 @@ class AnalysisConfig {
   void SetIpuCustomInfo(const std::vector<Names>& = {}, const std::map<std::string, bool>& = {}) { EnableIpu(); }
   void LoadIpuConfig(const std::string&) { EnableIpu(); }
   void EnableTensorRtDLA(int core = 0) { Set(PD_ConfigEnableTensorRtDla, core); }
-  void EnableMkldnnInt8(const NameSet& = {}) { Set(PD_ConfigEnableMkldnnInt8); }
-  void EnableOnednnInt8(const NameSet& = {}) { EnableMkldnnInt8(); }
-  void EnableTensorRtExplicitQuantization() {
-    paddle_infer::detail::Refuse("Scull does not run quantised models: use the model before quantisation");
-  }
   void EnableLowPrecisionIO(bool on = true) {
     if (on) paddle_infer::detail::Refuse("Scull keeps the model's own input and output types at every precision");
   }
@@ -161,8 +156,6 @@ class AnalysisConfig {
   int custom_device_id() const { return 0; }
   std::string custom_device_type() const { return {}; }
   bool tensorrt_dla_enabled() const { return false; }
-  bool mkldnn_int8_enabled() const { return false; }
-  bool onednn_int8_enabled() const { return false; }
 
   // No effect, but the getter gives back what was set.
   int memory_pool_init_size_mb() const { return Get(PD_ConfigMemoryPoolInitSizeMb); }
@@ -202,6 +195,10 @@ class AnalysisConfig {
   }
   bool shape_range_info_collected() const { return Get(PD_ConfigShapeRangeInfoCollected); }
   const std::string& shape_range_info_path() const { return shape_range_path_; }
+  void EnableMkldnnInt8(const NameSet& = {}) { Set(PD_ConfigEnableMkldnnInt8); }
+  void EnableOnednnInt8(const NameSet& = {}) { EnableMkldnnInt8(); }
+  bool mkldnn_int8_enabled() const { return Get(PD_ConfigMkldnnInt8Enabled); }
+  bool onednn_int8_enabled() const { return mkldnn_int8_enabled(); }
   void EnableMKLDNN() { onednn_ = true; }
   void EnableONEDNN() { onednn_ = true; }
   void DisableMKLDNN() { onednn_ = false; }
@@ -237,6 +234,7 @@ class AnalysisConfig {
   void DisableMkldnnFcPasses() {}
   void DisableOnednnFcPasses() {}
   void EnableTensorRTMemoryOptim(bool = true, int = 0) {}
+  void EnableTensorRtExplicitQuantization() {}
   void EnableTensorRtInspector(bool = false) {}
   void SetTensorRtOptimizationLevel(int) {}
   void MarkTrtEngineOutputs(const Names& = {}) {}

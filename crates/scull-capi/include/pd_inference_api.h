@@ -363,6 +363,11 @@ void PD_ConfigAppendPass(struct PD_Config *config, const char *_pass);
 // Always empty.
 struct PD_OneDimArrayCstr *PD_ConfigAllPasses(struct PD_Config *config);
 
+// A quantised model runs in 8 bits on the CPU without it.
+void PD_ConfigEnableMkldnnInt8(struct PD_Config *config);
+
+PD_Bool PD_ConfigMkldnnInt8Enabled(struct PD_Config *config);
+
 // Refused.
 void PD_ConfigEnableCustomDevice(struct PD_Config *config,
                                  char *_device_type,
@@ -383,12 +388,6 @@ void PD_ConfigEnableTensorRtDla(struct PD_Config *config, int32_t _dla_core);
 
 // Always FALSE.
 PD_Bool PD_ConfigTensorRtDlaEnabled(struct PD_Config *config);
-
-// Refused.
-void PD_ConfigEnableMkldnnInt8(struct PD_Config *config);
-
-// Always FALSE.
-PD_Bool PD_ConfigMkldnnInt8Enabled(struct PD_Config *config);
 
 // Loads the model. It takes the config, which is destroyed with the predictor, or at once if loading fails.
 struct PD_Predictor *PD_PredictorCreate(struct PD_Config *config);

@@ -54,7 +54,9 @@ pub fn precision_from(code: PD_PrecisionType) -> Result<Precision> {
         PD_PRECISION_FLOAT32 => Ok(Precision::F32),
         PD_PRECISION_HALF => Ok(Precision::F16),
         SCULL_PRECISION_BFLOAT16 => Ok(Precision::Bf16),
-        PD_PRECISION_INT8 => bail!(Option, "Scull does not run in int8: ask for half precision"),
+        PD_PRECISION_INT8 => {
+            bail!(Option, "a GPU runs a quantised model in floats, not in int8: ask for half precision")
+        }
         _ => bail!(Option, "unknown precision {code}"),
     }
 }

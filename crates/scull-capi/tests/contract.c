@@ -215,6 +215,8 @@ static void maps_or_refuses_settings(void) {
   PD_ConfigEnableTensorRtEngine(config, 1 << 30, 1, 3, PD_PRECISION_FLOAT32, FALSE, FALSE);
   CHECK(summary_has(config, "device: gpu:3\nprecision: bf16") && PD_ConfigMemoryPoolInitSizeMb(config) == 500);
   PD_ConfigDisableGpu(config);
+  PD_ConfigEnableMkldnnInt8(config);
+  CHECK(PD_ConfigMkldnnInt8Enabled(config));
   PD_ConfigEnableMkldnnBfloat16(config);
   PD_ConfigSetCpuMathLibraryNumThreads(config, 3);
   CHECK(summary_has(config, "device: cpu\nprecision: bf16\nthreads: 3"));
@@ -235,7 +237,6 @@ static void maps_or_refuses_settings(void) {
   REFUSED(scull_config_set_context_option(config, "tf64", "1"), "unknown context option");
   REFUSED(scull_config_set_flag(config, "selected_gpus", "one"), "FLAGS_selected_gpus");
   REFUSED(PD_ConfigEnableTensorRtEngine(config, 0, 1, 3, PD_PRECISION_INT8, FALSE, FALSE), "int8");
-  REFUSED(PD_ConfigEnableMkldnnInt8(config), "int8");
   REFUSED(PD_ConfigEnableTensorRtDla(config, 0), "DLA");
   REFUSED(PD_ConfigEnableUseGpu(config, 100, -1, PD_PRECISION_FLOAT32), "no GPU -1");
   REFUSED(PD_ConfigEnableUseGpu(config, 100, 0, 77), "unknown precision 77");

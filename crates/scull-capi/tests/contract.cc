@@ -93,7 +93,7 @@ static void ReadsSharedDataAtEachRun(Predictor& predictor) {
   CHECK(*predictor.GetOutputHandle("out_f64")->data<double>(&place, &size) == 1);
   CHECK(GetNumBytesOfDataType(predictor.GetOutputHandle("out_bool")->type()) == 1);
   THROWS(x->ShareExternalData(values.data(), {1, 2}, PlaceType::kGPU), "not on a GPU");
-  THROWS(predictor.Run(), "device pointers");
+  THROWS(predictor.Run(), "not on a GPU");
   THROWS(predictor.GetInputHandle("z"), "no input 'z'");
   THROWS(predictor.Clone(&size), "not on a GPU");
   XpuConfig xpu;

@@ -205,8 +205,11 @@ impl GpuRunner {
     }
 
     /// Starts the latest shape's next promotion, if it is due and no other of its kind is running.
-    fn start_job(&mut self) {
-        let tunes = self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options);
+    fn start_job(&mut self, queue: &Queue) {
+        // Tuning loads kernels and frees memory. For both the driver waits until the device is idle, and meanwhile
+        // holds up the launches of every thread.
+        let may_stall = queue.blocks || Arc::ptr_eq(&queue.stream, &self.workspace.own);
+        let tunes = may_stall && self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options);
         let Some(shape) = self.shapes.get_mut(&self.latest) else { return };
         let tier = match shape.tier {
             Tier::Launches if shape.runs >= CAPTURE_AT => Tier::Graph,
@@ -301,7 +304,7 @@ impl GpuRunner {
             }
         }
         self.queue_kernels(queue)?;
-        self.start_job();
+        self.start_job(queue);
         let targets = call.outputs.iter_mut().zip(outputs);
         let targets: Vec<_> = targets.filter_map(|(output, at)| at.map(|at| (output.bytes_mut(), at))).collect();
         if targets.is_empty() {

@@ -56,7 +56,7 @@ pub(crate) struct Queue {
     /// Changes whenever the arena moves.
     pub generation: u64,
     /// Whether the current run waits at its end.
-    blocks: bool,
+    pub blocks: bool,
     /// Whether an earlier run has used the arena.
     has_run: bool,
     /// Whether `stream` may have work of this run.

@@ -31,14 +31,24 @@ impl Context {
     }
 
     /// Queues a run on tensors that are on the model's GPU, and gives outputs that stay there. The host waits only
-    /// where sizes or control flow depend on data.
+    /// where sizes or control flow depend on data. On a stream that was set, shapes are tuned only by
+    /// [`Context::enqueue_tuned`].
     ///
     /// An index out of range is found after the call. It is reported once: by reading an output, by
     /// [`Context::synchronize`] or by a later run.
     pub fn enqueue(&mut self, inputs: &[(&str, &gpu::Tensor)]) -> Result<Vec<gpu::Tensor>> {
+        self.run_on_gpu(inputs, false)
+    }
+
+    /// As [`Context::enqueue`], after waiting for the tuning of these shapes.
+    pub fn enqueue_tuned(&mut self, inputs: &[(&str, &gpu::Tensor)]) -> Result<Vec<gpu::Tensor>> {
+        self.run_on_gpu(inputs, true)
+    }
+
+    fn run_on_gpu(&mut self, inputs: &[(&str, &gpu::Tensor)], tune: bool) -> Result<Vec<gpu::Tensor>> {
         self.gpu()?;
         let inputs = inputs.iter().map(|&(name, tensor)| (name, &tensor.0));
-        let outputs = self.session.run(&self.model.0, inputs, Request { tune: false, on_device: true })?;
+        let outputs = self.session.run(&self.model.0, inputs, Request { tune, on_device: true })?;
         Ok(outputs.into_iter().map(gpu::Tensor).collect())
     }
 

@@ -142,6 +142,7 @@ fn the_callers_memory_is_read_in_place_on_the_callers_stream() {
         (part(0, 2).unwrap(), part(16, 1).unwrap(), gpu.borrow_stream(stream.handle()).unwrap())
     };
     context.set_stream(Some(&borrowed)).unwrap();
+    context.enqueue_tuned(&[("a", &a), ("b", &b)]).unwrap();
     let outputs = context.enqueue(&[("a", &a), ("b", &b)]).unwrap();
     drop((a, b));
     assert_eq!(outputs[0].to_host().unwrap(), rows(&[11.0, 3.0, 13.0, 0.0]));

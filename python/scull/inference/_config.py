@@ -20,7 +20,7 @@ from scull.inference._types import PrecisionType, XpuConfig
 FilePath = str | os.PathLike[str]
 T = TypeVar("T")
 
-_NO_INT8 = "Scull has no int8 kernels"
+_NO_INT8 = "a GPU runs a quantised model in floats, so ask for Half or Float32"
 _NO_IPU = "Scull does not run on IPUs"
 _PRECISIONS = {
     PrecisionType.Float32: "f32",
@@ -150,8 +150,8 @@ class Config(InertSettings):
     def enable_openvino_engine(
         self, inference_precision: PrecisionType = PrecisionType.Float32
     ) -> None:
-        """Selects bf16 on the CPU if that is the precision. Half runs in f32."""
-        self._cpu_bf16 = _checked(inference_precision) == PrecisionType.Bfloat16
+        """Selects bf16 on the CPU if that is the precision. Half and Int8 change nothing."""
+        self._cpu_bf16 = PrecisionType(inference_precision) == PrecisionType.Bfloat16
         self._openvino = True
 
     def openvino_engine_enabled(self) -> bool:
@@ -260,21 +260,11 @@ class Config(InertSettings):
     load_ipu_config = _refused("load_ipu_config", _NO_IPU)
     set_ipu_config = _refused("set_ipu_config", _NO_IPU)
     set_ipu_custom_info = _refused("set_ipu_custom_info", _NO_IPU)
-    enable_mkldnn_int8 = _refused("enable_mkldnn_int8", _NO_INT8)
-    enable_onednn_int8 = _refused("enable_onednn_int8", _NO_INT8)
-    enable_tensorrt_explicit_quantization = _refused(
-        "enable_tensorrt_explicit_quantization", _NO_INT8
-    )
     enable_tensorrt_dla = _refused("enable_tensorrt_dla", "Scull does not run on DLA cores")
     to_native_config = _refused("to_native_config", "Scull has only the one kind of predictor")
 
-    def _never_enabled(self) -> bool:
+    def tensorrt_dla_enabled(self) -> bool:
         return False
-
-    mkldnn_int8_enabled = _never_enabled
-    onednn_int8_enabled = _never_enabled
-    tensorrt_dla_enabled = _never_enabled
-    tensorrt_explicit_quantization_enabled = _never_enabled
 
     def summary(self) -> str:
         """The settings that have an effect, one to a line."""

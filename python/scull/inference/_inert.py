@@ -51,6 +51,8 @@ class InertSettings:
         self._glog_disabled = False
         self._specify_input_name = False
         self._onednn = True
+        self._onednn_int8 = False
+        self._explicit_quantization = False
         self._onnxruntime = False
         self._shape_range_path = ""
         self._collects_shapes = False
@@ -140,6 +142,22 @@ class InertSettings:
     enable_mkldnn = enable_onednn
     disable_mkldnn = disable_onednn
     mkldnn_enabled = onednn_enabled
+
+    def enable_onednn_int8(self, *arguments: Any, **options: Any) -> None:
+        """A quantised model runs in 8 bits on the CPU without it."""
+        self._onednn_int8 = True
+
+    def onednn_int8_enabled(self) -> bool:
+        return self._onednn_int8
+
+    enable_mkldnn_int8 = enable_onednn_int8
+    mkldnn_int8_enabled = onednn_int8_enabled
+
+    def enable_tensorrt_explicit_quantization(self, *arguments: Any, **options: Any) -> None:
+        self._explicit_quantization = True
+
+    def tensorrt_explicit_quantization_enabled(self) -> bool:
+        return self._explicit_quantization
 
     def enable_onnxruntime(self) -> None:
         self._onnxruntime = True

@@ -9,6 +9,7 @@ use crate::types::PD_Bool;
 
 #[derive(Clone, Default)]
 pub struct Inert {
+    onednn_int8: bool,
     pub pool_mebibytes: i32,
     no_fc_padding: bool,
     no_ir_optim: bool,
@@ -289,4 +290,15 @@ pub extern "C" fn PD_ConfigAppendPass(config: *mut Config, _pass: *const c_char)
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigAllPasses(config: *mut Config) -> *mut PD_OneDimArrayCstr {
     get(config, |_| arrays::names(&[]))
+}
+
+/// A quantised model runs in 8 bits on the CPU without it.
+#[unsafe(no_mangle)]
+pub extern "C" fn PD_ConfigEnableMkldnnInt8(config: *mut Config) {
+    set(config, |settings| settings.inert.onednn_int8 = true);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn PD_ConfigMkldnnInt8Enabled(config: *mut Config) -> PD_Bool {
+    get(config, |settings| settings.inert.onednn_int8.into())
 }

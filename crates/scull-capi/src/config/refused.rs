@@ -51,15 +51,3 @@ pub extern "C" fn PD_ConfigEnableTensorRtDla(config: *mut Config, _dla_core: i32
 pub extern "C" fn PD_ConfigTensorRtDlaEnabled(config: *mut Config) -> PD_Bool {
     get(config, |_| 0)
 }
-
-/// Refused.
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigEnableMkldnnInt8(config: *mut Config) {
-    refuse(config, "Scull does not run in int8: use f32 or bf16 on the CPU");
-}
-
-/// Always FALSE.
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigMkldnnInt8Enabled(config: *mut Config) -> PD_Bool {
-    get(config, |_| 0)
-}
