@@ -53,18 +53,25 @@ struct Stage {
     outside: Vec<(usize, Grid, bool)>,
 }
 
-/// Whether a job makes an image by lines that is too large to stay in the cache.
-fn is_large(job: &Job, machine: &Machine) -> bool {
-    let bytes = job.write.grid.map_or(0, Grid::bytes);
-    job.task.lines().is_some() && bytes > machine.cache_bytes / 4
+/// The bytes beyond which an image is worth a band. While all images fit the last-level cache, a lone thread saves less
+/// on those of middling size than the short calls cost it. Several threads also save their joins.
+fn large_bytes(jobs: &[Job], machine: &Machine) -> usize {
+    let is_near = |job: &Job| job.write.grid.is_none_or(|grid| grid.bytes() / 4 <= machine.cache_bytes);
+    if machine.pool.threads() == 1 && jobs.iter().all(is_near) { machine.cache_bytes } else { machine.cache_bytes / 4 }
+}
+
+/// Whether a job makes an image by lines, and of more than these bytes.
+fn is_large(job: &Job, large_bytes: usize) -> bool {
+    job.task.lines().is_some() && job.write.grid.is_some_and(|grid| grid.bytes() > large_bytes)
 }
 
 /// Moves each job that makes a large image out of no larger ones to just before its first reader, where the two can
 /// share a band.
 pub(crate) fn delay_producers(jobs: &mut [Job], machine: &Machine) {
+    let large_bytes = large_bytes(jobs, machine);
     for index in (0..jobs.len()).rev() {
         let (job, bytes) = (&jobs[index], |access: &Access| access.grid.map_or(0, Grid::bytes));
-        if is_large(job, machine) && job.reads.iter().all(|read| bytes(read) <= bytes(&job.write)) {
+        if is_large(job, large_bytes) && job.reads.iter().all(|read| bytes(read) <= bytes(&job.write)) {
             let reads_it = |other: &Job| other.reads.iter().any(|read| read.buffer == job.write.buffer);
             let distance = jobs[index + 1..].iter().position(reads_it).unwrap_or(0);
             jobs[index..=index + distance].rotate_left(1);
@@ -76,9 +83,10 @@ pub(crate) fn delay_producers(jobs: &mut [Job], machine: &Machine) {
 pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: &Machine) -> Vec<Band> {
     // For each position, the best saving from there on, and where the band that starts there ends.
     let mut best = vec![(0, 0); jobs.len() + 1];
+    let large_bytes = large_bytes(jobs, machine);
     for start in (0..jobs.len()).rev() {
         best[start] = (best[start + 1].0, start);
-        if !is_large(&jobs[start], machine) {
+        if !is_large(&jobs[start], large_bytes) {
             continue;
         }
         let streams = |job: &&Job| job.write.grid.is_some() && job.task.lines().is_some();

@@ -22,7 +22,7 @@ pub(crate) fn run(
     (loaded, plan): (&Loaded, &Plan),
     call: &mut Call<'_>,
     guard: Guard,
-    run_phase: &dyn Fn(&Phase, &[Slot], &[Private]) -> Result<()>,
+    run_phase: impl Fn(&Phase, &[Slot], &[Private]) -> Result<()>,
 ) -> Result<()> {
     let place = |buffer: usize| loaded.schedule.buffers.get(buffer).map_or(&Place::Arena, |buffer| &buffer.place);
     let (mut buffers, mut slots) = (Vec::new(), Vec::new());

@@ -89,9 +89,10 @@ impl Number {
         matches!(self, Float(value) if value.is_nan())
     }
 
-    /// Whether [`Self::unary`] has the function. The others take only floats, and run as f32 vectors.
+    /// Whether [`Self::unary`] has the function. The others run only as f32 vectors.
     pub fn has_unary(function: Unary) -> bool {
         matches!(function, Unary::Neg | Unary::Abs | Unary::Sign | Unary::IsNan | Unary::Not)
+            || matches!(function, Unary::Floor | Unary::Ceil | Unary::Round)
     }
 
     pub fn unary(self, function: Unary) -> Self {
@@ -104,6 +105,10 @@ impl Number {
             (Unary::Abs, Float(x)) => Float(x.abs()),
             (Unary::Sign, Integer(x)) => Integer(x.signum()),
             (Unary::Sign, Float(x)) => Float(if x == 0.0 { 0.0 } else { x.signum() }),
+            (Unary::Floor, Float(x)) => Float(x.floor()),
+            (Unary::Ceil, Float(x)) => Float(x.ceil()),
+            (Unary::Round, Float(x)) => Float(x.round_ties_even()),
+            (Unary::Floor | Unary::Ceil | Unary::Round, Integer(_)) => self,
             _ => unreachable!("{function:?} of this type was refused"),
         }
     }

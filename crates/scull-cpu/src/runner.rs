@@ -207,7 +207,7 @@ impl Runner for CpuRunner {
             |phase: &Phase, slots: &[Slot], private: &[Private]| self.run_phase(phase, slots, private, None);
         match self.loaded.machine.guard {
             None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &self.private)),
-            Some(guard) => crate::guarded::run((&self.loaded, plan), &mut call, guard, &run_phase),
+            Some(guard) => crate::guarded::run((&self.loaded, plan), &mut call, guard, run_phase),
         }
     }
 

@@ -31,10 +31,11 @@ impl Dense {
     /// # Safety
     /// It must lie in the tensor, have the type `T`, and not be written while it is borrowed.
     pub unsafe fn run<'a, T>(&self, worker: &Worker, run: usize, length: usize) -> &'a [T] {
-        // SAFETY: the caller's promise. An empty buffer may have no address.
+        // An empty buffer may have no address.
         if length == 0 {
             &[]
         } else {
+            // SAFETY: the caller's promise.
             unsafe { std::slice::from_raw_parts(self.at(worker, run * length).cast(), length) }
         }
     }

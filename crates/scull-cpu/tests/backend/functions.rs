@@ -1,5 +1,6 @@
 //! The vector forms of transcendental functions, element by element over their whole range.
 
+use scull_compile::Program;
 use scull_cpu::InstructionSet;
 use scull_ir::{DType, Graph, Tensor, Unary};
 
@@ -61,5 +62,14 @@ fn rounding_is_exact_to_the_sign_of_zero() {
                 assert_eq!(found.to_bits(), exact(x).to_bits(), "{function:?}({x}) on {set} is {found}");
             }
         }
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::F64, vec![values.len().into()]).unwrap();
+        let y = graph.unary(function, x).unwrap();
+        graph.add_output("y", y);
+        let program = Program::compile(graph, &backend(InstructionSet::Portable, 1)).unwrap();
+        assert!(program.summary().fallbacks.is_empty());
+        let wide = Tensor::from_f64(DType::F64, input.shape(), &input.to_f64()).unwrap();
+        let expected: Vec<f64> = values.iter().map(|&x| exact(x).into()).collect();
+        assert_eq!(program.start().unwrap().run(&[&wide]).unwrap()[0].to_f64(), expected);
     }
 }
