@@ -3,10 +3,12 @@
 
 Those are Paddle with oneDNN and ONNX Runtime, and each gets a table and a geometric mean.
 Run prepare_coverage.py first. Each model is timed on its first graph and case, once Scull's
-outputs have matched the record. The two runtimes take turns, as in cpu_benchmark.py.
+outputs have matched the record. The peer gets its best time over all the model's graphs. The
+runtimes take turns, as in cpu_benchmark.py.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -49,13 +51,17 @@ def measure(model: Model, options: argparse.Namespace) -> Row:
         fault = model.judge(outputs, record.outputs, "f32")
         ready["scull"] = start_scull(scull, graph, job)
         results["scull"] = Result("wrong output" if fault else "timed", fault=fault)
-        try:
-            ready[peer] = stack.enter_context(start_peer(peer, python, graph, job))
-            fault = output_fault(ready[peer].output, record.outputs[0], "f32")
-            results[peer] = Result(fault=fault)
-        except CommandError as error:
-            results[peer] = Result("failed", fault=str(error))
+        # Paddle's two formats go through different passes and executors, so it is timed on each.
+        for name in model.graphs:
+            try:
+                ready[name] = stack.enter_context(start_peer(peer, python, models / name, job))
+                fault = output_fault(ready[name].output, record.outputs[0], "f32")
+                results[name] = Result(fault=fault)
+            except CommandError as error:
+                results[name] = Result("failed", fault=str(error))
         take_turns(ready, results, options.rounds)
+    tries = [results.pop(name) for name in model.graphs]
+    results[peer] = min(tries, key=lambda result: result.median_ms if result.rounds else math.inf)
     shape = "x".join(map(str, next(iter(record.inputs.values())).shape))
     return Row(model.name, shape, options.threads, results)
 
@@ -83,7 +89,7 @@ def main() -> None:
     parser.add_argument("--scull", type=Path, default=build_path("release"))
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--warmup", type=positive, default=2)
+    parser.add_argument("--warmup", type=positive, default=3)
     parser.add_argument("--runs", type=positive, default=5)
     options = parser.parse_args()
     rows = []
