@@ -34,7 +34,7 @@ impl Lowering<'_> {
 
     /// A copy of `source`, made once at load if it is constant, and otherwise just before the current step.
     pub(super) fn stage(&mut self, source: &Strided, staging: Staging) -> Strided {
-        let is_constant = self.is_fixed_constant(source);
+        let is_constant = self.is_fixed_constant(source) && staging.columns.fixed().is_some();
         let mut shape = source.shape.clone();
         shape.pop();
         shape.push(staging.columns);

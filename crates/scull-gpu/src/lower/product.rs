@@ -76,6 +76,10 @@ impl Lowering<'_> {
             return self.batched_matmul(step, b);
         }
         let mut a = self.matrix(&step.inputs[0]);
+        // The two depths are equal at run time, but only a fixed one lets weights be packed at load.
+        if b.shape[0].fixed().is_some() {
+            a.columns = b.shape[0].clone();
+        }
         let padded = a.columns.round_up(widest(dtype));
         if a.width() * (dtype.size() as i64) < 4 {
             let staged = self.stage(&a.strided(), Staging { dtype, columns: padded.clone(), is_weights: false });
