@@ -79,6 +79,7 @@ impl Gpu {
     }
 
     #[pyo3(signature = (array, memory = "device"))]
+    #[allow(clippy::wrong_self_convention, reason = "it is the Python name")]
     fn from_host(&self, array: &Bound<'_, PyAny>, memory: &str) -> PyResult<Tensor> {
         let (source, memory): (HostTensor, _) = (to_tensor("array", array, None)?, memory_named(memory)?);
         array.py().detach(|| gpu::Tensor::from_host(&self.0, memory, &source)).map(Tensor).map_err(raised)
