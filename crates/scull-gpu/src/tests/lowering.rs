@@ -7,10 +7,10 @@ use scull_compile::Program;
 use scull_compile::backend::{Backend, Executable, Peaks, Runner};
 use scull_compile::schedule::Schedule;
 use scull_device::{Compiler, Libraries};
-use scull_ir::{DType, Graph, Node, Precision, Result, Sizes, Unary, bail};
+use scull_ir::{DType, Dim, Graph, Node, Op, Precision, Result, Sizes, Unary, bail};
 use scull_testing::{Case, FAMILIES, cases};
 
-use super::candidates::{attention, convolution, linear};
+use super::candidates::{Sample, attention, convolution, linear};
 use super::{MAY_FALL_BACK, case};
 use crate::backend::COMPILER_OPTIONS;
 use crate::kernel::Template;
@@ -131,6 +131,21 @@ fn a_transposed_convolution_multiplies_only_the_taps_that_reach_an_output() {
     let product = plan.tasks.iter().find_map(|task| task.tunable.as_ref()).unwrap();
     // Rows, columns and depth.
     assert_eq!(product.sizes[..3], [2 * 71, 8 * 24, 2 * 64].map(Size::Fixed));
+}
+
+#[test]
+fn only_fixed_sizes_reach_the_copies_that_run_at_load() {
+    for weights in [&[12, 5][..], &[2, 12, 5]] {
+        let mut sample = Sample::new();
+        let dims = &mut sample.graph.dims;
+        let depth = dims.symbol("depth");
+        let shape = vec![Dim::Fixed(2), Dim::Fixed(3), dims.mul(depth, depth)];
+        let inputs = [sample.graph.add_input("x", DType::F32, shape).unwrap(), sample.weights(weights, 12)];
+        let y = sample.graph.add(Op::MatMul, &inputs).unwrap();
+        let plan = plans(&sample.finish(y), target(90, Precision::F16)).remove(0);
+        assert!(plan.packing.iter().all(|copy| copy.kernel.blocks.fixed().is_some()));
+        assert!(weights.len() > 2 || !plan.packing.is_empty());
+    }
 }
 
 #[test]
