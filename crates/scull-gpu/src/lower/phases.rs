@@ -27,7 +27,7 @@ impl Phases {
     /// `None` if a padding depends on the shape, or a strided axis is dilated.
     pub fn new(transposed: &Window, filters: &Size) -> Option<Self> {
         let (mut window, mut cropped) = (Window { strides: [1; 3], transposed: false, ..transposed.clone() }, [0; 3]);
-        for axis in 0..3 {
+        for (axis, cropped) in cropped.iter_mut().enumerate() {
             let (taps, stride, dilation) =
                 (transposed.taps[axis], transposed.strides[axis], transposed.dilations[axis]);
             if stride > 1 && dilation > 1 {
@@ -39,7 +39,7 @@ impl Phases {
             window.before[axis] = Size::Fixed((window.taps[axis] - 1) * dilation - first);
             window.after[axis] = Size::Fixed(beyond);
             window.output[axis] = &window.input[axis] + (beyond - first);
-            cropped[axis] = before.rem_euclid(stride);
+            *cropped = before.rem_euclid(stride);
         }
         Some(Self {
             window,
@@ -89,9 +89,9 @@ impl Lowering<'_> {
         // The last `j` of an axis may lack some phases. So it is copied apart from the others, by a bit of `part`.
         for part in 0..8 {
             let (mut source, mut target) = (whole.permuted(&[0, 2, 3, 4, 1, 2, 3, 4, 5]), packed.clone());
-            for axis in 0..3 {
+            for (axis, taps) in taps.into_iter().enumerate() {
                 let (stride, tap) = (phases.strides[axis], whole.strides[2 + axis].clone());
-                let (full, rest) = (taps[axis] / stride, taps[axis] % stride);
+                let (full, rest) = (taps / stride, taps % stride);
                 let (phase_count, first, count) =
                     if part >> axis & 1 == 0 { (stride, 0, full) } else { (rest, full, 1) };
                 for view in [&mut source, &mut target] {
