@@ -180,7 +180,10 @@ impl Context {
             "solver" => Library::Solver,
             "sparse" => Library::Sparse,
             _ => {
-                return Err(raised(error!(Option, "unknown library '{library}': expected blas, dnn, solver or sparse")));
+                return Err(raised(error!(
+                    Option,
+                    "unknown library '{library}': expected blas, dnn, solver or sparse"
+                )));
             }
         };
         // SAFETY: the caller vouches for the handle and its lifetime, as the manual says.

@@ -65,10 +65,10 @@ fn a_bad_index_is_an_error_and_the_next_run_works() {
 #[test]
 fn weights_are_held_once() {
     let (mut net, x) = Network::new(0, 256);
-    let y = net.conv(x, 520, [1; 3], 1);
+    let y = net.conv(x, 1000, [1; 3], 1);
     net.output(y);
     let program = Program::compile(net.graph, &CpuBackend::new(options(1)).unwrap()).unwrap();
-    let original = 256 * 520 * 4;
+    let original = 256 * 1000 * 4;
     assert!((original..original + original / 50).contains(&program.summary().weight_bytes));
 }
 

@@ -26,7 +26,7 @@ fn suppress(b: &Builder) {
         count: b.pick(&[all, 7.into(), 100.into()]),
         margin: b.pick(&[0.0, 1.0]),
         decay: b.pick(&[1.0, 0.875]),
-        drop_degenerate: b.variant / 2 % 2 == 0,
+        drop_degenerate: b.variant % 4 < 2,
     };
     b.output(b.node(Op::Suppress(suppress), &[corners, scores, b.typed_constant(DType::F64, &[2], b.pick(&pair))]));
 }
