@@ -1,4 +1,4 @@
-"""Pins the public Rust, Python and C names, since none may ever be removed or changed.
+"""Pins the public Rust, Python, C and command-line names, which may never be removed or changed.
 
 After an addition, run with SCULL_UPDATE_SURFACE=1. That never drops a line.
 """
@@ -80,12 +80,27 @@ def python():
                     )
 
 
-@pytest.mark.parametrize("language", [rust, c, python])
-def test_nothing_is_lost_and_additions_are_recorded(language):
-    record, found = RECORDS / f"{language.__name__}.txt", set(language())
+def check(name, found):
+    record, found = RECORDS / f"{name}.txt", set(found)
     pinned = set(record.read_text().splitlines())
     assert sorted(pinned - found) == []
     if os.environ.get("SCULL_UPDATE_SURFACE"):
         record.write_text("".join(f"{line}\n" for line in sorted(found)))
     else:
         assert sorted(found - pinned) == []
+
+
+@pytest.mark.parametrize("language", [rust, c, python])
+def test_nothing_is_lost_and_additions_are_recorded(language):
+    check(language.__name__, language())
+
+
+def test_no_command_option_or_flag_is_lost(scull, fails):
+    commands = set(re.findall(r"^  (\w+)  ", scull.call("--help"), re.M)) - {"help"}
+    found = [
+        f"{command} {option}"
+        for command in commands
+        for option in re.findall(r"^ +(?:-\w, )?(--[\w-]+)", scull.call(command, "--help"), re.M)
+    ]
+    flags = fails("inspect", "model.onnx", "--flag=none=1").partition("the flags are ")[2]
+    check("command", [*found, *(f"FLAGS_{flag.strip()}" for flag in flags.split(","))])
