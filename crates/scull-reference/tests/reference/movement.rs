@@ -64,8 +64,11 @@ fn an_index_out_of_range_is_an_input_error() {
 
 #[test]
 fn a_result_too_large_for_memory_is_an_error() {
-    let one = floats(&[1], &[1.0]);
-    for result in [try_apply(Op::Expand(dims(&[1 << 58])), &[&one]), try_apply(Op::Iota(Dim::Fixed(1 << 58)), &[])] {
-        assert_eq!(result.unwrap_err().kind(), ErrorKind::Memory);
-    }
+    let mut graph = scull_ir::Graph::default();
+    let length = graph.dims.symbol("n");
+    graph.add_input("x", scull_ir::DType::F32, vec![length]).unwrap();
+    let huge = graph.dims.mul(length, Dim::Fixed(1 << 58));
+    let result = graph.add(Op::Iota(huge), &[]).unwrap();
+    graph.add_output("y", result);
+    assert_eq!(scull_reference::run(&graph, &[&floats(&[1], &[1.0])]).unwrap_err().kind(), ErrorKind::Memory);
 }
