@@ -38,6 +38,10 @@ fn cases_are_valid_and_survive_rounding_at_every_node() {
         for feed in &case.feeds[1..] {
             let inputs: Vec<&Tensor> = feed.iter().collect();
             let expected = scull_reference::run(&case.graph, &inputs).expect(&case.name);
+            // Any rounding before a quantiser can move its result by a step, so backends check these in f32 alone.
+            if case.name.starts_with("quantized/") {
+                continue;
+            }
             for (storage, precision) in [(DType::F16, Precision::F16), (DType::BF16, Precision::Bf16)] {
                 let pairs = expected.iter().zip(run_rounded(&case.graph, &inputs, storage));
                 let errors = pairs.filter_map(|(expected, actual)| compare(expected, &actual, precision).err());
