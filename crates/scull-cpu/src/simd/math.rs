@@ -80,13 +80,13 @@ pub(crate) fn erf<V: Vector>(x: V) -> V {
 }
 
 /// `max(x, 0) - |x| * tail(|x|)`, where the normal distribution's tail is one over a polynomial's sixteenth power. That
-/// takes fewer steps than erf, and is fitted for absolute error and for three digits in the tail.
+/// takes fewer steps than erf, and is fitted for five digits near zero, absolute error beyond, and three in the tail.
 #[inline(always)]
 pub(crate) fn gelu<V: Vector>(x: V) -> V {
     // The power has long overflowed at the clamp, which only keeps infinity out of the dividend.
     let size = V::splat(100.0).min(x.abs());
     let root =
-        [8.547_721e-6, 2.654_682e-5, 0.000_116_539_275, 0.003_309_578_4, 0.022_157_088, 0.052_050_512, 1.044_276_1];
+        [7.251_537_7e-6, 3.873_793_3e-5, 7.344_547e-5, 0.003_381_682_3, 0.022_098_402, 0.052_071_58, 1.044_273_7];
     let mut power = polynomial(size, root);
     for _ in 0..4 {
         power = power * power;

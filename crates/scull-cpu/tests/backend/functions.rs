@@ -33,6 +33,9 @@ fn transcendental_functions_are_accurate_everywhere() {
         for set in InstructionSet::available() {
             let actual = start(&graph, &backend(set, 1)).run(&[&input]).unwrap()[0].to_f64();
             for ((x, expected), actual) in values.iter().zip(&expected).zip(actual) {
+                // Near zero, GELU's floor would hide an error that is large beside a tensor of small values.
+                let near_zero = function == Unary::Gelu && x.abs() < 0.1;
+                let floor = if near_zero { 1e-5 * expected.abs() } else { floor };
                 let allowed = floor + expected.abs() * 8.0 / f64::from(1 << 24);
                 let is_close = expected.is_finite() && (actual - expected).abs() <= allowed;
                 let agrees = is_close || actual == *expected || (actual.is_nan() && expected.is_nan());
