@@ -7,7 +7,6 @@ A model that is already there is kept: delete its folder to make it again.
 """
 
 import argparse
-import multiprocessing
 import os
 import shutil
 import sys
@@ -19,7 +18,7 @@ import onnx
 from safetensors.numpy import load_file
 
 from architectures import bert, mobilenetv3, resnet50
-from harness.cache import models_folder, staged
+from harness.cache import models_folder, run_recipe, staged
 from harness.cases import PHOTOS, Pictures
 from harness.catalogue import Task
 from harness.preprocessing import model_inputs
@@ -91,14 +90,7 @@ RECIPES = CORE_RECIPES | {"mobilenetv3-onnx": write_mobilenet, "bert-onnx": writ
 def make(name: str, models: Path) -> None:
     print(f"making {name}", file=sys.stderr)
     with staged(models / name) as folder:
-        folder.mkdir()
-        # Paddle reads its flags once, on import, so each recipe gets a process of its own.
-        spawn = multiprocessing.get_context("spawn")
-        process = spawn.Process(target=RECIPES[name], args=(models, folder))
-        process.start()
-        process.join()
-        if process.exitcode != 0:
-            sys.exit(f"error: could not make {name}")
+        run_recipe(RECIPES[name], models, folder, f"error: could not make {name}")
         dictionary = models / name.removesuffix("-pir") / "dictionary.txt"
         if dictionary.exists():
             shutil.copy(dictionary, folder)

@@ -1,8 +1,10 @@
 """Where fetched and generated files live, and how they are written. Standard library only."""
 
+import multiprocessing
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,3 +31,16 @@ def staged(destination: Path) -> Iterator[Path]:
         partial = Path(folder) / destination.name
         yield partial
         partial.replace(destination)
+
+
+def run_recipe(
+    recipe: Callable[[Path, Path], None], models: Path, folder: Path, failure: str
+) -> None:
+    """Fills a new folder, or exits with `failure`."""
+    folder.mkdir()
+    # Paddle reads its flags once, on import, so each recipe gets a process of its own.
+    process = multiprocessing.get_context("spawn").Process(target=recipe, args=(models, folder))
+    process.start()
+    process.join()
+    if process.exitcode != 0:
+        sys.exit(failure)

@@ -1,8 +1,6 @@
 """Quantised models: MiniLM as published, and what each ecosystem's own tool makes of others."""
 
-import multiprocessing
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -14,7 +12,7 @@ import numpy as np
 from fetch_models import HubFile
 from harness import agreement
 from harness.agreement import Array
-from harness.cache import staged
+from harness.cache import run_recipe, staged
 from harness.cases import CASES, PHOTOS, Case, Pictures
 from harness.catalogue import Task
 from harness.coverage import Model, Outputs
@@ -144,14 +142,12 @@ def make(models: Path, wanted: Sequence[Model]) -> None:
     """Needs the ResNet-50 of make_models.py."""
     for name in (model.name for model in wanted if not (models / model.name).exists()):
         with staged(models / name) as folder:
-            folder.mkdir()
-            # Paddle reads its flags once, on import, so each recipe gets a process of its own.
-            spawn = multiprocessing.get_context("spawn")
-            process = spawn.Process(target=RECIPES[name], args=(models, folder))
-            process.start()
-            process.join()
-            if process.exitcode != 0:
-                sys.exit(f"error: could not make {name}: run make_models.py first")
+            run_recipe(
+                RECIPES[name],
+                models,
+                folder,
+                f"error: could not make {name}: run make_models.py first",
+            )
 
 
 MINILM_FILE = (

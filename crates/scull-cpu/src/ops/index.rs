@@ -84,7 +84,7 @@ impl Gather {
         let (data, shape) = (site.input_shape(0), site.input_shape(1));
         let mut strides: Vec<usize> = (1..=data.len()).map(|axis| data[axis..].iter().product()).collect();
         Self {
-            tensors: [&site.step.inputs[0], &site.step.inputs[1], &site.step.output].map(|view| Dense::new(site, view)),
+            tensors: [site.dense_input(0), site.dense_input(1), site.dense_output()],
             index_count: shape.iter().product(),
             shape,
             axis_size: data[axis],
@@ -153,7 +153,7 @@ impl Pad {
         let mut outer: Vec<_> = (0..padded).map(axis).collect();
         let last = outer.pop().unwrap_or(PaddedAxis { before: 0, input: 1, output: 1, stride: 1 });
         let value = if let PadMode::Constant(value) = mode { value } else { 0.0 };
-        let [input, output] = [&site.step.inputs[0], &site.step.output].map(|view| Dense::new(site, view));
+        let (input, output) = (site.dense_input(0), site.dense_output());
         Ok(Self { input, output, outer, last, mode, filler: Tensor::from_f64(output.dtype, &[], &[value])? })
     }
 

@@ -27,7 +27,7 @@ impl Elementwise {
         let (view, sizes) = (&site.step.output, site.sizes);
         let arguments = site.step.operands.iter().map(|operand| Argument::new(operand, sizes)).collect();
         let (rows, columns) = (view.rows(sizes), sizes.size(view.columns()));
-        Self { op: op.clone(), arguments, output: Dense::new(site, view), rows, columns }
+        Self { op: op.clone(), arguments, output: site.dense_output(), rows, columns }
     }
 }
 
@@ -75,12 +75,7 @@ impl ArgReduce {
     pub fn new(site: &Site, largest: bool, axis: usize) -> Self {
         let shape = site.input_shape(0);
         let sizes = [0..axis, axis..axis + 1, axis + 1..shape.len()].map(|axes| shape[axes].iter().product());
-        Self {
-            largest,
-            sizes,
-            input: Dense::new(site, &site.step.inputs[0]),
-            output: Dense::new(site, &site.step.output),
-        }
+        Self { largest, sizes, input: site.dense_input(0), output: site.dense_output() }
     }
 
     /// The first extreme, or the first NaN.
@@ -130,11 +125,7 @@ pub(super) struct Integers {
 impl Integers {
     pub fn new(site: &Site, values: Option<&[Dim]>) -> Self {
         let values = values.map(|values| values.iter().map(|&value| site.sizes.get(value)).collect());
-        Self {
-            values,
-            length: site.sizes.size(site.step.output.columns()),
-            output: Dense::new(site, &site.step.output),
-        }
+        Self { values, length: site.sizes.size(site.step.output.columns()), output: site.dense_output() }
     }
 }
 
