@@ -21,23 +21,14 @@ from architectures import bert, mobilenetv3, resnet50
 from harness.cache import models_folder, run_recipe, staged
 from harness.cases import PHOTOS, Pictures
 from harness.catalogue import Task
-from harness.preprocessing import model_inputs
-from harness.samples import load_sample
+from harness.inputs import case_inputs
+from harness.peers import translate_to_pir
 
 RESNET_WEIGHTS = "resnet50-weights/model.safetensors"
 
 
-def translate_to_pir(legacy: str, models: Path, folder: Path) -> None:
-    import paddle
-
-    paddle.enable_static()
-    with paddle.pir_utils.OldIrGuard():
-        executor = paddle.static.Executor(paddle.CPUPlace())
-        program, _, _ = paddle.static.load_inference_model(
-            str(models / legacy / "inference"), executor
-        )
-    translated = paddle.pir.translate_to_pir(program.desc)
-    paddle.base.core.serialize_pir_program(translated, str(folder / "inference.json"))
+def write_pir(legacy: str, models: Path, folder: Path) -> None:
+    translate_to_pir(models / legacy / "inference.pdmodel", folder / "inference.json")
     shutil.copy(models / legacy / "inference.pdiparams", folder)
 
 
@@ -65,8 +56,8 @@ def write_resnet(models: Path, folder: Path) -> None:
 
 
 def write_mobilenet(models: Path, folder: Path) -> None:
-    pictures = load_sample(models, Pictures((*PHOTOS, "page"), 224, 224))
-    calibration = model_inputs(Task.CLASSIFICATION, pictures)["x"]
+    pictures = Pictures((*PHOTOS, "page"), 224, 224)
+    calibration = case_inputs(Task.CLASSIFICATION, pictures, models)["x"]
     onnx.save(mobilenetv3.build(calibration), folder / "model.onnx")
 
 
@@ -77,9 +68,9 @@ def write_bert(_models: Path, folder: Path) -> None:
 Recipe = Callable[[Path, Path], None]
 
 CORE_RECIPES: dict[str, Recipe] = {
-    "ppocrv4-det-pir": partial(translate_to_pir, "ppocrv4-det"),
-    "ppocrv4-rec-pir": partial(translate_to_pir, "ppocrv4-rec"),
-    "ppocrv4-cls-pir": partial(translate_to_pir, "ppocrv4-cls"),
+    "ppocrv4-det-pir": partial(write_pir, "ppocrv4-det"),
+    "ppocrv4-rec-pir": partial(write_pir, "ppocrv4-rec"),
+    "ppocrv4-cls-pir": partial(write_pir, "ppocrv4-cls"),
     "resnet50": partial(export_paddle_resnet, False),
     "resnet50-pir": partial(export_paddle_resnet, True),
     "resnet50-onnx": write_resnet,

@@ -96,14 +96,12 @@ def record(case: "Case", writer: str, seed: int, root: Path) -> None:
 
 def convert(source: Path, folder: Path) -> None:
     """Translates a legacy record to PIR."""
-    import paddle
+    from harness.peers import translate_to_pir
 
     shutil.copytree(
         source, folder, ignore=shutil.ignore_patterns("*.pdmodel", "record.txt"), dirs_exist_ok=True
     )
-    program = paddle.base.core.ProgramDesc((source / "model.pdmodel").read_bytes())
-    translated = paddle.pir.translate_to_pir(program)
-    paddle.base.core.serialize_pir_program(translated, str(folder / "model.json"))
+    translate_to_pir(source / "model.pdmodel", folder / "model.json")
     summary = json.loads((source / "record.txt").read_text()) | describe_pir(folder)
     (folder / "record.txt").write_text(json.dumps(summary))
 

@@ -9,8 +9,6 @@ import pytest
 from harness.cache import models_folder
 from harness.command import Scull, build_path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 DEVICES = ("cpu", "gpu", "reference")
 DEFAULT_DEVICES = ("cpu", "gpu")
 

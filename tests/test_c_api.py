@@ -15,8 +15,7 @@ from onnx import TensorProto, helper
 from harness.cache import REPOSITORY
 from harness.cases import Lines
 from harness.catalogue import Task
-from harness.preprocessing import model_inputs
-from harness.samples import load_sample
+from harness.inputs import case_inputs
 
 CRATE = REPOSITORY / "crates/scull-capi"
 EXAMPLES = REPOSITORY / "examples/c"
@@ -151,8 +150,8 @@ def test_offsets_reach_sequence_operators_and_come_back(build, models, tmp_path)
 def test_example_tells_which_line_is_upside_down(
     source, build, runner, orientation, models, scull, tmp_path
 ):
-    lines = load_sample(models, Lines((1, 1), 192, turn_every_second=True))
-    [pixels] = model_inputs(Task.ORIENTATION, lines).values()
+    lines = Lines((1, 1), 192, turn_every_second=True)
+    pixels = case_inputs(Task.ORIENTATION, lines, models)["x"]
     pixels.tofile(tmp_path / "pixels")
     arguments = [orientation, tmp_path / "pixels", *map(str, pixels.shape)]
     printed = call(*runner, build(EXAMPLES / source), *arguments).stdout

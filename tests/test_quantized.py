@@ -8,7 +8,7 @@ import pytest
 
 from harness import records
 from harness.command import CommandError, save_inputs
-from harness.peers import paddle_runner
+from harness.peers import paddle_runner, translate_to_pir
 from suites import quantized
 
 RANDOM = np.random.default_rng(0)
@@ -331,9 +331,7 @@ def save_paddle_model(paddle, operators, scale, attributes, shape, folder):
         executor = paddle.static.Executor(paddle.CPUPlace())
         paddle.static.save_inference_model(str(folder / "model"), [x], [y], executor)
         (folder / "model.pdiparams").touch()
-        program = paddle.static.deserialize_program((folder / "model.pdmodel").read_bytes())
-    translated = paddle.pir.translate_to_pir(program.desc)
-    paddle.base.core.serialize_pir_program(translated, str(folder / "model.json"))
+    translate_to_pir(folder / "model.pdmodel", folder / "model.json")
 
 
 @pytest.mark.parametrize("name", PADDLE_CASES)

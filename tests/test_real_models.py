@@ -7,8 +7,9 @@ from harness import agreement
 from harness.cases import CASES, Lines, Pictures
 from harness.catalogue import CORE, Task
 from harness.command import save_inputs
+from harness.inputs import case_inputs
 from harness.preprocessing import model_inputs
-from harness.samples import PAGE_LINES, drawn_table, load_sample
+from harness.samples import PAGE_LINES, drawn_table
 
 
 def each_model(task=None):
@@ -23,7 +24,7 @@ def each_model(task=None):
 
 @pytest.fixture
 def inputs(network, models, tmp_path):
-    return lambda case: save_inputs(model_inputs(network.task, load_sample(models, case)), tmp_path)
+    return lambda case: save_inputs(case_inputs(network.task, case, models), tmp_path)
 
 
 @pytest.fixture

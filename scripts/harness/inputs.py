@@ -1,4 +1,4 @@
-"""The core tasks' cases as inputs of coverage models."""
+"""A case as the tensors that a network of its task takes. Only loading one needs Pillow."""
 
 from collections.abc import Callable
 from functools import partial

@@ -15,9 +15,11 @@ Runner = Callable[[Inputs], list[NDArray[Any]]]
 # Ends the name of an input that holds another's sequence offsets.
 OFFSETS = ".lod"
 
+# ONNX Runtime reads this when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 def onnxruntime_runner(model: Path | bytes, threads: int, optimise: bool) -> Runner:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     levels = onnxruntime.GraphOptimizationLevel
@@ -91,6 +93,16 @@ def paddle_runner(model: Path, threads: int, optimise: bool) -> Runner:
         return outputs
 
     return run
+
+
+def translate_to_pir(legacy: Path, pir: Path) -> None:
+    """Writes Paddle 3's translation of a legacy graph. The two take the same parameters."""
+    import paddle
+
+    paddle.enable_static()
+    with paddle.pir_utils.OldIrGuard():
+        program = paddle.static.deserialize_program(legacy.read_bytes())
+    paddle.base.core.serialize_pir_program(paddle.pir.translate_to_pir(program.desc), str(pir))
 
 
 def plain_peer(graph_file: Path) -> tuple[str, Runner]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.peers import translate_to_pir
 from paddle_networks import layers, sequences, vision, weights
 
 
@@ -26,7 +27,7 @@ def main() -> None:
             case "weights":
                 weights.seed(Path(path), np.load(Path(path) / name))
             case "translate":
-                weights.translate_to_pir(Path(path))
+                translate_to_pir(Path(path), Path(path).with_suffix(".json"))
 
 
 main()

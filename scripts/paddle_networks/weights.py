@@ -136,12 +136,3 @@ def seed(folder: Path, pictures: Array) -> None:
         else:
             weights[name] = replace(guessed[name], spread=guessed[name].spread * float(result))
     seeded.save(folder, weights)
-
-
-def translate_to_pir(legacy: Path) -> None:
-    """Writes the PIR graph beside the legacy one. They share their parameters."""
-    paddle.enable_static()
-    with paddle.pir_utils.OldIrGuard():
-        program = paddle.static.deserialize_program(legacy.read_bytes())
-    translated = paddle.pir.translate_to_pir(program.desc)
-    paddle.base.core.serialize_pir_program(translated, str(legacy.with_suffix(".json")))

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
+from environment import ensure_environment
 from fetch_models import FILES, HubFile
-from harness import preprocessing, speech
+from harness import speech
 from harness.agreement import Array
 from harness.cache import REPOSITORY, staged
 from harness.cases import PASSAGE, PHOTOS, SENTENCES, Pictures, Texts
 from harness.catalogue import Task
 from harness.coverage import Model
+from harness.inputs import case_inputs
 from harness.peers import Inputs, Runner, onnxruntime_runner
 
 WORD_PIECES = {name: FILES[name] for name in ["minilm-onnx/tokenizer.json"]}
@@ -68,8 +70,6 @@ def peer(models: Path, name: str) -> Runner:
 
 
 def export(models: Path, wanted: Sequence[Model]) -> None:
-    from environment import ensure_environment
-
     names = [model.name for model in wanted if not (models / model.graphs[0]).exists()]
     if names:
         script = REPOSITORY / "scripts" / "export_models.py"
@@ -86,18 +86,6 @@ def drop_attention_maps(models: Path, _: Sequence[Model]) -> None:
         path.write_bytes(model.SerializeToString())
 
 
-def texts(case: Texts, models: Path) -> Inputs:
-    from harness.samples import load_texts
-
-    return load_texts(models, case)
-
-
-def pixels(case: Pictures, models: Path) -> Array:
-    from harness.samples import load_pictures
-
-    return preprocessing.model_inputs(Task.CLASSIFICATION, load_pictures(models, case))["x"]
-
-
 def vit(names: tuple[str, ...], models: Path) -> Inputs:
     from harness.samples import load_pictures
 
@@ -107,7 +95,7 @@ def vit(names: tuple[str, ...], models: Path) -> Inputs:
 
 def detr(case: Pictures, models: Path) -> Inputs:
     """Every picture but the first is narrower, and padded."""
-    values = pixels(case, models)
+    values = case_inputs(Task.CLASSIFICATION, case, models)["x"]
     mask = np.ones_like(values[:, 0], np.int64)
     values[1:, :, :, -70:], mask[1:, :, -70:] = 0, 0
     return {"pixel_values": values, "pixel_mask": mask}
@@ -176,8 +164,8 @@ def whisper_decoder(cached: bool, models: Path) -> Inputs:
 
 Cases = dict[str, Callable[[Path], Inputs]]
 TEXTS: Cases = {
-    "1x128": partial(texts, Texts((PASSAGE,), 128)),
-    "5x23": partial(texts, Texts(SENTENCES[:5], 23)),
+    "1x128": partial(case_inputs, Task.EMBEDDING, Texts((PASSAGE,), 128)),
+    "5x23": partial(case_inputs, Task.EMBEDDING, Texts(SENTENCES[:5], 23)),
 }
 
 MODELS = (

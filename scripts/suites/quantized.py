@@ -13,10 +13,11 @@ from fetch_models import HubFile
 from harness import agreement
 from harness.agreement import Array
 from harness.cache import run_recipe, staged
-from harness.cases import CASES, PHOTOS, Case, Pictures
+from harness.cases import CASES, PHOTOS, Pictures
 from harness.catalogue import Task
 from harness.coverage import Model, Outputs
-from harness.peers import Inputs, Runner, plain_peer
+from harness.inputs import case_inputs, task_cases
+from harness.peers import Inputs, Runner, plain_peer, translate_to_pir
 
 # Quantising rounds, so the last bit of a sum can move a value by a whole step, and every later
 # layer then rounds differently. Two right answers differ by a part of the quantisation's own error,
@@ -43,24 +44,16 @@ def judge(
     return None if found <= allowed[precision] else f"off by {found:.3f} of the output's norm"
 
 
-def inputs_of(task: Task, case: Case, models: Path) -> Inputs:
-    from harness.preprocessing import model_inputs
-    from harness.samples import load_sample
-
-    return model_inputs(task, load_sample(models, case))
-
-
 def cases(task: Task) -> Mapping[str, Callable[[Path], Inputs]]:
-    return {str(case): partial(inputs_of, task, case) for case in CASES[task]}
+    return task_cases(task, *CASES[task])
 
 
 def calibration(models: Path) -> Inputs:
-    return inputs_of(Task.CLASSIFICATION, Pictures(PHOTOS, 224, 224), models)
+    return case_inputs(Task.CLASSIFICATION, Pictures(PHOTOS, 224, 224), models)
 
 
 def exact_onnxruntime(graph: Path) -> tuple[str, Runner]:
     """By default its sums saturate on processors without VNNI."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -76,7 +69,6 @@ def legacy_paddle(graph: Path) -> tuple[str, Runner]:
 
 
 def quantize_with_onnxruntime(as_operators: bool, models: Path, folder: Path) -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import quantization
 
     class Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -126,9 +118,7 @@ def quantize_with_paddle(models: Path, folder: Path) -> None:
     )
     quantizer.quantize()
     quantizer.save_quantized_model(str(folder), **names)
-    program, _, _ = paddle.static.load_inference_model(str(folder / "inference"), executor)
-    translated = paddle.pir.translate_to_pir(program.desc)
-    paddle.base.core.serialize_pir_program(translated, str(folder / "inference.json"))
+    translate_to_pir(folder / "inference.pdmodel", folder / "inference.json")
 
 
 RECIPES: dict[str, Callable[[Path, Path], None]] = {
