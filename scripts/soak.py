@@ -9,7 +9,9 @@ import argparse
 import json
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from scull import inference
 MIB = 1 << 20
 ALLOWED_GROWTH = 1.1
 Shape = tuple[int, int, int, int]
+Memory = dict[str, float]
 
 
 class Soak:
@@ -33,7 +36,7 @@ class Soak:
         self.base = 0.0
         self.base = self.memory()["resident_mb"]
 
-    def memory(self) -> dict[str, float]:
+    def memory(self) -> Memory:
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         figures = {"resident_mb": pages * os.sysconf("SC_PAGE_SIZE") / MIB - self.base}
         if self.on_gpu:
@@ -70,19 +73,31 @@ class Soak:
 
         return run
 
-    def shapes(self) -> bool:
-        """Random detection and recognition shapes, after the largest of each."""
+    def serve(self, repeats: int) -> Iterator[Memory]:
+        """Memory after the largest shapes, and then after each pair of random ones."""
         start = self.through_predictor if self.arguments.predictor else self.through_model
         run, draw = {name: start(name) for name in self.largest}, random.Random(0).randint
         for name, shape in self.largest.items():
             run[name](shape)
-        level = highest = self.memory()
+        yield self.memory()
         for _ in range(self.arguments.shapes // 2):
             height, width = (32 * draw(1, self.arguments.side // 32) for _ in range(2))
-            run["det"]((1, 3, height, width))
-            run["rec"]((draw(1, self.arguments.batch), 3, 48, draw(16, self.arguments.width)))
-            highest = {key: max(value, highest[key]) for key, value in self.memory().items()}
-        return report("shapes", level, highest)
+            line = (draw(1, self.arguments.batch), 3, 48, draw(16, self.arguments.width))
+            for _ in range(repeats):
+                run["det"]((1, 3, height, width))
+                run["rec"](line)
+            yield self.memory()
+
+    def shapes(self) -> bool:
+        """Random detection and recognition shapes, after the largest of each."""
+        levels = self.serve(repeats=1)
+        return report("shapes", next(levels), highest(levels))
+
+    def bursts(self) -> bool:
+        """Each shape stays long enough for a GPU to tune it. Sets the second half beside the first."""
+        levels = self.serve(self.arguments.repeats)
+        first, early = next(levels), highest(islice(levels, self.arguments.shapes // 4))
+        return report("bursts", early, highest(levels), first=first)
 
     def loads(self) -> bool:
         """Loads, runs and drops a model. The level is that after a tenth of the rounds."""
@@ -104,9 +119,11 @@ class Soak:
         return report("shrink", level, self.memory(), swollen=swollen)
 
 
-def report(
-    check: str, level: dict[str, float], found: dict[str, float], **more: dict[str, float]
-) -> bool:
+def highest(levels: Iterator[Memory]) -> Memory:
+    return reduce(lambda a, b: {key: max(a[key], b[key]) for key in a}, levels)
+
+
+def report(check: str, level: Memory, found: Memory, **more: Memory) -> bool:
     flat = all(found[key] <= level[key] * ALLOWED_GROWTH for key in level)
     figures = {"level": level, "found": found, **more}
     rounded = {
@@ -118,11 +135,11 @@ def report(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["shapes", "loads", "shrink"])
+    parser.add_argument("check", choices=["shapes", "bursts", "loads", "shrink"])
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--models", default=models_folder())
     parser.add_argument("--predictor", action="store_true", help="run shapes through Paddle's API")
-    for name, default in {"threads": 2, "shapes": 10_000, "loads": 1000}.items():
+    for name, default in {"threads": 2, "shapes": 10_000, "repeats": 200, "loads": 1000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name, default in {"side": 640, "batch": 6, "width": 640}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="of the largest shape")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from session import BUNDLE, MODELS, SCULL, Session
 
@@ -15,6 +16,20 @@ def guest(session: Session) -> None:
     command = [sys.executable, "-m", "pytest", *(f"{BUNDLE}/tests/{name}" for name in TESTS)]
     if output := session.call(*command, *options, "-k", "gpu or torch", **PACKAGE):
         print("guest:", output.splitlines()[-1], flush=True)
+
+
+def memory(session: Session) -> None:
+    """The checks of soak.py, side by side."""
+    checks = ["shapes", "shapes --predictor", "bursts --shapes=200", "loads", "shrink"]
+    soak = [sys.executable, str(BUNDLE / "scripts/soak.py"), "--device=gpu", f"--models={MODELS}"]
+    checks = session.wanted(checks)
+    with ThreadPoolExecutor(len(checks) or 1) as pool:
+        lines = pool.map(lambda check: session.call(*soak, *check.split(), **PACKAGE), checks)
+    for check, line in zip(checks, lines, strict=True):
+        if line:
+            rows = {name: row for name, row in json.loads(line).items() if isinstance(row, dict)}
+            figures = {f"{name} {key}": mb for name, row in rows.items() for key, mb in row.items()}
+            session.note(f"memory {check}", figures, *figures)
 
 
 def embedding(session: Session) -> None:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from benchmarks import RECORDED_PEER_MS, accuracy, attention, peer, profile, shapes, speed, startup
 from checks import coverage, fallbacks, parity, races, random, sanitizer, tests
-from guest import embedding, guest
+from guest import embedding, guest, memory
 from peer import CHOICES
 from session import BUNDLE, PEER, Session
 
-CHECKS = [tests, parity, coverage, guest, sanitizer, races, random]
+CHECKS = [tests, parity, coverage, guest, memory, sanitizer, races, random]
 BENCHMARKS = [peer, speed, profile, shapes, startup, attention, accuracy, embedding]
 STAGES: dict[str, Callable[[Session], None]] = {
     s.__name__: s for s in [*CHECKS, *BENCHMARKS, fallbacks]

@@ -189,6 +189,36 @@ mod tests {
         assert!(cache.folder.join("notes.txt").exists());
     }
 
+    /// The test runs itself under a limit on file size. The limit's signal kills it in mid-write; with the signal
+    /// ignored, the write fails as on a full disk.
+    #[cfg(unix)]
+    #[test]
+    fn a_killed_writer_and_a_full_disk_lose_nothing() {
+        const VARIABLE: &str = "CUBIN_CACHE_UNDER_TEST";
+        let (old, new, cubin) = (Key::new(["old"]), Key::new(["new"]), [7; 5000]);
+        if let Some(root) = std::env::var_os(VARIABLE) {
+            let cache = CubinCache::new(root.as_ref(), 1 << 20);
+            cache.put(&old, &cubin);
+            cache.put(&new, &cubin);
+            return;
+        }
+        let root = tempfile::tempdir().unwrap();
+        let cache = CubinCache::new(root.path(), 1 << 20);
+        cache.put(&old, &cubin);
+        for (setting, survives) in [("", false), ("trap '' XFSZ;", true)] {
+            let script = format!("{setting} ulimit -c 0; ulimit -f 1; exec \"$0\" a_killed_writer");
+            let mut shell = std::process::Command::new("sh");
+            let child = shell.args(["-c", &script]).arg(std::env::current_exe().unwrap()).env(VARIABLE, root.path());
+            assert_eq!(child.output().unwrap().status.code(), survives.then_some(0));
+            assert_eq!((cache.get(&old), cache.get(&new)), (Some(cubin.to_vec()), None));
+        }
+        // What the killed writer left is the oldest file, and the first to go.
+        let tight = CubinCache::new(root.path(), 2 * (CHECKSUM_BYTES + cubin.len()) as u64);
+        tight.put(&new, &cubin);
+        assert!(tight.get(&old).is_some() && tight.get(&new).is_some());
+        assert_eq!(fs::read_dir(&cache.folder).unwrap().count(), 2);
+    }
+
     #[test]
     fn a_folder_that_cannot_be_written_only_misses() {
         let file = tempfile::NamedTempFile::new().unwrap();

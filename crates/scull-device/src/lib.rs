@@ -17,6 +17,7 @@ pub mod dnn;
 mod driver;
 mod element;
 mod error;
+mod heap;
 mod libraries;
 mod logging;
 pub mod miopen;
@@ -36,6 +37,7 @@ pub use driver::{
 };
 pub use element::Element;
 pub use error::{Error, Result, take_last_error};
+pub use heap::trim_heap;
 pub use libraries::{Libraries, Version};
 pub use logging::log_level;
 pub use report::{Attempt, DeviceReport, LibraryReport, Report};

@@ -71,8 +71,8 @@ impl Loaded {
         let mut resident = Resident { plan, constants, ports, touched, functions, weights, gpu: gpu.clone() };
 
         let variants = resident.plan.tasks.iter().flat_map(|task| &task.variants).chain(&resident.plan.packing);
-        resident
-            .compile(variants.filter(|variant| variant.eager).map(|variant| variant.source).collect(), &|| false)?;
+        let eager = variants.filter(|variant| variant.eager).map(|variant| variant.source).collect();
+        resident.compile(eager, usize::MAX, &|| false)?;
         resident.upload_constants()?;
         for buffer in &mut resident.plan.buffers {
             if let Home::Constant(tensor) = &mut buffer.home {
@@ -92,8 +92,13 @@ impl Resident {
             .map_err(Clone::clone)
     }
 
-    /// Compiles kernels on all cores, and gives the first failure. Stops early once `cancelled` says so.
-    pub fn compile(&self, mut sources: Vec<usize>, cancelled: &(dyn Fn() -> bool + Sync)) -> Result<()> {
+    /// Compiles kernels on up to `threads` cores, and gives the first failure. Stops early once `cancelled` says so.
+    pub fn compile(
+        &self,
+        mut sources: Vec<usize>,
+        threads: usize,
+        cancelled: &(dyn Fn() -> bool + Sync),
+    ) -> Result<()> {
         sources.retain(|&source| self.functions[source].get().is_none());
         // Products have the longest generated parts and take the longest, so they start first.
         sources.sort_by_key(|&source| (std::cmp::Reverse(self.plan.sources[source].generated.len()), source));
@@ -104,7 +109,7 @@ impl Resident {
                 _ = self.function(source);
             }
         };
-        let threads = thread::available_parallelism().map_or(1, NonZero::get).min(sources.len());
+        let threads = thread::available_parallelism().map_or(1, NonZero::get).min(threads).min(sources.len());
         thread::scope(|scope| {
             for _ in 1..threads {
                 // Whatever a thread that cannot start would have done is left to the others.
@@ -112,6 +117,9 @@ impl Resident {
             }
             work();
         });
+        if threads > 1 {
+            scull_device::trim_heap();
+        }
         sources.iter().filter_map(|&source| self.functions[source].get()?.clone().err()).next().map_or(Ok(()), Err)
     }
 

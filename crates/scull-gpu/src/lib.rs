@@ -21,6 +21,7 @@ mod peaks;
 mod plan;
 mod promotion;
 mod replay;
+mod retention;
 mod runner;
 mod size;
 #[cfg(test)]

@@ -10,6 +10,8 @@ pub struct GpuOptions {
     /// `conv_workspace_size_limit`: the most MiB of scratch memory that a library plan may use. Negative means what
     /// is free.
     pub workspace_limit_mib: i64,
+    /// `gpu_shape_cache_mb`: the host memory in which a runner keeps recent shapes' launches and graphs.
+    pub shape_cache_mib: usize,
     /// `cudnn_exhaustive_search`: time every candidate that fits at a shape's first run, which waits for it.
     pub exhaustive_search: bool,
     /// `cudnn_deterministic`: never tune, so that a shape gives the same bits in every run and process.
@@ -34,6 +36,7 @@ impl Default for GpuOptions {
             ordinal: 0,
             precision: Precision::default(),
             workspace_limit_mib: 512,
+            shape_cache_mib: 4,
             exhaustive_search: false,
             deterministic: false,
             cudnn_frontend: true,

@@ -18,6 +18,9 @@ use crate::replay::{Bound, Promoted};
 use crate::size::Scope;
 use crate::tuner::{Named, Pick, Search};
 
+/// Each compilation takes a core and some 100 MB from a process that is serving requests.
+const BACKGROUND_THREADS: usize = 2;
+
 /// One shape in one caller's arena.
 #[derive(Clone)]
 pub struct Placement {
@@ -40,10 +43,14 @@ impl Placement {
         Binder { resident: loaded, scope: Scope::new(sizes), addresses, counters, fault, handles, window }
     }
 
-    /// Touches none of the caller's memory, which may even be freed meanwhile.
-    pub fn promote(&self, tune: bool, cancelled: &(dyn Fn() -> bool + Sync)) -> Result<Promoted> {
-        let picks = if tune { self.with_search(cancelled, |search| search.run())? } else { HashMap::new() };
-        self.promote_with(picks)
+    /// Touches none of the caller's memory, which may even be freed meanwhile. Tuning compiles on up to `threads` cores.
+    pub fn promote(&self, tune: bool, threads: usize, cancelled: &(dyn Fn() -> bool + Sync)) -> Result<Promoted> {
+        if !tune {
+            return self.promote_with(HashMap::new());
+        }
+        let picks = self.with_search(cancelled, |search| search.run(threads));
+        scull_device::trim_heap();
+        self.promote_with(picks?)
     }
 
     pub fn with_search<T>(
@@ -99,7 +106,7 @@ impl Job {
         let handles = Arc::new(Handles::new(&placement.loaded.gpu.device, Borrowed::default()));
         let (shared, flag) = (Placement { handles, ..Placement::clone(placement) }, cancelled.clone());
         let builder = thread::Builder::new().name("scull-promote".into()).stack_size(COMPILER_STACK);
-        let thread = builder.spawn(move || shared.promote(tune, &|| flag.load(Ordering::Relaxed)));
+        let thread = builder.spawn(move || shared.promote(tune, BACKGROUND_THREADS, &|| flag.load(Ordering::Relaxed)));
         let thread = thread.map_err(|error| error!(Memory, "no thread could be started: {error}"))?;
         Ok(Self { placement: placement.clone(), cancelled, thread: Some(thread) })
     }

@@ -64,10 +64,9 @@ impl Promoted {
         Self { tasks, workspace, graphs: Vec::new(), captures: false, address_sets: Vec::new(), is_bound: false }
     }
 
-    /// The most graphs of all its tasks that it can come to hold.
+    /// The most graphs that any one task is in.
     pub fn graph_count(&self) -> usize {
-        let for_addresses = self.captures && self.tasks.iter().any(|bound| bound.is_loose);
-        usize::from(!self.graphs.is_empty()) + if for_addresses { ADDRESS_SETS } else { 0 }
+        usize::from(!self.graphs.is_empty()) + self.address_sets.iter().filter(|set| set.graph.is_some()).count()
     }
 
     /// Makes graphs of the tasks that are not loose.

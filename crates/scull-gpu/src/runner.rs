@@ -18,17 +18,16 @@ use crate::memory::GpuMemory;
 use crate::plan::Home;
 use crate::promotion::{Job, Placement};
 use crate::replay::Promoted;
+use crate::retention::{Budget, History, Holding};
 use crate::workspace::{GpuWorkspace, Queue, WorkspaceOptions};
 use crate::{OnDevice, tuner};
 
-/// The run at which a shape gets a graph, and the one at which it is worth seconds of tuning.
-const CAPTURE_AT: u64 = 2;
-const TUNE_AT: u64 = 16;
-/// What recent shapes may hold, on the host and the device together. The one in use is kept whatever its size.
-const CACHE_BYTES: usize = 64 << 20;
-/// Generous estimates of what a launch and a graph's node hold.
-const LAUNCH_BYTES: usize = 1 << 10;
-const NODE_BYTES: usize = 12 << 10;
+/// What the host holds for a shape's buffer with its sizes, a launch and a graph's node. The last is the driver's, as measured.
+const PLACED_BYTES: usize = 32;
+const LAUNCH_BYTES: usize = 640;
+const NODE_BYTES: usize = 5 << 10;
+/// A caller who waits for tuning expects its shapes to stay tuned, and so gets this many times the budget.
+const TOLD_TO_TUNE_FACTOR: usize = 16;
 /// What kernels assume of a buffer's address. A tensor that is aligned to less is copied into the arena.
 const LEAST_ALIGNMENT: u64 = 16;
 
@@ -46,16 +45,23 @@ struct Shape {
     /// The highest that has been started, whether or not it succeeded, and the one that `promoted` is from.
     tier: Tier,
     reached: Tier,
-    runs: u64,
-    last_used: u64,
+    history: History,
 }
 
 impl Shape {
-    fn bytes(&self) -> usize {
-        let graphs = self.promoted.as_ref().map_or(0, Promoted::graph_count);
-        let workspace = self.promoted.as_ref().and_then(|promoted| promoted.workspace.as_ref());
-        (self.placement.loaded.plan.tasks.len() + 1) * (LAUNCH_BYTES + graphs * NODE_BYTES)
-            + workspace.map_or(0, DeviceBuffer::bytes)
+    fn host_bytes(&self, graphs: usize) -> usize {
+        let Placement { loaded, addresses, .. } = &*self.placement;
+        let launch_bytes = if self.promoted.is_some() { LAUNCH_BYTES } else { 0 };
+        size_of::<(Self, Placement)>()
+            + addresses.len() * PLACED_BYTES
+            + (loaded.plan.tasks.len() + 1) * (launch_bytes + graphs * NODE_BYTES)
+    }
+
+    fn holding(&self) -> Holding<'_> {
+        let (has_graphs, promoted) = (self.tier > Tier::Launches, self.promoted.as_ref());
+        let graphs = promoted.map_or(0, Promoted::graph_count).max(usize::from(has_graphs));
+        let workspace_bytes = promoted.and_then(|promoted| promoted.workspace.as_ref()).map_or(0, DeviceBuffer::bytes);
+        Holding { history: &self.history, host_bytes: self.host_bytes(graphs), workspace_bytes, has_graphs }
     }
 }
 
@@ -71,6 +77,7 @@ pub struct GpuRunner {
     in_place: Vec<u64>,
     addresses: Vec<u64>,
     clock: u64,
+    was_told_to_tune: bool,
     /// Of the arena that the shapes are placed in.
     generation: u64,
     fault: u64,
@@ -102,8 +109,20 @@ impl GpuRunner {
 
     pub fn sharing(loaded: Loaded, workspace: Arc<GpuWorkspace>) -> Result<Self> {
         let fault = workspace.faults.add(&workspace.device, &loaded.plan)?;
-        let (jobs, shapes, latest, in_place, addresses) = Default::default();
-        Ok(Self { jobs, shapes, latest, in_place, addresses, clock: 0, generation: 0, fault, workspace, loaded })
+        let (jobs, shapes, latest, in_place, addresses, clock, was_told_to_tune, generation) = Default::default();
+        Ok(Self {
+            jobs,
+            shapes,
+            latest,
+            in_place,
+            addresses,
+            clock,
+            was_told_to_tune,
+            generation,
+            fault,
+            workspace,
+            loaded,
+        })
     }
 
     /// Makes the call's shape the latest, placing it in the arena if it is new.
@@ -120,15 +139,15 @@ impl GpuRunner {
         }
         if !self.shapes.contains_key(&self.latest) {
             let (placement, tier) = (Arc::new(self.place(call)?), Tier::Launches);
-            let shape = Shape { placement, promoted: None, tier, reached: tier, runs: 0, last_used: u64::MAX };
+            let shape = Shape { placement, promoted: None, tier, reached: tier, history: History::default() };
             self.shapes.insert(self.latest.clone(), shape);
+        }
+        self.count_run();
+        let Shape { placement, promoted, .. } = self.shape();
+        let (placement, grows) = (placement.clone(), promoted.is_none());
+        if grows {
             self.evict();
         }
-        self.clock += 1;
-        let clock = self.clock;
-        let shape = self.shape();
-        (shape.runs, shape.last_used) = (shape.runs + 1, clock);
-        let placement = shape.placement.clone();
         if !self.in_place.is_empty() {
             self.addresses.clone_from(&placement.addresses);
             placement.in_place.iter().zip(&self.in_place).for_each(|(&buffer, &at)| self.addresses[buffer] = at);
@@ -172,19 +191,23 @@ impl GpuRunner {
         }
     }
 
+    fn count_run(&mut self) {
+        self.clock += 1;
+        let clock = self.clock;
+        self.shape().history.note(clock);
+    }
+
+    fn budget(&self) -> Budget {
+        let factor = if self.was_told_to_tune { TOLD_TO_TUNE_FACTOR } else { 1 };
+        Budget(self.loaded.gpu.options.shape_cache_mib.saturating_mul(factor << 20))
+    }
+
     fn evict(&mut self) {
-        let mut bytes: usize = self.shapes.values().map(Shape::bytes).sum();
-        while bytes > CACHE_BYTES && self.shapes.len() > 1 {
-            // Shapes that never came back go before any that has been promoted.
-            let is_spare = |shape: &&Shape| shape.last_used < self.clock;
-            let spare = self.shapes.iter().filter(|(_, shape)| is_spare(shape));
-            let oldest =
-                spare.min_by_key(|(_, shape)| (shape.runs > 1 && shape.last_used + 4096 > self.clock, shape.last_used));
-            let Some(shape) = oldest.map(|(key, _)| key.clone()).and_then(|key| self.shapes.remove(&key)) else {
-                return;
-            };
-            bytes -= shape.bytes();
-            self.workspace.queue().retire(shape);
+        while let Some(time) = self.budget().surplus(self.shapes.values().map(Shape::holding), self.clock) {
+            for (key, shape) in self.shapes.extract_if(|_, shape| shape.history.latest() == time) {
+                self.jobs.iter().filter(|(_, promoted, _)| *promoted == key).for_each(|(.., job)| job.cancel());
+                self.workspace.queue().retire(shape);
+            }
         }
     }
 
@@ -210,29 +233,32 @@ impl GpuRunner {
         // holds up the launches of every thread.
         let may_stall = queue.blocks || Arc::ptr_eq(&queue.stream, &self.workspace.own);
         let tunes = may_stall && self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options);
-        let Some(shape) = self.shapes.get_mut(&self.latest) else { return };
+        let Some(shape) = self.shapes.get(&self.latest) else { return };
+        let holdings = self.shapes.values().map(Shape::holding);
         let tier = match shape.tier {
-            Tier::Launches if shape.runs >= CAPTURE_AT => Tier::Graph,
-            Tier::Graph if shape.runs >= TUNE_AT && tunes => Tier::Tuned,
+            Tier::Launches if self.budget().grants_graphs(&shape.history, shape.host_bytes(1), holdings) => Tier::Graph,
+            Tier::Graph if tunes && shape.history.deserves_tuning() => Tier::Tuned,
             _ => return,
         };
         if self.jobs.iter().all(|(running, ..)| *running != tier) {
-            shape.tier = tier;
             match Job::start(&shape.placement, tier == Tier::Tuned) {
                 Ok(job) => self.jobs.push((tier, self.latest.clone(), job)),
                 Err(error) => tracing::warn!("a repeated shape keeps its first kernels: {error}"),
             }
+            self.shape().tier = tier;
         }
     }
 
     /// Takes the latest shape as far as it would ever be promoted, and waits for that.
     fn promote_now(&mut self, placement: &Placement) -> Result<()> {
+        self.was_told_to_tune = true;
         if self.shape().reached < Tier::Tuned {
             self.jobs.retain(|(_, key, _)| *key != self.latest);
             // Only this thread hears of an interruption, and it tells those that compile for it.
             let heard = AtomicBool::new(false);
             let cancelled = || heard.fetch_or(interrupt::poll().is_err(), Relaxed);
-            let promoted = placement.promote(self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options), &cancelled)?;
+            let tune = self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options);
+            let promoted = placement.promote(tune, usize::MAX, &cancelled)?;
             interrupt::poll()?;
             self.install(promoted);
         }
@@ -258,11 +284,11 @@ impl GpuRunner {
 
     /// Queues the latest shape's kernels.
     fn queue_kernels(&mut self, queue: &mut Queue) -> Result<()> {
-        let Some(Shape { placement, promoted, runs, .. }) = self.shapes.get_mut(&self.latest) else { return Ok(()) };
+        let Some(Shape { placement, promoted, history, .. }) = self.shapes.get_mut(&self.latest) else { return Ok(()) };
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
         let binder = Binder { addresses, ..placement.binder() };
         queue.is_busy = true;
-        if promoted.is_none() && *runs > 1 {
+        if promoted.is_none() && history.has_repeated() {
             *promoted = Some(placement.unbound(HashMap::new())?);
         }
         if let Some(promoted) = promoted {
@@ -388,8 +414,7 @@ impl Runner for GpuRunner {
     }
 
     fn arena_bytes(&self) -> usize {
-        let workspaces = self.shapes.values().filter_map(|shape| shape.promoted.as_ref()?.workspace.as_ref());
-        workspaces.map(DeviceBuffer::bytes).sum()
+        self.shapes.values().map(|shape| shape.holding().workspace_bytes).sum()
     }
 
     fn packing(&self) -> Packing {
@@ -403,7 +428,7 @@ impl Runner for GpuRunner {
         if !self.shapes.contains_key(&self.latest) || !self.in_place.is_empty() {
             return Ok(false);
         }
-        self.shape().runs += 1;
+        self.count_run();
         let workspace = self.workspace.clone();
         let mut queue = workspace.queue();
         self.queue_kernels(&mut queue).and(queue.wait()).and(workspace.faults.take()).map(|()| true)

@@ -168,6 +168,7 @@ pub struct Search<'a> {
     binder: Binder<'a>,
     stream: Stream,
     filter: Filter,
+    /// Not from the pool, which would keep the room of the hungriest loser.
     workspace: Option<DeviceBuffer>,
     cancelled: &'a (dyn Fn() -> bool + Sync),
 }
@@ -185,8 +186,8 @@ impl<'a> Search<'a> {
         Ok(Self { binder, stream: device.stream(Priority::Normal).on_device()?, filter, workspace: None, cancelled })
     }
 
-    /// The winner for each task that has one, by the task's index.
-    pub fn run(&mut self) -> Result<HashMap<usize, Named>> {
+    /// The winner for each task that has one, by the task's index. Candidates compile on up to `threads` cores.
+    pub fn run(&mut self, threads: usize) -> Result<HashMap<usize, Named>> {
         let (binder, gpu) = (self.binder, &*self.binder.resident.gpu);
         let Some(_alone) = gpu.tuner.take_turn(self.cancelled) else { return Ok(HashMap::new()) };
         let (device, library) = (gpu.device.info().name.clone(), gpu.versions());
@@ -210,7 +211,7 @@ impl<'a> Search<'a> {
             problems.push((index, task, tunable, key));
         }
         // A kernel that does not compile loses when its turn comes.
-        _ = binder.resident.compile(sources, self.cancelled);
+        _ = binder.resident.compile(sources, threads, self.cancelled);
 
         let (mut picks, mut built) = (HashMap::new(), HashMap::new());
         let cancelled = self.cancelled;
@@ -347,7 +348,7 @@ impl<'a> Search<'a> {
     fn launches(&mut self, task: &Task, pick: &Pick) -> Result<Vec<Launch>> {
         if pick.workspace_bytes() > self.workspace.as_ref().map_or(0, DeviceBuffer::bytes) {
             self.workspace = None;
-            self.workspace = Some(self.stream.device().alloc(pick.workspace_bytes()).on_device()?);
+            self.workspace = Some(self.stream.device().alloc_unpooled(pick.workspace_bytes()).on_device()?);
         }
         pick.launches(&self.binder, task, self.workspace.as_ref().map_or(0, DeviceBuffer::address))
     }

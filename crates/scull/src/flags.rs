@@ -24,13 +24,14 @@ pub(crate) struct Flags {
 enum Field<'a> {
     Switch(&'a mut bool),
     Mebibytes(&'a mut i64),
+    CacheSize(&'a mut usize),
     PoolSize(&'a mut Option<usize>),
     Gpus(&'a mut Vec<usize>),
     Level(&'a mut u32),
     File(&'a mut Option<PathBuf>),
 }
 
-fn fields(flags: &mut Flags) -> [(&'static str, Field<'_>); 16] {
+fn fields(flags: &mut Flags) -> [(&'static str, Field<'_>); 17] {
     let options = &mut flags.gpu;
     let (conv, matmul) = (&mut options.conv_tuning, &mut options.matmul_tuning);
     [
@@ -46,6 +47,7 @@ fn fields(flags: &mut Flags) -> [(&'static str, Field<'_>); 16] {
         ("matmul_autotune_level", Field::Level(&mut matmul.level)),
         ("matmul_autotune_file", Field::File(&mut matmul.path)),
         ("matmul_autotune_file_writeback", Field::Switch(&mut matmul.writeback)),
+        ("gpu_shape_cache_mb", Field::CacheSize(&mut options.shape_cache_mib)),
         ("selected_gpus", Field::Gpus(&mut flags.selected_gpus)),
         ("gpu_memory_limit_mb", Field::PoolSize(&mut flags.memory_limit_mib)),
         ("initial_gpu_memory_in_mb", Field::PoolSize(&mut flags.initial_memory_mib)),
@@ -81,6 +83,7 @@ impl Flags {
         Ok(match find(self, name)? {
             Field::Switch(on) => on.to_string(),
             Field::Mebibytes(limit) => limit.to_string(),
+            Field::CacheSize(size) => size.to_string(),
             Field::PoolSize(size) => size.unwrap_or(0).to_string(),
             Field::Gpus(gpus) => gpus.iter().map(usize::to_string).collect::<Vec<_>>().join(","),
             Field::Level(level) => level.to_string(),
@@ -147,6 +150,7 @@ impl Field<'_> {
         match self {
             Self::Switch(on) => *on = boolean(text).ok_or("true, false, 1 or 0")?,
             Self::Mebibytes(limit) => *limit = text.parse().map_err(|_| "a whole number of MiB")?,
+            Self::CacheSize(size) => *size = text.parse().map_err(|_| "a number of MiB from 0 up")?,
             Self::PoolSize(size) => *size = Some(text.parse().map_err(|_| "a number of MiB from 0 up")?),
             Self::Gpus(gpus) => {
                 *gpus = scull_device::parse_selected_gpus(text).map_err(|_| "GPU numbers separated by commas")?

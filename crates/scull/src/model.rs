@@ -153,12 +153,7 @@ impl Loaded {
 
     /// Has the allocators return what was freed, which was `arena_bytes`. Gives the bytes that left the process.
     pub fn give_back(&self, arena_bytes: usize) -> Result<usize> {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        #[allow(unsafe_code)]
-        // SAFETY: it only releases free pages of the heap, which glibc would otherwise keep.
-        unsafe {
-            libc::malloc_trim(0)
-        };
+        scull_device::trim_heap();
         self.gpu().map_or(Ok(arena_bytes), Gpu::shrink)
     }
 }

@@ -70,9 +70,11 @@ fn candidates(placement: &Placement) -> Result<Candidates> {
         let mut all = Candidates::new();
         for (index, task) in binder.tasks() {
             let choices = task.choices(binder.scope, &binder.resident.gpu.target);
-            binder
-                .resident
-                .compile(choices.iter().map(|choice| task.variants[choice.variant].source).collect(), &|| false)?;
+            binder.resident.compile(
+                choices.iter().map(|choice| task.variants[choice.variant].source).collect(),
+                usize::MAX,
+                &|| false,
+            )?;
             let mut picks: Vec<Named> =
                 choices.into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice))).collect();
             if let Some(tunable) = &task.tunable {

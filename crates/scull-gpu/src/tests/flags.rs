@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use scull_compile::tuning::Settings;
-use scull_compile::{Execution, Program};
+use scull_compile::{Execution, Program, interrupt};
 use scull_device::{Component, Libraries, Search};
 use scull_ir::{Attention, DType, Dim, ErrorKind, Graph, Op, Precision, Tensor, Unary};
 use scull_testing::{Case, compare};
@@ -148,6 +148,21 @@ fn exhaustive_search_tunes_at_first_use_and_the_default_only_after_repeats() {
         runs_since += usize::from(later.exists());
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_interrupted_tune_stops_and_the_next_one_works() {
+    let (folder, case) = (tempfile::tempdir().unwrap(), convolution(88, 136, 1));
+    let path = folder.path().join("tuning.json");
+    let mut execution = start(&case, &native(with_file(&path, 2)));
+    let first = execution.run(&inputs(&case)).unwrap();
+    let error = interrupt::watching(|| true, || execution.tune(&inputs(&case))).unwrap_err();
+    assert!(error.to_string().contains("interrupted"), "{error}");
+    assert!(!path.exists(), "the search ran to its end");
+    compare(&first[0], &execution.run(&inputs(&case)).unwrap()[0], Precision::F16).unwrap();
+    compare(&first[0], &execution.tune(&inputs(&case)).unwrap()[0], Precision::F16).unwrap();
+    assert!(path.exists());
 }
 
 #[test]
