@@ -1,17 +1,16 @@
 //! Runs a [`Program`] for one caller.
 //!
-//! On a device with memory of its own, a tensor stays there unless the host reads it: as a condition, as sizes, in a
-//! node that the backend refused, or as an output that the caller wants in host memory.
+//! On a device with memory of its own, a tensor stays there unless the host reads it: as a condition, as sizes, as what
+//! a loop collects, in a node that the backend refused, or as an output that the caller wants in host memory.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use scull_ir::{Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error};
+use scull_ir::{Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error, interrupt};
 
 use crate::arena::Packing;
 use crate::backend::{Call, Remote, Runner, StepTime, Work, Workspace};
-use crate::interrupt;
 use crate::program::{Program, Segment, Stage};
 
 /// One caller's state: a runner for every segment, and what they share.
@@ -55,7 +54,7 @@ struct Use {
     output: Option<u32>,
     by_host: bool,
     by_segment: bool,
-    /// Whether it is an output other than a loop's condition, which the host reads at once.
+    /// Whether it is an output that the host does not read at once: see [`host_reads_result`].
     is_result: bool,
 }
 
@@ -68,6 +67,7 @@ struct SegmentState {
     runner: Box<dyn Runner>,
     /// The latest key that was validated, with the outputs' shapes for it.
     known: Option<(Vec<i64>, Vec<Vec<usize>>)>,
+    /// By output.
     recyclers: Vec<Recycler>,
 }
 
@@ -85,7 +85,8 @@ impl Program {
 
     /// As `start`, in the workspace of another execution on the same device. The two must not run at the same time.
     pub fn start_sharing(&self, mut workspace: Option<Arc<dyn Workspace>>) -> Result<Execution> {
-        Ok(Execution { frame: Frame::new(self, false, &mut workspace)?, workspace })
+        let frame = Frame::new(self, None, &mut workspace, &Recycler::for_intermediates())?;
+        Ok(Execution { frame, workspace })
     }
 }
 
@@ -173,28 +174,38 @@ impl Execution {
 }
 
 impl Frame {
-    fn new(program: &Program, is_loop: bool, workspace: &mut Option<Arc<dyn Workspace>>) -> Result<Self> {
+    /// `parent` is the operator whose body the program is.
+    fn new(
+        program: &Program,
+        parent: Option<&Op>,
+        workspace: &mut Option<Arc<dyn Workspace>>,
+        intermediates: &Recycler,
+    ) -> Result<Self> {
         let graph = program.graph();
         let mut uses = vec![Use::default(); graph.value_count()];
         (0..).zip(&graph.inputs).for_each(|(index, port)| uses[port.value.index()].input = Some(index));
         for (index, port) in (0..).zip(&graph.outputs) {
             let value = &mut uses[port.value.index()];
             value.output = Some(index);
-            *(if is_loop && index == 0 { &mut value.by_host } else { &mut value.is_result }) = true;
+            let is_read = parent.is_some_and(|op| host_reads_result(op, index as usize));
+            *(if is_read { &mut value.by_host } else { &mut value.is_result }) = true;
         }
         let mut states = Vec::with_capacity(program.0.stages.len());
         for stage in &program.0.stages {
             states.push(match stage {
                 Stage::Segment(segment) => {
                     segment.inputs.iter().for_each(|value| uses[value.index()].by_segment = true);
-                    let recyclers = segment.outputs.iter().map(|_| Recycler::default()).collect();
+                    let recycler = |value: &ValueId| match parent.is_none() && uses[value.index()].is_result {
+                        true => Recycler::for_output(),
+                        false => intermediates.clone(),
+                    };
+                    let recyclers = segment.outputs.iter().map(recycler).collect();
                     let runner = segment.executable.start_sharing(workspace)?;
                     State::Segment(SegmentState { runner, known: None, recyclers })
                 }
                 Stage::Host { node, bodies } => {
                     let node = &graph.nodes()[*node];
-                    let is_loop = matches!(node.op, Op::While { .. });
-                    let bodies = bodies.iter().map(|body| Self::new(body, is_loop, workspace));
+                    let bodies = bodies.iter().map(|body| Self::new(body, Some(&node.op), workspace, intermediates));
                     let bodies = bodies.collect::<Result<Vec<_>>>()?;
                     for (index, value) in node.reads().enumerate() {
                         let value = &mut uses[value.index()];
@@ -279,7 +290,7 @@ impl SegmentState {
         inputs: &[&Tensor],
         pass: &mut Pass,
     ) -> Result<Vec<Tensor>> {
-        let key = || segment.symbols.iter().map(|&symbol| sizes.try_get(symbol));
+        let key = || segment.key.iter().map(|&size| sizes.try_get(size));
         let (key, shapes) = match &mut self.known {
             Some(known) if known.0.iter().copied().map(Some).eq(key()) => known,
             known => {
@@ -360,9 +371,11 @@ impl Values {
             let (request, remote) = (Request { on_device: true, ..pass.request }, pass.remote);
             let mut run_body = |body: usize, inputs: &[&Tensor]| {
                 let mut results = bodies[body].run(inputs, &mut Pass { request, remote, profile: None })?;
-                let condition = results.first_mut().filter(|first| is_loop && first.device_memory().is_some());
-                if let Some((condition, remote)) = condition.zip(remote) {
-                    *condition = remote.download(condition)?;
+                for (index, result) in results.iter_mut().enumerate() {
+                    let is_needed = result.device_memory().is_some() && host_reads_result(&node.op, index);
+                    if let Some(remote) = remote.filter(|_| is_needed) {
+                        *result = remote.download(result)?;
+                    }
                 }
                 Ok(results)
             };
@@ -378,6 +391,11 @@ impl Values {
         }
         Ok(outputs)
     }
+}
+
+/// Whether the host reads this result of an operator's body: a loop's condition, or a value that it collects.
+fn host_reads_result(op: &Op, index: usize) -> bool {
+    matches!(op, Op::While { outputs, collected, .. } if index == 0 || index > outputs.len() - collected)
 }
 
 fn read<'a>(

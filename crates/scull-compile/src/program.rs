@@ -36,8 +36,8 @@ pub(crate) struct Segment {
     pub outputs: Vec<ValueId>,
     /// All that the backend may evaluate.
     pub dims: Vec<Dim>,
-    /// The symbols that `dims` depend on.
-    pub symbols: Vec<Dim>,
+    /// The sizes whose values decide those of `dims`.
+    pub key: Vec<Dim>,
     /// Every distinct type and shape that a step touches.
     pub shapes: Vec<(DType, Vec<Dim>)>,
 }
@@ -90,14 +90,8 @@ impl Program {
             } else {
                 let released: Vec<ValueId> = reads.iter().copied().filter(|id| !kept.contains(id)).collect();
                 let escapes = |id: &ValueId| last_stage[id.index()] > stage;
-                stages.push(Stage::Segment(Segment::load(
-                    &mut graph,
-                    nodes,
-                    escapes,
-                    &released,
-                    backend,
-                    &mut summary,
-                )?));
+                let segment = Segment::load(&mut graph, nodes, escapes, &released, backend, &mut summary)?;
+                stages.push(Stage::Segment(segment));
             }
             expiring.push(reads.into_iter().collect());
         }
@@ -153,14 +147,14 @@ impl Segment {
         released.iter().for_each(|&value| drop(graph.release(value)));
 
         let dims = schedule.dims();
-        let symbols = graph.dims.symbols_of(&dims);
+        let key = graph.dims.determinants(&dims);
         let shapes: BTreeSet<_> =
             schedule.steps.iter().flat_map(Step::views).map(|view| (view.dtype, view.shape.clone())).collect();
         summary.segments += 1;
         summary.steps.extend(schedule.steps.iter().map(Step::name));
         let executable = backend.load(schedule)?;
         summary.weight_bytes += executable.weight_bytes();
-        Ok(Self { executable, inputs, outputs, dims, symbols, shapes: shapes.into_iter().collect() })
+        Ok(Self { executable, inputs, outputs, dims, key, shapes: shapes.into_iter().collect() })
     }
 }
 

@@ -3,6 +3,9 @@
 //! The algebra is weak on purpose. Equal [`Dim`]s are equal numbers, but unequal ones may be too; whatever a graph
 //! needs and the algebra cannot prove becomes a [`Check`] that runs when a shape arrives.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -29,6 +32,13 @@ impl Dim {
         }
     }
 
+    fn id(self) -> Option<ExprId> {
+        match self {
+            Self::Fixed(_) => None,
+            Self::Expr(id) => Some(id),
+        }
+    }
+
     /// The value of a fixed, non-negative size.
     pub fn size(self) -> Option<usize> {
         self.fixed().and_then(|value| usize::try_from(value).ok())
@@ -52,6 +62,24 @@ pub(crate) enum Expr {
     Symbol { serial: usize, name: Arc<str>, signed: bool },
     Polynomial(Polynomial),
     Apply(Function, Dim, Dim),
+}
+
+impl Expr {
+    /// The earlier expressions that this one is made of, perhaps with repeats.
+    fn operands(&self) -> Vec<ExprId> {
+        match self {
+            Self::Symbol { .. } => Vec::new(),
+            Self::Polynomial(terms) => terms.keys().flatten().copied().collect(),
+            Self::Apply(_, a, b) => a.id().into_iter().chain(b.id()).collect(),
+        }
+    }
+}
+
+/// What must be looked at again when an expression's value changes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Readers {
+    pub exprs: Vec<ExprId>,
+    pub checks: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,6 +146,8 @@ impl Relation {
 #[derive(Clone, Debug, Default)]
 pub struct Dims {
     pub(crate) exprs: Vec<Expr>,
+    /// By expression.
+    pub(crate) readers: Vec<Readers>,
     ids: HashMap<Expr, ExprId>,
     /// Every pass infers every shape again, so nearly all sums and products have been worked out before.
     results: HashMap<(Function, Dim, Dim), Dim>,
@@ -298,17 +328,19 @@ impl Dims {
         })
     }
 
-    /// The symbols that some sizes depend on, in order of creation.
-    pub fn symbols_of(&self, sizes: &[Dim]) -> Vec<Dim> {
-        let (mut seen, mut symbols, mut pending) = (HashSet::new(), Vec::new(), sizes.to_vec());
-        while let Some(dim) = pending.pop() {
-            match dim {
-                Dim::Expr(id) if seen.insert(id) => match &self.exprs[id.0 as usize] {
-                    Expr::Symbol { .. } => symbols.push(dim),
-                    Expr::Polynomial(terms) => pending.extend(terms.keys().flatten().map(|&id| Dim::Expr(id))),
-                    Expr::Apply(_, a, b) => pending.extend([a, b]),
-                },
-                _ => {}
+    /// Expressions whose values decide those of `sizes`: the symbols behind them, or the sizes themselves if those lie
+    /// far away. So a long chain of sizes, each made from the last, is not walked again for every link.
+    pub fn determinants(&self, sizes: &[Dim]) -> Vec<Dim> {
+        let own: Vec<ExprId> = sizes.iter().filter_map(|size| size.id()).collect();
+        let (mut seen, mut symbols, mut pending) = (HashSet::new(), Vec::new(), own.clone());
+        while let Some(id) = pending.pop() {
+            if seen.len() > 8 * own.len() {
+                return own.into_iter().map(Dim::Expr).collect();
+            }
+            match &self.exprs[id.0 as usize] {
+                _ if !seen.insert(id) => {}
+                Expr::Symbol { .. } => symbols.push(Dim::Expr(id)),
+                expr => pending.extend(expr.operands()),
             }
         }
         symbols.sort();
@@ -332,6 +364,9 @@ impl Dims {
             self.nonnegative[id.0 as usize] = true;
         }
         if self.checked.insert((check.left, check.relation, check.right)) {
+            for id in check.left.id().into_iter().chain(check.right.id()) {
+                self.readers[id.0 as usize].checks.push(self.checks.len());
+            }
             self.checks.push(check);
         }
         true
@@ -375,13 +410,11 @@ impl Dims {
             Expr::Apply(Function::Scale, a, bits) => self.is_nonnegative(*a) && *bits < Dim::Fixed(1 << 31),
             Expr::Apply(_, a, b) => self.is_nonnegative(*a) && self.is_nonnegative(*b),
         };
-        let id = ExprId(self.exprs.len() as u32);
-        let undefined = match &expr {
-            Expr::Symbol { .. } => false,
-            Expr::Polynomial(terms) => terms.keys().flatten().any(|&id| self.is_undefined(Dim::Expr(id))),
-            Expr::Apply(_, Dim::Fixed(_), Dim::Fixed(_)) => true,
-            Expr::Apply(_, a, b) => self.is_undefined(*a) || self.is_undefined(*b),
-        };
+        let (id, operands) = (ExprId(self.exprs.len() as u32), expr.operands());
+        let undefined = matches!(expr, Expr::Apply(_, Dim::Fixed(_), Dim::Fixed(_)))
+            || operands.iter().any(|&operand| self.is_undefined(Dim::Expr(operand)));
+        operands.iter().for_each(|operand| self.readers[operand.0 as usize].exprs.push(id));
+        self.readers.push(Readers::default());
         self.undefined.extend(undefined.then_some(Dim::Expr(id)));
         self.ids.insert(expr.clone(), id);
         self.exprs.push(expr);
@@ -397,59 +430,4 @@ fn accumulate(polynomial: &mut Polynomial, factors: Vec<ExprId>, count: i64) -> 
         polynomial.insert(factors, total);
     }
     total.is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Sizes;
-
-    #[test]
-    fn one_size_reached_two_ways_is_one_expression() {
-        let mut dims = Dims::default();
-        let height = dims.symbol("h");
-        let lowered = dims.sub(height, Dim::ONE);
-        let halved = dims.floor_div(lowered, Dim::Fixed(2));
-        assert_eq!(dims.add(halved, Dim::ONE), dims.ceil_div(height, Dim::Fixed(2)));
-    }
-
-    #[test]
-    fn common_factors_cancel() {
-        let mut dims = Dims::default();
-        let (batch, width) = (dims.symbol("n"), dims.symbol("w"));
-        let length = dims.add(width, Dim::ONE);
-        let total = dims.product(&[batch, length, Dim::Fixed(120)]);
-        let known = dims.product(&[length, Dim::Fixed(8)]);
-        assert_eq!(dims.floor_div(total, known), dims.mul(batch, Dim::Fixed(15)));
-        assert_eq!(dims.exact_div(total, width), None);
-        assert_eq!((dims.known_factor(total), dims.known_factor(length)), (120, 1));
-    }
-
-    #[test]
-    fn random_expressions_evaluate_as_plain_arithmetic() {
-        for seed in 0..500 {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let mut dims = Dims::default();
-            let symbols = [(dims.symbol("a"), random.i64(1..50)), (dims.signed_symbol("b"), random.i64(-50..-1))];
-            let mut known = symbols.to_vec();
-            known.extend([-3, 1, 2, 8].map(|value| (Dim::Fixed(value), value)));
-            for _ in 0..12 {
-                let [(a, x), (b, y)] = [(); 2].map(|()| known[random.usize(..known.len())]);
-                known.push(match random.u8(..6) {
-                    0 => (dims.add(a, b), x + y),
-                    1 if x.abs() < 999 && y.abs() < 999 => (dims.mul(a, b), x * y),
-                    2 if y != 0 => (dims.floor_div(a, b), (x as f64 / y as f64).floor() as i64),
-                    3 => (dims.min(a, b), x.min(y)),
-                    4 => (dims.max(a, b), x.max(y)),
-                    _ => (dims.sub(a, b), x - y),
-                });
-            }
-            let mut sizes = Sizes::new(&dims);
-            symbols.iter().for_each(|&(symbol, value)| sizes.bind(symbol, value));
-            sizes.evaluate(&dims).unwrap();
-            for (dim, expected) in known {
-                assert_eq!(sizes.try_get(dim), Some(expected), "seed {seed}: {}", dims.show(dim));
-            }
-        }
-    }
 }

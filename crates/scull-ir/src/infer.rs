@@ -1,8 +1,9 @@
 //! Type and shape inference. Everything a backend may assume about a node is checked here.
 
-use crate::{Binary, Body, Chain, Conv, DType, Dim, Graph, Node, Op, PadMode, Relation, Result, Shape, Term, Unary};
+use crate::{Binary, Chain, Conv, DType, Dim, Graph, Node, Op, PadMode, Relation, Result, Shape, Term, Unary};
 use crate::{ValueId, bail, ensure, error};
 
+mod host;
 mod quantized;
 mod special;
 
@@ -61,6 +62,7 @@ impl Graph {
             }
             (Op::Quantize | Op::Dequantize, [x, scale, zero]) => self.conversion_type(op, [x, scale, zero])?,
             (Op::QuantizedProduct(product), _) => self.quantized_product_type(product, inputs)?,
+            (Op::Lookup, [table, x]) => quantized::lookup_type(table, x)?,
             (Op::Map(shape), []) => (DType::F32, shape.clone()),
             (Op::Conv(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, false, &x.1, &weight.1)?),
             (Op::ConvTranspose(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, true, &x.1, &weight.1)?),
@@ -312,55 +314,6 @@ impl Graph {
         ensure!(within_limits && well_formed, Model, "malformed epilogue {terms:?}");
         node.operands.iter().try_for_each(|&operand| self.check_broadcasts_to(&self[operand].shape.clone(), output))
     }
-
-    fn infer_host_step(&mut self, op: &Op, inputs: &[Type]) -> Result<Vec<Type>> {
-        if let (Op::Seed, []) = (op, inputs) {
-            return Ok(vec![(DType::I64, vec![Dim::ONE])]);
-        }
-        let Some(((first_type, first_shape), arguments)) = inputs.split_first() else {
-            bail!(Model, "{} needs an operand", op.name());
-        };
-        let elements = self.dims.product(first_shape);
-        let (outputs, is_loop) = match op {
-            Op::ReadSizes(symbols) if arguments.is_empty() => {
-                ensure!(first_type.is_integer(), Model, "sizes must be integers, found {first_type}");
-                self.require(elements, Relation::Equal, symbols.len().into(), "the numbers of sizes")?;
-                return Ok(Vec::new());
-            }
-            Op::NonZero { count } if arguments.is_empty() => {
-                return Ok(vec![(DType::I64, vec![first_shape.len().into(), *count])]);
-            }
-            Op::If { outputs, .. } => (outputs, false),
-            Op::While { outputs, .. } if outputs.len() <= arguments.len() => (outputs, true),
-            _ => bail!(Model, "{} cannot take {} operands", op.name(), inputs.len()),
-        };
-        ensure!(*first_type == DType::Bool, Model, "the condition must be bool, found {first_type}");
-        self.require(elements, Relation::Equal, Dim::ONE, "the element counts of a condition")?;
-        let mut results = Vec::new();
-        for Body(body) in op.bodies() {
-            let takes: Vec<_> = body.inputs.iter().map(|port| body.type_of(port.value)).collect();
-            let mut gives: Vec<_> = body.outputs.iter().map(|port| body.type_of(port.value)).collect();
-            ensure!(are_alike(&takes, arguments), Model, "a nested graph's inputs differ from its arguments");
-            if is_loop {
-                ensure!(gives.first().is_some_and(|first| first.0 == DType::Bool), Model, "a loop gives no condition");
-                gives.remove(0);
-                ensure!(are_alike(&gives, &arguments[..outputs.len()]), Model, "a loop changes a carried type or rank");
-            }
-            if results.is_empty() {
-                results = gives.iter().zip(outputs).map(|(given, shape)| (given.0, shape.clone())).collect();
-            }
-            let agree = results.len() == outputs.len() && are_alike(&gives, &results);
-            ensure!(agree, Unsupported, "nested graphs give results of different types or ranks");
-        }
-        Ok(results)
-    }
-}
-
-/// Whether two lists agree in types, ranks and the sizes that both fix.
-fn are_alike(a: &[Type], b: &[Type]) -> bool {
-    let sizes_agree = |(a, b): (&Dim, &Dim)| a.fixed().zip(b.fixed()).is_none_or(|(a, b)| a == b);
-    let alike = |(a, b): (&Type, &Type)| a.0 == b.0 && a.1.len() == b.1.len() && a.1.iter().zip(&b.1).all(sizes_agree);
-    a.len() == b.len() && a.iter().zip(b).all(alike)
 }
 
 fn unary_type(function: Unary, dtype: DType) -> Result<DType> {

@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod graph;
 mod infer;
+pub mod interrupt;
 mod limits;
 mod op;
 mod print;

@@ -24,6 +24,8 @@ pub enum Op {
     Quantize,
     /// `(integer x, scale, zero of x's type)`. Gives `(x - zero) * scale` in the scale's type. Folding leaves it alone.
     Dequantize,
+    /// `(table [256], x)`, each of u8 or i8. Replaces every element with the table's entry at its bits.
+    Lookup,
     /// No inputs: the f32 result is the node's epilogue alone.
     Map(Shape),
 
@@ -154,10 +156,13 @@ pub enum Op {
         outputs: Vec<Shape>,
     },
     /// `(one boolean, carried.., invariant..)`. While the boolean is true, `body` maps `(carried.., invariant..)` to
-    /// `(one boolean, carried..)`. Gives the carried values; `outputs` is as in `If`.
+    /// `(one boolean, carried.., collected..)`. Gives the carried values, and then each collected one from all trips,
+    /// stacked along a new first axis. `outputs` is as in `If`. With no trip, a collection's open sizes are 0.
     While {
         body: Body,
         outputs: Vec<Shape>,
+        /// How many of the outputs are collected.
+        collected: usize,
     },
 }
 

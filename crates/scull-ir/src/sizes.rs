@@ -1,12 +1,18 @@
 //! The numbers that a graph's symbolic sizes take in one run.
 
+use std::collections::BTreeSet;
+
 use crate::dims::Expr;
-use crate::{Check, Dim, Dims, Relation, Result, bail, error};
+use crate::{Check, Dim, Dims, ExprId, Relation, Result, bail, error};
 
 /// A value for every expression of one [`Dims`] table whose symbols are bound.
 #[derive(Clone, Debug, Default)]
 pub struct Sizes {
     values: Vec<Result<i64, Missing>>,
+    /// The table's numbers of expressions and checks, if all of them were evaluated and passed.
+    passed: Option<(usize, usize)>,
+    /// The symbols that have had new values since then.
+    changed: BTreeSet<ExprId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,22 +23,34 @@ enum Missing {
     Undefined,
 }
 
+/// A check that fails, with its two sides unless one is undefined.
+type Failure<'a> = (&'a Check, Option<(i64, i64)>);
+
 impl Sizes {
     /// No symbol bound yet.
     pub fn new(dims: &Dims) -> Self {
-        Self { values: vec![Err(Missing::Unbound); dims.exprs.len()] }
+        Self { values: vec![Err(Missing::Unbound); dims.exprs.len()], ..Self::default() }
     }
 
     /// Forgets every value, keeping the allocation.
     pub fn clear(&mut self) {
         self.values.fill(Err(Missing::Unbound));
+        self.passed = None;
     }
 
     /// Gives a symbol its value; a fixed size is left alone. Call [`Sizes::evaluate`] afterwards.
     pub fn bind(&mut self, symbol: Dim, value: i64) {
-        if let Dim::Expr(id) = symbol {
-            self.values[id.0 as usize] = Ok(value);
+        if let Dim::Expr(id) = symbol
+            && self.set(id, Ok(value))
+            && self.passed.is_some()
+        {
+            self.changed.insert(id);
         }
+    }
+
+    /// Gives whether the value is new.
+    fn set(&mut self, id: ExprId, value: Result<i64, Missing>) -> bool {
+        std::mem::replace(&mut self.values[id.0 as usize], value) != value
     }
 
     /// Binds the symbols of a shape that is made of symbols and fixed sizes.
@@ -42,19 +60,44 @@ impl Sizes {
         }
     }
 
-    /// Computes every expression whose symbols are bound, and runs the checks on them.
+    /// Computes every expression whose symbols are bound, and runs the checks on them. A later call costs only what
+    /// depends on the symbols bound in between, so a run is linear however many host steps it has.
     pub fn evaluate(&mut self, dims: &Dims) -> Result<()> {
+        let (extent, changed) = (Some((dims.exprs.len(), dims.checks.len())), std::mem::take(&mut self.changed));
+        let failure = if self.passed.take() == extent {
+            self.propagate(dims, changed).into_iter().find_map(|check| self.failure(&dims.checks[check]))
+        } else {
+            self.compute_all(dims);
+            self.first_failure(dims)
+        };
+        match failure {
+            None => self.passed = extent,
+            Some((check, Some((left, right)))) => bail!(Input, "{}: {}", check.origin, check.failure(left, right)),
+            Some((check, None)) => bail!(Input, "{}: {}", check.origin, check.undefined()),
+        }
+        Ok(())
+    }
+
+    fn compute_all(&mut self, dims: &Dims) {
         self.values.resize(dims.exprs.len(), Err(Missing::Unbound));
         for (index, expr) in dims.exprs.iter().enumerate() {
             if !matches!(expr, Expr::Symbol { .. }) {
                 self.values[index] = self.compute(expr);
             }
         }
-        match self.first_failure(dims) {
-            None => Ok(()),
-            Some((check, Some((left, right)))) => bail!(Input, "{}: {}", check.origin, check.failure(left, right)),
-            Some((check, None)) => bail!(Input, "{}: {}", check.origin, check.undefined()),
+    }
+
+    /// Computes what depends on some symbols, operands first. Gives the checks that read a new value.
+    fn propagate(&mut self, dims: &Dims, mut pending: BTreeSet<ExprId>) -> BTreeSet<usize> {
+        let mut checks = BTreeSet::new();
+        while let Some(id) = pending.pop_first() {
+            let (expr, readers) = (&dims.exprs[id.0 as usize], &dims.readers[id.0 as usize]);
+            if matches!(expr, Expr::Symbol { .. }) || self.set(id, self.compute(expr)) {
+                pending.extend(&readers.exprs);
+                checks.extend(&readers.checks);
+            }
         }
+        checks
     }
 
     fn compute(&self, expr: &Expr) -> Result<i64, Missing> {
@@ -76,13 +119,16 @@ impl Sizes {
         )
     }
 
-    /// The first check that fails, with its two sides unless one is undefined.
-    fn first_failure<'a>(&self, dims: &'a Dims) -> Option<(&'a Check, Option<(i64, i64)>)> {
-        dims.checks.iter().find_map(|check| match (self.lookup(check.left), self.lookup(check.right)) {
+    fn first_failure<'a>(&self, dims: &'a Dims) -> Option<Failure<'a>> {
+        dims.checks.iter().find_map(|check| self.failure(check))
+    }
+
+    fn failure<'a>(&self, check: &'a Check) -> Option<Failure<'a>> {
+        match (self.lookup(check.left), self.lookup(check.right)) {
             (Ok(left), Ok(right)) => (!check.relation.holds(left, right)).then_some((check, Some((left, right)))),
             (Err(Missing::Undefined), _) | (_, Err(Missing::Undefined)) => Some((check, None)),
             _ => None,
-        })
+        }
     }
 
     fn lookup(&self, dim: Dim) -> Result<i64, Missing> {
@@ -130,7 +176,26 @@ impl Check {
 
 #[cfg(test)]
 mod tests {
-    use crate::{DType, Dim, Graph, Op, Range, Sizes, Tensor};
+    use crate::{DType, Dim, Graph, Op, Range, Relation, Sizes, Tensor};
+
+    /// Evaluating the whole table after each symbol would take minutes.
+    #[test]
+    fn a_hundred_thousand_symbols_are_bound_one_by_one() {
+        let mut graph = Graph::default();
+        let symbols: Vec<Dim> = (0..100_000).map(|_| graph.dims.symbol("count")).collect();
+        let least = symbols.iter().fold(Dim::Fixed(1 << 20), |least, &symbol| graph.dims.min(least, symbol));
+        graph.require(least, Relation::AtLeast, Dim::ONE, "the least count").unwrap();
+        let mut sizes = Sizes::new(&graph.dims);
+        for (value, &symbol) in (5..).zip(&symbols) {
+            sizes.bind(symbol, value);
+            sizes.evaluate(&graph.dims).unwrap();
+        }
+        assert_eq!(sizes.try_get(least), Some(5));
+        sizes.bind(symbols[7], 0);
+        for _ in 0..2 {
+            assert!(sizes.evaluate(&graph.dims).unwrap_err().to_string().ends_with("must be at least 1, found 0"));
+        }
+    }
 
     #[test]
     fn a_check_that_overflows_fails() {

@@ -22,37 +22,72 @@ pub(crate) enum Storage {
 }
 
 /// Heap memory, which goes back to its recycler if it has one.
-#[derive(Clone)]
 pub(crate) struct Words {
     words: Vec<u128>,
-    home: Weak<Mutex<Vec<u128>>>,
+    home: Weak<Spares>,
 }
 
 impl Drop for Words {
     fn drop(&mut self) {
-        // Never waits, here or below: a miss costs only an allocation, and a lock held across a fork cannot hang it.
-        if let Some(home) = self.home.upgrade()
-            && let Ok(mut spare) = home.try_lock()
-            && spare.len() < self.words.len()
-        {
-            std::mem::swap(&mut *spare, &mut self.words);
+        if let Some(home) = self.home.upgrade() {
+            home.keep(std::mem::take(&mut self.words));
         }
     }
 }
 
-/// Keeps the largest dropped tensor's memory for the next one. When sizes change from run to run, the allocator would
-/// give a large output fresh pages each time, whose faults can cost more than a GPU's whole run.
-#[derive(Default)]
-pub struct Recycler(Arc<Mutex<Vec<u128>>>);
+/// Keeps dropped tensors' memory for the next ones. When sizes change from run to run, the allocator would give a large
+/// tensor fresh pages each time, whose faults can cost more than a GPU's whole run. Clones share their spares.
+#[derive(Clone)]
+pub struct Recycler(Arc<Spares>);
+
+/// Its lock is never waited for: a miss costs only an allocation, and a lock held across a fork cannot hang it.
+struct Spares {
+    /// The smallest first.
+    buffers: Mutex<Vec<Vec<u128>>>,
+    most: usize,
+    /// A buffer serves no tensor that is more than this many times smaller.
+    most_oversize: usize,
+}
+
+impl Spares {
+    fn keep(&self, words: Vec<u128>) {
+        let Ok(mut buffers) = self.buffers.try_lock() else { return };
+        let place = buffers.partition_point(|other| other.len() < words.len());
+        buffers.insert(place, words);
+        if buffers.len() > self.most {
+            buffers.remove(0);
+        }
+    }
+
+    /// The tightest buffer that suits, or else the largest that is too small, which a new one is to replace.
+    fn take(&self, needed: usize) -> Option<Vec<u128>> {
+        let mut buffers = self.buffers.try_lock().ok()?;
+        let place = buffers.partition_point(|spare| spare.len() < needed);
+        let suits = buffers.get(place).is_some_and(|spare| spare.len() / self.most_oversize <= needed);
+        Some(buffers.remove(if suits { place } else { place.checked_sub(1)? }))
+    }
+}
 
 impl Recycler {
+    /// For one output of a model. Keeps the largest buffer so far.
+    pub fn for_output() -> Self {
+        Self(Arc::new(Spares { buffers: Mutex::default(), most: 1, most_oversize: usize::MAX }))
+    }
+
+    /// For all the tensors that pass between a run's stages. Keeps about as many buffers as were ever in use at once.
+    pub fn for_intermediates() -> Self {
+        Self(Arc::new(Spares { buffers: Mutex::default(), most: 128, most_oversize: 4 }))
+    }
+
     /// Memory that holds zeros or an earlier tensor's bytes.
     pub(crate) fn take(&self, bytes: usize) -> Option<Storage> {
-        let spare = self.0.try_lock().map(|mut spare| std::mem::take(&mut *spare)).unwrap_or_default();
         let needed = bytes.div_ceil(16);
-        // Having outgrown one buffer, it may well outgrow the next. Pages that are never touched cost nothing.
-        let roomy = if spare.is_empty() { needed } else { needed + needed / 2 };
-        let words = if spare.len() >= needed { spare } else { zeroed(roomy).or_else(|| zeroed(needed))? };
+        let words = match self.0.take(needed) {
+            Some(spare) if spare.len() >= needed => spare,
+            // Having outgrown one buffer, it may well outgrow the next. Pages that are never touched cost nothing.
+            Some(_) => zeroed(needed + needed / 2).or_else(|| zeroed(needed))?,
+            None => zeroed(needed)?,
+        };
         Some(Storage::heap(words, Arc::downgrade(&self.0)))
     }
 }
@@ -62,7 +97,7 @@ fn zeroed(words: usize) -> Option<Vec<u128>> {
 }
 
 impl Storage {
-    fn heap(words: Vec<u128>, home: Weak<Mutex<Vec<u128>>>) -> Self {
+    fn heap(words: Vec<u128>, home: Weak<Spares>) -> Self {
         Self::Heap(Arc::new(Words { words, home }))
     }
 
@@ -93,24 +128,12 @@ impl Storage {
         }
     }
 
-    /// Copies the data first if it is shared.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let is_own = match self {
-            Self::Heap(_) => true,
-            Self::Pages(pages) => Arc::get_mut(pages).is_some(),
-            Self::Borrowed(_) | Self::Device(_) => false,
-        };
-        if !is_own {
-            let length = self.bytes().len();
-            let mut copy =
-                Self::for_weights(length).unwrap_or_else(|| Self::heap(vec![0; length.div_ceil(16)], Weak::new()));
-            copy.bytes_mut()[..length].copy_from_slice(self.bytes());
-            *self = copy;
-        }
+    /// `None` if the memory is shared or borrowed.
+    pub fn own_bytes(&mut self) -> Option<&mut [u8]> {
         match self {
-            Self::Heap(heap) => bytemuck::cast_slice_mut(&mut Arc::make_mut(heap).words),
-            Self::Pages(pages) => &mut Arc::get_mut(pages).expect("shared pages were just copied")[..],
-            Self::Borrowed(_) | Self::Device(_) => unreachable!("borrowed bytes were just copied"),
+            Self::Heap(heap) => Arc::get_mut(heap).map(|heap| bytemuck::cast_slice_mut(&mut heap.words)),
+            Self::Pages(pages) => Arc::get_mut(pages).map(|pages| &mut pages[..]),
+            Self::Borrowed(_) | Self::Device(_) => None,
         }
     }
 }

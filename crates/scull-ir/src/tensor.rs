@@ -128,10 +128,22 @@ impl Tensor {
         &self.storage.bytes()[..self.byte_len()]
     }
 
-    /// Copies the data first if it is shared.
+    /// For a tensor that was just made. One that may be shared is copied first, and [`Tensor::as_slice_mut`] then gives
+    /// an error where this panics for lack of memory.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.writable().expect("there is memory for a copy")
+    }
+
+    /// Copies the data first if it is shared.
+    fn writable(&mut self) -> Result<&mut [u8]> {
+        if self.storage.own_bytes().is_none() {
+            let allocator = if let Storage::Heap(_) = self.storage { Storage::on_heap } else { Storage::for_weights };
+            let mut copy = Self::allocate(self.dtype, &self.shape, allocator)?;
+            copy.bytes_mut().copy_from_slice(self.bytes());
+            *self = copy;
+        }
         let length = self.byte_len();
-        &mut self.storage.bytes_mut()[..length]
+        Ok(&mut self.storage.own_bytes().expect("shared bytes were just copied")[..length])
     }
 
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
@@ -141,7 +153,7 @@ impl Tensor {
 
     pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.check_element(T::DTYPE)?;
-        Ok(bytemuck::cast_slice_mut(self.bytes_mut()))
+        self.writable().map(bytemuck::cast_slice_mut)
     }
 
     fn check_element(&self, asked: DType) -> Result<()> {
@@ -336,7 +348,7 @@ mod tests {
 
     #[test]
     fn memory_is_recycled_only_once_every_clone_is_gone() {
-        let recycler = Recycler::default();
+        let recycler = Recycler::for_output();
         let take = |length| Tensor::recycled(DType::U8, &[length], &recycler).unwrap();
         let mut first = take(100);
         first.bytes_mut().fill(7);
@@ -347,6 +359,16 @@ mod tests {
         drop(clone);
         assert_eq!(take(60).bytes(), [7; 60]);
         assert_eq!(take(200).bytes(), [0; 200]);
+    }
+
+    #[test]
+    fn intermediates_get_the_tightest_spare_that_is_not_far_too_large() {
+        let recycler = Recycler::for_intermediates();
+        let take = |length| Tensor::recycled(DType::U8, &[length], &recycler).unwrap();
+        let mut live = [3000, 1000, 2000].map(take);
+        live.iter_mut().zip([3, 1, 2]).for_each(|(tensor, mark)| tensor.bytes_mut().fill(mark));
+        drop(live);
+        assert_eq!([100, 1500, 1500, 900, 900].map(take).map(|tensor| tensor.bytes()[0]), [0, 2, 3, 1, 0]);
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! Host steps: the operators that bind symbols to what they find in data.
 
-use scull_ir::{DType, Dim, Graph, Limit, Node, Op, Result, Sizes, Tensor, bail, ensure, error};
+use scull_ir::{DType, Dim, Graph, Limit, Node, Op, Result, Sizes, Tensor, Value, bail, ensure, error};
 
 use crate::elementwise::cast;
 use crate::number::load;
 use crate::position::coordinates;
 
-/// Runs the body with this index in [`Op::bodies`] on these inputs.
+/// Runs the body with this index in [`Op::bodies`] on these inputs. A loop's condition and what it collects must come
+/// back in host memory.
 pub type RunBody<'a> = dyn FnMut(usize, &[&Tensor]) -> Result<Vec<Tensor>> + 'a;
 
 /// Carries out an `If` or a `While`, leaving the running of its bodies to the caller. Binds the symbols of the node's
@@ -18,7 +19,7 @@ pub fn control_flow(
     sizes: &mut Sizes,
     run_body: &mut RunBody,
 ) -> Result<Vec<Tensor>> {
-    let results = branch_or_loop(node, reads, run_body).map_err(|error| error.at(&node.origin))?;
+    let results = branch_or_loop(graph, node, reads, run_body).map_err(|error| error.at(&node.origin))?;
     let (origin, expected, found) = (&node.origin, node.outputs.len(), results.len());
     ensure!(expected == found, Model, "{origin}: expected {expected} results, found {found}");
     for (&output, result) in node.outputs.iter().zip(&results) {
@@ -34,23 +35,57 @@ pub fn control_flow(
     Ok(results)
 }
 
-fn branch_or_loop(node: &Node, reads: &[&Tensor], run_body: &mut RunBody) -> Result<Vec<Tensor>> {
+fn branch_or_loop(graph: &Graph, node: &Node, reads: &[&Tensor], run_body: &mut RunBody) -> Result<Vec<Tensor>> {
     match (&node.op, reads) {
         (Op::If { .. }, [condition, arguments @ ..]) => run_body(usize::from(!is_true(condition)?), arguments),
-        (Op::While { outputs, .. }, [condition, arguments @ ..]) if outputs.len() <= arguments.len() => {
-            let (carried, invariant) = arguments.split_at(outputs.len());
+        (Op::While { outputs, collected, .. }, [condition, arguments @ ..]) => {
+            let (carried, invariant) = arguments.split_at(outputs.len() - collected);
             let mut carried: Vec<Tensor> = carried.iter().copied().cloned().collect();
+            let mut stacks: Vec<Stack> =
+                node.outputs[carried.len()..].iter().map(|&id| Stack::new(&graph[id])).collect();
             let (mut again, mut trips) = (is_true(condition)?, 0);
             while again {
-                Limit::LoopTrips.check(trips + 1)?;
+                trips += 1;
+                Limit::LoopTrips.check(trips)?;
                 let arguments: Vec<&Tensor> = carried.iter().chain(invariant.iter().copied()).collect();
                 let mut results = run_body(0, &arguments)?.into_iter();
                 again = is_true(&results.next().ok_or_else(|| error!(Model, "the loop gives no condition"))?)?;
-                (carried, trips) = (results.collect(), trips + 1);
+                carried = results.by_ref().take(carried.len()).collect();
+                stacks.iter_mut().zip(results).try_for_each(|(stack, result)| stack.push(&result))?;
             }
-            Ok(carried)
+            carried.into_iter().map(Ok).chain(stacks.into_iter().map(Stack::finish)).collect()
         }
         (op, _) => bail!(Model, "{} of {} operands is not control flow", op.name(), reads.len()),
+    }
+}
+
+/// What a loop has collected so far.
+struct Stack {
+    dtype: DType,
+    /// The trips, then the shape of what each gave.
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl Stack {
+    fn new(Value { dtype, shape, .. }: &Value) -> Self {
+        let rest = shape[1..].iter().map(|size| size.size().unwrap_or(0));
+        Self { dtype: *dtype, shape: [0].into_iter().chain(rest).collect(), bytes: Vec::new() }
+    }
+
+    fn push(&mut self, tensor: &Tensor) -> Result<()> {
+        let (trips, earlier, found) = (self.shape[0], &self.shape[1..], tensor.shape());
+        ensure!(trips == 0 || earlier == found, Input, "a collected value changes shape from {earlier:?} to {found:?}");
+        self.shape = [&[trips + 1], found].concat();
+        let total = Tensor::byte_size(self.dtype, &self.shape)?;
+        let full = |_| error!(Memory, "cannot allocate {total} bytes for what the loop collects");
+        self.bytes.try_reserve(tensor.byte_len()).map_err(full)?;
+        self.bytes.extend_from_slice(tensor.bytes());
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Tensor> {
+        Tensor::copy_from_bytes(self.dtype, &self.shape, &self.bytes)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Walks a graph, and hands each node to the function that computes it.
 
-use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error};
+use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error, interrupt};
 
 use crate::number::{Number, collect};
 use crate::{algebra, boxes, control, elementwise, image, movement, noise, product, quantized, reduce, sequence};
@@ -26,6 +26,7 @@ pub fn run_observed(
         live[port.value.index()] = Some(tensor.clone());
     }
     for node in graph.nodes() {
+        interrupt::poll()?;
         let reads = node.reads().map(|value| tensor_of(graph, &live, value, &node.origin));
         let results = evaluate(graph, node, &reads.collect::<Result<Vec<_>>>()?, &mut sizes)?;
         if node.op.is_host_step() {
@@ -124,6 +125,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::BitCast(_) => Tensor::copy_from_bytes(dtype, shape, inputs[0].bytes()),
         Op::Quantize => quantized::quantize([inputs[0], inputs[1], inputs[2]], shape),
         Op::Dequantize => quantized::dequantize([inputs[0], inputs[1], inputs[2]], shape),
+        Op::Lookup => quantized::look_up(inputs[0], inputs[1]),
         Op::Map(_) => Tensor::zeros(dtype, shape),
 
         Op::Conv(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), false, shape),

@@ -13,8 +13,8 @@ pub(super) fn hoist_invariants(graph: Graph) -> Result<Graph> {
         return Ok(graph);
     }
     rewrite_nodes(graph, |r, mut node| {
-        if let Op::While { body, outputs } = &mut node.op {
-            let outside = copy_invariants(r, &body.0, outputs.len(), &node.inputs[1..]);
+        if let Op::While { body, outputs, collected } = &mut node.op {
+            let outside = copy_invariants(r, &body.0, outputs.len() - *collected, &node.inputs[1..]);
             *body = Body(Arc::new(without_invariants(&body.0, &outside, &mut node.inputs)?));
             r.graph.origin = node.origin.clone();
         }
@@ -105,7 +105,7 @@ mod tests {
 
         let s = Sketch::default();
         let (total, features) = (s.input("total", &[3]), s.input("features", &[4]));
-        let op = Op::While { body, outputs: vec![vec![s.batch(), 3.into()]] };
+        let op = Op::While { body, outputs: vec![vec![s.batch(), 3.into()]], collected: 0 };
         s.expect_directly(
             hoist_invariants,
             &[s.op(op, &[below(&s, total, 3.0), total, features])],

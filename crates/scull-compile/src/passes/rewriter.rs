@@ -129,7 +129,7 @@ impl Rewriter {
         if count(value).is_none_or(|written| written > read.max(MAX_GROWN_CONSTANT)) {
             return Ok(None);
         }
-        scull_reference::fold(&self.graph, node).map_err(|error| error.at(&node.origin))
+        scull_reference::fold(&self.graph, node)
     }
 
     pub fn unary(&mut self, function: Unary, x: ValueId) -> Result<ValueId> {

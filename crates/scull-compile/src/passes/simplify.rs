@@ -13,12 +13,7 @@ use crate::axes::{permuted, reshape_groups};
 /// Simplifies every node, and optimises nested graphs in full.
 pub(super) fn simplify(graph: Graph) -> Result<Graph> {
     rewrite_nodes(graph, |rewriter, mut node| {
-        let bodies = match &mut node.op {
-            Op::If { branches, .. } => &mut branches[..],
-            Op::While { body, .. } => std::slice::from_mut(body),
-            _ => &mut [],
-        };
-        for body in bodies {
+        for body in node.op.bodies_mut() {
             *body = Body(Arc::new(super::optimise(Graph::clone(&body.0))?));
         }
         rewriter.keep(node)

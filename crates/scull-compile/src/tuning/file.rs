@@ -1,6 +1,7 @@
 //! The tuning file: JSON with one result on each line, oldest first. `sample-v1.json` shows version 1.
 //!
-//! A file is replaced by renaming, so readers need no lock. Writers lock `<file>.lock`, which is never replaced.
+//! A file is replaced by renaming, so readers need no lock. Writers lock `<file>.lock`, which is never replaced, and
+//! write `<file>.partial`, which is thereby cleared away if a killed writer left it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::table::{LIMIT_BYTES, Record, Table};
 
@@ -101,8 +102,9 @@ fn write_beside(path: &Path, additions: &Table, finish: fn(NamedTempFile, &Path)
     let mut table = read(&path)?;
     table.extend(additions);
 
-    // Unlike the default, `create_new` follows the umask.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    let partial = path.with_added_extension("partial");
+    _ = fs::remove_file(&partial);
+    let mut file = NamedTempFile::from_parts(File::create_new(&partial)?, TempPath::try_from_path(partial)?);
     if let Some(permissions) = permissions {
         file.as_file().set_permissions(permissions)?;
     }

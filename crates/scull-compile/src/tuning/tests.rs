@@ -141,13 +141,15 @@ fn a_killed_writer_and_a_full_disk_lose_nothing() {
         assert!(store.save().is_err() && store.get(&key("third")).is_some());
         return;
     }
-    let (_folder, path) = file_with(SAMPLE);
+    let (folder, path) = file_with(SAMPLE);
     for (setting, survives) in [("", false), ("trap '' XFSZ;", true)] {
         let script = format!("{setting} ulimit -c 0; ulimit -f 1; exec \"$0\" a_killed_writer");
         let mut shell = std::process::Command::new("sh");
         let child = shell.args(["-c", &script]).arg(std::env::current_exe().unwrap()).env(VARIABLE, &path).output();
         assert_eq!(child.unwrap().status.code(), survives.then_some(0));
         assert_eq!(fs::read_to_string(&path).unwrap(), SAMPLE);
+        // Beside the file and its lock, only a killed writer leaves anything, which the next one removes.
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), if survives { 2 } else { 3 });
     }
     let store = open(&path, 1);
     store.insert(key("third"), entry("choice", 1.0));
@@ -174,6 +176,15 @@ fn a_read_only_file_is_used_but_not_changed_and_results_wait() {
     fs::set_permissions(&path, writable).unwrap();
     store.save().unwrap();
     assert_eq!(file::read(&path).unwrap().records().count(), 3);
+}
+
+#[test]
+fn results_serve_from_memory_where_no_folder_can_be_made() {
+    let (_folder, plain_file) = file_with("");
+    let store = open(&plain_file.join("home/tuning.json"), 1);
+    store.insert(key("third"), entry("choice", 1.0));
+    assert!(store.save().is_err() && store.warning().is_some());
+    assert_eq!(store.get(&key("third")), Some(entry("choice", 1.0)));
 }
 
 #[test]

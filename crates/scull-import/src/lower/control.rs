@@ -91,20 +91,36 @@ impl Builder {
         captured: &[ValueId],
         lower: Lowering,
     ) -> Result<Vec<ValueId>> {
+        self.repeat_collecting(condition, (carried, 0), captured, lower)
+    }
+
+    /// As [`Builder::repeat`], where `lower` also gives `collected` values to keep from every trip. They follow the
+    /// carried ones in the result, stacked along a new first axis.
+    pub fn repeat_collecting(
+        &mut self,
+        condition: ValueId,
+        (carried, collected): (&[ValueId], usize),
+        captured: &[ValueId],
+        lower: Lowering,
+    ) -> Result<Vec<ValueId>> {
         let mut outlines: Vec<Outline> = carried.iter().map(|&value| outline(&self.shape(value))).collect();
         // A size is taken as fixed until the body is seen to change it.
-        let body = loop {
+        let (body, kept) = loop {
             let inputs: Vec<_> = carried.iter().map(|&value| self.dtype(value)).zip(outlines.clone()).collect();
             let body = self.nested(&inputs, captured, lower)?;
             let [_, results @ ..] = &output_outlines(&body)[..] else { bail!(Model, "a loop gives no condition") };
-            let common = agreement(&outlines, results)?;
+            let (expected, found) = (carried.len() + collected, results.len());
+            ensure!(expected == found, Model, "expected {expected} results, found {found}");
+            let (next, kept) = results.split_at(carried.len());
+            let common = agreement(&outlines, next)?;
             if common == outlines {
-                break body;
+                break (body, kept.to_vec());
             }
             outlines = common;
         };
-        let outputs = self.result_shapes(&outlines);
-        self.host_step(Op::While { body, outputs }, &[&[condition], carried].concat(), captured)
+        let (mut outputs, trips) = (self.result_shapes(&outlines), self.graph.dims.symbol("trips"));
+        outputs.extend(self.result_shapes(&kept).into_iter().map(|shape| [vec![trips], shape].concat()));
+        self.host_step(Op::While { body, outputs, collected }, &[&[condition], carried].concat(), captured)
     }
 
     fn nested(&mut self, inputs: &[(DType, Outline)], captured: &[ValueId], lower: Lowering) -> Result<Body> {

@@ -120,7 +120,8 @@ fn looping() -> Graph {
             let longer = graph.add(Op::Concat { axis: 0 }, &[carried, invariant]).unwrap();
             vec![is_shorter(graph, longer, 5.0), longer]
         });
-        let op = Op::While { body: Body(Arc::new(body)), outputs: vec![vec![graph.dims.symbol("result")]] };
+        let outputs = vec![vec![graph.dims.symbol("result")]];
+        let op = Op::While { body: Body(Arc::new(body)), outputs, collected: 0 };
         let condition = is_shorter(graph, x, 5.0);
         vec![graph.add(op, &[condition, x, x]).unwrap()]
     })
@@ -130,6 +131,37 @@ fn looping() -> Graph {
 fn a_loop_carries_tensors_that_grow() {
     assert_eq!(run(&looping(), &[&floats(&[2], &[1.0, 2.0])]).unwrap()[0].to_f64(), [1.0, 2.0].repeat(3));
     assert_eq!(run(&looping(), &[&floats(&[7], &[1.0; 7])]).unwrap()[0].shape(), [7]);
+}
+
+#[test]
+fn a_loop_stacks_what_it_collects_if_that_keeps_its_shape() {
+    // Doubles the vector's length while that is below 5, and collects one of the body's inputs.
+    let collecting = |input: usize| {
+        graph_of(|graph, x| {
+            let body = graph_of(|graph, carried| {
+                let (invariant, longer) = (vector(graph), doubled(graph, carried));
+                vec![is_shorter(graph, longer, 5.0), longer, [carried, invariant][input]]
+            });
+            let [length, trips, each] = ["length", "trips", "each"].map(|name| graph.dims.symbol(name));
+            let outputs = vec![vec![length], vec![trips, each]];
+            let op = Op::While { body: Body(Arc::new(body)), outputs, collected: 1 };
+            let condition = is_shorter(graph, x, 5.0);
+            graph.add_node(op, &[condition, x, x], Chain::default(), &[]).unwrap()
+        })
+    };
+    let (short, long) = (floats(&[2], &[1.0, 2.0]), floats(&[7], &[1.0; 7]));
+    assert_eq!(run(&collecting(1), &[&short]).unwrap()[1], floats(&[2, 2], &[1.0, 2.0, 1.0, 2.0]));
+    assert_eq!(run(&collecting(1), &[&long]).unwrap()[1], floats(&[0, 0], &[]));
+    let error = run(&collecting(0), &[&short]).unwrap_err();
+    assert_eq!(error.to_string(), "outer: a collected value changes shape from [2] to [4]");
+}
+
+#[test]
+fn an_interruption_stops_a_run() {
+    let (graph, x) = (looping(), floats(&[2], &[1.0, 2.0]));
+    let mut slowly = |_, _: &_| std::thread::sleep(std::time::Duration::from_millis(110));
+    let result = scull_ir::interrupt::watching(|| true, || run_observed(&graph, &[&x], &mut slowly));
+    assert_eq!(result.unwrap_err().to_string(), "the run was interrupted");
 }
 
 #[test]

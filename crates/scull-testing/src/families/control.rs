@@ -7,8 +7,13 @@ use scull_ir::{Binary, Body, DType, Dim, Op, Range, Unary, ValueId};
 use super::Recipe;
 use crate::builder::{Builder, Fill, fixed};
 
-pub(super) const RECIPES: &[Recipe] =
-    &[("if", 1, branch), ("while", 1, repeat), ("non_zero", 1, non_zero), ("read_sizes", 1, read_sizes)];
+pub(super) const RECIPES: &[Recipe] = &[
+    ("if", 1, branch),
+    ("while", 1, repeat),
+    ("non_zero", 1, non_zero),
+    ("read_sizes", 1, read_sizes),
+    ("collect", 1, collect),
+];
 
 const WIDTH: usize = 12;
 
@@ -57,10 +62,28 @@ fn repeat(b: &Builder) {
     let x = rows(b);
     let count = row_count(b, x);
     let condition = b.binary(Binary::Less, b.scalar(DType::I64, 1.0), count);
-    let op = Op::While { body, outputs: vec![vec![Dim::ONE], unknown_rows(b)] };
+    let op = Op::While { body, outputs: vec![vec![Dim::ONE], unknown_rows(b)], collected: 0 };
     let results = b.node_with_results(op, &[condition, count, x, b.unary(Unary::Neg, x)]);
     b.output(results[0]);
     b.output(b.linear(results[1], 5));
+}
+
+/// Collects a value that is carried too, one that is not, and an invariant.
+fn collect(b: &Builder) {
+    let body = body(b, |b| {
+        let (left, carried, invariant) = (b.typed_input(DType::I64, &[fixed(1)], Fill::Whole(0, 0)), rows(b), rows(b));
+        let (left, next) = (b.with(Binary::Sub, left, 1.0), b.unary(Unary::Tanh, b.linear(carried, WIDTH)));
+        let again = b.binary(Binary::Less, b.scalar(DType::I64, 1.0), left);
+        [again, left, next, next, b.softmax(next, 1), invariant].into_iter().for_each(|value| b.output(value));
+    });
+    let x = b.linear(rows(b), WIDTH);
+    let count = row_count(b, x);
+    let condition = b.binary(Binary::Less, b.scalar(DType::I64, 1.0), count);
+    let stacked = || [vec![b.dims(|dims| dims.symbol("trips"))], unknown_rows(b)].concat();
+    let outputs = vec![vec![Dim::ONE], unknown_rows(b), stacked(), stacked(), stacked()];
+    let results = b.node_with_results(Op::While { body, outputs, collected: 3 }, &[condition, count, x, x]);
+    results.iter().for_each(|&value| b.output(value));
+    b.output(b.linear(results[2], 5));
 }
 
 fn non_zero(b: &Builder) {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use scull_ir::{Result, bail};
+use crate::{Result, bail};
 
 /// Asking may be slow, since Python must take its lock for it.
 const INTERVAL: Duration = Duration::from_millis(100);

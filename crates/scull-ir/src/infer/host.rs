@@ -1,0 +1,72 @@
+//! The types of host steps.
+
+use super::Type;
+use crate::{Body, DType, Dim, Graph, Op, Port, Relation, Result, Shape, bail, ensure};
+
+impl Graph {
+    pub(super) fn infer_host_step(&mut self, op: &Op, inputs: &[Type]) -> Result<Vec<Type>> {
+        match (op, inputs) {
+            (Op::Seed, []) => Ok(vec![(DType::I64, vec![Dim::ONE])]),
+            (Op::ReadSizes(symbols), [(dtype, shape)]) => {
+                ensure!(dtype.is_integer(), Model, "sizes must be integers, found {dtype}");
+                let elements = self.dims.product(shape);
+                self.require(elements, Relation::Equal, symbols.len().into(), "the numbers of sizes")?;
+                Ok(Vec::new())
+            }
+            (Op::NonZero { count }, [(_, shape)]) => Ok(vec![(DType::I64, vec![shape.len().into(), *count])]),
+            (Op::If { branches: [first, second], outputs }, [condition, arguments @ ..]) => {
+                self.check_condition(condition)?;
+                let results = declared(&results_of(first, arguments)?, outputs)?;
+                ensure!(are_alike(&results_of(second, arguments)?, &results), Unsupported, "{DISAGREEMENT}");
+                Ok(results)
+            }
+            (Op::While { body, outputs, collected }, [condition, arguments @ ..])
+                if outputs.len().checked_sub(*collected).is_some_and(|carried| carried <= arguments.len()) =>
+            {
+                self.check_condition(condition)?;
+                loop_results(body, arguments, outputs, outputs.len() - collected)
+            }
+            _ => bail!(Model, "{} cannot take {} operands", op.name(), inputs.len()),
+        }
+    }
+
+    fn check_condition(&mut self, (dtype, shape): &Type) -> Result<()> {
+        ensure!(*dtype == DType::Bool, Model, "the condition must be bool, found {dtype}");
+        let elements = self.dims.product(shape);
+        self.require(elements, Relation::Equal, Dim::ONE, "the element counts of a condition")
+    }
+}
+
+const DISAGREEMENT: &str = "nested graphs give results of different types or ranks";
+
+/// What a nested graph gives, in its own sizes.
+fn results_of(Body(body): &Body, arguments: &[Type]) -> Result<Vec<Type>> {
+    let types = |ports: &[Port]| ports.iter().map(|port| body.type_of(port.value)).collect::<Vec<_>>();
+    ensure!(are_alike(&types(&body.inputs), arguments), Model, "a nested graph's inputs differ from its arguments");
+    Ok(types(&body.outputs))
+}
+
+/// A nested graph's results in the shapes that its node declares.
+fn declared(given: &[Type], outputs: &[Shape]) -> Result<Vec<Type>> {
+    let results: Vec<Type> = given.iter().zip(outputs).map(|(given, shape)| (given.0, shape.clone())).collect();
+    ensure!(results.len() == outputs.len() && are_alike(given, &results), Unsupported, "{DISAGREEMENT}");
+    Ok(results)
+}
+
+fn loop_results(body: &Body, arguments: &[Type], outputs: &[Shape], carried: usize) -> Result<Vec<Type>> {
+    let mut given = results_of(body, arguments)?;
+    let [(DType::Bool, _), given @ ..] = &mut given[..] else { bail!(Model, "a loop gives no condition") };
+    let is_kept = given.get(..carried).is_some_and(|next| are_alike(next, &arguments[..carried]));
+    ensure!(is_kept, Model, "a loop changes a carried type or rank");
+    for ((_, shape), stacked) in given.iter_mut().zip(outputs).skip(carried) {
+        shape.insert(0, stacked.first().copied().unwrap_or(Dim::ZERO));
+    }
+    declared(given, outputs)
+}
+
+/// Whether two lists agree in types, ranks and the sizes that both fix.
+fn are_alike(a: &[Type], b: &[Type]) -> bool {
+    let sizes_agree = |(a, b): (&Dim, &Dim)| a.fixed().zip(b.fixed()).is_none_or(|(a, b)| a == b);
+    let alike = |(a, b): (&Type, &Type)| a.0 == b.0 && a.1.len() == b.1.len() && a.1.iter().zip(&b.1).all(sizes_agree);
+    a.len() == b.len() && a.iter().zip(b).all(alike)
+}
