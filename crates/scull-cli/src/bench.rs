@@ -46,7 +46,11 @@ impl Bench {
 
         let mut report =
             vec![("device", device_name(&model).into()), ("precision", self.model.precision.to_string().into())];
-        report.extend(figures.into_iter().map(|(name, value)| (name, Value::from((value * 1e4).round() / 1e4))));
+        let number = |name, value: f64| match name {
+            "shapes" => Value::from(value as u64),
+            _ => Value::from((value * 1e4).round() / 1e4),
+        };
+        report.extend(figures.into_iter().map(|(name, value)| (name, number(name, value))));
         if self.json {
             let object: Map<_, _> = report.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
             lines.push(Value::Object(object).to_string());

@@ -100,7 +100,6 @@ fn first_difference(
     })?;
     for ((_, Label { name, axes }, origin), actual) in named.into_iter().zip(actual) {
         let actual = axes.map_or(Ok(actual.clone()), |axes| actual.transposed(&axes))?;
-
         let closest = expected[&name].iter().map(|expected| difference(expected, &actual)).reduce(f64::min);
         if let Some(difference) = closest.filter(|&difference| difference > tolerance) {
             return Ok(Some(format!(

@@ -88,8 +88,9 @@ impl InputArgs {
             let input = find_input(model, name.as_deref())?;
             feed.0.push((input.name.clone(), made_up(input, shape)?));
         }
+        let mut given: HashSet<String> = feed.0.iter().map(|(name, _)| name.clone()).collect();
         for input in model.inputs() {
-            if feed.0.iter().all(|(name, _)| *name != input.name) {
+            if given.insert(input.name.clone()) {
                 let Some(shape) = input.shape.iter().copied().collect::<Option<Vec<usize>>>() else {
                     bail!(Input, "input '{}' is {}: give its --shape or an --input", input.name, describe(input));
                 };

@@ -110,6 +110,8 @@ fn megabytes(bytes: usize) -> f64 {
 pub fn log_to_stderr(verbosity: u8) {
     let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(verbosity)).copied();
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false);
+    // A log on a full disk must not stop a run, and reporting that failure would panic.
+    let logger = logger.log_internal_errors(false);
     let _ = logger.with_max_level(scull_device::log_level(level.unwrap_or(Level::TRACE))).try_init();
 }
 
@@ -133,7 +135,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     let unprinted = printed.err().filter(|cause| cause.kind() != std::io::ErrorKind::BrokenPipe);
     match outcome.err().map(|error| error.to_string()).or(unprinted.map(|cause| format!("cannot print: {cause}"))) {
         Some(message) => {
-            eprintln!("error: {message}");
+            _ = writeln!(std::io::stderr(), "error: {message}");
             1
         }
         None => 0,

@@ -1,7 +1,7 @@
 //! NumPy's `.npy` format, versions 1 to 3, for plain numeric arrays in either byte order and either axis order.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use scull_ir::{DType, Limit, Result, Tensor, ensure, error};
@@ -38,7 +38,10 @@ pub fn read(path: &Path) -> Result<Tensor> {
 }
 
 pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
-    std::fs::write(path, encode(tensor)?).map_err(|cause| error!(Option, "cannot write {}: {cause}", path.display()))
+    let (header, tensor) = encode(tensor)?;
+    let written = File::create(path)
+        .and_then(|mut file| [&header, tensor.bytes()].iter().try_for_each(|part| file.write_all(part)));
+    written.map_err(|cause| error!(Option, "cannot write {}: {cause}", path.display()))
 }
 
 fn decode(bytes: &[u8]) -> Result<Tensor> {
@@ -80,8 +83,8 @@ fn fields(header: &str) -> Option<(&str, bool, Vec<usize>)> {
     Some((between("'descr':'", &['\''])?, fortran_order, sizes.collect::<Option<_>>()?))
 }
 
-/// bf16, which NumPy lacks, is written as f32.
-fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
+/// A file's header, and the tensor whose bytes follow it. bf16, which NumPy lacks, is written as f32.
+fn encode(tensor: &Tensor) -> Result<(Vec<u8>, Tensor)> {
     let Some((dtype, code)) = CODES.iter().find(|(dtype, _)| *dtype == tensor.dtype()) else {
         return encode(&Tensor::from_f64(DType::F32, tensor.shape(), &tensor.to_f64())?);
     };
@@ -91,7 +94,7 @@ fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
     // The data starts on a multiple of 64 bytes, after 10 bytes of preamble and a closing newline.
     let width = (header.len() + 11).next_multiple_of(64) - 11;
     let header = format!("{header:width$}\n");
-    Ok([MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes(), tensor.bytes()].concat())
+    Ok(([MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes()].concat(), tensor.clone()))
 }
 
 #[cfg(test)]
@@ -102,13 +105,18 @@ mod tests {
         [MAGIC, &[1, 0, header.len() as u8, 0], header.as_bytes(), data].concat()
     }
 
+    fn encoded(tensor: &Tensor) -> Vec<u8> {
+        let (header, tensor) = encode(tensor).unwrap();
+        [&header, tensor.bytes()].concat()
+    }
+
     #[test]
     fn every_type_and_rank_round_trips() {
         for (dtype, _) in CODES {
             for shape in [&[][..], &[1], &[2, 0], &[2, 3]] {
                 let values: Vec<f64> = (0..shape.iter().product()).map(|index: usize| index as f64).collect();
                 let tensor = Tensor::from_f64(dtype, shape, &values).unwrap();
-                assert_eq!(decode(&encode(&tensor).unwrap()).unwrap(), tensor);
+                assert_eq!(decode(&encoded(&tensor)).unwrap(), tensor);
             }
         }
     }
@@ -123,7 +131,7 @@ mod tests {
     #[test]
     fn changed_bytes_give_an_error_or_a_tensor_of_the_stated_size() {
         let mut random = fastrand::Rng::with_seed(0);
-        let whole = encode(&Tensor::zeros(DType::I16, &[2, 10, 3]).unwrap()).unwrap();
+        let whole = encoded(&Tensor::zeros(DType::I16, &[2, 10, 3]).unwrap());
         for _ in 0..20_000 {
             let mut bytes = whole.clone();
             for _ in 0..random.usize(1..4) {
@@ -147,7 +155,7 @@ mod tests {
         assert!(message("'<c8'", "(1,)").contains("'<c8' is not supported"));
         assert!(message("[('a', '<f4')]", "(1,)").contains("not describe a plain array"));
         assert!(message("'<f4'", "(9999999999, 9999999999)").contains("too large"));
-        let whole = encode(&Tensor::zeros(DType::F32, &[2]).unwrap()).unwrap();
+        let whole = encoded(&Tensor::zeros(DType::F32, &[2]).unwrap());
         assert!((0..whole.len()).all(|length| decode(&whole[..length]).is_err()));
     }
 }

@@ -1,10 +1,11 @@
 //! What Scull's own front ends need to look inside a model. Not part of the API: any release may change it.
 
+use bytes::Bytes;
 pub use scull_compile::Request;
-pub use scull_compile::interrupt::watching;
 use scull_compile::{Backend, Execution, Program};
 pub use scull_device::log_level;
 use scull_import::Source;
+pub use scull_ir::interrupt::watching;
 
 use crate::model::Engine;
 pub use crate::session::OFFSETS_SUFFIX;
@@ -12,6 +13,11 @@ use crate::{Context, Model, Options, Result, Tensor, flags, gpu, session};
 
 /// What a front end says when it is asked for an XPU.
 pub const NO_KUNLUN: &str = "Scull has no Kunlun backend, so a request for an XPU selects the GPU";
+
+/// As [`Model::from_bytes`], on memory that the caller shares.
+pub fn from_shared_bytes(graph: Bytes, params: Option<Bytes>, options: &Options) -> Result<Model> {
+    Model::from_shared_bytes(graph, params, options)
+}
 
 pub fn source(model: &Model) -> &Source {
     &model.0.source
@@ -90,6 +96,11 @@ pub fn wrap_gpu(tensor: scull_ir::Tensor) -> gpu::Tensor {
 
 pub fn unwrap_gpu(tensor: gpu::Tensor) -> scull_ir::Tensor {
     tensor.0
+}
+
+/// As [`gpu::Tensor::to_host`], into memory of exactly its length.
+pub fn read_into(tensor: &gpu::Tensor, bytes: &mut [u8]) -> Result<()> {
+    scull_gpu::GpuMemory::read(&tensor.0, bytes)
 }
 
 pub fn device_of(gpu: &gpu::Gpu) -> &scull_device::Device {

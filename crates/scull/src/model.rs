@@ -1,13 +1,16 @@
 //! A loaded model.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
 use scull_compile::{Backend, Program};
 use scull_gpu::{GpuBackend, GpuOptions};
 use scull_import::Source;
 use scull_ir::{Broadcasting, Graph, Port, ensure};
+use tempfile::TempDir;
 
 use crate::gpu::Gpu;
 use crate::options::Opened;
@@ -25,9 +28,13 @@ pub(crate) struct Loaded {
     pub engine: Engine,
     gpu: Option<OnGpu>,
     pub inputs: Vec<TensorInfo>,
+    /// Each input's index, by its name.
+    pub positions: HashMap<String, usize>,
     outputs: Vec<TensorInfo>,
     /// What [`Model::run`] lends to its callers: as many as ever ran at once.
     idle: Mutex<Vec<Session>>,
+    /// Where the files lie, if they were downloaded and the cache could not take them.
+    _downloads: Vec<TempDir>,
 }
 
 pub(crate) enum Engine {
@@ -66,16 +73,22 @@ impl Model {
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         // The device comes first, so that a missing GPU is reported before any download.
         let opened = options.open()?;
-        Self::compile(locate(path.as_ref(), options.params.as_deref())?, opened)
+        let mut downloads = Vec::new();
+        let source = locate(path.as_ref(), options.params.as_deref(), &mut downloads)?;
+        Self::compile(source, opened, downloads)
     }
 
     /// Loads a model from memory. A Paddle model needs its parameters too.
     pub fn from_bytes(graph: Vec<u8>, params: Option<Vec<u8>>, options: &Options) -> Result<Self> {
-        ensure!(options.params.is_none(), Option, "a model in memory takes its parameters from memory, not a path");
-        Self::compile(Source::from_bytes(graph.into(), params.map(Into::into))?, options.open()?)
+        Self::from_shared_bytes(graph.into(), params.map(Into::into), options)
     }
 
-    fn compile(source: Source, Opened { backend, gpu }: Opened) -> Result<Self> {
+    pub(crate) fn from_shared_bytes(graph: Bytes, params: Option<Bytes>, options: &Options) -> Result<Self> {
+        ensure!(options.params.is_none(), Option, "a model in memory takes its parameters from memory, not a path");
+        Self::compile(Source::from_bytes(graph, params)?, options.open()?, Vec::new())
+    }
+
+    fn compile(source: Source, Opened { backend, gpu }: Opened, _downloads: Vec<TempDir>) -> Result<Self> {
         let graph = source.import(if backend.is_some() { Broadcasting::AssumeEqual } else { Broadcasting::Exact })?;
         let describe = |Port { name, value }: &Port| TensorInfo {
             name: name.clone(),
@@ -84,12 +97,22 @@ impl Model {
         };
         let (inputs, outputs) =
             (graph.inputs.iter().map(describe).collect(), graph.outputs.iter().map(describe).collect());
+        let positions = graph.inputs.iter().enumerate().rev().map(|(index, port)| (port.name.clone(), index)).collect();
         let engine = match backend {
             Some(backend) => Engine::Compiled(Compiled::new(graph, backend)?),
             None => Engine::Reference(graph.into()),
         };
         let gpu = gpu.map(|(gpu, options)| OnGpu { gpu, options, variants: Mutex::default() });
-        Ok(Self(Arc::new(Loaded { source, engine, gpu, inputs, outputs, idle: Mutex::default() })))
+        Ok(Self(Arc::new(Loaded {
+            source,
+            engine,
+            gpu,
+            inputs,
+            positions,
+            outputs,
+            idle: Mutex::default(),
+            _downloads,
+        })))
     }
 
     /// The inputs, all of which a run needs.
@@ -188,16 +211,18 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 #[cfg(feature = "hub")]
-fn locate(path: &Path, params: Option<&Path>) -> Result<Source> {
-    let params = params.map(|params| hub_address(params).map_or_else(|| Ok(params.into()), crate::download));
-    let params = params.transpose()?;
-    let local = hub_address(path).map(|address| crate::hub::download_model(address, params.is_none())).transpose()?;
-    Source::locate(local.as_deref().unwrap_or(path), params.as_deref())
+fn locate(path: &Path, params: Option<&Path>, downloads: &mut Vec<TempDir>) -> Result<Source> {
+    use crate::hub::{Wanted, obtain};
+    let mut local =
+        |path: &Path, wanted| hub_address(path).map_or_else(|| Ok(path.into()), |text| obtain(text, wanted, downloads));
+    let params = params.map(|params| local(params, Wanted::File)).transpose()?;
+    Source::locate(&local(path, if params.is_some() { Wanted::Graph } else { Wanted::Model })?, params.as_deref())
 }
 
 #[cfg(not(feature = "hub"))]
-fn locate(path: &Path, params: Option<&Path>) -> Result<Source> {
-    ensure!(hub_address(path).is_none(), Option, "hf:// paths need Scull's `hub` feature");
+fn locate(path: &Path, params: Option<&Path>, _: &mut Vec<TempDir>) -> Result<Source> {
+    let is_remote = hub_address(path).or(params.and_then(hub_address)).is_some();
+    ensure!(!is_remote, Option, "hf:// paths need Scull's `hub` feature");
     Source::locate(path, params)
 }
 

@@ -137,7 +137,7 @@ pub(crate) fn in_order<'a, 'b>(
 ) -> Result<Vec<Cow<'a, scull_ir::Tensor>>> {
     let ports = &model.inputs;
     let names = || ports.iter().map(|port| format!("'{}'", port.name)).collect::<Vec<_>>().join(", ");
-    let position = |name: &str| ports.iter().position(|port| port.name == name);
+    let position = |name: &str| model.positions.get(name).copied();
     let mut ordered = vec![None; ports.len()];
     for (name, tensor) in inputs {
         let Some(index) = position(name) else {
