@@ -170,11 +170,17 @@ impl Dims {
     }
 
     pub fn add(&mut self, a: Dim, b: Dim) -> Dim {
-        self.remembered(Function::Add, a, b, Self::expanded_sum)
+        match (a, b) {
+            (Dim::ZERO, other) | (other, Dim::ZERO) => other,
+            _ => self.remembered(Function::Add, a, b, Self::expanded_sum),
+        }
     }
 
     pub fn mul(&mut self, a: Dim, b: Dim) -> Dim {
-        self.remembered(Function::Mul, a, b, Self::expanded_product)
+        match (a, b) {
+            (Dim::ONE, other) | (other, Dim::ONE) => other,
+            _ => self.remembered(Function::Mul, a, b, Self::expanded_product),
+        }
     }
 
     fn remembered(&mut self, function: Function, a: Dim, b: Dim, compute: fn(&mut Self, Dim, Dim) -> Dim) -> Dim {

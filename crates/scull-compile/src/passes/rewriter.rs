@@ -1,6 +1,7 @@
 //! Rebuilds a graph node by node, letting a rule replace each one.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use scull_ir::{Binary, DType, Dim, Graph, Label, Node, Op, Result, Shape, Tensor, Unary, ValueId, error};
 
@@ -10,10 +11,13 @@ pub(super) struct Rewriter {
     pub graph: Graph,
     /// By new value, the reads of all the old values that it stands for.
     uses: Vec<usize>,
-    /// The results so far, by what they read, so that no work is done twice.
-    computed: HashMap<Vec<ValueId>, Vec<ValueId>>,
+    /// The latest result for each hash of a node's inputs, so that no work is done twice. The tables own no
+    /// allocations, since freeing those in hash order scatters the heap and slows every later pass on a large graph.
+    computed: HashMap<u64, ValueId>,
+    /// By new value, the result before it that has the same hash.
+    siblings: Vec<Option<ValueId>>,
     /// One constant per type, rank and bits for elementwise operators, so that equal work has equal inputs.
-    scalars: HashMap<(DType, usize, Vec<u8>), ValueId>,
+    scalars: HashMap<(DType, usize, [u8; 8]), ValueId>,
 }
 
 /// Calls `rule` on each node in order. The node's reads are already the new graph's, while its outputs are still the
@@ -107,18 +111,25 @@ impl Rewriter {
         }
         let shared = |&input: &ValueId| if op.is_elementwise() { self.shared_scalar(input) } else { input };
         let inputs: &[ValueId] = &inputs.iter().map(shared).collect::<Vec<_>>();
-        let mut earlier = self.computed.get(inputs).into_iter().flatten().rev().take(MAX_SIBLINGS);
-        if let Some(&value) = earlier.find(|&&value| self.graph.producer(value).is_some_and(|node| node.op == op)) {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(inputs);
+        let earlier = std::iter::successors(self.computed.get(&hash).copied(), |value| self.siblings[value.index()]);
+        let is_same = |&value: &ValueId| self.made_by(value) == Some((&op, inputs));
+        if let Some(value) = earlier.take(MAX_SIBLINGS).find(is_same) {
             return Ok(value);
         }
         let value = self.graph.add(op, inputs)?;
-        self.computed.entry(inputs.to_vec()).or_default().push(value);
+        self.siblings.resize(self.graph.value_count(), None);
+        self.siblings[value.index()] = self.computed.insert(hash, value);
         Ok(value)
     }
 
     fn shared_scalar(&mut self, value: ValueId) -> ValueId {
-        let Some(tensor) = self.graph[value].constant.clone().filter(|tensor| tensor.len() == 1) else { return value };
-        let key = (tensor.dtype(), tensor.shape().len(), tensor.bytes().to_vec());
+        let Some(tensor) = self.graph[value].constant.as_ref().filter(|tensor| tensor.len() == 1).cloned() else {
+            return value;
+        };
+        let mut bits = [0; 8];
+        bits[..tensor.byte_len()].copy_from_slice(tensor.bytes());
+        let key = (tensor.dtype(), tensor.shape().len(), bits);
         *self.scalars.entry(key).or_insert_with(|| self.graph.constant(tensor))
     }
 
