@@ -94,6 +94,17 @@ def test_switches_take_the_usual_spellings(scull, folder, monkeypatch, text):
     assert scull.report("inspect", folder, "--flag", f"enable_cudnn_frontend={text}")["steps"]
 
 
+def test_an_array_may_be_in_fortran_order_or_big_endian_but_not_float64(
+    scull, fails, folder, image, tmp_path
+):
+    array, expected = np.load(image[1]), scull.run(folder, image, tmp_path / "a")
+    for other in (np.asfortranarray(array), np.asfortranarray(array).astype(">f4")):
+        np.save(image[1], other)
+        np.testing.assert_array_equal(scull.run(folder, image, tmp_path / "b"), expected)
+    np.save(image[1], array.astype(np.float64))
+    assert "must be f32, found f64" in fails("run", folder, *image, "--output", tmp_path / "c")
+
+
 def scaling_model(path, name="y", location=None):
     """Multiplies by 3, which is in another file if there is a location."""
     weights = numpy_helper.from_array(np.float32([3]), "w")
@@ -138,4 +149,5 @@ def test_names_stay_text(scull, options, two, tmp_path):
     printed += scull.call("profile", model, *two, *options, "--trace", tmp_path / "trace.json")
     assert "\x1b" not in printed
     assert "\n#include" not in printed
-    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert any("#include <x>" in event["args"]["node"] for event in events)

@@ -135,6 +135,48 @@ def test_a_tensor_that_cannot_be_had_is_an_error(outcome, tmp_path, device):
     assert "cannot allocate" in outcome(model, "--shape=30000x1", f"--device={device}")
 
 
+def test_weights_that_cannot_be_had_are_an_error(outcome, tmp_path):
+    """The file's pages fit under the cap, but not a packed copy beside them."""
+    weights = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[1 << 14, 10_000])
+    weights.data_location = TensorProto.EXTERNAL
+    weights.external_data.add(key="location", value="weights")
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(40_000 << 14)
+    path = save(tmp_path / "model.onnx", [helper.make_node("MatMul", "xw", "y")], [1, 1 << 14])
+    model = onnx.load(path)
+    model.graph.initializer.append(weights)
+    path.write_bytes(model.SerializeToString())
+    assert "cannot allocate" in outcome(path)
+
+
+def test_the_fixed_limits_are_named(outcome, tmp_path):
+    pool = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[1], strides=[1 << 20])
+    assert "between 1 and 2^20" in outcome(save(tmp_path / "pool.onnx", [pool], [1, 1, 4]))
+    model = onnx.load(relu(tmp_path / "model.onnx"))
+    model.graph.input.extend(value(f"x{index}", [1]) for index in range(10_000))
+    onnx.save(model, tmp_path / "model.onnx")
+    assert "limit of 10000 inputs" in outcome(tmp_path / "model.onnx")
+
+
+def test_a_loop_does_not_copy_what_it_has_collected(outcome, tmp_path):
+    """Copying on every trip would move 1.3 TB."""
+    inputs = [value("i", [], TensorProto.INT64), value("go", [], TensorProto.BOOL)]
+    body = helper.make_graph([], "body", inputs, [inputs[1], value("x")])
+    nodes = [helper.make_node("Loop", ["trips", ""], ["y"], body=body)]
+    assert outcome(save(tmp_path / "model.onnx", nodes, [256], trips=np.int64(50_000))) is None
+
+
+def test_tensors_between_segments_share_their_memory(outcome, tmp_path):
+    """Together they would exceed the cap."""
+    nodes, names = [], ["x", *(f"t{index}" for index in range(140)), "y"]
+    for a, b in itertools.pairwise(names):
+        branch = helper.make_graph([helper.make_node("Neg", [a], ["z"])], "each", [], [value("z")])
+        nodes.append(helper.make_node("If", ["c"], [b], then_branch=branch, else_branch=branch))
+    largest = helper.make_node("ReduceMax", ["x"], ["m"], keepdims=0)
+    nodes = [largest, helper.make_node("Cast", ["m"], ["c"], to=TensorProto.BOOL), *nodes]
+    assert outcome(save(tmp_path / "model.onnx", nodes, [2 << 20])) is None
+
+
 def test_an_endless_loop_ends(outcome, tmp_path):
     assert "SCULL_MAX_LOOP_TRIPS" in outcome(loop(tmp_path / "model.onnx", 1 << 62))
 
