@@ -1,17 +1,16 @@
-//! The backend's public face: options, the choice of kernels and threads, and what it refuses.
+//! The backend's public face: options, and the choice of kernels and threads.
 
 use std::fmt;
 use std::sync::Arc;
 
 use scull_compile::backend::{Backend, Executable, Peaks};
 use scull_compile::schedule::Schedule;
-use scull_ir::{DType, Graph, Node, Op, PoolKind, Precision, Result, bail, ensure, error};
+use scull_ir::{DType, Graph, Node, Precision, Result, bail, ensure, error};
 
 use crate::int8::IntegerKernels;
 use crate::kernels::Kernels;
 use crate::kernels::pairs::PairKernels;
 use crate::memory::Guard;
-use crate::number::Number;
 use crate::pool::Pool;
 use crate::simd::InstructionSet;
 
@@ -122,6 +121,12 @@ impl CpuBackend {
         Self::build(precision, pool, cpu_info()?.instruction_set.into())
     }
 
+    #[cfg(test)]
+    pub(crate) fn with_integers(mut self, integers: &'static IntegerKernels) -> Self {
+        Arc::get_mut(&mut self.machine).expect("nothing is loaded yet").integers = integers;
+        self
+    }
+
     fn build(precision: Precision, pool: &ThreadPool, target: Target) -> Result<Self> {
         let Target { instruction_set, allows_amx, cache_bytes, guard } = target;
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
@@ -169,31 +174,7 @@ impl Backend for CpuBackend {
     }
 
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {
-        let takes_any_type = node.op.is_elementwise()
-            || matches!(node.op, Op::Gather { .. } | Op::GatherElements { .. } | Op::Pad { .. } | Op::ArgReduce { .. })
-            || matches!(node.op, Op::ArgSort { .. } | Op::Accumulate(_) | Op::Scatter(_) | Op::Noise { .. })
-            || matches!(node.op, Op::Viterbi | Op::Suppress(_) | Op::RegionPool(_))
-            || matches!(node.op, Op::Reduce { .. } | Op::MatMul | Op::BitCast(_))
-            || matches!(node.op, Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::QuantizedProduct(_))
-            || matches!(&node.op, Op::Pool(pool) if pool.kind == PoolKind::Max && graph[node.inputs[0]].dtype.is_byte());
-        if let Some(other) = node.inputs.iter().map(|&input| graph[input].dtype).find(|&dtype| dtype != DType::F32)
-            && !takes_any_type
-        {
-            return Some(format!("the CPU has no {} for {other}", node.op.name()));
-        }
-        if let Op::Unary(function) = node.op
-            && !Number::has_unary(function)
-            && graph[node.inputs[0]].dtype != DType::F32
-        {
-            return Some(format!("the CPU has no {} for {}", node.op.name(), graph[node.inputs[0]].dtype));
-        }
-        match (&node.op, node.inputs.get(1).and_then(|&weights| graph[weights].constant.as_ref())) {
-            (Op::ConvTranspose(_), None) => Some("the CPU transposes convolutions only with constant weights".into()),
-            (Op::ConvTranspose(conv), Some(weights)) if crate::ops::transposed::is_too_sparse(conv, weights) => {
-                Some("its strides or dilations are far larger than its kernel".into())
-            }
-            _ => None,
-        }
+        crate::ops::refusal(graph, node)
     }
 
     fn load(&self, schedule: Schedule) -> Result<Box<dyn Executable>> {

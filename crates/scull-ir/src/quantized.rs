@@ -8,7 +8,8 @@ use crate::{Conv, DType};
 /// exact sums. `scale` and `zero` are those of `x`, and have one element each. Padding stands for `zero`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuantizedProduct {
-    /// As in [`Op::Conv`](crate::Op::Conv), with one group. Otherwise `x` is `[.., K]` and the weights are `[N, K]`.
+    /// As in [`Op::Conv`](crate::Op::Conv), with one group or one for each channel and filter. Otherwise `x` is `[.., K]`
+    /// and the weights are `[N, K]`.
     pub conv: Option<Conv>,
     /// The weights' scale for each output column.
     pub scales: Arc<[f32]>,

@@ -70,3 +70,9 @@ pub(crate) fn stored(result: Tensor, store: Store) -> Result<Tensor> {
     let (scale, zero) = (Tensor::from_slice(&ones, &[scale])?, Tensor::from_i64(dtype, &ones, &[zero.into()])?);
     quantize([&result, &scale, &zero], result.shape())
 }
+
+pub(crate) fn look_up(table: &Tensor, x: &Tensor) -> Result<Tensor> {
+    let mut found = Tensor::zeros(table.dtype(), x.shape())?;
+    found.bytes_mut().iter_mut().zip(x.bytes()).for_each(|(to, &byte)| *to = table.bytes()[usize::from(byte)]);
+    Ok(found)
+}

@@ -43,6 +43,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("conversions", quantized::expand_conversions),
     ("epilogues", epilogues::fuse_epilogues),
     ("requantization", quantized::fuse_requantization),
+    ("tables", quantized::tabulate),
 ];
 
 /// As [`optimise`], with integer products if the backend has them.

@@ -7,12 +7,13 @@
 
 use std::arch::x86_64::*;
 
+use super::depthwise::PairLanes;
 use super::tile::{self, Cursor, LINE, Lanes};
 use super::{GROUP, IntegerKernels, Left, Narrow, Outlier, PANEL, PITCH_MULTIPLE, Strip, Tier, integer_kernels};
 
 integer_kernels!(
     KERNELS, "avx2", #[target_feature(enable = "avx2,fma")], Halves<Wide>, [4, 1],
-    density: 18, narrow: Some(Narrow { tiers: TIERS, find, add })
+    density: 18, narrow: Some(Narrow { tiers: TIERS, find, add }), look_up: look_up
 );
 
 /// On Zen 3 these take 0.76, 0.86 and 1 units of time for a quad, widening first takes 1.6, and an outlier 5.
@@ -98,6 +99,29 @@ impl<D: Dot> Lanes for Halves<D> {
         unsafe {
             let left = _mm256_set1_epi32(left as i32);
             Self([D::add(self.0[0], left, weights.0[0]), D::add(self.0[1], left, weights.0[1])], self.1)
+        }
+    }
+}
+
+impl<D: Dot> PairLanes for Halves<D> {
+    #[inline(always)]
+    fn pairs(bytes: [[u8; PANEL]; 2], flip: u8, zero: u8) -> Self {
+        // SAFETY: as for `add_products`, and the loads read the arrays.
+        unsafe {
+            let (a, b) = (_mm_loadu_si128(bytes[0].as_ptr().cast()), _mm_loadu_si128(bytes[1].as_ptr().cast()));
+            let (flip, zero) = (_mm256_set1_epi16(flip.into()), _mm256_set1_epi16(zero.into()));
+            let low = _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpacklo_epi8(a, b)), flip);
+            let high = _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpackhi_epi8(a, b)), flip);
+            Self([_mm256_sub_epi16(low, zero), _mm256_sub_epi16(high, zero)], Default::default())
+        }
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, Self(values, _): Self, Self(weights, _): Self) -> Self {
+        // SAFETY: as for `add_products`.
+        unsafe {
+            let (low, high) = (_mm256_madd_epi16(values[0], weights[0]), _mm256_madd_epi16(values[1], weights[1]));
+            Self([accumulate(self.0[0], low), accumulate(self.0[1], high)], self.1)
         }
     }
 }
@@ -204,4 +228,32 @@ unsafe fn add(strip: &Strip, outliers: &[Outlier]) {
             }
         }
     }
+}
+
+/// A shuffle picks from 16 bytes, or gives zero for a negative index. So each half of the table is stored as the
+/// differences between its rows, and an index collects those of all rows up to its own.
+#[target_feature(enable = "avx2")]
+pub(super) fn look_up(table: &[u8; 256], from: &[u8], to: &mut [u8]) {
+    let (mut differences, mut before) = ([_mm256_setzero_si256(); 16], _mm256_setzero_si256());
+    for (index, row) in table.as_chunks::<16>().0.iter().enumerate() {
+        // SAFETY: the load reads the row.
+        let row = _mm256_broadcastsi128_si256(unsafe { _mm_loadu_si128(row.as_ptr().cast()) });
+        differences[index] = if index % 8 == 0 { row } else { _mm256_xor_si256(row, before) };
+        before = row;
+    }
+    let ((from, from_rest), (to, to_rest)) = (from.as_chunks::<32>(), to.as_chunks_mut::<32>());
+    for (to, from) in to.iter_mut().zip(from) {
+        // SAFETY: the load reads the chunk.
+        let bytes = unsafe { _mm256_loadu_si256(from.as_ptr().cast()) };
+        let (mut low, mut high) = (bytes, _mm256_xor_si256(bytes, _mm256_set1_epi8(i8::MIN)));
+        let (mut found, step) = (_mm256_setzero_si256(), _mm256_set1_epi8(16));
+        for row in 0..8 {
+            let (a, b) = (_mm256_shuffle_epi8(differences[row], low), _mm256_shuffle_epi8(differences[8 + row], high));
+            found = _mm256_xor_si256(found, _mm256_xor_si256(a, b));
+            (low, high) = (_mm256_subs_epi8(low, step), _mm256_subs_epi8(high, step));
+        }
+        // SAFETY: the store fills the chunk.
+        unsafe { _mm256_storeu_si256(to.as_mut_ptr().cast(), found) };
+    }
+    super::bytes::look_up(table, from_rest, to_rest);
 }

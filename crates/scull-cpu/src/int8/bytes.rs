@@ -84,7 +84,9 @@ pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [us
     unsafe {
         match length {
             64.. => copy_pieces::<64>(from, to, rows, length, flip),
+            32.. => copy_pieces::<32>(from, to, rows, length, flip),
             16.. => copy_pieces::<16>(from, to, rows, length, flip),
+            8.. => copy_pieces::<8>(from, to, rows, length, flip),
             4.. => copy_pieces::<4>(from, to, rows, length, flip),
             1.. => copy_pieces::<1>(from, to, rows, length, flip),
             0 => {}
@@ -95,20 +97,29 @@ pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [us
 /// A row's last piece overlaps the one before, so short rows need neither a call nor a tail.
 #[inline(always)]
 unsafe fn copy_pieces<const PIECE: usize>(from: ByteRows, to: ByteRows, rows: usize, length: usize, flip: u8) {
-    for row in 0..rows {
-        for piece in 0..length.div_ceil(PIECE) {
-            let start = (piece * PIECE).min(length - PIECE);
-            // SAFETY: the piece lies inside its row.
-            unsafe {
-                let mut bytes = from.at(row, start).cast::<[u8; PIECE]>().read();
-                bytes.iter_mut().for_each(|byte| *byte ^= flip);
-                to.at(row, start).cast::<[u8; PIECE]>().write(bytes);
-            }
+    let last = length - PIECE;
+    let copy = |row: usize, start: usize| {
+        // SAFETY: the piece lies inside its row.
+        unsafe {
+            let mut bytes = from.at(row, start).cast::<[u8; PIECE]>().read();
+            bytes.iter_mut().for_each(|byte| *byte ^= flip);
+            to.at(row, start).cast::<[u8; PIECE]>().write(bytes);
         }
+    };
+    for row in 0..rows {
+        copy(row, 0);
+        if last > PIECE {
+            (PIECE..last).step_by(PIECE).for_each(|start| copy(row, start));
+        }
+        copy(row, last);
     }
 }
 
 /// Raises each value of `to` to that of `from`. Both have the type that `flip` stands for.
 pub(crate) fn keep_larger(from: &[u8], to: &mut [u8], flip: u8) {
     to.iter_mut().zip(from).for_each(|(to, from)| *to = (*to ^ flip).max(from ^ flip) ^ flip);
+}
+
+pub(super) fn look_up(table: &[u8; 256], from: &[u8], to: &mut [u8]) {
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = table[usize::from(from)]);
 }

@@ -32,6 +32,8 @@ pub(crate) struct Finish<'a> {
     /// `[rows][GROUP]`.
     pub sums: &'a [i32],
     pub columns: usize,
+    /// The input's scale, which multiplies the gains.
+    pub scale: f32,
     pub gains: &'a [f32; GROUP],
     pub biases: &'a [f32; GROUP],
     pub bounds: Bounds,
@@ -114,8 +116,11 @@ unsafe fn rows<R: Element, O: Element, const SECOND: bool>(
         done = unsafe {
             match block.columns - done {
                 32.. => columns::<R, O, SECOND, 32>(block, done, second, sides),
-                _ if block.columns >= 16 => {
+                9.. if block.columns >= 16 => {
                     columns::<R, O, SECOND, 16>(block, done.min(block.columns - 16), second, sides)
+                }
+                _ if block.columns >= 8 => {
+                    columns::<R, O, SECOND, 8>(block, done.min(block.columns - 8), second, sides)
                 }
                 _ => columns::<R, O, SECOND, 1>(block, done, second, sides),
             }
@@ -132,7 +137,11 @@ unsafe fn columns<R: Element, O: Element, const SECOND: bool, const WIDTH: usize
     second: Second,
     [(residual, flip), (output, zero)]: [(ByteRows, u8); 2],
 ) -> usize {
-    let (gains, biases) = (&block.gains[first..first + WIDTH], &block.biases[first..first + WIDTH]);
+    let (mut gains, mut biases) = ([0.0; WIDTH], [0.0; WIDTH]);
+    biases.copy_from_slice(&block.biases[first..first + WIDTH]);
+    for (to, gain) in gains.iter_mut().zip(&block.gains[first..first + WIDTH]) {
+        *to = gain * block.scale;
+    }
     let (bounds, rounder) = (block.bounds, if second.rounds { ROUNDER } else { 0.0 });
     for (row, sums) in block.sums.as_chunks::<GROUP>().0.iter().enumerate() {
         let (sums, mut values) = (&sums[first..first + WIDTH], [0.0; WIDTH]);

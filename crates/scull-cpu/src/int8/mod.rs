@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 pub(crate) mod bytes;
+pub(crate) mod depthwise;
 pub(crate) mod finish;
 mod portable;
 pub(crate) mod tail;
@@ -33,6 +34,11 @@ pub(crate) const ROW_MULTIPLE: usize = 12;
 /// Rows of the left side are a multiple of this many bytes apart.
 pub(crate) const PITCH_MULTIPLE: usize = 32;
 
+/// One group's share of a product's columns.
+pub(crate) fn columns_of(group: usize, columns: usize) -> std::ops::Range<usize> {
+    group * GROUP..columns.min((group + 1) * GROUP)
+}
+
 /// Only handed out on a CPU that can run it.
 pub(crate) struct IntegerKernels {
     pub name: &'static str,
@@ -41,8 +47,11 @@ pub(crate) struct IntegerKernels {
     /// Right for any values.
     multiply: unsafe fn(&Strip),
     narrow: Option<Narrow>,
+    pub pair: unsafe fn(&depthwise::Pairing),
+    pub sum_pairs: unsafe fn(&depthwise::PairRun),
     pub finish: unsafe fn(&finish::Finish),
     pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
+    pub look_up: unsafe fn(&[u8; 256], &[u8], &mut [u8]),
 }
 
 /// Faster kernels that sum in 16 bits at first, and what makes them exact.
@@ -76,6 +85,7 @@ pub(crate) struct Left {
 pub(crate) struct Outlier {
     row: u16,
     quad: u16,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only the AVX2 kernels have outliers"))]
     values: u32,
 }
 
@@ -160,15 +170,27 @@ impl IntegerKernels {
 macro_rules! integer_kernels {
     (
         $table:ident, $name:literal, #[$attribute:meta], $lanes:ty, [$rows:literal, $panels:literal],
-        density: $density:literal, narrow: $narrow:expr
+        density: $density:literal, narrow: $narrow:expr, look_up: $look_up:path
     ) => {
         pub(super) static $table: $crate::int8::IntegerKernels = {
-            use $crate::int8::{IntegerKernels, Strip, bytes, finish, tile};
+            use $crate::int8::{IntegerKernels, Strip, bytes, depthwise, finish, tile};
 
             #[$attribute]
             unsafe fn multiply(strip: &Strip) {
                 // SAFETY: the contract is the same.
                 unsafe { tile::multiply::<$lanes, $rows, $panels>(strip) }
+            }
+
+            #[$attribute]
+            unsafe fn pair(job: &depthwise::Pairing) {
+                // SAFETY: the contract is the same.
+                unsafe { depthwise::pair::<$lanes>(job) }
+            }
+
+            #[$attribute]
+            unsafe fn sum_pairs(run: &depthwise::PairRun) {
+                // SAFETY: the contract is the same.
+                unsafe { depthwise::sum_pairs::<$lanes>(run) }
             }
 
             #[$attribute]
@@ -182,7 +204,8 @@ macro_rules! integer_kernels {
                 bytes::quantize(from, quantization, to);
             }
 
-            IntegerKernels { name: $name, density: $density, multiply, narrow: $narrow, finish, quantize }
+            let (name, density, narrow, look_up) = ($name, $density, $narrow, $look_up);
+            IntegerKernels { name, density, multiply, narrow, pair, sum_pairs, finish, quantize, look_up }
         };
     };
 }

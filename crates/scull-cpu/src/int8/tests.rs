@@ -91,3 +91,15 @@ fn random_products_are_exact_by_every_method() {
         assert_eq!(methods.len(), 2 * kernels.tiers().len() + 1, "{}: {methods:?}", kernels.name);
     }
 }
+
+#[test]
+fn a_table_gives_every_entry() {
+    let mut table: [u8; 256] = std::array::from_fn(|index| index as u8);
+    fastrand::Rng::with_seed(0).shuffle(&mut table);
+    for kernels in tables() {
+        let (from, mut to): (Vec<u8>, _) = ((0..=255).cycle().take(300).collect(), [0; 300]);
+        // SAFETY: this CPU has the kernels.
+        unsafe { (kernels.look_up)(&table, &from, &mut to) };
+        assert!(to.iter().eq(table.iter().cycle().take(300)), "{}", kernels.name);
+    }
+}

@@ -3,17 +3,18 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Dot, Halves};
+use super::depthwise::PairLanes;
 use super::tile::Lanes;
-use super::{IntegerKernels, integer_kernels};
+use super::{IntegerKernels, PANEL, integer_kernels};
 
 integer_kernels!(
     KERNELS_256, "avx-vnni", #[target_feature(enable = "avx2,fma,avxvnni")], Halves<Vnni256>, [6, 1],
-    density: 32, narrow: None
+    density: 32, narrow: None, look_up: super::avx2::look_up
 );
 
 integer_kernels!(
     KERNELS_512, "avx512-vnni", #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")], Vnni512, [6, 4],
-    density: 64, narrow: None
+    density: 64, narrow: None, look_up: super::avx2::look_up
 );
 
 pub(super) fn detect_256() -> Option<&'static IntegerKernels> {
@@ -59,6 +60,25 @@ impl Lanes for Vnni512 {
     fn add_products(self, left: u32, weights: Self) -> Self {
         // SAFETY: the type is only used in functions compiled for, and called on, its instruction set.
         Self(unsafe { accumulate(self.0, _mm512_set1_epi32(left as i32), weights.0) })
+    }
+}
+
+impl PairLanes for Vnni512 {
+    #[inline(always)]
+    fn pairs(bytes: [[u8; PANEL]; 2], flip: u8, zero: u8) -> Self {
+        // SAFETY: as for `add_products`, and the loads read the arrays.
+        unsafe {
+            let (a, b) = (_mm_loadu_si128(bytes[0].as_ptr().cast()), _mm_loadu_si128(bytes[1].as_ptr().cast()));
+            let words = _mm512_cvtepu8_epi16(_mm256_set_m128i(_mm_unpackhi_epi8(a, b), _mm_unpacklo_epi8(a, b)));
+            let flipped = _mm512_xor_si512(words, _mm512_set1_epi16(flip.into()));
+            Self(_mm512_sub_epi16(flipped, _mm512_set1_epi16(zero.into())))
+        }
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, values: Self, weights: Self) -> Self {
+        // SAFETY: as for `add_products`.
+        Self(unsafe { _mm512_add_epi32(self.0, _mm512_madd_epi16(values.0, weights.0)) })
     }
 }
 

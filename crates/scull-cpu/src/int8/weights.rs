@@ -54,7 +54,7 @@ impl Packed {
     }
 
     pub fn columns_of(&self, group: usize) -> std::ops::Range<usize> {
-        group * GROUP..self.columns.min((group + 1) * GROUP)
+        super::columns_of(group, self.columns)
     }
 
     /// The product of a block, less its zero point, with one group of columns.

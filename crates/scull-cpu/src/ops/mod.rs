@@ -21,21 +21,54 @@ mod rows;
 mod sample;
 mod sequence;
 mod strassen;
-pub(crate) mod transposed;
+mod transposed;
 mod typed;
 mod winograd;
 
 use std::sync::Arc;
 
 use scull_compile::schedule::{Action, Step, View};
-use scull_ir::{Conv, DType, Op, Result, Sizes, Tensor};
+use scull_ir::{Conv, DType, Graph, Node, Op, PoolKind, Result, Sizes, Tensor};
 
 use crate::backend::Machine;
 use crate::epilogue::{Form, Fusing, Output};
 use crate::kernels::Kernels;
 use crate::memory::WeightStore;
+use crate::number::Number;
 use crate::plan::{Access, Job};
 use crate::task::{Matrix, Task};
+
+/// Why a node cannot be a step.
+pub(crate) fn refusal(graph: &Graph, node: &Node) -> Option<String> {
+    let mut types = node.inputs.iter().map(|&input| graph[input].dtype);
+    if let Some(other) = types.find(|&dtype| dtype != DType::F32 && !takes(&node.op, dtype)) {
+        return Some(format!("the CPU has no {} for {other}", node.op.name()));
+    }
+    let Op::ConvTranspose(conv) = &node.op else { return None };
+    let Some(weights) = &graph[node.inputs[1]].constant else {
+        return Some("the CPU transposes convolutions only with constant weights".into());
+    };
+    transposed::is_too_sparse(conv, weights).then(|| "its strides or dilations are far larger than its kernel".into())
+}
+
+/// Whether an operator's task takes an input of this type, which inference admitted and is not f32.
+fn takes(op: &Op, dtype: DType) -> bool {
+    match op {
+        Op::Unary(function) => Number::has_unary(*function),
+        Op::Pool(pool) => pool.kind == PoolKind::Max && dtype.is_byte(),
+        Op::Binary(_) | Op::Select | Op::Cast(_) | Op::BitCast(_) | Op::Map(_) => true,
+        Op::Quantize | Op::Dequantize | Op::QuantizedProduct(_) | Op::Lookup => true,
+        Op::MatMul | Op::Reduce { .. } | Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Accumulate(_) => true,
+        Op::Pad { .. } | Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) => true,
+        Op::Viterbi | Op::Suppress(_) | Op::RegionPool(_) | Op::Noise { .. } | Op::Iota(_) | Op::Sizes(_) => true,
+        Op::Solve | Op::Cholesky | Op::SparseMatMul => true,
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::Attention(_) | Op::Recurrent(_) => false,
+        Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax => false,
+        // Views and host steps have no task.
+        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => false,
+        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::If { .. } | Op::While { .. } => false,
+    }
+}
 
 /// Whether the step's second input is packed at load, if it is a constant.
 pub(crate) fn packs_weights(step: &Step) -> bool {
@@ -60,7 +93,7 @@ enum Packed {
     /// For a depthwise convolution with no kernel of its own.
     Channelwise(Arc<sample::Filters>),
     Transposed(Arc<transposed::Filters>),
-    Integers(Arc<quantized::Filters>),
+    Integers(quantized::Filters),
 }
 
 impl Prepared {
@@ -93,7 +126,7 @@ impl Prepared {
             (Action::Op(Op::QuantizedProduct(product)), Some(weights)) => {
                 let (filters, form) =
                     quantized::Filters::new(step, product, weights, operands, machine.integers, store)?;
-                (form, Some(Packed::Integers(filters.into())))
+                (form, Some(Packed::Integers(filters)))
             }
             (Action::Op(Op::MatMul | Op::Conv(_)), None) => (form(Fusing::Everything), None),
             _ => (form(Fusing::Nothing), None),
@@ -157,9 +190,8 @@ impl Prepared {
             (Op::BitCast(_), _) => Box::new(copy::Copy::new(site)),
             (Op::MatMul, _) => Box::new(matmul::MatMul::new(site)),
             (Op::Attention(attention), _) => Box::new(attention::Attention::new(site, *attention)),
-            (Op::QuantizedProduct(product), Some(Packed::Integers(filters))) => {
-                Box::new(quantized::Product::new(site, product, filters))
-            }
+            (Op::QuantizedProduct(product), Some(Packed::Integers(filters))) => filters.task(site, product),
+            (Op::Lookup, _) => Box::new(quantized::Lookup::new(site)),
             (Op::Quantize, _) => Box::new(quantized::Quantize::new(site)),
             (Op::Pool(pool), _) if site.step.output.dtype.is_byte() => Box::new(quantized::MaxPool::new(site, pool)),
             (Op::Pool(pool), _) => Box::new(sample::Sample::pool(site, pool)?),

@@ -23,7 +23,7 @@ fn spans(conv: &Conv, weights: &Tensor) -> Vec<usize> {
 }
 
 /// Whether the equivalent convolution's weights would be nearly all zeros.
-pub(crate) fn is_too_sparse(conv: &Conv, weights: &Tensor) -> bool {
+pub(super) fn is_too_sparse(conv: &Conv, weights: &Tensor) -> bool {
     let taps: usize = weights.shape()[1..=conv.strides.len()].iter().product();
     let slots =
         spans(conv, weights).iter().chain(&conv.strides).fold(1usize, |count, &size| count.saturating_mul(size));

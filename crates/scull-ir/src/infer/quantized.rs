@@ -25,7 +25,11 @@ impl Graph {
         let single = scale.1.iter().chain(&zero.1).all(|&size| size == Dim::ONE);
         ensure!(typed && single, Model, "a quantised product needs 8-bit operands, and one scale and zero point");
         let shape = match (&product.conv, &x.1[..], &weights.1[..]) {
-            (Some(conv), ..) if conv.groups == 1 => self.conv_shape(conv, false, &x.1, &weights.1)?,
+            (Some(conv), _, &[filters, .., channels])
+                if conv.groups == 1 || (filters == conv.groups.into() && channels == Dim::ONE) =>
+            {
+                self.conv_shape(conv, false, &x.1, &weights.1)?
+            }
             (None, [.., depth], &[columns, weights_depth]) => {
                 self.require(*depth, Relation::Equal, weights_depth, "the inner sizes of a matrix product")?;
                 replaced(&x.1, x.1.len() - 1, &[columns])
@@ -44,4 +48,10 @@ impl Graph {
         };
         Ok((dtype, shape))
     }
+}
+
+pub(super) fn lookup_type(table: &Type, x: &Type) -> Result<Type> {
+    let fits = table.0.is_byte() && table.1 == [256.into()] && x.0.is_byte();
+    ensure!(fits, Model, "a lookup needs 8-bit operands and a table of 256");
+    Ok((table.0, x.1.clone()))
 }

@@ -14,6 +14,8 @@ pub(super) const RECIPES: &[Recipe] = &[
     ("extremes", 4, extremes),
     ("residual", 6, residual),
     ("separable", 2, separable),
+    ("depthwise", 10, depthwise),
+    ("gated", 3, gated),
     ("pooled", 4, pooled),
     ("joined", 2, joined),
     ("computed_scale", 3, computed_scale),
@@ -162,12 +164,33 @@ fn residual(b: &Builder) {
     output(b, b.unary(Unary::Relu, b.add(if b.variant.is_multiple_of(2) { rounded(main) } else { main }, shortcut)));
 }
 
-/// Grouped convolutions run in floats, between integer products.
+/// A depthwise convolution, or a grouped one in floats, between integer products.
 fn separable(b: &Builder) {
     let (window, rounded) = (Window::square(3, 1), |y| Grid::random(b, 1.0 / 16.0).round(b, y));
     let wide = rounded(convolved(b, image(b, 5, &window), 24, &Window::square(1, 1), 1));
     let mixed = rounded(convolved(b, wide, 24, &window, b.in_turn(&[24, 2])));
     output(b, convolved(b, mixed, 9, &Window::square(1, 1), 1));
+}
+
+fn depthwise(b: &Builder) {
+    let window = match b.variant % 5 {
+        0 => Window::square(3, b.pick(&[1, 2])),
+        1 => Window::square(5, b.pick(&[1, 2])),
+        axes => Window::random(b, axes - 1),
+    };
+    // Lines of one axis are long enough for several strips.
+    let (channels, longest) = (b.pick(&[3, 16, 24, 45, 64, 75]), if window.kernel.len() == 1 { 150 } else { 9 });
+    let x = b.image_of(channels, &window.sizes(b, longest), Fill::Eighths(-5.0, 5.0));
+    let x = Grid::random(b, 1.0 / 32.0).round(b, x);
+    output(b, activated(b, convolved(b, x, channels, &window, channels)));
+}
+
+/// Hard-swish as quantisers leave it, a function of one 8-bit tensor.
+fn gated(b: &Builder) {
+    let (window, rounded) = (Window::square(1, 1), |y, scale| Grid::random(b, scale).round(b, y));
+    let y = rounded(convolved(b, image(b, 7, &window), b.pick(&CHANNELS), &window, 1), 1.0 / 32.0);
+    let gate = rounded(b.unary(Unary::HardSigmoid { slope: 0.25, offset: 0.5 }, y), 1.0 / 128.0);
+    b.output(Grid::random(b, 1.0 / 32.0).quantize(b, b.mul(y, gate)));
 }
 
 fn pooled(b: &Builder) {

@@ -6,6 +6,7 @@
 mod floats;
 mod products;
 mod sums;
+mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use scull_ir::{Dim, Graph, Node, Op, Result, ValueId};
 pub(super) use floats::{expand_conversions, fold_dequantized};
 pub(super) use products::{form_integer_products, fuse_requantization};
 pub(super) use sums::scale_operands;
+pub(super) use tables::tabulate;
 
 use super::rewriter::Rewriter;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use scull_ir::{Body, DType, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, ValueId};
+use scull_ir::{Body, DType, Dim, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, ValueId};
 
 use super::sums::{Sums, exact_sums};
 use super::{Conversion, MAX_STEPS, dequantized, has_conversions, is_along, scale_operands};
@@ -55,9 +55,13 @@ fn replacement(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
     }
 }
 
+fn is_depthwise(weights: &[Dim], groups: usize) -> bool {
+    matches!(weights, &[filters, .., Dim::ONE] if filters == groups.into())
+}
+
 fn integer_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2], store: Store) -> Result<Option<ValueId>> {
     let (conv, column_axis) = match op {
-        Op::Conv(conv) if conv.groups == 1 => (Some(conv.clone()), 0),
+        Op::Conv(conv) if conv.groups == 1 || is_depthwise(r.shape(w.x), conv.groups) => (Some(conv.clone()), 0),
         Op::MatMul if r.graph.rank(w.x) == 2 => (None, 1),
         _ => return Ok(None),
     };

@@ -56,6 +56,24 @@ fn a_residual_block_stays_in_8_bits() {
 }
 
 #[test]
+fn a_depthwise_block_and_its_activation_stay_in_8_bits() {
+    let s = Sketch::default();
+    let x = rounded(&s, s.input("x", &[2, 2, 4]), 1.0 / 64.0, 100.0);
+    let filters = weights(&s, &[4, 1, 1, 1], s.scalar(4, 1.0 / 128.0));
+    let y = s.op(Op::Conv(scull_ir::Conv { groups: 4, ..Sketch::window(0, 1) }), &[x, filters]);
+    let y = rounded(&s, y, 1.0 / 32.0, 121.0);
+    let gate = rounded(&s, s.unary(Unary::HardSigmoid { slope: 0.25, offset: 0.5 }, y), 1.0 / 256.0, 0.0);
+    let printed = [
+        "%0: u8[n, 2, 2, 4] = Quantize(x, 0.015625, 100)",
+        "%1: u8[n, 2, 2, 4] = QuantizedProduct(%0, const[4, 1, 1, 1], 0.015625, 100)",
+        "%2: u8[n, 2, 2, 4] = Lookup(const[256], %1)",
+        "%3: f32[n, 2, 2, 4] = QuantizedProduct(%2, const[4, 1, 1, 4], 0.03125, 12)",
+        "return %3",
+    ];
+    s.expect(with_integers, &[conv(&s, rounded(&s, s.mul(y, gate), 1.0 / 32.0, 12.0))], &printed);
+}
+
+#[test]
 fn without_integer_products_only_floats_remain() {
     let s = Sketch::default();
     let y = rounded(&s, conv(&s, rounded(&s, s.input("x", &[2, 2, 4]), 1.0 / 64.0, 100.0)), 1.0 / 32.0, 121.0);

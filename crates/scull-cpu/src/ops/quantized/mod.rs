@@ -1,5 +1,7 @@
-//! The steps of quantised models: integer products, quantising, and max pooling of 8-bit images.
+//! The steps of quantised models: integer products, quantising, tables, and max pooling of 8-bit images.
 
+mod depthwise;
+mod ending;
 mod patches;
 mod product;
 #[cfg(test)]
@@ -7,16 +9,66 @@ mod tests;
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::sync::Arc;
 
-pub(super) use product::{Filters, Product};
-use scull_ir::Pool;
+use depthwise::Depthwise;
+use ending::Stages;
+use product::Product;
+use scull_compile::schedule::Step;
+use scull_ir::{Pool, QuantizedProduct, Result, Tensor};
 
 use super::Site;
 use super::geometry::Geometry;
 use super::index::Dense;
+use crate::epilogue::Form;
 use crate::int8::IntegerKernels;
 use crate::int8::bytes::{ByteRows, Quantization, flip_of, keep_larger};
+use crate::int8::depthwise::PairWeights;
+use crate::int8::weights::Packed;
+use crate::memory::WeightStore;
 use crate::task::{Extent, Matrix, Task, Worker};
+
+/// Elements in a unit of an elementwise step.
+const RUN: usize = 1024;
+
+/// What an integer product keeps for all shapes.
+pub(super) struct Filters {
+    layout: Layout,
+    stages: Arc<Stages>,
+}
+
+enum Layout {
+    Dense(Arc<Packed>),
+    Depthwise(Arc<PairWeights>),
+}
+
+impl Filters {
+    /// Also gives the part of the epilogue that the kernels leave.
+    pub fn new(
+        step: &Step,
+        product: &QuantizedProduct,
+        weights: &Tensor,
+        constants: &[Option<Tensor>],
+        kernels: &IntegerKernels,
+        store: &WeightStore,
+    ) -> Result<(Self, Form)> {
+        let layout = if product.conv.as_ref().is_some_and(|conv| conv.groups > 1) {
+            Layout::Depthwise(PairWeights::new(weights, &product.zeros, store)?.into())
+        } else {
+            Layout::Dense(Packed::new(weights, &product.zeros, kernels, store)?.into())
+        };
+        let (stages, form) = Stages::new(step, product, constants);
+        Ok((Self { layout, stages: stages.into() }, form))
+    }
+
+    pub fn task(&self, site: &Site, product: &QuantizedProduct) -> Box<dyn Task> {
+        match (&self.layout, &product.conv) {
+            (Layout::Dense(weights), conv) => Box::new(Product::new(site, conv.as_ref(), weights, &self.stages)),
+            (Layout::Depthwise(weights), Some(conv)) => Box::new(Depthwise::new(site, conv, weights, &self.stages)),
+            (Layout::Depthwise(_), None) => unreachable!("only a convolution has groups"),
+        }
+    }
+}
 
 /// The rows from `row` on, of a tensor whose elements have this many bytes.
 fn byte_rows(worker: &Worker, matrix: Matrix, row: usize, size: usize) -> ByteRows {
@@ -52,8 +104,6 @@ pub(super) struct Quantize {
 }
 
 impl Quantize {
-    const RUN: usize = 1024;
-
     pub fn new(site: &Site) -> Self {
         Self {
             kernels: site.machine.integers,
@@ -67,17 +117,49 @@ impl Quantize {
 
 impl Task for Quantize {
     fn extent(&self) -> Extent {
-        Extent::new(self.length.div_ceil(Self::RUN), Self::RUN)
+        Extent::new(self.length.div_ceil(RUN), RUN)
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        let start = units.start * Self::RUN;
-        let length = self.length.min(units.end * Self::RUN) - start;
+        let start = units.start * RUN;
+        let length = self.length.min(units.end * RUN) - start;
         // SAFETY: the caller's promise.
         unsafe {
             let from = from_raw_parts(self.input.at(worker, start).cast(), length);
             let to = from_raw_parts_mut(self.output.at(worker, start), length);
             (self.kernels.quantize)(from, &self.parameters.read(worker), to);
+        }
+    }
+}
+
+/// Units are runs of elements.
+pub(super) struct Lookup {
+    kernels: &'static IntegerKernels,
+    /// The table, the input and the output.
+    tensors: [Dense; 3],
+    length: usize,
+}
+
+impl Lookup {
+    pub fn new(site: &Site) -> Self {
+        let tensors = [site.dense_input(0), site.dense_input(1), site.dense_output()];
+        Self { kernels: site.machine.integers, tensors, length: site.input_shape(1).iter().product() }
+    }
+}
+
+impl Task for Lookup {
+    fn extent(&self) -> Extent {
+        Extent::new(self.length.div_ceil(RUN), RUN)
+    }
+
+    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
+        let (start, end) = (units.start * RUN, self.length.min(units.end * RUN));
+        let [table, input, output] = &self.tensors;
+        // SAFETY: the caller's promise; inference checked the table's length.
+        unsafe {
+            let from = from_raw_parts(input.at(worker, start), end - start);
+            let to = from_raw_parts_mut(output.at(worker, start), end - start);
+            (self.kernels.look_up)(&*table.at(worker, 0).cast(), from, to);
         }
     }
 }

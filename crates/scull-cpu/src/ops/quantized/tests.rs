@@ -3,27 +3,37 @@
 use scull_compile::{Program, passes};
 use scull_ir::Precision;
 
-use crate::{CpuBackend, CpuOptions};
+use crate::int8::IntegerKernels;
+use crate::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 
-fn backend() -> CpuBackend {
-    CpuBackend::new(CpuOptions { threads: Some(2), precision: Precision::F32 }).unwrap()
-}
+const OPTIONS: CpuOptions = CpuOptions { threads: Some(2), precision: Precision::F32 };
 
+/// An instruction set picks only its best integer kernels, so the others that this CPU has are named here.
 #[test]
-fn integer_products_match_the_reference() {
-    scull_testing::check_family("quantized", 2..10, &backend(), Precision::F32, &[]);
+fn integer_products_match_the_reference_between_guards() {
+    let set = InstructionSet::available().last().unwrap();
+    for integers in IntegerKernels::available(set) {
+        for (guard, seeds) in [(Guard::End, 3..7), (Guard::Start, 7..10)] {
+            let backend = CpuBackend::for_target(OPTIONS, Target { guard: Some(guard), ..set.into() }).unwrap();
+            scull_testing::check_family("quantized", seeds, &backend.with_integers(integers), Precision::F32, &[]);
+        }
+    }
 }
 
 /// Checks the reference's integer products too.
 #[test]
 fn both_forms_mean_what_the_model_does() {
-    let (backend, mut products) = (backend(), 0);
+    let (backend, mut products) = (CpuBackend::new(OPTIONS).unwrap(), 0);
     for case in scull_testing::cases("quantized", 0) {
         let inputs: Vec<_> = case.feeds[0].iter().collect();
         let integers = passes::optimise_for(case.graph.clone(), &backend).unwrap();
         products += usize::from(integers.to_string().contains("QuantizedProduct"));
         let floats = Program::load(passes::optimise(case.graph.clone()).unwrap(), &backend).unwrap();
-        assert!(floats.summary().steps.iter().all(|step| !step.contains("uantize")), "{}", case.name);
+        assert!(
+            floats.summary().steps.iter().all(|step| !step.contains("uantize") && step != "Lookup"),
+            "{}",
+            case.name
+        );
         let expected = scull_reference::run(&case.graph, &inputs).unwrap();
         for actual in [scull_reference::run(&integers, &inputs), floats.start().unwrap().run(&inputs)] {
             for (expected, actual) in expected.iter().zip(actual.unwrap()) {
@@ -31,5 +41,5 @@ fn both_forms_mean_what_the_model_does() {
             }
         }
     }
-    assert_eq!(products, 41, "every case but the bare conversions has a product");
+    assert_eq!(products, 54, "every case but the bare conversions has a product");
 }

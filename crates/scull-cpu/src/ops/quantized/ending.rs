@@ -1,0 +1,129 @@
+//! How the sums of an integer product become its output.
+
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::sync::Arc;
+
+use scull_compile::schedule::Step;
+use scull_ir::{DType, QuantizedProduct, Store, Tensor};
+
+use super::byte_rows;
+use crate::epilogue::{Argument, Form, Fusing, Output};
+use crate::int8::bytes::{ByteRows, Quantization, copy_rows, flip_of};
+use crate::int8::finish::{Finish, Side};
+use crate::int8::tail::Tail;
+use crate::int8::{GROUP, IntegerKernels, columns_of};
+use crate::kernels::Rows;
+use crate::ops::Site;
+use crate::task::{Area, Scratch, Worker};
+
+/// How finished sums reach the output.
+#[derive(Clone, Copy)]
+enum Ending {
+    Sums,
+    Floats,
+    /// The tail rounds them, to this zero point.
+    Bytes(u8),
+    /// As f32 in scratch memory, for the rest of the epilogue, and then quantised.
+    Staged(Quantization),
+}
+
+/// What a product does to its sums, for all shapes.
+pub(super) struct Stages {
+    tail: Tail,
+    ending: Ending,
+}
+
+impl Stages {
+    /// Also gives the part of the epilogue that the tail leaves.
+    pub fn new(step: &Step, product: &QuantizedProduct, constants: &[Option<Tensor>]) -> (Self, Form) {
+        let (mut tail, rest) = Tail::new(step, constants, &product.scales);
+        let ending = match product.store {
+            Store::Sums => Ending::Sums,
+            Store::Float => Ending::Floats,
+            Store::Quantized { dtype, scale, zero } => {
+                let quantization = Quantization::new(dtype, scale, zero as u8);
+                let joins = rest.is_empty() && tail.quantize(&quantization);
+                if joins { Ending::Bytes(quantization.zero) } else { Ending::Staged(quantization) }
+            }
+        };
+        (Self { tail, ending }, Form::new(&Step { epilogue: rest, ..step.clone() }, constants, Fusing::Nothing))
+    }
+}
+
+/// The stages at one shape.
+pub(super) struct Finisher {
+    kernels: &'static IntegerKernels,
+    stages: Arc<Stages>,
+    residual: Option<Argument>,
+    pub output: Output,
+    floats: Area,
+}
+
+impl Finisher {
+    /// `rows` is the largest block.
+    pub fn new(site: &Site, stages: &Arc<Stages>, rows: usize, scratch: &mut Scratch) -> Self {
+        Self {
+            kernels: site.machine.integers,
+            stages: Arc::clone(stages),
+            residual: stages.tail.residual.map(|index| Argument::new(&site.step.operands[index], site.sizes)),
+            output: site.output(),
+            floats: scratch.reserve::<f32>(&[rows, GROUP]),
+        }
+    }
+
+    /// Takes one group's sums for a block of rows to the output. `scale` is the input's.
+    ///
+    /// # Safety
+    /// As for [`Task::run`](crate::task::Task::run); the block must belong to this thread.
+    pub unsafe fn finish(&self, worker: &Worker, sums: &[i32], rows: Range<usize>, group: usize, scale: f32) {
+        let Stages { tail, ending } = &*self.stages;
+        let columns = columns_of(group, self.output.columns);
+        let output =
+            |size: usize| byte_rows(worker, self.output.matrix, rows.start, size).skip(0, columns.start * size);
+        let staged = ByteRows { start: worker.scratch(self.floats), pitch: 4 * GROUP };
+        let residual = self.residual.map(|residual| {
+            let ((start, pitch, _), size) = (residual.locate(worker, rows.start), residual.dtype.size());
+            let rows = ByteRows { start: start.cast_mut(), pitch: pitch * size }.skip(0, columns.start * size);
+            if residual.dtype == DType::F32 { Side::Floats(rows) } else { Side::Bytes(rows, flip_of(residual.dtype)) }
+        });
+        let block = |output| Finish {
+            sums,
+            columns: columns.len(),
+            scale,
+            gains: &tail.gains.as_chunks().0[group],
+            biases: &tail.biases.as_chunks().0[group],
+            bounds: tail.bounds,
+            second: tail.second,
+            residual,
+            output,
+        };
+        // SAFETY: the block belongs to this thread, and the scratch memory was sized for one.
+        unsafe {
+            match ending {
+                Ending::Sums => {
+                    let sums = ByteRows { start: sums.as_ptr().cast_mut().cast(), pitch: 4 * GROUP };
+                    copy_rows(sums, output(4), [rows.len(), 4 * columns.len()], 0);
+                }
+                Ending::Floats => {
+                    (self.kernels.finish)(&block(Side::Floats(output(4))));
+                    self.output.finish(worker, rows.clone(), columns.clone());
+                }
+                Ending::Bytes(zero) => (self.kernels.finish)(&block(Side::Bytes(output(1), *zero))),
+                Ending::Staged(quantization) => {
+                    (self.kernels.finish)(&block(Side::Floats(staged)));
+                    let origin = staged.start.cast::<f32>().wrapping_sub(rows.start * GROUP + columns.start);
+                    self.output.finish_in(worker, Rows::new(origin, GROUP), rows.clone(), columns.clone());
+                    for row in 0..rows.len() {
+                        let from = from_raw_parts(staged.at(row, 0).cast(), columns.len());
+                        (self.kernels.quantize)(
+                            from,
+                            quantization,
+                            from_raw_parts_mut(output(1).at(row, 0), columns.len()),
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
