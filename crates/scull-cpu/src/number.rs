@@ -12,10 +12,25 @@ pub(crate) enum Number {
 
 use Number::{Float, Integer};
 
+/// Compiles `body` once for each listed value of the variable `name`, and once for all others. Where the type and the
+/// function are known, the methods below shrink to the instruction or two that a hand-written loop would have.
+macro_rules! specialise {
+    ($name:ident, [$($case:path),+], $body:expr) => {
+        match $name {
+            $($case => {
+                let $name = $case;
+                $body
+            })+
+            _ => $body,
+        }
+    };
+}
+pub(crate) use specialise;
+
 impl Number {
     /// # Safety
     /// `start` must hold more than `index` elements of this type.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read(dtype: DType, start: *const u8, index: usize) -> Self {
         macro_rules! read {
             ($type:ty) => {
@@ -43,7 +58,7 @@ impl Number {
     ///
     /// # Safety
     /// `start` must have room for more than `index` elements of this type.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn write(self, dtype: DType, start: *mut u8, index: usize) {
         let bits = match self {
             Integer(value) => value as u64,
@@ -66,7 +81,7 @@ impl Number {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn to_f32(self) -> f32 {
         match self {
             Integer(value) => i64::try_from(value).map_or_else(|_| value as u64 as f32, |value| value as f32),
@@ -74,6 +89,7 @@ impl Number {
         }
     }
 
+    #[inline(always)]
     fn to_f64(self) -> f64 {
         match self {
             Integer(value) => value as f64,
@@ -81,10 +97,12 @@ impl Number {
         }
     }
 
+    #[inline(always)]
     pub fn is_true(self) -> bool {
         self != Integer(0) && self != Float(0.0)
     }
 
+    #[inline(always)]
     pub fn is_nan(self) -> bool {
         matches!(self, Float(value) if value.is_nan())
     }
@@ -95,6 +113,7 @@ impl Number {
             || matches!(function, Unary::Floor | Unary::Ceil | Unary::Round)
     }
 
+    #[inline(always)]
     pub fn unary(self, function: Unary) -> Self {
         match (function, self) {
             (Unary::IsNan, _) => Integer(self.is_nan().into()),
@@ -114,28 +133,44 @@ impl Number {
     }
 
     /// Both are of one type.
+    #[inline(always)]
     pub fn binary(self, function: Binary, other: Self) -> Self {
-        let arithmetic = |integers: fn(i128, i128) -> i128, floats: fn(f64, f64) -> f64| match (self, other) {
-            (Integer(a), Integer(b)) => Integer(integers(a, b)),
-            _ => Float(floats(self.to_f64(), other.to_f64())),
-        };
+        // A macro, since a closure would not be inlined into every arm.
+        macro_rules! arithmetic {
+            ($integers:expr, $floats:expr) => {
+                match (self, other) {
+                    (Integer(a), Integer(b)) => Integer($integers(a, b)),
+                    _ => Float($floats(self.to_f64(), other.to_f64())),
+                }
+            };
+        }
         let other_if = |wins: bool| if wins || other.is_nan() { other } else { self };
         match function {
-            Binary::Add => arithmetic(i128::wrapping_add, |a, b| a + b),
-            Binary::Sub => arithmetic(i128::wrapping_sub, |a, b| a - b),
-            Binary::Mul => arithmetic(i128::wrapping_mul, |a, b| a * b),
-            Binary::Div => arithmetic(|a, b| a.checked_div(b).unwrap_or(0), |a, b| a / b),
-            Binary::Rem => arithmetic(|a, b| a.checked_rem(b).unwrap_or(0), |a, b| a % b),
-            Binary::Pow => arithmetic(power, f64::powf),
+            Binary::Add => arithmetic!(i128::wrapping_add, |a, b| a + b),
+            Binary::Sub => arithmetic!(i128::wrapping_sub, |a, b| a - b),
+            Binary::Mul => arithmetic!(i128::wrapping_mul, |a, b| a * b),
+            Binary::Div => arithmetic!(|a, b| divide(a, b).0, |a, b| a / b),
+            Binary::Rem => arithmetic!(|a, b| divide(a, b).1, |a, b| a % b),
+            Binary::Pow => arithmetic!(power, f64::powf),
             Binary::Min => other_if(other < self),
             Binary::Max => other_if(other > self),
-            Binary::BitAnd => arithmetic(|a, b| a & b, |_, _| unreachable!("inference admits no BitAnd of floats")),
+            Binary::BitAnd => arithmetic!(|a, b| a & b, |_, _| unreachable!("inference admits no BitAnd of floats")),
             Binary::Equal => Integer((self == other).into()),
             Binary::Less => Integer((self < other).into()),
             Binary::LessOrEqual => Integer((self <= other).into()),
             Binary::And => Integer((self.is_true() && other.is_true()).into()),
             Binary::Or => Integer((self.is_true() || other.is_true()).into()),
         }
+    }
+}
+
+/// The quotient and the remainder, both zero for a divisor of zero. Dividing in 128 bits is a slow library call.
+#[inline(always)]
+fn divide(a: i128, b: i128) -> (i128, i128) {
+    match (i64::try_from(a), i64::try_from(b)) {
+        (_, Ok(0)) => (0, 0),
+        (Ok(a), Ok(b)) if b != -1 => ((a / b).into(), (a % b).into()),
+        _ => (a / b, a % b),
     }
 }
 

@@ -154,14 +154,6 @@ fn fuse_multiply_adds(operations: &mut [Option<Operation>], uses: &mut [usize]) 
     }
 }
 
-/// # Safety
-/// `from` must hold as many values as `to`.
-unsafe fn convert<T: Copy>(from: *const T, to: &mut [f32], widen: impl Fn(T) -> f32) {
-    // SAFETY: the caller's promise.
-    let from = unsafe { std::slice::from_raw_parts(from, to.len()) };
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = widen(from));
-}
-
 struct Tile<'a> {
     worker: &'a Worker<'a>,
     height: usize,
@@ -191,16 +183,14 @@ impl Tile<'_> {
                 row(0, MAX_LANES).fill(read(0));
                 return Source { rows: Rows::new(register.rows.start, 0), step: 0 };
             }
-            for index in 0..self.height {
-                let (to, from) = (row(index, width), index * pitch + first);
-                match argument.dtype {
-                    _ if !varies => to.fill(read(from)),
-                    DType::U8 | DType::Bool => convert(start.add(from), to, f32::from),
-                    DType::I8 => convert(start.cast::<i8>().add(from), to, f32::from),
-                    DType::I32 => convert(start.cast::<i32>().add(from), to, |value| value as f32),
-                    DType::I64 => convert(start.cast::<i64>().add(from), to, |value| value as f32),
-                    _ => to.iter_mut().zip(from..).for_each(|(to, from)| *to = read(from)),
-                }
+            if !varies {
+                (0..self.height).for_each(|index| row(index, width).fill(read(index * pitch)));
+                return register;
+            }
+            let (rows, length) = if pitch == width { (1, self.height * width) } else { (self.height, width) };
+            for index in 0..rows {
+                let from = start.add((index * pitch + first) * argument.dtype.size());
+                (self.worker.kernels.convert)(argument.dtype, from, row(index, length));
             }
         }
         register

@@ -1,8 +1,9 @@
 //! One elementwise function over a block of rows: the instructions of an epilogue's vector program.
 
-use scull_ir::{Binary, Unary};
+use scull_ir::{Binary, DType, Unary};
 
 use super::Rows;
+use crate::number::{Number, specialise};
 use crate::simd::Vector;
 use crate::simd::math::{self, clamp};
 
@@ -159,4 +160,18 @@ fn rare_binary(function: Binary, a: f32, b: f32) -> f32 {
         Binary::Or => f32::from(a != 0.0 || b != 0.0),
         _ => unreachable!("{function:?} has a vector form"),
     }
+}
+
+/// Converts to f32, in loops for the compiler to vectorise.
+///
+/// # Safety
+/// `from` must hold as many values of this type as `to` does.
+#[inline(always)]
+pub(crate) unsafe fn convert(dtype: DType, from: *const u8, to: &mut [f32]) {
+    specialise!(dtype, [DType::U8, DType::I8, DType::Bool, DType::I32, DType::I64], {
+        for (index, to) in to.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *to = unsafe { Number::read(dtype, from, index) }.to_f32();
+        }
+    });
 }

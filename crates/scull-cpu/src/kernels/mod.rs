@@ -14,7 +14,7 @@ pub(crate) mod window;
 pub(crate) mod winograd;
 
 pub(crate) use finish::{Activation, Rows};
-use scull_ir::{NormKind, ReduceKind};
+use scull_ir::{DType, NormKind, ReduceKind};
 
 use crate::product::Destination;
 
@@ -43,6 +43,7 @@ pub(crate) struct Kernels {
     pub transform_weights: unsafe fn(Rows, usize, Rows),
     pub transform_output: unsafe fn(&winograd::OutputTile),
     pub elementwise: unsafe fn(elementwise::Function, &elementwise::Block),
+    pub convert: unsafe fn(DType, *const u8, &mut [f32]),
     pub reduce_row: unsafe fn(ReduceKind, *const f32, usize) -> f32,
     pub reduce_columns: unsafe fn(ReduceKind, Rows, [usize; 2], f32, *mut f32),
     pub normalize: unsafe fn(NormKind, f32, *const f32, *mut f32, usize),
@@ -58,7 +59,7 @@ macro_rules! kernel_table {
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
-            use scull_ir::{NormKind, ReduceKind};
+            use scull_ir::{DType, NormKind, ReduceKind};
             use $crate::kernels::*;
             use $crate::product::Destination;
 
@@ -80,7 +81,14 @@ macro_rules! kernel_table {
                 unsafe { depthwise::depthwise::<$vector, WIDTH, STRIDE>(line) }
             }
 
+            #[$attribute]
+            unsafe fn convert(dtype: DType, from: *const u8, to: &mut [f32]) {
+                // SAFETY: the contract is the same.
+                unsafe { elementwise::convert(dtype, from, to) }
+            }
+
             kernel_table!(@fill $vector, #[$attribute], {
+                convert,
                 lanes: <$vector as Vector>::LANES,
                 panel_vectors: $panel_vectors,
                 tiles: &[$(&[$(tiles::<$rows, $vectors>),+]),+],

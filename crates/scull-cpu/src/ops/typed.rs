@@ -1,25 +1,103 @@
-//! Operators on integers, booleans and wide floats, an element at a time. In real models these tensors are small.
+//! Operators on integers, booleans and wide floats. The common types and functions have loops of their own.
 
 use std::ops::Range;
 
-use scull_ir::{Dim, Op};
+use scull_ir::{Binary, DType, Dim, Op, Unary};
 
 use super::Site;
 use super::index::Dense;
 use crate::epilogue::Argument;
-use crate::number::Number;
-use crate::task::{Extent, Task, Worker, segments};
+use crate::number::{Number, specialise};
+use crate::task::{Extent, Task, Worker};
 
 /// Roughly the vector instructions that one element is worth.
-const ELEMENT_COST: usize = 30;
+const ELEMENT_COST: usize = 4;
 
-/// Units are elements.
+/// Columns in a slice.
+const SLICE: usize = 4096;
+
+/// Units are rows.
 pub(super) struct Elementwise {
     op: Op,
     arguments: Vec<Argument>,
     output: Dense,
     rows: usize,
     columns: usize,
+}
+
+/// An argument's first element in a block, and the elements from one row and from one column to the next.
+#[derive(Clone, Copy)]
+struct Source {
+    start: *const u8,
+    strides: [usize; 2],
+}
+
+/// Rows over which every argument is evenly spaced.
+struct Block {
+    sources: [Source; 3],
+    output: *mut u8,
+    pitch: usize,
+    rows: usize,
+    columns: Range<usize>,
+}
+
+/// Stores `$result` as a `$dtype` for each element of a block. `$read!(index, dtype)` gives an argument there.
+macro_rules! each {
+    ($block:expr, $dtype:expr, |$read:ident| $result:expr) => {{
+        let Block { sources, output, pitch, rows, ref columns } = *$block;
+        for row in 0..rows {
+            for column in columns.clone() {
+                macro_rules! $read {
+                    ($index:expr, $own:expr) => {{
+                        let Source { start, strides } = sources[$index];
+                        Number::read($own, start, row * strides[0] + column * strides[1])
+                    }};
+                }
+                // SAFETY: the block lies inside every argument and the output.
+                unsafe { $result.write($dtype, output, row * pitch + column) };
+            }
+        }
+    }};
+}
+
+/// As [`specialise`], for the types of masks, indices and activations.
+macro_rules! by_type {
+    ($name:ident, $body:expr) => {
+        specialise!($name, [DType::F32, DType::I64, DType::I32, DType::Bool], $body)
+    };
+}
+
+impl Block {
+    unsafe fn unary(&self, function: Unary, from: DType, to: DType) {
+        match (function, from) {
+            (Unary::Not, DType::Bool) => each!(self, DType::Bool, |read| read!(0, DType::Bool).unary(Unary::Not)),
+            _ => by_type!(from, each!(self, to, |read| read!(0, from).unary(function))),
+        }
+    }
+
+    unsafe fn binary(&self, function: Binary, dtype: DType) {
+        use Binary::{Add, And, Div, Equal, Less, LessOrEqual, Max, Min, Mul, Or, Rem, Sub};
+        by_type!(
+            dtype,
+            specialise!(function, [Add, Sub, Mul, Div, Rem, Min, Max, Equal, Less, LessOrEqual, And, Or], {
+                let to = if function.gives_boolean() { DType::Bool } else { dtype };
+                each!(self, to, |read| read!(0, dtype).binary(function, read!(1, dtype)))
+            })
+        );
+    }
+
+    unsafe fn select(&self, dtype: DType) {
+        by_type!(
+            dtype,
+            each!(self, dtype, |read| {
+                std::hint::select_unpredictable(read!(0, DType::Bool).is_true(), read!(1, dtype), read!(2, dtype))
+            })
+        );
+    }
+
+    unsafe fn cast(&self, from: DType, to: DType) {
+        by_type!(from, by_type!(to, each!(self, to, |read| read!(0, from))));
+    }
 }
 
 impl Elementwise {
@@ -33,32 +111,34 @@ impl Elementwise {
 
 impl Task for Elementwise {
     fn extent(&self) -> Extent {
-        Extent::new(self.rows * self.columns, ELEMENT_COST)
+        Extent { slices: self.columns.div_ceil(SLICE), ..Extent::new(self.rows, ELEMENT_COST * self.columns) }
     }
 
-    unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        for (row, columns) in segments(units, self.columns) {
-            let mut starts = [std::ptr::null(); 3];
-            starts
-                .iter_mut()
-                .zip(&self.arguments)
-                .for_each(|(start, argument)| *start = argument.locate(worker, row).0);
-            let output = self.output.at(worker, row * self.columns);
-            for column in columns {
-                let read = |index: usize| {
-                    let Argument { dtype, per_column, .. } = self.arguments[index];
-                    // SAFETY: the caller's promise.
-                    unsafe { Number::read(dtype, starts[index], if per_column { column } else { 0 }) }
-                };
-                let result = match self.op {
-                    Op::Unary(function) => read(0).unary(function),
-                    Op::Binary(function) => read(0).binary(function, read(1)),
-                    Op::Select => read(if read(0).is_true() { 1 } else { 2 }),
-                    _ => read(0),
-                };
-                // SAFETY: the caller's promise.
-                unsafe { result.write(self.output.dtype, output, column) };
+    unsafe fn run(&self, mut units: Range<usize>, slices: Range<usize>, worker: &Worker) {
+        let (from, to) = (self.arguments[0].dtype, self.output.dtype);
+        while !units.is_empty() {
+            let mut block = Block {
+                sources: [Source { start: std::ptr::null(), strides: [0; 2] }; 3],
+                output: self.output.at(worker, units.start * self.columns),
+                pitch: self.columns,
+                rows: units.len(),
+                columns: slices.start * SLICE..self.columns.min(slices.end * SLICE),
+            };
+            for (source, argument) in block.sources.iter_mut().zip(&self.arguments) {
+                let (start, pitch, rows) = argument.locate(worker, units.start);
+                *source = Source { start, strides: [pitch, argument.per_column.into()] };
+                block.rows = block.rows.min(rows);
             }
+            // SAFETY: the caller's promise.
+            unsafe {
+                match self.op {
+                    Op::Unary(function) => block.unary(function, from, to),
+                    Op::Binary(function) => block.binary(function, from),
+                    Op::Select => block.select(to),
+                    _ => block.cast(from, to),
+                }
+            }
+            units.start += block.rows;
         }
     }
 }
@@ -105,7 +185,7 @@ impl Task for ArgReduce {
             // SAFETY: the caller's promise.
             unsafe {
                 let position = match self.input.dtype {
-                    scull_ir::DType::F32 => self.search(|index| *start.cast::<f32>().add(index)),
+                    DType::F32 => self.search(|index| *start.cast::<f32>().add(index)),
                     dtype => self.search(|index| Number::read(dtype, start, index)),
                 };
                 *self.output.at(worker, unit).cast::<i64>() = position as i64;
