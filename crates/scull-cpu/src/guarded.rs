@@ -1,14 +1,16 @@
 //! Runs with every buffer on its own against a page that cannot be touched, so that a stray access is a crash.
 
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
 use scull_compile::backend::Call;
 use scull_compile::schedule::Place;
 use scull_ir::{Result, error};
 
-use crate::epilogue::REGISTER_BYTES;
 use crate::load::Loaded;
 use crate::memory::{Guard, Pages};
 use crate::plan::{Location, Phase, Plan};
-use crate::task::{Private, Slot};
+use crate::task::Slot;
 
 /// All ones, which is a NaN in every float type, so that reading before writing shows too.
 fn poisoned(bytes: usize, guard: Guard) -> Result<Pages> {
@@ -17,12 +19,36 @@ fn poisoned(bytes: usize, guard: Guard) -> Result<Pages> {
     Ok(pages)
 }
 
+/// A piece of a thread's own memory, by its usual offset.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Registers,
+    Ring(usize),
+    Area(usize),
+}
+
+/// One thread's own memory during one phase, with guards around each piece.
+pub(crate) struct Fenced {
+    guard: Guard,
+    parts: Mutex<HashMap<(Part, usize), Pages>>,
+}
+
+impl Fenced {
+    /// Maps the piece on first use.
+    #[cold]
+    pub fn start(&self, part: Part, bytes: usize) -> *mut u8 {
+        let mut parts = self.parts.lock().unwrap_or_else(PoisonError::into_inner);
+        let map = || poisoned(bytes, self.guard).expect("as much was just granted without guards");
+        parts.entry((part, bytes)).or_insert_with(map).start()
+    }
+}
+
 /// `run_phase` gets the slots and each thread's memory.
 pub(crate) fn run(
     (loaded, plan): (&Loaded, &Plan),
     call: &mut Call<'_>,
     guard: Guard,
-    run_phase: impl Fn(&Phase, &[Slot], &[Private]) -> Result<()>,
+    run_phase: impl Fn(&Phase, &[Slot], &[Fenced]) -> Result<()>,
 ) -> Result<()> {
     let place = |buffer: usize| loaded.schedule.buffers.get(buffer).map_or(&Place::Arena, |buffer| &buffer.place);
     let (mut buffers, mut slots) = (Vec::new(), Vec::new());
@@ -41,13 +67,8 @@ pub(crate) fn run(
         buffers.push(pages);
     }
     for phase in &plan.phases {
-        let scratch_bytes = plan.jobs[phase.jobs()].iter().map(|job| job.task.extent().scratch_bytes).max();
-        let sizes = [REGISTER_BYTES, phase.ring_bytes(), scratch_bytes.unwrap_or(0)];
-        let all_sizes = std::iter::repeat_n(sizes, loaded.machine.pool.threads()).flatten();
-        let pages = all_sizes.map(|bytes| poisoned(bytes, guard)).collect::<Result<Vec<_>>>()?;
-        let private =
-            |own: &[Pages]| Private { registers: own[0].start(), rings: own[1].start(), scratch: own[2].start() };
-        run_phase(phase, &slots, &pages.chunks_exact(sizes.len()).map(private).collect::<Vec<_>>())?;
+        let fenced = (0..loaded.machine.pool.threads()).map(|_| Fenced { guard, parts: Mutex::default() });
+        run_phase(phase, &slots, &fenced.collect::<Vec<_>>())?;
     }
     for (buffer, pages) in buffers.iter_mut().enumerate() {
         if let Place::Output(index) = place(buffer) {

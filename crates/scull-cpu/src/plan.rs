@@ -71,7 +71,7 @@ impl Phase {
         }
     }
 
-    pub fn ring_bytes(&self) -> usize {
+    fn ring_bytes(&self) -> usize {
         let Self::Band(band) = self else { return 0 };
         band.rings().map(|(_, bytes)| bytes.next_multiple_of(ALIGNMENT)).sum()
     }

@@ -13,6 +13,7 @@ use scull_ir::{Result, error};
 
 use crate::denormals::FlushDenormals;
 use crate::epilogue::REGISTER_BYTES;
+use crate::guarded::{Fenced, Part};
 use crate::load::Loaded;
 use crate::lookahead::Lookahead;
 use crate::memory::Pages;
@@ -125,25 +126,24 @@ impl CpuRunner {
         Ok(())
     }
 
-    /// Runs one phase of the bound plan. In a band, `clocks` gets the nanoseconds that threads spend in each job.
-    fn run_phase(
-        &self,
-        phase: &Phase,
-        slots: &[Slot],
-        private: &[Private],
-        clocks: Option<&[AtomicU64]>,
-    ) -> Result<()> {
+    /// Runs one phase of the bound plan. `fenced` is empty unless there are guards. In a band, `clocks` gets the
+    /// nanoseconds that threads spend in each job.
+    fn run_phase(&self, phase: &Phase, slots: &[Slot], fenced: &[Fenced], clocks: Option<&[AtomicU64]>) -> Result<()> {
         interrupt::poll()?;
         let (pool, plan, failure) = (&self.loaded.machine.pool, &self.plans[0].1, OnceLock::new());
-        let worker = |thread: usize| Worker {
-            kernels: self.loaded.machine.kernels,
-            slots,
-            registers: private[thread].registers.cast(),
-            scratch: private[thread].scratch,
-            rings: private[thread].rings,
-            in_band: matches!(phase, Phase::Band(_)),
-            lookahead: Lookahead::new(),
-            failure: &failure,
+        let worker = |thread: usize| {
+            let (Private { registers, rings, scratch }, fenced) = (self.private[thread], fenced.get(thread));
+            Worker {
+                kernels: self.loaded.machine.kernels,
+                slots,
+                registers: fenced.map_or(registers, |fenced| fenced.start(Part::Registers, REGISTER_BYTES)).cast(),
+                scratch,
+                rings,
+                fenced,
+                in_band: matches!(phase, Phase::Band(_)),
+                lookahead: Lookahead::new(),
+                failure: &failure,
+            }
         };
         match phase {
             Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
@@ -170,7 +170,7 @@ impl CpuRunner {
         let mut times = vec![Duration::ZERO; self.loaded.schedule.steps.len()];
         for phase in &plan.phases {
             let start = Instant::now();
-            self.run_phase(phase, &self.slots, &self.private, Some(&clocks))?;
+            self.run_phase(phase, &self.slots, &[], Some(&clocks))?;
             let elapsed = start.elapsed();
             let spent = |job: usize| clocks[job].load(Relaxed) as f64;
             let total: f64 = phase.jobs().map(spent).sum();
@@ -203,10 +203,9 @@ impl Runner for CpuRunner {
         self.bind(&mut call, &mut regions)?;
         let _flush = FlushDenormals::new();
         let plan = &self.plans[0].1;
-        let run_phase =
-            |phase: &Phase, slots: &[Slot], private: &[Private]| self.run_phase(phase, slots, private, None);
+        let run_phase = |phase: &Phase, slots: &[Slot], fenced: &[Fenced]| self.run_phase(phase, slots, fenced, None);
         match self.loaded.machine.guard {
-            None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &self.private)),
+            None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &[])),
             Some(guard) => crate::guarded::run((&self.loaded, plan), &mut call, guard, run_phase),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use scull_compile::schedule::View;
 use scull_ir::{Error, Sizes};
 
+use crate::guarded::{Fenced, Part};
 use crate::kernels::{Kernels, Rows};
 use crate::lookahead::Lookahead;
 use crate::memory::ALIGNMENT;
@@ -144,6 +145,8 @@ pub(crate) struct Worker<'a> {
     pub registers: *mut f32,
     pub scratch: *mut u8,
     pub rings: *mut u8,
+    /// Set in tests, where it stands in for the scratch memory and the rings.
+    pub fenced: Option<&'a Fenced>,
     /// A band fills the lookahead; a task on its own must prefetch for itself.
     pub in_band: bool,
     pub lookahead: Lookahead,
@@ -156,7 +159,10 @@ impl Worker<'_> {
     pub fn address(&self, buffer: usize, byte: usize) -> *mut u8 {
         match self.slots[buffer] {
             Slot::Whole(start) => start.wrapping_add(byte),
-            Slot::Ring { offset, bytes } => self.rings.wrapping_add(offset + byte % bytes),
+            Slot::Ring { offset, bytes } => {
+                let fenced = self.fenced.map(|fenced| fenced.start(Part::Ring(offset), bytes));
+                fenced.unwrap_or(self.rings.wrapping_add(offset)).wrapping_add(byte % bytes)
+            }
         }
     }
 
@@ -167,7 +173,8 @@ impl Worker<'_> {
     }
 
     pub fn scratch<T>(&self, area: Area) -> *mut T {
-        self.scratch.wrapping_add(area.0).cast()
+        let fenced = self.fenced.map(|fenced| fenced.start(Part::Area(area.offset), area.bytes));
+        fenced.unwrap_or(self.scratch.wrapping_add(area.offset)).cast()
     }
 
     /// # Safety
@@ -180,7 +187,10 @@ impl Worker<'_> {
 
 /// A place in each worker's scratch memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Area(usize);
+pub(crate) struct Area {
+    offset: usize,
+    bytes: usize,
+}
 
 /// Lays out a task's scratch memory. Sizes saturate, which later fails as an allocation.
 #[derive(Default)]
@@ -192,7 +202,7 @@ impl Scratch {
     /// Room for the product of `counts` values.
     pub fn reserve<T>(&mut self, counts: &[usize]) -> Area {
         let bytes = counts.iter().fold(size_of::<T>(), |bytes, &count| bytes.saturating_mul(count));
-        let area = Area(self.bytes);
+        let area = Area { offset: self.bytes, bytes };
         self.bytes = self.bytes.saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
         area
     }
