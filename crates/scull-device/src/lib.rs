@@ -31,7 +31,7 @@ pub use compiler::Compiler;
 pub use component::Component;
 pub use cubin_cache::{CubinCache, cache_folder};
 pub use driver::{
-    AccessWindow, Arguments, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, L2SetAside,
+    AccessWindow, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, L2SetAside,
     LaunchConfig, MappedTensor, MemoryKind, MemoryStats, Module, PinnedBuffer, PointerInfo, Priority, Stream, Swizzle,
     TensorMap, Vendor, parse_selected_gpus,
 };

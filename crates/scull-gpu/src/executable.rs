@@ -14,6 +14,7 @@ use scull_ir::{Result, Sizes, ensure, error};
 
 use crate::OnDevice;
 use crate::backend::Gpu;
+use crate::faults::Reporting;
 use crate::handles::{Borrowed, Handles};
 use crate::launch::{ALIGNMENT, Binder, MOST_ELEMENTS};
 use crate::plan::{Home, Plan, Variant};
@@ -152,10 +153,10 @@ impl Resident {
                     stream.upload(passage.address(), bytes).on_device()?;
                     let binder = Binder {
                         resident: self,
-                        scope: Scope::new(&sizes),
+                        scope: Scope::new(&sizes, &[]),
                         addresses: &addresses,
                         counters: 0,
-                        fault: 0,
+                        fault: Reporting::default(),
                         handles: &handles,
                         window: None,
                     };
@@ -182,7 +183,7 @@ impl Executable for Loaded {
             None => shared.insert(GpuWorkspace::new(&self.gpu.device, &WorkspaceOptions::default())?).clone(),
         };
         let workspace = workspace.downcast().map_err(|_| error!(Device, "the workspace belongs to another backend"))?;
-        Ok(Box::new(GpuRunner::sharing(self.clone(), workspace)?))
+        Ok(Box::new(GpuRunner::sharing(self.clone(), workspace)))
     }
 
     fn weight_bytes(&self) -> usize {

@@ -117,7 +117,7 @@ pub struct Address {
     pub offset: Size,
 }
 
-/// A tensor for the bulk copy engine, innermost axis first, copied in rows of 128 bytes.
+/// A tensor of two or four axes for the bulk copy engine, innermost axis first, copied in rows of 128 bytes.
 #[derive(Clone, Debug)]
 pub struct Mapped {
     pub element: Element,
@@ -137,6 +137,8 @@ pub enum Argument {
     Counters,
     /// Where a kernel reports a bad index to the host.
     Fault,
+    /// The index of a task in its plan, which becomes its number in that report.
+    Task(usize),
     Int(Size),
     Long(Size),
     Divisor(Size),
@@ -145,9 +147,31 @@ pub enum Argument {
     Map(Box<Mapped>),
 }
 
+impl Argument {
+    /// The buffer that it points into.
+    pub fn buffer(&self) -> Option<usize> {
+        match self {
+            Self::Pointer(address) => Some(address.buffer),
+            Self::Map(mapped) => Some(mapped.address.buffer),
+            _ => None,
+        }
+    }
+
+    pub fn sizes_mut(&mut self) -> Vec<&mut Size> {
+        match self {
+            Self::Pointer(address) => vec![&mut address.offset],
+            Self::Int(size) | Self::Long(size) | Self::Divisor(size) => vec![size],
+            Self::Map(mapped) => {
+                mapped.shape.iter_mut().chain(&mut mapped.strides).chain([&mut mapped.address.offset]).collect()
+            }
+            Self::Counters | Self::Fault | Self::Task(_) | Self::Float(_) | Self::Double(_) => Vec::new(),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    template: Template,
+    pub template: Template,
     definitions: String,
     fields: String,
     code: String,
@@ -198,9 +222,10 @@ impl Kernel {
         Self { blocks: items.divide_up(THREADS), ..Self::new(template, THREADS) }
     }
 
-    pub fn source(&self) -> Source {
-        let generated = format!("{}struct Args {{\n{}}};\n{}", self.definitions, self.fields, self.code);
-        Source { template: self.template, generated }
+    /// Ends its description. Launches need only the arguments, and the text would be most of a plan's memory.
+    pub fn take_source(&mut self) -> Source {
+        let [definitions, fields, code] = [&mut self.definitions, &mut self.fields, &mut self.code].map(std::mem::take);
+        Source { template: self.template, generated: format!("{definitions}struct Args {{\n{fields}}};\n{code}") }
     }
 
     pub fn define(&mut self, name: &str, value: impl Display) -> &mut Self {
@@ -287,11 +312,7 @@ impl Kernel {
 
     /// The buffers that the arguments point into.
     pub fn buffers(&self) -> impl Iterator<Item = usize> {
-        self.arguments.iter().filter_map(|argument| match argument {
-            Argument::Pointer(address) => Some(address.buffer),
-            Argument::Map(mapped) => Some(mapped.address.buffer),
-            _ => None,
-        })
+        self.arguments.iter().filter_map(Argument::buffer)
     }
 
     fn declare(&mut self, argument: &Argument, name: &str, qualifier: &str) {
@@ -299,7 +320,7 @@ impl Kernel {
             Argument::Pointer(address) => &format!("{qualifier}{}*", c_type(address.dtype)),
             Argument::Counters => "unsigned*",
             Argument::Fault => "i64*",
-            Argument::Int(_) => "int",
+            Argument::Int(_) | Argument::Task(_) => "int",
             Argument::Long(_) => "i64",
             Argument::Divisor(_) => "Divisor",
             Argument::Float(_) => "float",

@@ -1,16 +1,17 @@
 //! Gives a plan's kernels the numbers and addresses of one shape.
 
-use scull_device::{AccessWindow, Function, LaunchConfig, MappedTensor, Stream, Swizzle};
-use scull_ir::{Result, error};
+use scull_device::{AccessWindow, Function, LaunchConfig, Stream};
+use scull_ir::Result;
 
 use crate::OnDevice;
 use crate::executable::Resident;
+use crate::faults::Reporting;
 use crate::handled::HandledLaunch;
 use crate::handles::Handles;
-use crate::kernel::{Address, Argument, Mapped};
+use crate::kernel::Address;
 use crate::library::LibraryCall;
 use crate::plan::{Choice, Task, Variant};
-use crate::size::{Scope, Size, division_constants};
+use crate::size::Scope;
 
 /// Of every buffer, in bytes.
 pub const ALIGNMENT: usize = 256;
@@ -44,9 +45,7 @@ impl Launch {
         // SAFETY: the argument bytes follow the kernel's own declaration; the rest is passed on to the caller.
         unsafe {
             match self {
-                Self::Kernel { function, config, arguments } => {
-                    stream.launch_bytes(function, config, arguments).on_device()
-                }
+                Self::Kernel { function, config, arguments } => stream.launch(function, config, arguments).on_device(),
                 Self::Library(call) => call.queue(stream),
                 Self::Handled(call) => call.queue(stream),
             }
@@ -67,7 +66,7 @@ pub struct Binder<'a> {
     pub scope: Scope<'a>,
     pub addresses: &'a [u64],
     pub counters: u64,
-    pub fault: u64,
+    pub fault: Reporting,
     pub handles: &'a Handles,
     /// What our kernels should keep in the cache.
     pub window: Option<AccessWindow>,
@@ -99,11 +98,6 @@ impl<'a> Binder<'a> {
 
     pub fn launch(&self, variant: &Variant, split: i64) -> Result<Launch> {
         let (binder, kernel) = (Self { scope: Scope { split, ..self.scope }, ..*self }, &variant.kernel);
-        let mut arguments = Structure { bytes: Vec::with_capacity(384), alignment: 4 };
-        for argument in &kernel.arguments {
-            binder.append(&mut arguments, argument)?;
-        }
-        arguments.push(arguments.alignment, &[]);
         let config = LaunchConfig {
             shared_bytes: binder.int(&kernel.shared_bytes)? as u32,
             cluster: (split > 1).then_some([split as u32, 1, 1]),
@@ -114,69 +108,7 @@ impl<'a> Binder<'a> {
         Ok(Launch::Kernel {
             function: self.resident.function(variant.source)?.clone(),
             config,
-            arguments: arguments.bytes,
+            arguments: binder.arguments(variant)?,
         })
-    }
-
-    fn int(&self, size: &Size) -> Result<i32> {
-        let value = self.scope.get(size);
-        i32::try_from(value).map_err(|_| error!(Input, "a size, stride or padding of {value} is too large for the GPU"))
-    }
-
-    fn append(&self, structure: &mut Structure, argument: &Argument) -> Result<()> {
-        match argument {
-            Argument::Pointer(address) => structure.push(8, &self.address(address).to_le_bytes()),
-            Argument::Counters => structure.push(8, &self.counters.to_le_bytes()),
-            Argument::Fault => structure.push(8, &self.fault.to_le_bytes()),
-            Argument::Int(size) => structure.push(4, &self.int(size)?.to_le_bytes()),
-            Argument::Long(size) => structure.push(8, &self.scope.get(size).to_le_bytes()),
-            Argument::Float(value) => structure.push(4, &value.to_le_bytes()),
-            Argument::Double(value) => structure.push(8, &value.to_le_bytes()),
-            Argument::Divisor(size) => {
-                // Where a divisor is zero there is nothing to divide.
-                let divisor = self.int(size)?.max(1) as u32;
-                let [multiplier, shift] = division_constants(divisor);
-                structure.push(4, [divisor, multiplier, shift].map(u32::to_le_bytes).as_flattened());
-            }
-            Argument::Map(mapped) => structure.push(64, &self.tensor_map(mapped)?),
-        }
-        Ok(())
-    }
-
-    fn tensor_map(&self, mapped: &Mapped) -> Result<[u8; 128]> {
-        let (device, item_bytes) = (&self.resident.gpu.device, mapped.element.bytes() as u64);
-        let dims: Vec<u64> = mapped.shape.iter().map(|size| self.scope.count(size) as u64).collect();
-        let strides: Vec<u64> = mapped.strides.iter().map(|size| self.scope.count(size) as u64 * item_bytes).collect();
-        let (element, address, step) = (mapped.element, self.address(&mapped.address), 128 / item_bytes as u32);
-        let tensor = MappedTensor {
-            element,
-            address,
-            dims: &dims,
-            strides: &strides,
-            steps: &[1, 1],
-            swizzle: Swizzle::Bytes128,
-        };
-        let map = match mapped.windows {
-            None => device.tiled_map(&tensor, &[step, mapped.rows]),
-            Some([lower, upper, [x, y]]) => {
-                let tensor = MappedTensor { steps: &[1, x as u32, y as u32, 1], ..tensor };
-                device.im2col_map(&tensor, &lower, &upper, step, mapped.rows)
-            }
-        };
-        Ok(map.on_device()?.to_bytes())
-    }
-}
-
-/// The bytes of a C structure.
-struct Structure {
-    bytes: Vec<u8>,
-    alignment: usize,
-}
-
-impl Structure {
-    fn push(&mut self, alignment: usize, field: &[u8]) {
-        self.alignment = self.alignment.max(alignment);
-        self.bytes.resize(self.bytes.len().next_multiple_of(alignment), 0);
-        self.bytes.extend_from_slice(field);
     }
 }

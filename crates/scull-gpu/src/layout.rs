@@ -2,7 +2,7 @@
 
 use scull_compile::arena::{Block, Packing, plan_arena};
 use scull_compile::fast_memory::{Candidate, plan_fast_memory};
-use scull_ir::{Result, Sizes, ensure};
+use scull_ir::{Result, ensure};
 
 use crate::executable::Resident;
 use crate::launch::{ALIGNMENT, MOST_ELEMENTS};
@@ -25,7 +25,7 @@ pub struct Layout {
 
 impl Layout {
     /// Inputs and outputs keep their room for the whole run, but for the buffers that are `in_place` elsewhere.
-    pub fn new(resident: &Resident, sizes: &Sizes, in_place: &[usize], fast_budget: usize) -> Result<Self> {
+    pub fn new(resident: &Resident, scope: Scope, in_place: &[usize], fast_budget: usize) -> Result<Self> {
         let (plan, mut blocks) = (&resident.plan, Vec::with_capacity(resident.plan.buffers.len()));
         for buffer in &plan.buffers {
             let (first, last) = match (&buffer.home, buffer.lifetime) {
@@ -36,7 +36,7 @@ impl Layout {
                     continue;
                 }
             };
-            let elements = Scope::new(sizes).get(&buffer.elements);
+            let elements = scope.get(&buffer.elements);
             ensure!(
                 elements <= MOST_ELEMENTS,
                 Input,

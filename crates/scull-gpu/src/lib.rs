@@ -4,6 +4,7 @@
 //! A shape that repeats is promoted in the background: first to a CUDA graph, then to a graph of the fastest candidates
 //! among our own kernels, cuBLASLt and cuDNN.
 
+mod arguments;
 mod backend;
 mod executable;
 mod faults;
@@ -23,7 +24,9 @@ mod promotion;
 mod replay;
 mod retention;
 mod runner;
+mod shapes;
 mod size;
+mod table;
 #[cfg(test)]
 mod tests;
 mod transfer;

@@ -1,16 +1,18 @@
 //! A schedule lowered to kernels, still for any shape. Making one needs no GPU.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use scull_compile::schedule::{Action, Step};
+use scull_compile::schedule::Step;
 use scull_device::{DeviceInfo, Element};
-use scull_ir::{DType, Error, Op, Precision, Tensor, error};
+use scull_ir::{DType, Precision, Tensor};
 
+use crate::arguments::Prepared;
 use crate::handled::Handled;
-use crate::kernel::{Kernel, Source};
+use crate::kernel::{Argument, Kernel, Source};
 use crate::library::Problem;
 use crate::lower::ProductCost;
 use crate::size::{Scope, Size};
+use crate::table::{Table, TableBuilder};
 
 /// All that lowering knows of the device and the options.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +86,29 @@ pub struct Plan {
     /// Copies that pack constants, run once at load. Each reads one constant and writes one packed buffer.
     pub packing: Vec<Variant>,
     pub tasks: Vec<Task>,
+    pub table: Table,
+}
+
+impl Plan {
+    /// Fills the table with what a shape needs at first sight.
+    pub fn tabulate(&mut self) {
+        let mut builder = TableBuilder::default();
+        self.buffers.iter_mut().for_each(|buffer| builder.absorb(&mut buffer.elements));
+        for task in &mut self.tasks {
+            builder.absorb(&mut task.outputs);
+            for Variant { kernel, cost, .. } in task.variants.iter_mut().filter(|variant| variant.eager) {
+                let mut sizes = match cost {
+                    Cost::UpTo(size, _) | Cost::OnlyUpTo(size, _) => vec![size],
+                    Cost::Default | Cost::Clusters(_) => Vec::new(),
+                    Cost::Product(cost) => vec![&mut cost.tiles, &mut cost.steps, &mut cost.shared_bytes],
+                };
+                sizes.extend([&mut kernel.blocks, &mut kernel.shared_bytes]);
+                sizes.extend(kernel.arguments.iter_mut().flat_map(Argument::sizes_mut));
+                sizes.into_iter().for_each(|size| builder.absorb(size));
+            }
+        }
+        self.table = builder.table;
+    }
 }
 
 pub struct Buffer {
@@ -148,6 +173,8 @@ pub struct Variant {
     /// Compiled at load, and so able to serve a shape at first sight.
     pub eager: bool,
     pub cost: Cost,
+    /// Set at its first launch.
+    pub prepared: OnceLock<Prepared>,
 }
 
 /// Ranks a task's variants for a shape.
@@ -168,16 +195,6 @@ pub enum Cost {
 pub struct Choice {
     pub variant: usize,
     pub split: i64,
-}
-
-/// The bad input that a step's kernel has reported, with the two numbers that follow the task's in the report.
-pub fn fault(step: &Step, index: i64, size: i64) -> Error {
-    let origin = &step.origin;
-    match step.action {
-        Action::Op(Op::Solve) => error!(Input, "{origin}: the matrix is singular"),
-        Action::Op(Op::Cholesky) => error!(Input, "{origin}: the matrix is not positive definite"),
-        _ => error!(Input, "{origin}: index {index} is out of range for an axis of size {size}"),
-    }
 }
 
 impl Task {

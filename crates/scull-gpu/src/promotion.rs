@@ -11,6 +11,7 @@ use scull_ir::{Result, Sizes, error};
 
 use crate::OnDevice;
 use crate::executable::{COMPILER_STACK, Loaded};
+use crate::faults::Reporting;
 use crate::handles::{Borrowed, Handles};
 use crate::launch::Binder;
 use crate::layout::Layout;
@@ -26,6 +27,8 @@ const BACKGROUND_THREADS: usize = 2;
 pub struct Placement {
     pub loaded: Loaded,
     pub sizes: Sizes,
+    /// The values of the plan's table.
+    pub table: Vec<i64>,
     pub packing: Packing,
     /// By buffer. Those in place have the arena's, which is aligned as theirs will be.
     pub addresses: Vec<u64>,
@@ -33,14 +36,14 @@ pub struct Placement {
     pub in_place: Vec<usize>,
     pub window: Option<AccessWindow>,
     pub counters: u64,
-    pub fault: u64,
+    pub fault: Reporting,
     pub handles: Arc<Handles>,
 }
 
 impl Placement {
     pub fn binder(&self) -> Binder<'_> {
-        let Self { ref loaded, ref sizes, ref addresses, ref handles, counters, fault, window, .. } = *self;
-        Binder { resident: loaded, scope: Scope::new(sizes), addresses, counters, fault, handles, window }
+        let Self { ref loaded, ref sizes, ref table, ref addresses, ref handles, counters, fault, window, .. } = *self;
+        Binder { resident: loaded, scope: Scope::new(sizes, table), addresses, counters, fault, handles, window }
     }
 
     /// Touches none of the caller's memory, which may even be freed meanwhile. Tuning compiles on up to `threads` cores.
@@ -58,7 +61,7 @@ impl Placement {
         cancelled: &(dyn Fn() -> bool + Sync),
         work: impl FnOnce(&mut Search) -> Result<T>,
     ) -> Result<T> {
-        let (device, layout) = (&self.loaded.gpu.device, Layout::new(&self.loaded, &self.sizes, &[], 0)?);
+        let (device, layout) = (&self.loaded.gpu.device, Layout::new(&self.loaded, self.binder().scope, &[], 0)?);
         let arena = device.alloc_unpooled(layout.packing.arena_bytes).on_device()?;
         let stream = device.stream(Priority::Normal).on_device()?;
         // SAFETY: the arena outlives the wait. This byte makes a small, normal number in every float type.

@@ -1,4 +1,4 @@
-//! One caller's recent shapes of one segment.
+//! Runs one segment for one caller.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,75 +12,30 @@ use scull_device::{DeviceBuffer, MemoryKind};
 use scull_ir::{Result, Tensor};
 
 use crate::executable::Loaded;
+use crate::faults::Reporting;
 use crate::launch::{Binder, Launch, queue_all};
 use crate::layout::Layout;
 use crate::memory::GpuMemory;
 use crate::plan::Home;
-use crate::promotion::{Job, Placement};
+use crate::promotion::Placement;
 use crate::replay::Promoted;
-use crate::retention::{Budget, History, Holding};
+use crate::shapes::{Shape, Shapes};
+use crate::size::Scope;
 use crate::workspace::{GpuWorkspace, Queue, WorkspaceOptions};
 use crate::{OnDevice, tuner};
 
-/// What the host holds for a shape's buffer with its sizes, a launch and a graph's node. The last is the driver's, as measured.
-const PLACED_BYTES: usize = 32;
-const LAUNCH_BYTES: usize = 640;
-const NODE_BYTES: usize = 5 << 10;
-/// A caller who waits for tuning expects its shapes to stay tuned, and so gets this many times the budget.
-const TOLD_TO_TUNE_FACTOR: usize = 16;
 /// What kernels assume of a buffer's address. A tensor that is aligned to less is copied into the arena.
 const LEAST_ALIGNMENT: u64 = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Tier {
-    Launches,
-    Graph,
-    Tuned,
-}
-
-struct Shape {
-    placement: Arc<Placement>,
-    /// Kept from the second run on. Most shapes never have one, and binding into fresh memory would slow their first.
-    promoted: Option<Promoted>,
-    /// The highest that has been started, whether or not it succeeded, and the one that `promoted` is from.
-    tier: Tier,
-    reached: Tier,
-    history: History,
-}
-
-impl Shape {
-    fn host_bytes(&self, graphs: usize) -> usize {
-        let Placement { loaded, addresses, .. } = &*self.placement;
-        let launch_bytes = if self.promoted.is_some() { LAUNCH_BYTES } else { 0 };
-        size_of::<(Self, Placement)>()
-            + addresses.len() * PLACED_BYTES
-            + (loaded.plan.tasks.len() + 1) * (launch_bytes + graphs * NODE_BYTES)
-    }
-
-    fn holding(&self) -> Holding<'_> {
-        let (has_graphs, promoted) = (self.tier > Tier::Launches, self.promoted.as_ref());
-        let graphs = promoted.map_or(0, Promoted::graph_count).max(usize::from(has_graphs));
-        let workspace_bytes = promoted.and_then(|promoted| promoted.workspace.as_ref()).map_or(0, DeviceBuffer::bytes);
-        Holding { history: &self.history, host_bytes: self.host_bytes(graphs), workspace_bytes, has_graphs }
-    }
-}
 
 /// A run waits only for the outputs that go to the host. Whatever queued work may still need is retired to the
 /// workspace, and not dropped.
 pub struct GpuRunner {
-    /// At most one for each of the two upper tiers. They come first, to end before the rest is dropped.
-    jobs: Vec<(Tier, Vec<i64>, Job)>,
-    /// By a call's key, followed by the buffers that it has in place.
-    shapes: HashMap<Vec<i64>, Shape>,
-    latest: Vec<i64>,
+    /// First, so that its jobs end before the rest is dropped.
+    shapes: Shapes,
     /// The addresses of the latest call's buffers in place, and then those of all buffers if there are any.
     in_place: Vec<u64>,
     addresses: Vec<u64>,
-    clock: u64,
-    was_told_to_tune: bool,
-    /// Of the arena that the shapes are placed in.
-    generation: u64,
-    fault: u64,
+    fault: Reporting,
     workspace: Arc<GpuWorkspace>,
     loaded: Loaded,
 }
@@ -104,50 +59,33 @@ impl GpuRunner {
     /// With a workspace of its own.
     pub fn new(loaded: Loaded) -> Result<Self> {
         let workspace = GpuWorkspace::new(&loaded.gpu.device, &WorkspaceOptions::default())?;
-        Self::sharing(loaded, workspace)
+        Ok(Self::sharing(loaded, workspace))
     }
 
-    pub fn sharing(loaded: Loaded, workspace: Arc<GpuWorkspace>) -> Result<Self> {
-        let fault = workspace.faults.add(&workspace.device, &loaded.plan)?;
-        let (jobs, shapes, latest, in_place, addresses, clock, was_told_to_tune, generation) = Default::default();
-        Ok(Self {
-            jobs,
-            shapes,
-            latest,
-            in_place,
-            addresses,
-            clock,
-            was_told_to_tune,
-            generation,
-            fault,
-            workspace,
-            loaded,
-        })
+    pub fn sharing(loaded: Loaded, workspace: Arc<GpuWorkspace>) -> Self {
+        let (shapes, fault) = (Shapes::new(loaded.gpu.options.shape_cache_mib), workspace.faults.add(&loaded.plan));
+        Self { shapes, in_place: Vec::new(), addresses: Vec::new(), fault, workspace, loaded }
     }
 
     /// Makes the call's shape the latest, placing it in the arena if it is new.
     pub(crate) fn select(&mut self, call: &Call) -> Result<Arc<Placement>> {
-        self.collect_jobs();
-        self.follow_arena();
-        call.key.clone_into(&mut self.latest);
+        let workspace = self.workspace.clone();
+        let mut queue = workspace.queue();
+        self.shapes.catch_up(&mut queue);
+        call.key.clone_into(&mut self.shapes.key);
         self.in_place.clear();
         for &buffer in &self.loaded.ports {
             if let Some(address) = tensor_of(&self.loaded.plan.buffers[buffer].home, call).and_then(address_in_place) {
-                self.latest.push(buffer as i64);
+                self.shapes.key.push(buffer as i64);
                 self.in_place.push(address);
             }
         }
-        if !self.shapes.contains_key(&self.latest) {
-            let (placement, tier) = (Arc::new(self.place(call)?), Tier::Launches);
-            let shape = Shape { placement, promoted: None, tier, reached: tier, history: History::default() };
-            self.shapes.insert(self.latest.clone(), shape);
+        if self.shapes.latest().is_none() {
+            let placement = self.place(call, &mut queue);
+            self.shapes.catch_up(&mut queue);
+            self.shapes.insert(placement?);
         }
-        self.count_run();
-        let Shape { placement, promoted, .. } = self.shape();
-        let (placement, grows) = (placement.clone(), promoted.is_none());
-        if grows {
-            self.evict();
-        }
+        let placement = self.shapes.count_run(&mut queue);
         if !self.in_place.is_empty() {
             self.addresses.clone_from(&placement.addresses);
             placement.in_place.iter().zip(&self.in_place).for_each(|(&buffer, &at)| self.addresses[buffer] = at);
@@ -155,21 +93,22 @@ impl GpuRunner {
         Ok(placement)
     }
 
-    fn place(&mut self, call: &Call) -> Result<Placement> {
-        let (workspace, loaded) = (self.workspace.clone(), self.loaded.clone());
-        let in_place: Vec<usize> = self.latest[call.key.len()..].iter().map(|&buffer| buffer as usize).collect();
+    fn place(&self, call: &Call, queue: &mut Queue) -> Result<Placement> {
+        let (workspace, loaded) = (&self.workspace, self.loaded.clone());
+        let in_place: Vec<usize> = self.shapes.key[call.key.len()..].iter().map(|&buffer| buffer as usize).collect();
         let fast = workspace.fast.as_ref();
-        let layout = Layout::new(&loaded, call.sizes, &in_place, fast.map_or(0, |fast| fast.budget))?;
+        let table = loaded.plan.table.evaluate(call.sizes);
+        let layout =
+            Layout::new(&loaded, Scope::new(call.sizes, &table), &in_place, fast.map_or(0, |fast| fast.budget))?;
         let lent = fast.and_then(|fast| GpuMemory::of(fast.buffer.as_ref()?)).map(GpuMemory::address);
         let fast_in_arena = if lent.is_some() { 0 } else { layout.fast_bytes };
-        let arena = workspace.queue().reserve(fast_in_arena + layout.packing.arena_bytes);
-        self.follow_arena();
-        let arena = arena?;
+        let arena = queue.reserve(fast_in_arena + layout.packing.arena_bytes)?;
         Ok(Placement {
             addresses: layout.addresses(&loaded, arena + fast_in_arena as u64, lent.unwrap_or(arena)),
             window: fast.and_then(|fast| fast.window(lent.unwrap_or(arena), layout.fast_bytes)),
             packing: layout.packing,
             sizes: call.sizes.clone(),
+            table,
             in_place,
             counters: workspace.counters.address(),
             fault: self.fault,
@@ -178,82 +117,17 @@ impl GpuRunner {
         })
     }
 
-    fn shape(&mut self) -> &mut Shape {
-        self.shapes.get_mut(&self.latest).expect("a shape is selected before it is used")
-    }
-
-    /// Forgets every shape if the arena has moved, since their launches hold the old addresses.
-    fn follow_arena(&mut self) {
-        let mut queue = self.workspace.queue();
-        if std::mem::replace(&mut self.generation, queue.generation) != queue.generation {
-            self.jobs.iter().for_each(|(.., job)| job.cancel());
-            queue.retire(std::mem::take(&mut self.shapes));
-        }
-    }
-
-    fn count_run(&mut self) {
-        self.clock += 1;
-        let clock = self.clock;
-        self.shape().history.note(clock);
-    }
-
-    fn budget(&self) -> Budget {
-        let factor = if self.was_told_to_tune { TOLD_TO_TUNE_FACTOR } else { 1 };
-        Budget(self.loaded.gpu.options.shape_cache_mib.saturating_mul(factor << 20))
-    }
-
-    fn evict(&mut self) {
-        while let Some(time) = self.budget().surplus(self.shapes.values().map(Shape::holding), self.clock) {
-            for (key, shape) in self.shapes.extract_if(|_, shape| shape.history.latest() == time) {
-                self.jobs.iter().filter(|(_, promoted, _)| *promoted == key).for_each(|(.., job)| job.cancel());
-                self.workspace.queue().retire(shape);
-            }
-        }
-    }
-
-    fn collect_jobs(&mut self) {
-        while let Some(index) = self.jobs.iter().position(|(.., job)| job.is_finished()) {
-            let (tier, key, job) = self.jobs.swap_remove(index);
-            let shape = self.shapes.get_mut(&key).filter(|shape| Arc::ptr_eq(&shape.placement, &job.placement));
-            match (shape, job.join()) {
-                (Some(shape), Ok(promoted)) if tier > shape.reached => {
-                    shape.reached = tier;
-                    self.workspace.queue().retire(shape.promoted.replace(promoted));
-                }
-                (Some(_), Err(error)) => tracing::warn!("a repeated shape keeps its first kernels: {error}"),
-                _ => {}
-            }
-            self.evict();
-        }
-    }
-
-    /// Starts the latest shape's next promotion, if it is due and no other of its kind is running.
-    fn start_job(&mut self, queue: &Queue) {
+    fn may_tune(&self, queue: &Queue) -> bool {
         // Tuning loads kernels and frees memory. For both the driver waits until the device is idle, and meanwhile
         // holds up the launches of every thread.
         let may_stall = queue.blocks || Arc::ptr_eq(&queue.stream, &self.workspace.own);
-        let tunes = may_stall && self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options);
-        let Some(shape) = self.shapes.get(&self.latest) else { return };
-        let holdings = self.shapes.values().map(Shape::holding);
-        let tier = match shape.tier {
-            Tier::Launches if self.budget().grants_graphs(&shape.history, shape.host_bytes(1), holdings) => Tier::Graph,
-            Tier::Graph if tunes && shape.history.deserves_tuning() => Tier::Tuned,
-            _ => return,
-        };
-        if self.jobs.iter().all(|(running, ..)| *running != tier) {
-            match Job::start(&shape.placement, tier == Tier::Tuned) {
-                Ok(job) => self.jobs.push((tier, self.latest.clone(), job)),
-                Err(error) => tracing::warn!("a repeated shape keeps its first kernels: {error}"),
-            }
-            self.shape().tier = tier;
-        }
+        may_stall && self.loaded.gpu.tuner.has_work(&self.loaded.gpu.options)
     }
 
     /// Takes the latest shape as far as it would ever be promoted, and waits for that.
     fn promote_now(&mut self, placement: &Placement) -> Result<()> {
-        self.was_told_to_tune = true;
-        if self.shape().reached < Tier::Tuned {
-            self.jobs.retain(|(_, key, _)| *key != self.latest);
+        if !self.shapes.latest_mut().is_tuned() {
+            self.shapes.end_jobs();
             // Only this thread hears of an interruption, and it tells those that compile for it.
             let heard = AtomicBool::new(false);
             let cancelled = || heard.fetch_or(interrupt::poll().is_err(), Relaxed);
@@ -266,11 +140,7 @@ impl GpuRunner {
     }
 
     pub(crate) fn install(&mut self, promoted: Promoted) {
-        let shape = self.shape();
-        (shape.tier, shape.reached) = (Tier::Tuned, Tier::Tuned);
-        let replaced = shape.promoted.replace(promoted);
-        self.workspace.queue().retire(replaced);
-        self.evict();
+        self.shapes.install(promoted, &mut self.workspace.queue());
     }
 
     /// Fills the arena with NaNs, so that a result which is never written cannot pass for the previous run's.
@@ -284,7 +154,7 @@ impl GpuRunner {
 
     /// Queues the latest shape's kernels.
     fn queue_kernels(&mut self, queue: &mut Queue) -> Result<()> {
-        let Some(Shape { placement, promoted, history, .. }) = self.shapes.get_mut(&self.latest) else { return Ok(()) };
+        let Shape { placement, promoted, history, .. } = self.shapes.latest_mut();
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
         let binder = Binder { addresses, ..placement.binder() };
         queue.is_busy = true;
@@ -330,7 +200,7 @@ impl GpuRunner {
             }
         }
         self.queue_kernels(queue)?;
-        self.start_job(queue);
+        self.shapes.start_job(self.may_tune(queue));
         let targets = call.outputs.iter_mut().zip(outputs);
         let targets: Vec<_> = targets.filter_map(|(output, at)| at.map(|at| (output.bytes_mut(), at))).collect();
         if targets.is_empty() {
@@ -391,7 +261,7 @@ impl Runner for GpuRunner {
         self.workspace.synchronize()?;
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
         let (binder, mut times) = (Binder { addresses, ..placement.binder() }, Vec::new());
-        let promoted = self.shapes[&self.latest].promoted.as_ref();
+        let promoted = self.shapes.latest().and_then(|shape| shape.promoted.as_ref());
         let scratch = promoted.and_then(|promoted| promoted.workspace.as_ref()).map_or(0, DeviceBuffer::address);
         for bound in promoted.iter().flat_map(|promoted| &promoted.tasks) {
             let task = &self.loaded.plan.tasks[bound.task];
@@ -414,23 +284,22 @@ impl Runner for GpuRunner {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.shapes.values().map(|shape| shape.holding().workspace_bytes).sum()
+        self.shapes.workspace_bytes()
     }
 
     fn packing(&self) -> Packing {
-        self.shapes.get(&self.latest).map(|shape| shape.placement.packing).unwrap_or_default()
+        self.shapes.latest().map(|shape| shape.placement.packing).unwrap_or_default()
     }
 
     fn repeat_resident(&mut self) -> Result<bool> {
-        self.collect_jobs();
-        self.follow_arena();
-        // Tensors that were in place may be gone.
-        if !self.shapes.contains_key(&self.latest) || !self.in_place.is_empty() {
-            return Ok(false);
-        }
-        self.count_run();
         let workspace = self.workspace.clone();
         let mut queue = workspace.queue();
+        self.shapes.catch_up(&mut queue);
+        // Tensors that were in place may be gone.
+        if self.shapes.latest().is_none() || !self.in_place.is_empty() {
+            return Ok(false);
+        }
+        self.shapes.count_run(&mut queue);
         self.queue_kernels(&mut queue).and(queue.wait()).and(workspace.faults.take()).map(|()| true)
     }
 }

@@ -16,9 +16,11 @@ pub enum Size {
     /// The number of blocks that share one tile's sum, which is chosen together with the kernel.
     Split,
     Apply(Function, Arc<[Size; 2]>),
+    /// An entry of the plan's table, which takes the place of the others once lowering is done.
+    Tabled(u32),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Function {
     Add,
     Mul,
@@ -31,12 +33,14 @@ pub enum Function {
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub sizes: &'a Sizes,
+    /// The values of the plan's table.
+    pub table: &'a [i64],
     pub split: i64,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(sizes: &'a Sizes) -> Self {
-        Self { sizes, split: 1 }
+    pub fn new(sizes: &'a Sizes, table: &'a [i64]) -> Self {
+        Self { sizes, table, split: 1 }
     }
 
     /// Saturates, which a launch then refuses as too large.
@@ -45,6 +49,7 @@ impl<'a> Scope<'a> {
             Size::Fixed(value) => *value,
             Size::Symbolic(dim, _) => self.sizes.get(*dim),
             Size::Split => self.split,
+            Size::Tabled(position) => self.table[*position as usize],
             Size::Apply(function, operands) => function.apply(self.get(&operands[0]), self.get(&operands[1])),
         }
     }
@@ -55,7 +60,7 @@ impl<'a> Scope<'a> {
 }
 
 impl Function {
-    fn apply(self, a: i64, b: i64) -> i64 {
+    pub fn apply(self, a: i64, b: i64) -> i64 {
         match self {
             Self::Add => a.saturating_add(b),
             Self::Mul => a.saturating_mul(b),
@@ -78,7 +83,7 @@ impl Size {
     pub fn alignment(&self) -> i64 {
         match self {
             Self::Fixed(multiple) | Self::Symbolic(_, multiple) => 1 << (multiple | WIDEST).trailing_zeros(),
-            Self::Split | Self::Apply(Function::DivideUp, _) => 1,
+            Self::Split | Self::Tabled(_) | Self::Apply(Function::DivideUp, _) => 1,
             Self::Apply(Function::Mul, operands) => (operands[0].alignment() * operands[1].alignment()).min(WIDEST),
             Self::Apply(_, operands) => operands[0].alignment().min(operands[1].alignment()),
         }
@@ -98,6 +103,15 @@ impl Size {
 
     pub fn max(&self, other: impl Into<Self>) -> Self {
         self.apply(Function::Max, other.into())
+    }
+
+    /// What it is where one block takes each tile.
+    pub fn unsplit(&self) -> Self {
+        match self {
+            Self::Split => Self::ONE,
+            Self::Apply(function, operands) => operands[0].unsplit().apply(*function, operands[1].unsplit()),
+            other => other.clone(),
+        }
     }
 
     pub fn product(sizes: &[Self]) -> Self {

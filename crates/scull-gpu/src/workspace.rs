@@ -98,6 +98,7 @@ impl GpuWorkspace {
         let fast = wants_fast.then(|| FastMemory::new(device, options)).transpose()?;
         let arena = (options.initial_arena_bytes > 0).then(|| device.alloc(options.initial_arena_bytes));
         let (arena, staging) = (arena.transpose().on_device()?, Staging::new(device).on_device()?);
+        let faults = Arc::new(Faults::new(device)?);
         let counters = device.alloc(4 * MOST_COUNTERS as usize).on_device()?;
         // SAFETY: the workspace keeps the buffer until the fence is reached.
         let cleared = unsafe { own.fill(counters.address(), 0, counters.bytes()) }.and_then(|()| own.fence());
@@ -113,8 +114,16 @@ impl GpuWorkspace {
             retired: Vec::new(),
         };
         let (device, handles) = (device.clone(), Arc::new(Handles::new(device, options.handles.clone())));
-        let (faults, spares) = Default::default();
-        Ok(Arc::new(Self { device, handles, counters, faults, fast, own, spares, queue: Mutex::new(queue) }))
+        Ok(Arc::new(Self {
+            device,
+            handles,
+            counters,
+            faults,
+            fast,
+            own,
+            spares: Arc::default(),
+            queue: Mutex::new(queue),
+        }))
     }
 
     pub(crate) fn queue(&self) -> MutexGuard<'_, Queue> {

@@ -99,8 +99,6 @@ ACCEPT(cuEventQuery)
 ACCEPT(cuEventSynchronize)
 ACCEPT(cuModuleUnload)
 ACCEPT(cuGraphUpload)
-ACCEPT(cuFuncGetAttribute)
-ACCEPT(cuOccupancyMaxActiveBlocksPerMultiprocessor)
 // clang-format on
 
 // The real NVRTC asks any driver it finds for a cache.

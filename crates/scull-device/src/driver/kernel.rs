@@ -1,11 +1,8 @@
 //! Loading and launching kernels.
 
 use std::ffi::{CString, c_void};
-use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
-
-use bytemuck::NoUninit;
 
 use crate::error::narrow;
 use crate::sys::Handle;
@@ -66,58 +63,6 @@ impl LaunchConfig {
     }
 }
 
-/// A kernel's arguments, packed once for many launches. The driver places each by the kernel's own layout.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Arguments {
-    /// Each argument starts on a word.
-    words: Vec<u64>,
-    /// Where each argument lies in `words`, in bytes.
-    ranges: Vec<Range<usize>>,
-}
-
-impl Arguments {
-    /// Launches with up to this many arguments allocate nothing.
-    const ON_STACK: usize = 64;
-
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    #[must_use]
-    pub fn with(mut self, value: impl NoUninit) -> Self {
-        self.push(value);
-        self
-    }
-
-    pub fn push(&mut self, value: impl NoUninit) {
-        self.push_bytes(bytemuck::bytes_of(&value));
-    }
-
-    /// Adds one argument, such as a structure, from its bytes.
-    pub fn push_bytes(&mut self, value: &[u8]) {
-        let start = size_of_val(self.words.as_slice());
-        self.words.resize(self.words.len() + value.len().div_ceil(size_of::<u64>()), 0);
-        self.ranges.push(start..start + value.len());
-        self.get_mut(self.ranges.len() - 1).copy_from_slice(value);
-    }
-
-    /// The bytes of an argument, to change it between launches. Panics if there is no such argument.
-    pub fn get_mut(&mut self, index: usize) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[self.ranges[index].clone()]
-    }
-
-    /// Calls `launch` with one pointer for each argument.
-    fn with_pointers<T>(&self, launch: impl FnOnce(&mut [*mut c_void]) -> T) -> T {
-        let pointers = self.ranges.iter().map(|range| self.words.as_ptr().wrapping_byte_add(range.start) as _);
-        if self.ranges.len() > Self::ON_STACK {
-            return launch(&mut pointers.collect::<Vec<_>>());
-        }
-        let mut slots = [ptr::null_mut(); Self::ON_STACK];
-        slots.iter_mut().zip(pointers).for_each(|(slot, pointer)| *slot = pointer);
-        launch(&mut slots[..self.ranges.len()])
-    }
-}
-
 impl Device {
     /// Loads a cubin or an AMD code object from [`crate::Compiler`]. The driver trusts the sizes written inside it.
     pub fn load_module(&self, cubin: &[u8]) -> Result<Module> {
@@ -167,29 +112,6 @@ impl Function {
         self.set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent)
     }
 
-    pub fn registers(&self) -> Result<u32> {
-        self.get(CU_FUNC_ATTRIBUTE_NUM_REGS)
-    }
-
-    /// Local memory per thread, which is where spilled registers go.
-    pub fn local_bytes(&self) -> Result<u32> {
-        self.get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)
-    }
-
-    /// How many blocks of this size fit on one multiprocessor at a time.
-    pub fn occupancy(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
-        let _context = self.device().enter()?;
-        let (threads, mut blocks) = (narrow(threads as usize, "a block's thread count")?, 0);
-        // SAFETY: the pointer is valid and the function is loaded.
-        unsafe {
-            call!(
-                self.device().driver(),
-                cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.handle, threads, shared_bytes as usize)
-            )
-        }?;
-        Ok(blocks as u32)
-    }
-
     fn device(&self) -> &Device {
         &self.module.0.device
     }
@@ -202,48 +124,20 @@ impl Function {
         // SAFETY: the function is loaded.
         unsafe { call!(self.device().driver() => cuda, cuFuncSetAttribute(self.handle, attribute, value)) }
     }
-
-    fn get(&self, attribute: i32) -> Result<u32> {
-        let _context = self.device().enter()?;
-        let mut value = 0;
-        // SAFETY: the pointer is valid and the function is loaded.
-        unsafe { call!(self.device().driver(), cuFuncGetAttribute(&mut value, attribute, self.handle)) }?;
-        Ok(value as u32)
-    }
 }
 
 impl Stream {
-    /// Queues a kernel. An empty grid queues nothing.
+    /// Queues a kernel whose only parameter is one structure, given as its bytes. An empty grid queues nothing.
     ///
     /// # Safety
-    /// `arguments` must match the kernel's parameters in number and size. The kernel, and all memory it reaches,
-    /// must stay alive until it has run.
-    pub unsafe fn launch(&self, function: &Function, config: &LaunchConfig, arguments: &Arguments) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        arguments.with_pointers(|pointers| unsafe { self.launch_with(function, config, pointers) })
-    }
-
-    /// Queues a kernel whose only parameter is one structure, given as its bytes.
-    ///
-    /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch_bytes(&self, function: &Function, config: &LaunchConfig, argument: &[u8]) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.launch_with(function, config, &mut [argument.as_ptr().cast_mut().cast()]) }
-    }
-
-    /// # Safety
-    /// As for [`Stream::launch`], with one pointer to each argument.
-    unsafe fn launch_with(
-        &self,
-        function: &Function,
-        config: &LaunchConfig,
-        pointers: &mut [*mut c_void],
-    ) -> Result<()> {
+    /// `structure` must have the parameter's size and layout. The kernel, and all memory it reaches, must stay alive
+    /// until it has run.
+    pub unsafe fn launch(&self, function: &Function, config: &LaunchConfig, structure: &[u8]) -> Result<()> {
         if config.grid.contains(&0) {
             return Ok(());
         }
         let _context = self.device().enter()?;
+        let mut pointers = [structure.as_ptr().cast_mut().cast::<c_void>()];
         let (driver, arguments, extra) = (self.device().driver(), pointers.as_mut_ptr(), ptr::null_mut());
         let LaunchConfig { grid, block, shared_bytes, .. } = *config;
         let (mut attributes, attribute_count) = config.attributes();
@@ -266,26 +160,6 @@ impl Stream {
                 // caller's.
                 unsafe { call!(driver => cuda, cuLaunchKernelEx(&launch, function, arguments, extra)) }
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_pointer_leads_to_its_argument_however_many_there_are() {
-        for count in [0, 3, Arguments::ON_STACK - 1, Arguments::ON_STACK, 200] {
-            let mut arguments = Arguments::new().with([1u8, 2, 3]);
-            (0..count).for_each(|index| arguments.push(index as u32));
-            arguments.get_mut(0)[2] = 9;
-            // SAFETY: the pointers are read as the types that were pushed.
-            arguments.clone().with_pointers(|pointers| unsafe {
-                assert_eq!(pointers[0].cast::<[u8; 3]>().read(), [1, 2, 9]);
-                let rest: Vec<_> = pointers[1..].iter().map(|pointer| pointer.cast::<u32>().read()).collect();
-                assert_eq!(rest, Vec::from_iter(0..count as u32));
-            });
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) use device::{Opened, count};
 pub use graph::Graph;
 pub(crate) use graph::between_captures;
 pub use info::{DeviceInfo, Vendor, parse_selected_gpus};
-pub use kernel::{Arguments, Function, LaunchConfig, Module};
+pub use kernel::{Function, LaunchConfig, Module};
 pub use memory::{DeviceBuffer, PinnedBuffer};
 pub use pointer::{MemoryKind, PointerInfo};
 pub use pool::MemoryStats;

@@ -10,9 +10,6 @@ use crate::{Device, Element, Error, Result};
 #[repr(C, align(128))]
 pub struct TensorMap([u64; 16]);
 
-// SAFETY: 128 bytes of integers with an alignment of 128 leave no padding.
-unsafe impl bytemuck::NoUninit for TensorMap {}
-
 impl TensorMap {
     pub fn to_bytes(self) -> [u8; 128] {
         bytemuck::cast(self.0)

@@ -50,10 +50,6 @@ functions! {
     fn cuModuleLoadData(*mut Handle, *const c_void) -> i32 = hipModuleLoadData;
     fn cuModuleUnload(Handle) -> i32 = hipModuleUnload;
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> i32 = hipModuleGetFunction;
-    fn cuFuncGetAttribute(*mut i32, i32, Handle) -> i32 = hipFuncGetAttribute;
-    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
-        *mut i32, Handle, i32, usize
-    ) -> i32 = hipModuleOccupancyMaxActiveBlocksPerMultiprocessor;
     fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> i32 = hipGraphInstantiateWithFlags;
     fn cuGraphDestroy(Handle) -> i32 = hipGraphDestroy;
     fn cuGraphExecDestroy(Handle) -> i32 = hipGraphExecDestroy;

@@ -213,8 +213,6 @@ fn amd_declarations_match_the_headers() {
         ("hipEventDisableTiming", cuda::CU_EVENT_DISABLE_TIMING),
         ("hipHostMallocPortable", cuda::CU_MEMHOSTALLOC_PORTABLE),
         ("hipMemAttachGlobal", cuda::CU_MEM_ATTACH_GLOBAL),
-        ("HIP_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES", cuda::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
-        ("HIP_FUNC_ATTRIBUTE_NUM_REGS", cuda::CU_FUNC_ATTRIBUTE_NUM_REGS),
     ];
     let values = constants(&[&shared, hip::CONSTANTS, miopen::CONSTANTS]);
     let tables = [driver::SIGNATURES, nvrtc::SIGNATURES, hip::SIGNATURES, miopen::SIGNATURES];

@@ -7,7 +7,7 @@ use super::image::{three_axes, window_axes};
 use super::movement::Staging;
 use super::phases::Phases;
 use super::product::Product;
-use super::{Lowering, Matrix, Strided, uses, widest};
+use super::{Lowering, Matrix, Strided, widest};
 use crate::kernel::{Kernel, Mapped, Template};
 use crate::library::{Operation, Problem};
 use crate::plan::{Cost, Family, Tunable, Variant};
@@ -213,7 +213,7 @@ impl Lowering<'_> {
     fn take_over_copy(&mut self, step: &Step) -> Option<Strided> {
         let (last, input) = (self.plan.tasks.last()?, &step.inputs[0]);
         let is_private =
-            uses(self.schedule, input) == 2 && matches!(self.schedule.buffers[input.buffer.0].place, Place::Arena);
+            self.uses[input.buffer.0] == 2 && matches!(self.schedule.buffers[input.buffer.0].place, Place::Arena);
         let source = (last.step.action == Action::Copy && last.step.output == *input && is_private)
             .then(|| self.strided(&last.step.inputs[0]))?;
         self.plan.tasks.pop();

@@ -16,7 +16,7 @@ mod sequence;
 mod tiles;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use scull_compile::schedule::{Action, Place, Schedule, Step, View};
 use scull_ir::{DType, Dim, Graph, Node, Op, Result, bail};
@@ -60,8 +60,8 @@ pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
     outputs::write_outputs_directly(&mut schedule);
     let Some(first) = schedule.steps.first() else { return Ok(Plan::default()) };
     let (plan, source_ids, packed) = Default::default();
-    let step = Arc::new(first.clone());
-    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, packed, step, backwards: false };
+    let (step, uses) = (Arc::new(first.clone()), count_uses(&schedule));
+    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, uses, packed, step, backwards: false };
     for buffer in &schedule.buffers {
         let home = match &buffer.place {
             Place::Input(index) => Home::Input(*index),
@@ -81,6 +81,7 @@ pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
             plan.buffers[buffer].lifetime.get_or_insert((index, index)).1 = index;
         }
     }
+    plan.tabulate();
     Ok(plan)
 }
 
@@ -143,8 +144,10 @@ struct Lowering<'a> {
     target: &'a Target,
     plan: Plan,
     source_ids: HashMap<Source, usize>,
-    /// Each packed constant after its source, so that steps which share weights share the copy.
-    packed: Vec<(Strided, Strided)>,
+    /// By buffer: see [`count_uses`].
+    uses: Vec<usize>,
+    /// By buffer: each packed copy after its source, so that steps which share weights share the copy.
+    packed: HashMap<usize, Vec<(Strided, Strided)>>,
     step: Arc<Step>,
     /// Whether the latest product walks its rows backwards. All other kernels walk forwards.
     backwards: bool,
@@ -227,16 +230,16 @@ impl Lowering<'_> {
         Address { buffer: self.plan.buffers.len() - 1, dtype, offset: Size::ZERO }
     }
 
-    fn variant(&mut self, name: impl Into<String>, kernel: Kernel, eager: bool, cost: Cost) -> Variant {
-        let source = *self.source_ids.entry(kernel.source()).or_insert_with_key(|source| {
+    fn variant(&mut self, name: impl Into<String>, mut kernel: Kernel, eager: bool, cost: Cost) -> Variant {
+        let source = *self.source_ids.entry(kernel.take_source()).or_insert_with_key(|source| {
             self.plan.sources.push(source.clone());
             self.plan.sources.len() - 1
         });
-        Variant { name: name.into(), kernel, source, eager, cost }
+        Variant { name: name.into(), kernel, source, eager, cost, prepared: OnceLock::new() }
     }
 
     fn only_variant(&mut self, kernel: Kernel) -> Variant {
-        self.variant(kernel.source().template.name(), kernel, true, Cost::Default)
+        self.variant(kernel.template.name(), kernel, true, Cost::Default)
     }
 
     /// Adds the current step's main task.
@@ -258,9 +261,9 @@ impl Lowering<'_> {
         self.plan.tasks.push(Task { step, is_staging: !is_main, outputs, variants, tunable: None, handled: None });
     }
 
-    /// Lets the kernel of the next task report bad input, as [`Task::fault`] reads it.
+    /// Lets the kernel of the next task report bad input, as [`crate::faults::Faults`] reads it.
     fn add_fault_report(&self, kernel: &mut Kernel) {
-        kernel.field("fault", Argument::Fault).int("step", self.plan.tasks.len() as i64);
+        kernel.field("fault", Argument::Fault).field("step", Argument::Task(self.plan.tasks.len()));
     }
 
     fn push_kernel(&mut self, kernel: Kernel) {
@@ -269,7 +272,9 @@ impl Lowering<'_> {
     }
 }
 
-/// How many times the schedule names a buffer.
-fn uses(schedule: &Schedule, view: &View) -> usize {
-    schedule.steps.iter().flat_map(Step::views).filter(|other| other.buffer == view.buffer).count()
+/// How many times the schedule names each buffer.
+fn count_uses(schedule: &Schedule) -> Vec<usize> {
+    let mut uses = vec![0; schedule.buffers.len()];
+    schedule.steps.iter().flat_map(Step::views).for_each(|view| uses[view.buffer.0] += 1);
+    uses
 }

@@ -46,7 +46,7 @@ impl Lowering<'_> {
             from == source
                 && (to.address.dtype, &to.shape, &to.strides) == (staging.dtype, &target.shape, &target.strides)
         };
-        if let Some((_, known)) = self.packed.iter().find(is_same) {
+        if let Some((_, known)) = self.packed.get(&source.address.buffer).into_iter().flatten().find(is_same) {
             return known.clone();
         }
         let elements = &target.shape[0] * &target.strides[0];
@@ -54,7 +54,9 @@ impl Lowering<'_> {
             self.buffer(staging.dtype, elements.clone(), if is_constant { Home::Packed } else { Home::Arena });
         let rounds = staging.is_weights && self.rounds_weights(staging.dtype);
         self.push_staging(copy_kernel(source, &target, rounds), is_constant, &elements);
-        self.packed.extend(is_constant.then(|| (source.clone(), target.clone())));
+        if is_constant {
+            self.packed.entry(source.address.buffer).or_default().push((source.clone(), target.clone()));
+        }
         target
     }
 

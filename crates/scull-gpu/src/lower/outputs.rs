@@ -3,33 +3,41 @@
 use scull_compile::schedule::{Action, Place, Schedule, View};
 use scull_ir::{Dim, Op};
 
-use super::uses;
+use super::count_uses;
 
 pub fn write_outputs_directly(schedule: &mut Schedule) {
-    for copy in (0..schedule.steps.len()).rev() {
-        if let Some(producer) = sole_producer(schedule, copy) {
-            let View { buffer, dtype, offset, .. } = schedule.steps.remove(copy).output;
+    let (uses, mut writers) = (count_uses(schedule), vec![None; schedule.buffers.len()]);
+    let mut is_needed = Vec::with_capacity(schedule.steps.len());
+    for index in 0..schedule.steps.len() {
+        let View { buffer, dtype, offset, .. } = schedule.steps[index].output;
+        let producer = sole_producer(schedule, index, &uses, &writers);
+        if let Some(producer) = producer {
             let output = &mut schedule.steps[producer].output;
             (output.buffer, output.dtype, output.offset) = (buffer, dtype, offset);
         }
+        writers[buffer.0] = Some(index);
+        is_needed.push(producer.is_none());
     }
+    let mut is_needed = is_needed.into_iter();
+    schedule.steps.retain(|_| is_needed.next() == Some(true));
 }
 
-/// The step whose whole result this one copies to an output, if nothing else touches that result.
-fn sole_producer(schedule: &Schedule, copy: usize) -> Option<usize> {
+/// The step whose whole result this one copies to an output, if nothing else touches that result. `uses` and the
+/// `writers` so far are by buffer.
+fn sole_producer(schedule: &Schedule, copy: usize, uses: &[usize], writers: &[Option<usize>]) -> Option<usize> {
     let step = &schedule.steps[copy];
     let (Action::Copy, [source]) = (&step.action, &step.inputs[..]) else { return None };
     let place = |view: &View| &schedule.buffers[view.buffer.0].place;
     let elements = |view: &View| schedule.buffers[view.buffer.0].elements;
-    let is_whole_output = step.output.dense && step.output.offset == Dim::ZERO && uses(schedule, &step.output) == 1;
+    let is_whole_output = step.output.dense && step.output.offset == Dim::ZERO && uses[step.output.buffer.0] == 1;
     let converts_to_output = matches!((place(source), place(&step.output)), (Place::Arena, Place::Output(_)));
     if !(converts_to_output && is_whole_output && source.dense && source.offset == Dim::ZERO) {
         return None;
     }
-    let producer = schedule.steps[..copy].iter().position(|earlier| earlier.output.buffer == source.buffer)?;
+    let producer = writers[source.buffer.0]?;
     let earlier = &schedule.steps[producer];
     let converts = matches!(&earlier.action, Action::Op(op) if op.takes_epilogue() || *op == Op::Softmax);
     let is_whole =
         earlier.output.dense && earlier.output.offset == Dim::ZERO && elements(source) == elements(&step.output);
-    (converts && is_whole && uses(schedule, source) == 2).then_some(producer)
+    (converts && is_whole && uses[source.buffer.0] == 2).then_some(producer)
 }

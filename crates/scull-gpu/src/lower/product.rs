@@ -136,7 +136,7 @@ impl Lowering<'_> {
             if let Some(mut kernel) = kernel {
                 kernel.int("backwards", i64::from(self.backwards));
                 let (tiles, steps) = (product.tiles(tile), product.steps(tile));
-                let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes.clone(), element };
+                let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes.unsplit(), element };
                 variants.push(self.variant(tile.name(), kernel, eager && !only_gemv, Cost::Product(cost)));
             }
         }

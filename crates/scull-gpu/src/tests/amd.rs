@@ -31,13 +31,13 @@ fn large_cases() -> [Case; 4] {
 fn amd_is_given_only_kernels_that_it_has_and_that_fit() {
     let sizes = Sizes::default();
     for precision in [Precision::F32, Precision::Tf32, Precision::F16, Precision::Bf16] {
-        for task in large_cases().iter().flat_map(|case| plans(case, amd(precision))).flat_map(|plan| plan.tasks) {
-            assert!(task.variants.iter().any(|variant| variant.eager));
-            for variant in &task.variants {
-                let Source { template, generated } = variant.kernel.source();
+        for plan in large_cases().iter().flat_map(|case| plans(case, amd(precision))) {
+            assert!(plan.tasks.iter().all(|task| task.variants.iter().any(|variant| variant.eager)));
+            for variant in plan.tasks.iter().flat_map(|task| &task.variants) {
+                let Source { template, generated } = plan.sources[variant.source].clone();
                 assert!(!NEVER_CHOSEN.contains(&template) && !generated.contains("asm"), "{}", variant.name);
                 assert!(template != Template::Gemm || variant.name.starts_with("plain-"), "{}", variant.name);
-                assert!(Scope::new(&sizes).get(&variant.kernel.shared_bytes) <= LDS_BYTES, "{}", variant.name);
+                assert!(Scope::new(&sizes, &[]).get(&variant.kernel.shared_bytes) <= LDS_BYTES, "{}", variant.name);
             }
         }
     }

@@ -98,8 +98,13 @@ fn every_task_has_a_kernel_for_first_sight_on_every_card() {
 
 fn first_choices(case: &Case, target: Target) -> Vec<String> {
     let sizes = Sizes::default();
-    let tasks = plans(case, target).into_iter().flat_map(|plan| plan.tasks).filter(|task| task.tunable.is_some());
-    tasks.map(|task| task.name_of(task.first_choice(Scope::new(&sizes), &target))).collect()
+    let mut names = Vec::new();
+    for plan in plans(case, target) {
+        let table = plan.table.evaluate(&sizes);
+        let tasks = plan.tasks.iter().filter(|task| task.tunable.is_some());
+        names.extend(tasks.map(|task| task.name_of(task.first_choice(Scope::new(&sizes, &table), &target))));
+    }
+    names
 }
 
 #[test]

@@ -1,16 +1,17 @@
-use scull_device::{Arguments, Compiler, Element, Error, LaunchConfig, Libraries, MappedTensor, Priority, Swizzle};
+use scull_device::{Compiler, Element, Error, LaunchConfig, Libraries, MappedTensor, Priority, Swizzle};
 
 use super::{Data, assert_all, stream};
 
 const SOURCE: &str = r#"
-extern "C" __global__ void scale(unsigned char offset, const float *in, float factor, float *out) {
+struct Args { const float *in; float *out; };
+extern "C" __global__ void scale(const Args p) {
     extern __shared__ float staged[];
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
     int index = blockIdx.x * blockDim.x + threadIdx.x;
-    staged[threadIdx.x] = in[index];
-    out[index] = staged[threadIdx.x] * factor + offset;
+    staged[threadIdx.x] = p.in[index];
+    p.out[index] = staged[threadIdx.x] * 2 + 3;
 }"#;
 
 #[test]
@@ -60,8 +61,6 @@ fn kernels_run_directly_and_in_graphs_even_after_a_failed_capture() {
     let shared_bytes = device.info().shared_bytes_per_block;
     function.set_max_shared_bytes(shared_bytes).unwrap();
     function.set_shared_carveout(100).unwrap();
-    assert_eq!((function.occupancy(64, shared_bytes).unwrap(), function.local_bytes().unwrap()), (1, 0));
-    assert!(function.registers().unwrap() > 0);
     assert!(stream.capture(|| stream.synchronize()).is_err());
 
     let [input, middle, output] = [1, 2, 3].map(|seed| Data::random(&stream, Element::F32, 256, seed).unwrap());
@@ -72,9 +71,9 @@ fn kernels_run_directly_and_in_graphs_even_after_a_failed_capture() {
     assert_all(&configs[..if major >= 9 { 3 } else { 1 }], |config| {
         output.check(&stream, &expected, 0.0, &|| {
             for (from, to) in [(&input, &middle), (&middle, &output)] {
-                let arguments = Arguments::new().with(3u8).with(from.address()).with(2f32).with(to.address());
+                let arguments = [from.address(), to.address()].map(u64::to_le_bytes);
                 // SAFETY: the arguments match the kernel, and the grid covers exactly the buffers.
-                unsafe { stream.launch(&function, config, &arguments) }?;
+                unsafe { stream.launch(&function, config, arguments.as_flattened()) }?;
             }
             Ok(())
         })

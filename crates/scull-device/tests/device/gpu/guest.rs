@@ -1,4 +1,4 @@
-use scull_device::{Arguments, Compiler, Device, Element, LaunchConfig, Libraries, MemoryKind, Priority, Stream};
+use scull_device::{Compiler, Device, Element, LaunchConfig, Libraries, MemoryKind, Priority, Stream};
 
 use super::{Data, stream};
 
@@ -106,8 +106,9 @@ fn a_shrink_returns_memory_to_the_driver_and_the_limit_is_survived() {
     assert_eq!(device.pointer_info(address).unwrap().kind, MemoryKind::Pageable);
 }
 
-const DOUBLE: &str = r#"extern "C" __global__ void twice(const float *in, float *out) {
-    out[threadIdx.x] = 2 * in[threadIdx.x];
+const DOUBLE: &str = r#"struct Args { const float *in; float *out; };
+extern "C" __global__ void twice(const Args p) {
+    p.out[threadIdx.x] = 2 * p.in[threadIdx.x];
 }"#;
 
 #[test]
@@ -123,7 +124,7 @@ fn kernels_run_with_a_persisting_window_directly_and_in_a_graph() {
     let set_aside = device.set_aside_l2(4 * MIB).unwrap();
     let window = Some(set_aside.window(output.address(), 1024));
     let config = LaunchConfig { window, ..LaunchConfig::new([1, 1, 1], [256, 1, 1]) };
-    let arguments = Arguments::new().with(input.address()).with(output.address());
+    let arguments = [input.address(), output.address()].map(u64::to_le_bytes).concat();
     // SAFETY: the arguments match the kernel, and the block covers exactly the buffers.
     output.check(&stream, &expected, 0.0, &|| Ok(unsafe { stream.launch(&function, &config, &arguments) }?)).unwrap();
 }
