@@ -25,6 +25,8 @@ from harness.command import CommandError, Scull, build_path, save_inputs
 # units in the last place of its terms. So the bound follows the value, and the output's largest.
 RELATIVE = 1e-4
 OF_LARGEST = 1e-5
+# Neither version of Paddle can run these any more. The importer's own tests have them.
+WITHOUT_KERNEL = {"pad2d"}
 
 
 def summary(folder: Path) -> dict[str, Any]:
@@ -76,7 +78,7 @@ def untested(folders: Sequence[Path]) -> list[str]:
     faults = []
     for model_format in ("paddle-legacy", "paddle-pir"):
         section = manual.split(f"\n## `{model_format}`\n")[1].split("\n## ")[0]
-        names = set(re.findall(r"`(\w+)`", section))
+        names = set(re.findall(r"`(\w+)`", section)) - WITHOUT_KERNEL
         for record in records:
             names -= set(record["operators"] if record["format"] == model_format else ())
         faults += [f"{model_format}: no case has {', '.join(sorted(names))}"] if names else []

@@ -43,6 +43,13 @@ def unique(g: Draw) -> Value:
     return paddle.unique(x, *g.turn([False] * 3, [True] * 3), dtype=g.pick("int32", "int64"))
 
 
+@case(draws=6)
+def unique_slices(g: Draw) -> Value:
+    shape = g.numbers(g.number(1, 3), 2, 4)
+    x = g.integers(shape, 0, 1, g.pick("int64", "float32"))
+    return paddle.unique(x, True, True, True, axis=g.number(0, len(shape) - 1))
+
+
 @case()
 def gathers(g: Draw) -> Value:
     shape = g.shape(2)

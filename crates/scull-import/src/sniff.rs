@@ -79,8 +79,9 @@ pub fn check_parameters(bytes: &[u8]) -> Result<()> {
     bail!(Model, "this is not a Paddle parameters file")
 }
 
-pub fn damaged(what: &str, cause: impl std::fmt::Display) -> Error {
-    // The decoder lists the path to the bad field, which can be long; its last part is the reason.
+pub fn damaged(what: &str, cause: prost::DecodeError) -> Error {
+    // The decoder's reason follows a preamble and the path to the bad field, as `Message.field` names, which can be long.
     let cause = cause.to_string();
-    error!(Model, "the {what} is truncated or damaged: {}", cause.rsplit(": ").next().unwrap_or_default())
+    let reason: Vec<&str> = cause.split(": ").skip(1).skip_while(|part| !part.contains(' ')).collect();
+    error!(Model, "the {what} is truncated or damaged: {}", reason.join(": "))
 }

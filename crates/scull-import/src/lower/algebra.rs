@@ -1,4 +1,4 @@
-//! Linear algebra and random numbers.
+//! Linear systems, factors and sparse products.
 
 use scull_ir::{Binary, DType, Dim, Op, Relation, Result, Shape, Tensor, ValueId, bail, ensure};
 
@@ -66,14 +66,5 @@ impl Builder {
         shape[0] = Dim::from(rows);
         let product = self.reshape(product, shape)?;
         self.move_axis(product, 0, depth)
-    }
-
-    /// Standard normal f32 values, or uniform ones between 0 and 1. With a seed, every run gives the same.
-    pub fn noise(&mut self, normal: bool, shape: Shape, seed: Option<i64>) -> Result<ValueId> {
-        let seed = match seed {
-            Some(seed) => self.constant(Tensor::from_slice(&[1], &[seed])?)?,
-            None => self.graph.add(Op::Seed, &[])?,
-        };
-        self.add(Op::Noise { normal, shape }, &[seed])
     }
 }

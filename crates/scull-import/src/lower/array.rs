@@ -12,7 +12,7 @@ pub struct Array {
     /// `[length, rank]` in i64: each element's own shape.
     pub sizes: ValueId,
     /// Bit `i` is set if the elements may differ in their axis `i`. The others need no look at `sizes`.
-    pub ragged: u32,
+    pub ragged: u64,
 }
 
 impl Array {
@@ -39,7 +39,7 @@ impl Builder {
         let alike = shape.len() == own.len() + 1 && self.dtype(array.data) == self.dtype(x);
         ensure!(alike, Unsupported, "an array's elements must have one type and rank");
         for (axis, (size, &own)) in shape[1..].iter_mut().zip(&own).enumerate() {
-            ragged |= u32::from(*size != own) << axis;
+            ragged |= u64::from(*size != own) << axis;
             *size = self.graph.dims.max(*size, own);
         }
         let data = self.put_row(array.data, index, row, &shape[1..])?;
@@ -122,9 +122,7 @@ impl Builder {
         let positions = self.add(Op::Iota(self.shape(stacked)[axis + 1]), &[])?;
         let own = self.take_one(array.sizes, 1, axis.into())?;
         let real = self.binary(Binary::Less, positions, own)?;
-        let real = self.flatten(real, 0, 2)?;
-        let kept = self.non_zero(real)?;
-        let kept = self.squeeze(kept, &[0])?;
+        let kept = self.true_positions(real)?;
         self.gather(joined, kept, axis)
     }
 }

@@ -1,8 +1,10 @@
 //! Attention with what the IR's operator lacks: shared heads, masks made from positions, capped scores, and scores as
 //! a result. Operands are `[B, S, H, D]`.
 
-use scull_ir::Binary::{Add, Div, Equal, LessOrEqual, Mul, Sub};
-use scull_ir::{Attention, DType, Dim, Op, Range, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
+use scull_ir::Binary::{Add, Div, Equal, Less, LessOrEqual, Mul, Sub};
+use scull_ir::{
+    Attention, Broadcasting, DType, Dim, Op, Range, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure,
+};
 
 use super::Builder;
 
@@ -106,7 +108,7 @@ impl Builder {
     pub fn keys_below(&mut self, counts: ValueId, keys: Dim) -> Result<ValueId> {
         let (positions, counts) = (self.counting(DType::I64, keys)?, self.cast(counts, DType::I64)?);
         let counts = self.align(counts, 0, 4)?;
-        self.binary(scull_ir::Binary::Less, positions, counts)
+        self.binary(Less, positions, counts)
     }
 
     /// The operands with a key and a value head for every query head, and the scale that is still to apply.
@@ -139,6 +141,17 @@ impl Builder {
         operands.extend(scoring.mask.map(|mask| self.attention_mask(mask, query, key)).transpose()?);
         let attention = Attention { scale: scale as f32, causal: scoring.causal, zero_masked_rows: true };
         self.add(Op::Attention(attention), &operands)
+    }
+
+    /// Makes an additive mask fit the scores of `[B, S, H, D]` queries and keys.
+    fn attention_mask(&mut self, mask: ValueId, query: ValueId, key: ValueId) -> Result<ValueId> {
+        let ([batch, queries, heads, _], [_, keys, _, _]) = (self.image_sizes(query)?, self.image_sizes(key)?);
+        let mask = self.raise_rank(mask, 4)?;
+        if self.graph.broadcasting == Broadcasting::AssumeEqual {
+            return Ok(mask);
+        }
+        let sizes = self.shape(mask).into_iter().zip([batch, heads, queries, keys]);
+        self.expand(mask, sizes.map(|(own, full)| if own == Dim::ONE { own } else { full }).collect())
     }
 
     /// [`Builder::attend`], with the scores held whole and shown to `visit` after each stage.

@@ -113,6 +113,12 @@ impl Builder {
         Ok(parts)
     }
 
+    /// Cuts the last axis into `N` parts of one size, which keep it.
+    pub fn split_last<const N: usize>(&mut self, x: ValueId, size: Dim) -> Result<[ValueId; N]> {
+        let parts = self.split(x, super::axis(-1, self.rank(x))?, &[size; N])?;
+        Ok(std::array::from_fn(|index| parts[index]))
+    }
+
     pub fn gather(&mut self, x: ValueId, indices: ValueId, axis: usize) -> Result<ValueId> {
         // One known index is a slice, which needs no copy.
         if let (0, Some(&[index])) = (self.rank(indices), self.elements(indices).as_deref()) {
@@ -159,7 +165,7 @@ impl Builder {
 
     /// `outer * size + inner`: the position in two axes that were merged.
     pub fn offset(&mut self, outer: ValueId, size: Dim, inner: ValueId) -> Result<ValueId> {
-        let stride = self.tensor_of(DType::I64, &[], vec![size])?;
+        let stride = self.number(DType::I64, size)?;
         let scaled = self.binary(Binary::Mul, outer, stride)?;
         self.binary(Binary::Add, scaled, inner)
     }
@@ -229,5 +235,12 @@ impl Builder {
     pub fn non_zero(&mut self, x: ValueId) -> Result<ValueId> {
         let count = self.graph.dims.symbol("nonzero");
         self.graph.add(Op::NonZero { count }, &[x])
+    }
+
+    /// The positions of the non-zero elements, in row-major order. This is a host step.
+    pub fn true_positions(&mut self, mask: ValueId) -> Result<ValueId> {
+        let mask = self.flatten(mask, 0, self.rank(mask))?;
+        let positions = self.non_zero(mask)?;
+        self.squeeze(positions, &[0])
     }
 }

@@ -1,8 +1,6 @@
-//! Arithmetic, activations, products, reductions and norms.
+//! Arithmetic, activations, products and reductions.
 
-use scull_ir::{
-    Binary, Broadcasting, DType, Dim, NormKind, Op, ReduceKind, Result, Shape, Unary, ValueId, bail, ensure,
-};
+use scull_ir::{Binary, DType, Op, ReduceKind, Result, Shape, Unary, ValueId, bail, ensure};
 
 use super::{Builder, term};
 
@@ -231,70 +229,5 @@ impl Builder {
             return self.log_sum_below_peak(shifted[0], &(first..end).collect::<Vec<_>>());
         }
         self.unary(Unary::Log, x)
-    }
-
-    /// Makes an additive mask fit the scores of `[B, S, H, D]` queries and keys.
-    pub fn attention_mask(&mut self, mask: ValueId, query: ValueId, key: ValueId) -> Result<ValueId> {
-        let ([batch, queries, heads, _], [_, keys, _, _]) = (self.image_sizes(query)?, self.image_sizes(key)?);
-        let mask = self.raise_rank(mask, 4)?;
-        if self.graph.broadcasting == Broadcasting::AssumeEqual {
-            return Ok(mask);
-        }
-        let sizes = self.shape(mask).into_iter().zip([batch, heads, queries, keys]);
-        self.expand(mask, sizes.map(|(own, full)| if own == Dim::ONE { own } else { full }).collect())
-    }
-
-    /// Normalises over all axes from `axis` on.
-    pub fn normalise(&mut self, kind: NormKind, x: ValueId, axis: usize, epsilon: f64) -> Result<ValueId> {
-        let shape = self.shape(x);
-        let rows = self.flatten(x, axis, shape.len())?;
-        let rows = self.add(Op::Norm { kind, epsilon: epsilon as f32 }, &[rows])?;
-        self.reshape(rows, shape)
-    }
-
-    /// Normalises each of `groups` runs of channels of `[N, C, ..]` over all its elements.
-    pub fn group_norm(&mut self, x: ValueId, groups: Dim, epsilon: f64) -> Result<ValueId> {
-        let shape = self.shape(x);
-        ensure!(shape.len() >= 2, Model, "expected rank 2 or more, found {}", shape.len());
-        ensure!(groups.fixed().is_none_or(|groups| groups > 0), Model, "the number of groups must be positive");
-        let members = self.graph.dims.floor_div(shape[1], groups);
-        let grouped = self.reshape(x, [&[shape[0], groups, members], &shape[2..]].concat())?;
-        let grouped = self.normalise(NormKind::Layer, grouped, 2, epsilon)?;
-        self.reshape(grouped, shape)
-    }
-
-    /// `x * scale + bias`, where both line up with `x` from `axis` on.
-    pub fn scale_and_shift(&mut self, mut x: ValueId, axis: usize, operands: [Option<ValueId>; 2]) -> Result<ValueId> {
-        for (function, operand) in [Binary::Mul, Binary::Add].into_iter().zip(operands) {
-            if let Some(operand) = operand {
-                let operand = self.cast(operand, self.dtype(x))?;
-                let operand = self.align(operand, axis, self.rank(x))?;
-                x = self.binary(function, x, operand)?;
-            }
-        }
-        Ok(x)
-    }
-
-    /// Batch norm by stored `[mean, variance]` and optional `[scale, bias]`, as one multiplication and one addition.
-    pub fn batch_norm(
-        &mut self,
-        x: ValueId,
-        axis: usize,
-        [mean, variance]: [ValueId; 2],
-        [scale, bias]: [Option<ValueId>; 2],
-        epsilon: f64,
-    ) -> Result<ValueId> {
-        let variance = self.binary_with(Binary::Add, variance, epsilon)?;
-        let deviation = self.unary(Unary::Sqrt, variance)?;
-        let factor = match scale {
-            Some(scale) => self.binary(Binary::Div, scale, deviation)?,
-            None => self.unary(Unary::Reciprocal, deviation)?,
-        };
-        let centre = self.binary(Binary::Mul, mean, factor)?;
-        let offset = match bias {
-            Some(bias) => self.binary(Binary::Sub, bias, centre)?,
-            None => self.unary(Unary::Neg, centre)?,
-        };
-        self.scale_and_shift(x, axis, [Some(factor), Some(offset)])
     }
 }

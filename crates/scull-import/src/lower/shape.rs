@@ -241,7 +241,7 @@ impl Builder {
     pub fn element_count(&mut self, x: ValueId) -> Result<ValueId> {
         let shape = self.shape(x);
         let count = self.graph.dims.product(&shape);
-        self.tensor_of(DType::I64, &[], vec![count])
+        self.number(DType::I64, count)
     }
 }
 

@@ -137,7 +137,7 @@ impl Builder {
 
     /// The fixed sizes of a convolution's weights.
     pub fn filter_sizes(&self, weight: ValueId) -> Result<Vec<i64>> {
-        match self.graph[weight].shape.iter().map(|size| size.fixed()).collect::<Option<Vec<_>>>() {
+        match super::known(&self.graph[weight].shape) {
             Some(sizes) if sizes.len() >= 3 => Ok(sizes),
             Some(sizes) => bail!(Model, "expected weights of rank 3 or more, found {}", sizes.len()),
             None => bail!(Unsupported, "a convolution's weights must have a fixed shape"),

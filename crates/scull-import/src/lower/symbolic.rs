@@ -63,7 +63,7 @@ impl Builder {
 
     /// The elements of an operand that must be known at load. `role` names it in the error.
     pub fn integers(&self, value: ValueId, role: &str) -> Result<Vec<i64>> {
-        let integers = self.elements(value).and_then(|elements| elements.iter().map(|dim| dim.fixed()).collect());
+        let integers = self.elements(value).and_then(|elements| super::known(&elements));
         integers.ok_or_else(|| error!(Unsupported, "'{role}' must be constant"))
     }
 
@@ -75,7 +75,7 @@ impl Builder {
 
     /// A tensor with these elements, for use as data.
     pub fn tensor_of(&mut self, dtype: DType, shape: &[usize], elements: Vec<Dim>) -> Result<ValueId> {
-        if let Some(numbers) = elements.iter().map(|dim| dim.fixed()).collect::<Option<Vec<_>>>() {
+        if let Some(numbers) = super::known(&elements) {
             return Ok(self.graph.constant(Tensor::from_i64(dtype, shape, &numbers)?));
         }
         let vector = self.graph.add(Op::Sizes(elements.clone()), &[])?;

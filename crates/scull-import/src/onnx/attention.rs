@@ -100,7 +100,7 @@ fn flex_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
         };
         let mut scope = super::control::outer_scope(c)?;
         scope.insert(&input.name, Ok(scores));
-        let changed = c.importer.lower_graph(b, graph, scope)?[0];
+        let changed = b.deeper(|b| c.importer.lower_graph(b, graph, scope))?[0];
         b.expand(changed, b.shape(scores))
     })?;
     let result = b.cast(result, dtype)?;

@@ -10,14 +10,8 @@ use crate::lower::{self, Builder};
 
 pub const OPERATORS: Table = &[("NonMaxSuppression", One(suppress)), ("RoiAlign", One(align_regions))];
 
-/// The two pairs of coordinates on a tensor's last axis.
-fn pairs(b: &mut Builder, boxes: ValueId) -> Result<[ValueId; 2]> {
-    let halves = b.split(boxes, lower::axis(-1, b.rank(boxes))?, &[Dim::Fixed(2); 2])?;
-    Ok([halves[0], halves[1]])
-}
-
 fn suppress(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (scores, [first, second]) = (c.input(1)?, pairs(b, c.input(0)?)?);
+    let (scores, [first, second]) = (c.input(1)?, b.split_last(c.input(0)?, Dim::Fixed(2))?);
     let [_, _, candidates] = b.shape(scores)[..] else { bail!(Model, "expected scores of rank 3") };
     let corners = if c.flag("center_point_box", false)? {
         let half = b.affine(second, 0.5, 0.0)?;
@@ -52,7 +46,7 @@ fn align_regions(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let regions = match c.text("coordinate_transformation_mode", default)? {
         "half_pixel" => b.affine(regions, 1.0, -0.5)?,
         "output_half_pixel" => {
-            let [start, end] = pairs(b, regions)?;
+            let [start, end] = b.split_last(regions, Dim::Fixed(2))?;
             let least = b.affine(start, 1.0, 1.0)?;
             let end = b.binary(Max, end, least)?;
             b.concat(&[start, end], -1)?

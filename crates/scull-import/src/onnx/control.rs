@@ -52,7 +52,7 @@ fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let (graphs, (names, captured)) = ([c.graph("then_branch")?, c.graph("else_branch")?], captures(c)?);
     if let (true, Some(&[truth @ Dim::Expr(_)])) = (may_squeeze(graphs), b.elements(c.input(0)?).as_deref()) {
         b.graph.require(truth, Relation::Equal, Dim::ONE, "the condition of a squeeze and the only one supported")?;
-        return c.importer.lower_graph(b, graphs[0], scope_of(&names, &captured));
+        return b.deeper(|b| c.importer.lower_graph(b, graphs[0], scope_of(&names, &captured)));
     }
     b.branch(c.input(0)?, &captured, &mut |b, index, captured| {
         c.importer.lower_graph(b, graphs[index], scope_of(&names, captured))

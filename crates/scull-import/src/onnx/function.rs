@@ -7,8 +7,6 @@ use scull_ir::{Result, ValueId, ensure};
 use super::{Call, Importer, Scope, proto, sparse, standard_opset};
 use crate::lower::Builder;
 
-const MAX_CALL_DEPTH: usize = 32;
-
 /// Functions by domain, name and overload.
 pub struct Functions<'a>(HashMap<[&'a str; 3], &'a proto::Function>);
 
@@ -43,7 +41,6 @@ pub(super) fn inline(b: &mut Builder, c: &Call, function: &proto::Function) -> R
         Model,
         "function '{name}' calls itself"
     );
-    ensure!(outer.callers.len() < MAX_CALL_DEPTH, Unsupported, "functions are nested more than {MAX_CALL_DEPTH} deep");
     let (takes, given) = (function.inputs.len(), c.node.inputs.len());
     ensure!(given <= takes, Model, "function '{name}' takes {takes} inputs, found {given}");
     c.ignore(&function.attributes.iter().map(String::as_str).collect::<Vec<_>>());
@@ -66,7 +63,7 @@ pub(super) fn inline(b: &mut Builder, c: &Call, function: &proto::Function) -> R
         sparse: sparse::by_name(&body),
         ..*outer
     };
-    importer.lower_graph(b, &body, scope)
+    b.deeper(|b| importer.lower_graph(b, &body, scope))
 }
 
 /// Gives every attribute that refers to one of the function's the first value of that name, and drops it if there is

@@ -1,12 +1,12 @@
 //! Operators that sort, select or write elements by position.
 
-use scull_ir::Binary::{Add, Equal, Less, Max, Min, Mul, Sub};
-use scull_ir::{Binary, DType, Dim, Op, PadMode, ReduceKind, Relation, Result, ValueId, bail, ensure};
+use scull_ir::Binary::{Add, Less, Max, Min, Mul, Sub};
+use scull_ir::{Binary, DType, Dim, Op, Result, ValueId, ensure};
 
 use super::Lowering::{Many, One};
 use super::call::{missing, unsupported};
 use super::{Call, Table};
-use crate::lower::{self, Builder};
+use crate::lower::{self, Builder, Distinct};
 
 pub const OPERATORS: Table = &[
     ("Compress", One(compress)),
@@ -92,14 +92,8 @@ fn along_or_flat(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> {
     }
 }
 
-/// The positions at which a vector is not zero.
-fn positions_of(b: &mut Builder, flags: ValueId) -> Result<ValueId> {
-    let coordinates = b.non_zero(flags)?;
-    b.squeeze(coordinates, &[0])
-}
-
 fn compress(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let ((x, axis), kept) = (along_or_flat(b, c)?, positions_of(b, c.input(1)?)?);
+    let ((x, axis), kept) = (along_or_flat(b, c)?, b.true_positions(c.input(1)?)?);
     b.gather(x, kept, axis)
 }
 
@@ -116,50 +110,12 @@ fn reverse_sequence(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.add(Op::GatherElements { axis: time }, &[x, sources])
 }
 
-fn sorting_order(b: &mut Builder, keys: ValueId) -> Result<ValueId> {
-    b.add(Op::ArgSort { descending: false, count: b.shape(keys)[0] }, &[keys])
-}
-
-/// The order of a matrix's rows, found by a stable sort on each column from the last to the first.
-fn row_order(b: &mut Builder, rows: ValueId) -> Result<ValueId> {
-    let [count, width] = b.shape(rows)[..] else { bail!(Model, "expected a matrix") };
-    if width == Dim::ONE {
-        let keys = b.squeeze(rows, &[1])?;
-        return sorting_order(b, keys);
-    }
-    let (columns, order) = (b.transpose(rows, &[1, 0])?, b.counting(DType::I64, count)?);
-    let columns = b.flip(columns, &[0])?;
-    let order = b.scan((&[order], 0), &[columns], &[], &mut |b, order, column, _| {
-        let keys = b.gather(column[0], order[0], 0)?;
-        let moves = sorting_order(b, keys)?;
-        Ok(vec![b.gather(order[0], moves, 0)?])
-    })?[0];
-    b.graph.require(b.shape(order)[0], Relation::Equal, count, "the numbers of rows")?;
-    b.reshape(order, vec![count])
-}
-
 fn unique(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let (x, axis) = along_or_flat(b, c)?;
-    let rows = b.move_axis(x, axis, 0)?;
-    let rows = b.as_matrix(rows, 1)?;
-    let rows = if b.dtype(rows) == DType::Bool { b.cast(rows, DType::U8)? } else { rows };
-    let (order, count) = (row_order(b, rows)?, b.shape(rows)[0]);
-    let sorted = b.gather(rows, order, 0)?;
-    let previous = b.pad(sorted, &[(Dim::ONE, Dim::Fixed(-1)), (Dim::ZERO, Dim::ZERO)], PadMode::Constant(0.0))?;
-    // NaN equals itself here.
-    let (changed, own) = (b.not_equal(sorted, previous)?, b.binary(Equal, previous, previous)?);
-    let (changed, places) = (b.binary(Binary::And, changed, own)?, b.counting(DType::I64, count)?);
-    let (changed, leading) = (b.reduce(ReduceKind::Max, changed, &[1], false)?, b.binary_with(Equal, places, 0.0)?);
-    let starts = b.binary(Binary::Or, changed, leading)?;
-    let (steps, starts) = (b.cast(starts, DType::I64)?, positions_of(b, starts)?);
-    let groups = b.cumulative_sum(steps, 0, false, false)?;
-    let groups = b.affine(groups, 1.0, -1.0)?;
-    let (mut firsts, mut inverse) = (b.gather(order, starts, 0)?, b.scatter_rows(groups, order, groups, None)?);
-    let (zeros, one) = (b.binary_with(Mul, starts, 0.0)?, b.scalar(DType::I64, 1.0)?);
-    let mut counts = b.scatter_rows(zeros, groups, one, Some(Add))?;
+    let Distinct { mut firsts, mut inverse, mut counts } = b.distinct(x, axis)?;
     if !c.flag("sorted", true)? {
-        let by_arrival = sorting_order(b, firsts)?;
-        let ranks = sorting_order(b, by_arrival)?;
+        let by_arrival = b.sorting_order(firsts)?;
+        let ranks = b.sorting_order(by_arrival)?;
         (firsts, counts) = (b.gather(firsts, by_arrival, 0)?, b.gather(counts, by_arrival, 0)?);
         inverse = b.gather(ranks, inverse, 0)?;
     }

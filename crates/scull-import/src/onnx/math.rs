@@ -251,7 +251,7 @@ fn arg_reduce(b: &mut Builder, c: &Call, largest: bool) -> Result<ValueId> {
     }
     let (reversed, size) = (b.flip(x, &[axis])?, b.shape(x)[axis]);
     let last = b.graph.dims.sub(size, Dim::ONE);
-    let (from_end, last) = (b.arg_reduce(reversed, largest, axis, keep)?, b.tensor_of(DType::I64, &[], vec![last])?);
+    let (from_end, last) = (b.arg_reduce(reversed, largest, axis, keep)?, b.number(DType::I64, last)?);
     b.binary(Binary::Sub, last, from_end)
 }
 

@@ -1,10 +1,10 @@
 //! Products, norms and softmax.
 
-use scull_ir::{Binary, DType, Dim, NormKind, PoolKind, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, NormKind, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::{Many, One};
 use super::{Call, Table, sparse};
-use crate::lower::{self, Builder, Divisor, Layout, Padding, Rounding, Window};
+use crate::lower::{self, Builder};
 
 pub const OPERATORS: Table = &[
     ("BatchNormalization", One(batch_norm)),
@@ -61,13 +61,17 @@ fn dropout(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     Ok(vec![x, b.fill(kept, b.shape(x))?])
 }
 
-fn softmax(b: &mut Builder, c: &Call, lower: fn(&mut Builder, ValueId, usize) -> Result<ValueId>) -> Result<ValueId> {
+/// Takes a tensor and an axis.
+type Normalise = fn(&mut Builder, ValueId, usize) -> Result<ValueId>;
+
+fn softmax(b: &mut Builder, c: &Call, lower: Normalise) -> Result<ValueId> {
     let x = c.input(0)?;
-    if c.opset >= 13 {
-        return lower(b, x, c.axis(b, -1)?);
-    }
-    // Before opset 13 the axes from `axis` on count as one.
-    let (axis, shape) = (c.axis(b, 1)?, b.shape(x));
+    if c.opset >= 13 { lower(b, x, c.axis(b, -1)?) } else { over_last_axes(b, x, c.axis(b, 1)?, lower) }
+}
+
+/// Before opset 13 the axes from `axis` on count as one.
+pub(super) fn over_last_axes(b: &mut Builder, x: ValueId, axis: usize, lower: Normalise) -> Result<ValueId> {
+    let shape = b.shape(x);
     let rows = b.flatten(x, axis, shape.len())?;
     let rows = lower(b, rows, axis)?;
     b.reshape(rows, shape)
@@ -154,18 +158,9 @@ fn group_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.scale_and_shift(normal, 1, affine.map(Some))
 }
 
-/// The squares of neighbouring channels are averaged by a pool, in an image whose rows are the channels.
 fn local_response_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, size) = (c.input(0)?, c.required_int("size")?.clamp(0, i32::MAX.into()));
-    let squares = b.binary(Binary::Mul, x, x)?;
-    let rows = b.flatten(squares, 2, b.rank(x))?;
-    let padding = Padding::Explicit(vec![((size - 1) / 2, size / 2)]);
-    let window = Window { layout: Layout::ChannelsLast, strides: vec![1], dilations: vec![1], padding };
-    let means = b.pool(rows, (PoolKind::Average, Divisor::Padded), &[size], &window, Rounding::Drop)?;
-    let means = b.reshape(means, b.shape(x))?;
-    let base = b.affine(means, c.float("alpha", 1e-4)?, c.float("bias", 1.0)?)?;
-    let divisor = b.binary_with(Binary::Pow, base, c.float("beta", 0.75)?)?;
-    b.binary(Binary::Div, x, divisor)
+    let numbers = [c.float("alpha", 1e-4)?, c.float("bias", 1.0)?, c.float("beta", 0.75)?];
+    b.local_response_norm(c.input(0)?, c.required_int("size")?, numbers)
 }
 
 fn unit_vectors(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -4,7 +4,7 @@ use scull_ir::{Binary, DType, Dim, PoolKind, Result, Unary, ValueId, ensure};
 
 use super::Lowering::{Many, One};
 use super::call::unsupported;
-use super::{Call, Table, fused, fused_attention, spatial, tensor};
+use super::{Call, Table, fused, fused_attention, network, spatial, tensor};
 use crate::lower::{self, Builder, Layout, Quantization};
 
 pub const OPERATORS: Table = &[
@@ -219,11 +219,8 @@ fn global_average_pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 fn softmax(b: &mut Builder, c: &Call) -> Result<ValueId> {
     unary(b, c, |b, x| {
-        let (axis, shape) = (c.axis(b, -1)?, b.shape(x));
-        // Before opset 13 the axes from `axis` on count as one.
-        let rows = if c.required_int("opset")? < 13 { b.flatten(x, axis, shape.len())? } else { x };
-        let rows = b.softmax(rows, axis)?;
-        b.reshape(rows, shape)
+        let (axis, is_old) = (c.axis(b, -1)?, c.required_int("opset")? < 13);
+        if is_old { network::over_last_axes(b, x, axis, Builder::softmax) } else { b.softmax(x, axis) }
     })
 }
 

@@ -106,7 +106,7 @@ fn flatten(b: &mut Builder, c: &Call) -> Result<ValueId> {
 fn one_hot(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (indices, depth, values) = (b.cast(c.input(0)?, DType::I64)?, b.size(c.input(1)?)?, c.input(2)?);
     ensure!(b.rank(values) == 1, Model, "'values' must be a vector");
-    let (negative, count) = (b.binary_with(Binary::Less, indices, 0.0)?, b.tensor_of(DType::I64, &[], vec![depth])?);
+    let (negative, count) = (b.binary_with(Binary::Less, indices, 0.0)?, b.number(DType::I64, depth)?);
     let from_end = b.binary(Binary::Add, indices, count)?;
     let indices = b.select(negative, from_end, indices)?;
     let hot = b.one_hot(indices, depth, lower::axis(c.int("axis", -1)?, b.rank(indices) + 1)?)?;

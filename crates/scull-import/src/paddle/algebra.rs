@@ -1,6 +1,6 @@
 //! Products, linear systems and diagonals.
 
-use scull_ir::{Binary, DType, Dim, PadMode, ReduceKind, Result, ValueId, bail};
+use scull_ir::{Binary, DType, Dim, PadMode, ReduceKind, Result, ValueId, bail, ensure};
 
 use super::{Call, Operator, one};
 use crate::lower::{self, Builder, term};
@@ -33,6 +33,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn matmul(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    ensure!(c.int("head_number", 1)? == 1, Unsupported, "head_number must be 1");
     let x = b.matrix_transposed(c.x()?, c.flag("trans_x transpose_x transpose_X", false)?)?;
     let y =
         b.matrix_transposed(c.input("Y Vec")?, c.flag("trans_y transpose_y transpose_Y transpose_weight", false)?)?;

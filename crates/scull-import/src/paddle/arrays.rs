@@ -66,7 +66,7 @@ fn slice(b: &mut Builder, c: &Call) -> Result<Vec<Variable>> {
             ])
         }
         _ => {
-            let index = b.tensor_of(DType::I64, &[], vec![start])?;
+            let index = b.number(DType::I64, start)?;
             Ok(vec![b.array_read(array, index)?.into()])
         }
     }

@@ -19,21 +19,14 @@ pub const OPERATORS: &[Operator] = &[
     one("box_clip", "", "", box_clip).giving("Output").reading_offsets(),
 ];
 
-/// Splits the last axis into equal parts, which keep it.
-fn parts<const N: usize>(b: &mut Builder, x: ValueId, width: i64) -> Result<[ValueId; N]> {
-    ensure!(b.rank(x) > 0, Model, "expected boxes, found a scalar");
-    let parts = b.split(x, b.rank(x) - 1, &[Dim::Fixed(width); N])?;
-    Ok(std::array::from_fn(|index| parts[index]))
-}
-
 /// The points `x, y` of the first and of the second corner.
 pub fn halves(b: &mut Builder, boxes: ValueId) -> Result<[ValueId; 2]> {
-    parts(b, boxes, 2)
+    b.split_last(boxes, Dim::Fixed(2))
 }
 
 /// Each coordinate, without the last axis.
 pub fn corners(b: &mut Builder, boxes: ValueId) -> Result<[ValueId; 4]> {
-    let mut corners = parts(b, boxes, 1)?;
+    let mut corners = b.split_last(boxes, Dim::ONE)?;
     for corner in &mut corners {
         *corner = b.squeeze(*corner, &[b.rank(boxes) - 1])?;
     }
@@ -49,13 +42,6 @@ pub fn join(b: &mut Builder, [first, second]: [Term; 2]) -> Result<ValueId> {
 pub fn area([left, top, right, bottom]: [ValueId; 4], margin: f64) -> Term {
     let inverted = term(right).below(left) | term(bottom).below(top);
     inverted.select(0.0, (term(right) - left + margin) * (term(bottom) - top + margin))
-}
-
-/// The sequence offsets of rows, from how many each image has.
-pub fn running_offsets(b: &mut Builder, counts: ValueId) -> Result<ValueId> {
-    let (counts, zero) = (b.cast(counts, DType::I64)?, b.constant(Tensor::from_slice(&[1], &[0i64])?)?);
-    let ends = b.cumulative_sum(counts, 0, false, false)?;
-    b.concat(&[zero, ends], 0)
 }
 
 /// The sizes `[N, (width, height)]` of images, from rows that begin with a height and a width.
@@ -154,7 +140,7 @@ fn density_prior_box(b: &mut Builder, c: &Call) -> Result<Slots> {
         }
     }
     let ([centres, step, extent], reaches) = (prior_grid(b, c)?, table(b, &reaches)?);
-    let [across, down] = parts(b, step, 1)?;
+    let [across, down] = b.split_last(step, Dim::ONE)?;
     let pitch = b.compute(((term(across) + down) * 0.5).apply(Unary::Floor))?;
     let shifts = (term(pitch) / table(b, &divisors)?).apply(Unary::Floor) * table(b, &places)?;
     let centres = b.compute(term(centres) - term(pitch) * 0.5 + shifts)?;

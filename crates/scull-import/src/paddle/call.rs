@@ -1,11 +1,33 @@
 //! One node's operands and attributes, in a form that hides which format they came from.
 //!
 //! Where the formats or their versions name a thing differently, a lowering lists the names with spaces between.
+//!
+//! Every version writes attributes that serve only training or one device, so one that a lowering does not read is
+//! ignored, unlike in ONNX. A lowering must itself refuse each value that would change its result.
 
 use scull_ir::{DType, Dim, Error, Result, ValueId, bail, error};
 
 use super::variable::Variable;
 use crate::lower::{self, Builder, Layout, computed_type};
+
+/// The attributes in which Paddle's optimisers record the neighbours that they have folded into a node.
+const FUSIONS: [&str; 15] = [
+    "fuse_activation",
+    "fuse_brelu",
+    "fuse_relu",
+    "fuse_relu_before_depthwise_conv",
+    "fuse_residual_connection",
+    "fuse_with_relu",
+    "fused_reshape2_shape",
+    "fused_reshape_Out",
+    "fused_reshape_X",
+    "fused_reshape_Y",
+    "fused_squeeze2_axes",
+    "fused_transpose_Out",
+    "fused_transpose_X",
+    "fused_transpose_Y",
+    "fused_unsqueeze2_axes",
+];
 
 /// Versions differ in widths, and in whether a number is alone or in a list, so those are not kept.
 pub enum Attribute<'a> {
@@ -68,6 +90,10 @@ pub fn unsupported(names: &str, value: impl std::fmt::Display) -> Error {
     error!(Unsupported, "{} = {value} is not supported", first(names))
 }
 
+pub fn fused(what: &str) -> Error {
+    error!(Unsupported, "a fused {what} is not supported: use the model as exported")
+}
+
 fn wrong_type(names: &str) -> Error {
     error!(Model, "attribute '{}' has the wrong type", first(names))
 }
@@ -88,6 +114,17 @@ impl<'a> Call<'a> {
     pub fn add(&mut self, slot: &'a str, variables: &[&Variable]) {
         self.operands.push((slot, variables.iter().flat_map(|variable| variable.tensors()).copied().collect()));
         self.variables.extend(variables.iter().map(|&variable| (slot, variable.clone())));
+    }
+
+    pub fn refuse_fusions(&self) -> Result<()> {
+        let is_set = |(name, value): &&(&str, Attribute)| match value {
+            _ if !FUSIONS.contains(name) => false,
+            // The names that begin with `fused` are those of lists, and the others those of flags.
+            Attribute::Ints(values) => values.iter().any(|&value| value != 0 || name.starts_with("fused")),
+            Attribute::Floats(values) => !values.is_empty(),
+            Attribute::Text(text) => !text.is_empty(),
+        };
+        self.attributes.iter().find(is_set).map_or(Ok(()), |(name, _)| Err(fused(&format!("neighbour ({name})"))))
     }
 
     /// The tensors in the first of the slots that has any.

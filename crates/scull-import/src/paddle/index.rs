@@ -1,11 +1,10 @@
 //! Sorting, gathering and scattering.
 
-use scull_ir::{Binary, DType, Dim, Op, ReduceKind, Relation, Result, Shape, Unary, ValueId, ensure};
+use scull_ir::{Binary, DType, Dim, Op, ReduceKind, Relation, Result, Shape, ValueId, ensure};
 
 use super::call::unsupported;
-use super::suppression::true_positions;
 use super::{Call, Operator, Slots, one, several};
-use crate::lower::{self, Builder, term};
+use crate::lower::{self, Builder, Distinct, term};
 
 pub const OPERATORS: &[Operator] = &[
     several("top_k top_k_v2", "topk", "X K", "Out Indices", |b, c| {
@@ -67,23 +66,12 @@ fn kth_value(b: &mut Builder, c: &Call) -> Result<Slots> {
 
 /// The distinct values in order, where each first occurs, which one each element is, and how often each occurs.
 fn unique(b: &mut Builder, c: &Call) -> Result<Slots> {
-    let rank = b.rank(c.x()?);
-    ensure!(rank == 1 || c.constants(b, "axis")?.is_empty(), Unsupported, "unique along an axis is not supported");
-    let x = b.flatten(c.x()?, 0, rank)?;
-    let (length, dtype) = (b.shape(x)[0], c.dtype("dtype")?.unwrap_or(DType::I64));
-    let ([values, order], places) = (b.top_k(x, 0, length, false)?, b.positions(DType::I64, length, 0, 1)?);
-    let previous = b.affine(places, 1.0, -1.0)?;
-    let repeated = term(b.gather(values, previous, 0)?).equals(values) & term(places).above(0.0);
-    let first = b.compute(repeated.apply(Unary::Not))?;
-    let ones = b.cast(first, DType::I64)?;
-    let groups = b.cumulative_sum(ones, 0, false, false)?;
-    let groups = b.affine(groups, 1.0, -1.0)?;
-    let (inverse, starts) = (b.scatter_rows(groups, order, groups, None)?, true_positions(b, first)?);
-    let (end, count) = (b.shape_tensor(&[length], DType::I64)?, b.shape(starts)[0]);
-    let bounds = b.concat(&[starts, end], 0)?;
-    let counts = term(b.take_range(bounds, 0, Dim::ONE, count)?) - starts;
-    let mut results = vec![vec![b.gather(values, starts, 0)?]];
-    for integers in [b.gather(order, starts, 0)?, inverse, b.compute(counts)?] {
+    let (x, dtype) = (c.x()?, c.dtype("dtype")?.unwrap_or(DType::I64));
+    let is_flat = c.constants(b, "axis")?.is_empty();
+    let (x, axis) = if is_flat { (b.flatten(x, 0, b.rank(x))?, 0) } else { (x, c.axis(b, "axis", 0)?) };
+    let Distinct { firsts, inverse, counts } = b.distinct(x, axis)?;
+    let mut results = vec![vec![b.gather(x, firsts, axis)?]];
+    for integers in [firsts, inverse, counts] {
         results.push(vec![b.cast(integers, dtype)?]);
     }
     Ok(results)
@@ -109,7 +97,7 @@ fn gather_elements(b: &mut Builder, c: &Call, default_axis: i64) -> Result<Value
 
 fn masked_select(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let both = b.expand_together(&[c.x()?, c.input("Mask")?])?;
-    let (elements, found) = (b.flatten(both[0], 0, b.rank(both[0]))?, true_positions(b, both[1])?);
+    let (elements, found) = (b.flatten(both[0], 0, b.rank(both[0]))?, b.true_positions(both[1])?);
     b.gather(elements, found, 0)
 }
 

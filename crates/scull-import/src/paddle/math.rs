@@ -8,6 +8,9 @@ use super::call::{missing, unsupported};
 use super::{Call, Operator, one};
 use crate::lower::{self, Builder, Term, term};
 
+/// The usual threshold of a softplus, past which the curve and the line are the same f32.
+const STRAIGHT: f64 = 20.0;
+
 pub const OPERATORS: &[Operator] = &[
     one("abs", "abs", "X", |b, c| b.unary(Unary::Abs, c.x()?)),
     one("acos", "acos", "X", |b, c| b.arc_cosine(c.x()?)),
@@ -43,7 +46,7 @@ pub const OPERATORS: &[Operator] = &[
     one("pow", "pow", "X FactorTensor", power),
     one("scale", "scale", "X ScaleTensor", scale),
     one("increment", "increment", "X", |b, c| b.affine(c.x()?, 1.0, c.float("step value", 1.0)?)),
-    // Activations.
+    // Activations. The old attributes of `hard_swish`, `relu6` and `swish` have no effect, as in Paddle 2.6 and 3.
     one("brelu", "hardtanh", "X", |b, c| clamp(b, c, c.float("t_min", 0.0)?, c.float("t_max", 24.0)?)),
     one("celu", "celu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?)),
     one("elu", "elu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, 1.0)),
@@ -55,7 +58,7 @@ pub const OPERATORS: &[Operator] = &[
     one("hard_swish", "hardswish", "X", |b, c| b.unary(Unary::HardSwish, c.x()?)),
     one("leaky_relu", "leaky_relu", "X", leaky_relu),
     one("logsigmoid", "logsigmoid", "X", |b, c| b.compose(&[Unary::Neg, Unary::Softplus, Unary::Neg], c.x()?)),
-    one("mish", "mish", "X", |b, c| b.gated(&[Unary::Softplus, Unary::Tanh], c.x()?)),
+    one("mish", "mish", "X", mish),
     one("prelu", "prelu", "X Alpha", parametric_relu),
     one("relu", "relu", "X", |b, c| b.relu(c.x()?)),
     one("relu6", "relu6", "X", |b, c| clamp(b, c, 0.0, 6.0)),
@@ -241,6 +244,13 @@ fn leaky_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.unary(Unary::LeakyRelu { slope: c.float("alpha negative_slope", 0.02)? as f32 }, c.x()?)
 }
 
+fn mish(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    match c.float("threshold lambda", STRAIGHT)? {
+        STRAIGHT.. => b.gated(&[Unary::Softplus, Unary::Tanh], c.x()?),
+        other => Err(unsupported("threshold", other)),
+    }
+}
+
 fn parametric_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, slope) = (c.x()?, c.input("Alpha")?);
     let rank = b.rank(x);
@@ -262,12 +272,11 @@ fn selu(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn softplus(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, beta, threshold) = (c.x()?, c.float("beta", 1.0)?, c.float("threshold", 20.0)?);
+    let (x, beta, threshold) = (c.x()?, c.float("beta", 1.0)?, c.float("threshold", STRAIGHT)?);
     let scaled = b.affine(x, beta, 0.0)?;
     let curve = b.unary(Unary::Softplus, scaled)?;
     let curve = b.affine(curve, 1.0 / beta, 0.0)?;
-    // Past the usual threshold the curve and the line are the same f32.
-    if threshold >= 20.0 {
+    if threshold >= STRAIGHT {
         return Ok(curve);
     }
     let curved = b.binary_with(Binary::LessOrEqual, scaled, threshold)?;

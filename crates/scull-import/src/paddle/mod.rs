@@ -106,6 +106,7 @@ impl Operator {
     }
 
     fn lower(&self, b: &mut Builder, call: &Call) -> Result<Vec<Variable>> {
+        call.refuse_fusions()?;
         match self.lowering {
             Lowering::One(lower) => Ok(vec![lower(b, call)?.into()]),
             Lowering::List(lower) => Ok(vec![lower(b, call)?.into()]),

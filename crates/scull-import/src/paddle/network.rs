@@ -2,7 +2,7 @@
 
 use scull_ir::{Binary, DType, Dim, Mapping, NormKind, PadMode, PoolKind, Result, Sampling, ValueId, bail, ensure};
 
-use super::call::{missing, unsupported};
+use super::call::{fused, missing, unsupported};
 use super::{Call, Operator, Slots, one, several};
 use crate::lower::{Builder, Divisor, Filter, Layout, Padding, Placement, Rounding, TransposedSize, Window, term};
 
@@ -76,20 +76,18 @@ fn window(b: &Builder, c: &Call) -> Result<Window> {
     Ok(Window { layout, strides, dilations, padding })
 }
 
-/// Graphs that Paddle's oneDNN passes have rewritten fold more into a convolution.
-fn refuse_fusion(c: &Call) -> Result<()> {
-    let plain = c.list("Bias ResidualData").is_empty() && c.text("fuse_activation", "")?.is_empty();
-    ensure!(plain, Unsupported, "a fused bias, residual or activation is not supported: use the model as exported");
-    Ok(())
+/// The bias of an exported convolution is a node of its own, and only Paddle's optimisers put it here.
+fn refuse_addends(c: &Call) -> Result<()> {
+    if c.list("Bias ResidualData").is_empty() { Ok(()) } else { Err(fused("bias or residual")) }
 }
 
 fn conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    refuse_fusion(c)?;
+    refuse_addends(c)?;
     b.conv(c.x()?, c.input("Filter")?, &window(b, c)?, c.int("groups", 1)?)
 }
 
 fn conv_transpose(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    refuse_fusion(c)?;
+    refuse_addends(c)?;
     let window = window(b, c)?;
     let size = match c.sizes(b, "output_size")?.filter(|sizes| !sizes.is_empty()) {
         Some(output) => TransposedSize::Extended(output),
@@ -205,7 +203,14 @@ fn resize_targets(b: &mut Builder, c: &Call, scale_places: bool) -> Result<Vec<(
     Ok(targets)
 }
 
+/// Paddle's kernels go by `interp_method`, whatever the operator's name.
+fn require_method(c: &Call, ending: &'static str) -> Result<()> {
+    let method = c.text("interp_method", ending)?;
+    if method.ends_with(ending) { Ok(()) } else { Err(unsupported("interp_method", method)) }
+}
+
 fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result<ValueId> {
+    require_method(c, if linear { "linear" } else { "nearest" })?;
     let targets = resize_targets(b, c, scale_places)?;
     let method = match (linear, c.flag("align_corners", true)?) {
         (true, true) => (Sampling::Linear, Mapping::AlignCorners),
@@ -218,6 +223,7 @@ fn resize(b: &mut Builder, c: &Call, linear: bool, scale_places: bool) -> Result
 }
 
 fn cubic_resize(b: &mut Builder, c: &Call, scale_places: bool) -> Result<ValueId> {
+    require_method(c, "cubic")?;
     let mapping = if c.flag("align_corners", true)? { Mapping::AlignCorners } else { Mapping::HalfPixel };
     let filter = Filter { sampling: Sampling::Linear, cubic: Some(-0.75), antialias: false, exclude_outside: false };
     let (mut y, first) = (c.x()?, if c.layout()? == Layout::ChannelsFirst { 2 } else { 1 });
@@ -277,17 +283,12 @@ fn group_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.scale_and_shift(normal, channels, affine_operands(c))
 }
 
-/// The squares of neighbouring channels are averaged by a pool, in an image whose rows are the channels.
+/// Its `alpha` scales the sum of the squares, not their mean.
 fn local_response_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (channels, size) = (c.layout()?.channel_axis(b.rank(c.x()?)), c.int("n", 5)?.clamp(0, i32::MAX.into()));
+    let (channels, size) = (c.layout()?.channel_axis(b.rank(c.x()?)), c.int("n", 5)?);
+    let numbers = [c.float("alpha", 1e-4)? * size as f64, c.float("k", 2.0)?, c.float("beta", 0.75)?];
     let x = b.move_axis(c.x()?, channels, 1)?;
-    let squares = b.binary(Binary::Mul, x, x)?;
-    let rows = b.flatten(squares, 2, b.rank(x))?;
-    let padding = Padding::Explicit(vec![((size - 1) / 2, size / 2)]);
-    let window = Window { layout: Layout::ChannelsLast, strides: vec![1], dilations: vec![1], padding };
-    let means = b.pool(rows, (PoolKind::Average, Divisor::Padded), &[size], &window, Rounding::Drop)?;
-    let base = term(b.reshape(means, b.shape(x))?) * (c.float("alpha", 1e-4)? * size as f64) + c.float("k", 2.0)?;
-    let y = b.compute(term(x) / base.with(Binary::Pow, c.float("beta", 0.75)?))?;
+    let y = b.local_response_norm(x, size, numbers)?;
     b.move_axis(y, 1, channels)
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The IR knows nothing of it. The offsets are an i64 tensor, and all that uses them is spelled as gathers.
 
-use scull_ir::{Binary, DType, Dim, Op, PadMode, ReduceKind, Relation, Result, ValueId, bail, ensure, error};
+use scull_ir::{Binary, DType, Dim, Op, ReduceKind, Relation, Result, ValueId, bail, ensure, error};
 
 use super::Call;
 use super::variable::{Kind, Variable};
@@ -36,6 +36,23 @@ pub fn vector(b: &mut Builder, x: ValueId) -> Result<ValueId> {
 /// The least or greatest element of a vector, as a vector.
 pub fn extreme(b: &mut Builder, kind: ReduceKind, x: ValueId) -> Result<ValueId> {
     b.reduce(kind, x, &[0], true)
+}
+
+/// The offsets of runs of these lengths.
+pub fn running_offsets(b: &mut Builder, lengths: ValueId) -> Result<ValueId> {
+    let (lengths, zero) = (vector(b, lengths)?, b.tensor_of(DType::I64, &[1], vec![Dim::ZERO])?);
+    let ends = b.cumulative_sum(lengths, 0, false, false)?;
+    b.concat(&[zero, ends], 0)
+}
+
+/// For each of `rows`, the number of runs that end at or before it, which is the number of its own.
+pub fn run_numbers(b: &mut Builder, ends: ValueId, rows: Dim) -> Result<ValueId> {
+    let (zero, one) = (b.scalar(DType::I64, 0.0)?, b.scalar(DType::I64, 1.0)?);
+    let slots = b.graph.dims.add(rows, Dim::ONE);
+    let marks = b.fill(zero, vec![slots])?;
+    let marks = b.scatter_rows(marks, ends, one, Some(Binary::Add))?;
+    let marks = b.take_range(marks, 0, Dim::ZERO, rows)?;
+    b.cumulative_sum(marks, 0, false, false)
 }
 
 impl Offsets {
@@ -81,8 +98,7 @@ impl Offsets {
     }
 
     pub fn from_lengths(b: &mut Builder, lengths: ValueId) -> Result<Self> {
-        let lengths = b.pad(lengths, &[(Dim::ONE, Dim::ZERO)], PadMode::Constant(0.0))?;
-        let offsets = b.cumulative_sum(lengths, 0, false, false)?;
+        let offsets = running_offsets(b, lengths)?;
         Self::checked(b, offsets, None)
     }
 
@@ -97,13 +113,8 @@ impl Offsets {
 
     /// For each row, the number of its sequence and its position there.
     pub fn places(self, b: &mut Builder) -> Result<[ValueId; 2]> {
-        // A row's sequence is the number of sequences that end at or before it.
-        let (zero, one) = (b.scalar(DType::I64, 0.0)?, b.scalar(DType::I64, 1.0)?);
-        let slots = b.graph.dims.add(self.rows, Dim::ONE);
-        let (marks, ends) = (b.fill(zero, vec![slots])?, b.take_range(self.offsets, 0, Dim::ONE, self.count)?);
-        let marks = b.scatter_rows(marks, ends, one, Some(Binary::Add))?;
-        let marks = b.take_range(marks, 0, Dim::ZERO, self.rows)?;
-        let sequences = b.cumulative_sum(marks, 0, false, false)?;
+        let ends = b.take_range(self.offsets, 0, Dim::ONE, self.count)?;
+        let sequences = run_numbers(b, ends, self.rows)?;
         let (rows, starts) = (b.add(Op::Iota(self.rows), &[])?, b.gather(self.starts, sequences, 0)?);
         Ok([sequences, b.binary(Binary::Sub, rows, starts)?])
     }
@@ -127,7 +138,7 @@ impl Offsets {
     /// The rows that `numbers` names. One that is out of range gives the nearest, for the caller to mask.
     pub fn nearest_rows(self, b: &mut Builder, x: ValueId, numbers: ValueId) -> Result<ValueId> {
         let last = b.graph.dims.sub(self.rows, Dim::ONE);
-        let last = b.tensor_of(DType::I64, &[], vec![last])?;
+        let last = b.number(DType::I64, last)?;
         let numbers = b.binary(Binary::Min, numbers, last)?;
         let numbers = b.binary_with(Binary::Max, numbers, 0.0)?;
         b.gather(x, numbers, 0)

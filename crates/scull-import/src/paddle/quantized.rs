@@ -43,6 +43,13 @@ impl Grid {
         ensure!((2..=16).contains(&bits), Unsupported, "bit_length = {bits} is not supported");
         let highest = c.int("qmax", (1 << (bits - 1)) - 1)?;
         ensure!((1..=i16::MAX.into()).contains(&highest), Unsupported, "qmax = {highest} is not supported");
+        // Only the range tells 8-bit floats from integers.
+        let lowest = c.int("qmin", -highest - 1)?;
+        ensure!(
+            lowest == -highest - 1,
+            Unsupported,
+            "levels from {lowest} to {highest} are not supported, only integers"
+        );
         let scale = b.binary_with(Binary::Div, scale, highest as f64)?;
         Ok(Self { by: Quantization { scale, zero: None, axis }, highest })
     }

@@ -27,13 +27,6 @@ fn function(c: &Call, name: &str, default: &'static str) -> Result<Unary> {
     })
 }
 
-/// Cuts the last axis into `N` parts of `size`.
-fn parts<const N: usize>(b: &mut Builder, x: ValueId, size: Dim) -> Result<[ValueId; N]> {
-    ensure!(b.rank(x) > 0, Model, "a scalar has no gates");
-    let parts = b.split(x, b.rank(x) - 1, &[size; N])?;
-    Ok(std::array::from_fn(|index| parts[index]))
-}
-
 fn hidden_size(b: &Builder, weights: ValueId) -> Result<Dim> {
     let [size, _] = b.shape(weights)[..] else { bail!(Model, "the hidden weights must be a matrix") };
     Ok(size)
@@ -86,7 +79,7 @@ fn merged_biases(
     [own, hidden]: [ValueId; 2],
 ) -> Result<(ValueId, Option<ValueId>)> {
     let Cell::Gru { .. } = cell else { return Ok((b.binary(Binary::Add, own, hidden)?, None)) };
-    let ([reset, update, candidate], zero) = (parts(b, hidden, size)?, b.scalar(b.dtype(hidden), 0.0)?);
+    let ([reset, update, candidate], zero) = (b.split_last(hidden, size)?, b.scalar(b.dtype(hidden), 0.0)?);
     let zeros = b.fill(zero, vec![size])?;
     let outside = b.concat(&[reset, update, zeros], 0)?;
     Ok((b.binary(Binary::Add, own, outside)?, Some(candidate)))
@@ -115,10 +108,10 @@ fn gru(b: &mut Builder, c: &Call) -> Result<Vec<Variable>> {
     let twice = b.graph.dims.add(size, size);
     let blocks = b.reshape_inferring(stored, &[Dim::Fixed(-1), size], false)?;
     let blocks = b.split(blocks, 0, &[twice, size])?;
-    let [update, reset] = b.reshape(blocks[0], vec![size, twice]).and_then(|pair| parts(b, pair, size))?;
+    let [update, reset] = b.reshape(blocks[0], vec![size, twice]).and_then(|pair| b.split_last(pair, size))?;
     let weights = arranged(b, [update, reset, blocks[1]])?;
     let x = c.optional("Bias").map_or(Ok(x), |bias| b.binary(Binary::Add, x, bias))?;
-    let gates = parts(b, x, size).and_then(|gates| arranged(b, gates))?;
+    let gates = b.split_last(x, size).and_then(|gates| arranged(b, gates))?;
     let (cell, candidate) = (Cell::Gru { reset_after: false }, function(c, "activation", "tanh")?);
     let recurrent = Recurrent { cell, gate, candidate, output: Unary::Tanh };
     let (state, reverse) = (c.optional("H0"), c.flag("is_reverse", false)?);
@@ -131,7 +124,7 @@ fn lstm(b: &mut Builder, c: &Call) -> Result<Vec<Variable>> {
     let ((x, own), stored) = (Offsets::of(b, c, "Input")?, c.input("Weight")?);
     let size = hidden_size(b, stored)?;
     let arranged = |b: &mut Builder, gates| {
-        let [candidate, input, forget, output] = parts(b, gates, size)?;
+        let [candidate, input, forget, output] = b.split_last(gates, size)?;
         b.concat(&[input, forget, candidate, output], -1)
     };
     let bias = c.input("Bias")?;
@@ -151,7 +144,7 @@ fn lstm(b: &mut Builder, c: &Call) -> Result<Vec<Variable>> {
     let (x, reverse) = (b.binary(Binary::Add, x, bias)?, c.flag("is_reverse", false)?);
     let (gates, weights) = (arranged(b, x)?, arranged(b, stored)?);
     let states = walk(b, own, gates, Layer { recurrent, weights, vector, state, lengths: None, reverse })?;
-    Ok(parts::<2>(b, states, size)?.map(|rows| own.attach(rows)).to_vec())
+    Ok(b.split_last::<2>(states, size)?.map(|rows| own.attach(rows)).to_vec())
 }
 
 /// The tags `[B, T]` for scores `[B, T, K]`.

@@ -2,8 +2,9 @@
 
 use scull_ir::{DType, Dim, Op, ReduceKind, RegionPool, Relation, Result, Suppress, Unary, ValueId, bail, ensure};
 
-use super::boxes::{area, corners, decode, halves, image_extents, join, running_offsets};
-use super::suppression::{count_true, suppress, true_positions};
+use super::boxes::{area, corners, decode, halves, image_extents, join};
+use super::offsets::running_offsets;
+use super::suppression::{count_true, suppress};
 use super::{Call, Operator, Slots, one, several};
 use crate::lower::{self, Builder, term};
 
@@ -41,8 +42,9 @@ pub const OPERATORS: &[Operator] = &[
     one("roi_align", "roi_align", "X ROIs RoisNum", roi_align).reading_offsets(),
 ];
 
-/// For each of `rows`, the run between two offsets that it belongs to, and the number of runs.
-pub fn owners(b: &mut Builder, offsets: ValueId, rows: Dim) -> Result<(ValueId, Dim)> {
+/// For each of `rows`, the run between two offsets that it belongs to, and the number of runs. There is a
+/// run for each image, and so few that every row is compared with them all.
+fn owners(b: &mut Builder, offsets: ValueId, rows: Dim) -> Result<(ValueId, Dim)> {
     let batch = b.graph.dims.sub(b.shape(offsets)[0], Dim::ONE);
     let ends = b.take_range(offsets, 0, Dim::ONE, batch)?;
     let passed = term(b.positions(DType::I64, rows, 0, 2)?).at_least(ends).cast(DType::I64);
@@ -52,7 +54,6 @@ pub fn owners(b: &mut Builder, offsets: ValueId, rows: Dim) -> Result<(ValueId, 
 
 fn counted_images(b: &mut Builder, counts: ValueId, rows: ValueId) -> Result<(ValueId, Dim)> {
     ensure!(b.rank(rows) > 0, Model, "expected rows of boxes, found a scalar");
-    let counts = b.flatten(counts, 0, b.rank(counts))?;
     let offsets = running_offsets(b, counts)?;
     owners(b, offsets, b.shape(rows)[0])
 }
@@ -114,7 +115,7 @@ fn propose(b: &mut Builder, c: &Call) -> Result<Slots> {
     let table = term(b.unsqueeze(empty, &[2])?).select(0.0, b.gather(table, rows, 0)?);
     let filled = term(empty).apply(Unary::Not) | term(b.positions(DType::I64, count, 1, 2)?).equals(0.0);
     let (table, filled) = (b.compute(table)?, b.compute(filled)?);
-    let (table, counts, found) = (b.flatten(table, 0, 2)?, count_true(b, filled)?, true_positions(b, filled)?);
+    let (table, counts, found) = (b.flatten(table, 0, 2)?, count_true(b, filled)?, b.true_positions(filled)?);
     let table = b.gather(table, found, 0)?;
     Ok(b.split(table, 1, &[four, Dim::ONE])?.into_iter().chain([counts]).map(|result| vec![result]).collect())
 }

@@ -81,7 +81,7 @@ fn reset(b: &mut Builder, c: &Call) -> Results {
 fn concat(b: &mut Builder, c: &Call) -> Results {
     let (mut starts, mut lengths, mut before) = (Vec::new(), Vec::new(), Dim::ZERO);
     for (_, part) in c.variables.iter().filter(|(slot, _)| *slot == "X") {
-        let (part, shift) = (Offsets::of_variable(b, part)?, b.tensor_of(DType::I64, &[], vec![before])?);
+        let (part, shift) = (Offsets::of_variable(b, part)?, b.number(DType::I64, before)?);
         let shifted = b.binary(Binary::Add, part.starts, shift)?;
         starts.push(b.unsqueeze(shifted, &[1])?);
         lengths.push(b.unsqueeze(part.lengths, &[1])?);
@@ -131,7 +131,7 @@ fn erase(b: &mut Builder, c: &Call) -> Results {
     let kept = b.reduce(ReduceKind::Min, others, &[1], false)?;
     let ([sequences, _], counted) = (own.places(b)?, b.cast(kept, DType::I64)?);
     let lengths = combine(b, (counted, own), sequences, Binary::Add)?;
-    let numbers = b.non_zero(kept).and_then(|numbers| vector(b, numbers))?;
+    let numbers = b.true_positions(kept)?;
     Ok(vec![Offsets::from_lengths(b, lengths)?.attach(b.gather(column, numbers, 0)?)])
 }
 
@@ -175,7 +175,7 @@ fn unpad(b: &mut Builder, c: &Call) -> Results {
     b.graph.require(steps, Relation::AtLeast, longest, "the padded length")?;
     // Rows of single numbers become a column.
     let rows = b.align(x, 0, b.rank(x).max(3)).and_then(|x| b.flatten(x, 0, 2))?;
-    let (sequences, stride) = (b.add(Op::Iota(count), &[])?, b.tensor_of(DType::I64, &[], vec![steps])?);
+    let (sequences, stride) = (b.add(Op::Iota(count), &[])?, b.number(DType::I64, steps)?);
     let starts = b.binary(Binary::Mul, sequences, stride)?;
     Ok(vec![result.attach(result.runs(b, rows, starts)?)])
 }
@@ -210,7 +210,7 @@ fn reshape(b: &mut Builder, c: &Call) -> Results {
     let ((x, own), width) = (Offsets::of(b, c, "X")?, c.int("new_dim", 0)?);
     let [_, old] = b.shape(x)[..] else { bail!(Model, "expected rank 2, found {}", b.rank(x)) };
     ensure!(width > 0, Model, "new_dim must be positive, found {width}");
-    let old = b.tensor_of(DType::I64, &[], vec![old])?;
+    let old = b.number(DType::I64, old)?;
     let elements = b.binary(Binary::Mul, own.lengths, old)?;
     // If a sequence does not divide, the rows come up short and the reshape says so.
     let lengths = b.binary_with(Binary::Div, elements, width as f64)?;

@@ -2,9 +2,8 @@
 
 use scull_ir::{DType, Dim, PadMode, ReduceKind, Result, Tensor, ValueId, bail, ensure, error};
 
-use super::boxes::running_offsets;
 use super::call::{Attribute, missing, unsupported};
-use super::regions::owners;
+use super::offsets::{run_numbers, running_offsets};
 use super::{Call, Operator, list, one};
 use crate::files;
 use crate::lower::{self, Builder, Layout, term};
@@ -54,6 +53,7 @@ pub const OPERATORS: &[Operator] = &[
     one("temporal_shift", "temporal_shift", "X", temporal_shift),
     one("maxout", "maxout", "X", max_out),
     one("pad", "pad", "X pad_value", pad),
+    one("pad2d", "", "", pad_image),
     one("pad3d", "pad3d", "X Paddings", pad_volume),
     one("pixel_shuffle", "pixel_shuffle", "X", |b, c| shuffle(b, c, "upscale_factor", Builder::depth_to_space)),
     one("pixel_unshuffle", "pixel_unshuffle", "X", |b, c| shuffle(b, c, "downscale_factor", Builder::space_to_depth)),
@@ -202,19 +202,17 @@ fn tile(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn repeat_each(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (axis, mut shape) = (c.axis(b, "dim axis", 0)?, b.shape(c.x()?));
-    if let Some(repeats) = c.optional("RepeatsTensor") {
-        let repeats = b.expand(repeats, vec![shape[axis]])?;
-        let offsets = running_offsets(b, repeats)?;
-        let total = b.pick(offsets, 0, shape[axis])?;
-        let total = b.size(total)?;
-        let (sources, _) = owners(b, offsets, total)?;
-        return b.gather(c.x()?, sources, axis);
-    }
-    shape.insert(axis + 1, c.size(b, "Repeats repeats")?);
-    let spaced = b.unsqueeze(c.x()?, &[axis as i64 + 1])?;
-    let repeated = b.expand(spaced, shape)?;
-    b.flatten(repeated, axis, axis + 2)
+    let (x, axis) = (c.x()?, c.axis(b, "dim axis", 0)?);
+    let Some(repeats) = c.optional("RepeatsTensor") else {
+        return c.size(b, "Repeats repeats").and_then(|count| b.repeat_each(x, axis, count));
+    };
+    let size = b.shape(x)[axis];
+    let repeats = b.expand(repeats, vec![size])?;
+    let offsets = running_offsets(b, repeats)?;
+    let (ends, total) = (b.take_range(offsets, 0, Dim::ONE, size)?, b.pick(offsets, 0, size)?);
+    let total = b.size(total)?;
+    let sources = run_numbers(b, ends, total)?;
+    b.gather(x, sources, axis)
 }
 
 fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -342,16 +340,27 @@ fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.pad(c.x()?, &amounts.chunks_exact(2).map(|two| (two[0], two[1])).collect::<Vec<_>>(), mode)
 }
 
+fn pad_image(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let [top, bottom, left, right] = c.required_sizes(b, "Paddings paddings")?[..] else {
+        bail!(Model, "expected 4 paddings");
+    };
+    pad_spatial_axes(b, c, &[(top, bottom), (left, right)])
+}
+
 fn pad_volume(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let [left, right, top, bottom, front, back] = c.required_sizes(b, "Paddings paddings")?[..] else {
         bail!(Model, "expected 6 paddings");
     };
-    let mut amounts = vec![(Dim::ZERO, Dim::ZERO), (front, back), (top, bottom), (left, right)];
-    amounts.insert(c.layout()?.channel_axis(5), (Dim::ZERO, Dim::ZERO));
+    pad_spatial_axes(b, c, &[(front, back), (top, bottom), (left, right)])
+}
+
+fn pad_spatial_axes(b: &mut Builder, c: &Call, spatial: &[(Dim, Dim)]) -> Result<ValueId> {
+    let mut amounts = [&[(Dim::ZERO, Dim::ZERO)], spatial].concat();
+    amounts.insert(c.layout()?.channel_axis(spatial.len() + 2), (Dim::ZERO, Dim::ZERO));
     let mode = match c.text("mode", "constant")? {
         "constant" => pad_value(b, c)?,
         "reflect" => PadMode::Reflect,
-        "replicate" => PadMode::Edge,
+        "replicate" | "edge" => PadMode::Edge,
         "circular" => return b.pad_around(c.x()?, &amounts),
         other => return Err(unsupported("mode", other)),
     };

@@ -2,8 +2,9 @@
 
 use scull_ir::{DType, Dim, Op, ReduceKind, Relation, Result, Shape, Suppress, Tensor, Unary, ValueId, bail, ensure};
 
-use super::boxes::{corners, running_offsets};
+use super::boxes::corners;
 use super::call::missing;
+use super::offsets::running_offsets;
 use super::regions::row_images;
 use super::{Call, Operator, Slots, one, several};
 use crate::lower::{Builder, Term, term};
@@ -57,13 +58,6 @@ fn margin(c: &Call) -> Result<f64> {
 pub fn suppress(b: &mut Builder, inputs: [ValueId; 2], thresholds: [f64; 2], settings: Suppress) -> Result<ValueId> {
     let thresholds = b.constant(Tensor::from_slice(&[2], &thresholds)?)?;
     b.add(Op::Suppress(settings), &[inputs[0], inputs[1], thresholds])
-}
-
-/// The positions of the true elements, in row-major order. This is a host step.
-pub fn true_positions(b: &mut Builder, mask: ValueId) -> Result<ValueId> {
-    let mask = b.flatten(mask, 0, b.rank(mask))?;
-    let positions = b.non_zero(mask)?;
-    b.squeeze(positions, &[0])
 }
 
 /// How many elements are true along the last axis, as i32.
@@ -164,7 +158,7 @@ fn detections(b: &mut Builder, c: &Call, places: Places, order: Order) -> Result
     let columns = [b.unsqueeze(classes, &[2])?, b.unsqueeze(scores, &[2])?, b.gather(all_boxes, boxes, 0)?];
     let (rows, indices, counts) = (b.concat(&columns, 2)?, b.cast(boxes, DType::I32)?, count_true(b, filled)?);
     let (rows, indices) = (b.flatten(rows, 0, 2)?, b.as_matrix(indices, 2)?);
-    let found = true_positions(b, filled)?;
+    let found = b.true_positions(filled)?;
     Ok([b.gather(rows, found, 0)?, b.gather(indices, found, 0)?, counts])
 }
 
@@ -224,7 +218,7 @@ fn matrix(b: &mut Builder, c: &Call) -> Result<Slots> {
     let [scores, indices] = b.top_k(scores, 2, width, true)?;
     let rows = term(b.positions(DType::I64, batch, 0, 3)?) * total + indices;
     let (rows, passing) = (b.compute(rows)?, b.compute(term(scores).above(threshold))?);
-    let (places, period) = (true_positions(b, passing)?, b.graph.dims.max(width, Dim::ONE));
+    let (places, period) = (b.true_positions(passing)?, b.graph.dims.max(width, Dim::ONE));
     let candidates = Candidates { shape: b.shape(scores), places, groups: b.compute(term(places) / period)? };
     let boxes = b.flatten(boxes, 0, 2).and_then(|boxes| b.gather(boxes, rows, 0))?;
     let overlaps = overlaps(b, &candidates, boxes, margin(c)?)?;
@@ -277,6 +271,6 @@ fn sorted_boxes(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let settings = Suppress { candidates: count, count, margin: 0.0, decay: 1.0, drop_degenerate: false };
     let kept = suppress(b, [boxes, scores], [NOTHING, c.float("iou_threshold threshold", 1.0)?], settings)?;
     let (filled, kept) = (b.compute(term(kept).at_least(0.0))?, b.flatten(kept, 0, 3)?);
-    let found = true_positions(b, filled)?;
+    let found = b.true_positions(filled)?;
     b.gather(kept, found, 0)
 }

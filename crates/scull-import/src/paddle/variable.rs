@@ -19,7 +19,7 @@ pub enum Kind {
     /// A tensor, then the offsets of the sequences in its rows. `longest` saves reading their greatest length again.
     Sequences { longest: Option<Dim> },
     /// The two tensors of an [`Array`], or none until the first write shows what its elements are.
-    Array { ragged: u32 },
+    Array { ragged: u64 },
 }
 
 impl From<Vec<ValueId>> for Variable {

@@ -38,8 +38,8 @@ fn functions_may_not_recurse_or_nest_without_end() {
     let call = |index: usize| json!([[format!("local.F{index}"), "x", "y", {}]]);
     let chain = |length, last: Value| calling((1..length).map(call).chain([last]));
     let refusal = |length, last| chain(length, last).unwrap_err().to_string();
-    assert_eq!(chain(32, json!([["Neg", "x", "y", {}]])).unwrap().nodes().len(), 1);
-    assert!(refusal(33, json!([["Neg", "x", "y", {}]])).ends_with("functions are nested more than 32 deep"));
+    assert_eq!(chain(16, json!([["Neg", "x", "y", {}]])).unwrap().nodes().len(), 1);
+    assert!(refusal(17, json!([["Neg", "x", "y", {}]])).contains("the nesting of graphs reaches 17"));
     assert!(refusal(3, call(1)).ends_with("function 'F1' calls itself"));
     assert_eq!(refusal(2, json!([["Novel", "x", "y", {}]])), "unsupported operator: Novel");
 }

@@ -49,7 +49,29 @@ fn unsupported_attributes_and_results_are_named() {
     refused(shared, "MultiHeadAttention 'y': input 'past_sequence_length' is not supported");
     let mut fused = case("four paddings");
     fused["legacy"][0][3]["fuse_activation"] = json!("relu");
-    assert_refused(&encode::legacy(&fused, Sizing::Fixed), ErrorKind::Unsupported, "conv2d 'a': a fused bias");
+    assert_refused(&encode::legacy(&fused, Sizing::Fixed), ErrorKind::Unsupported, "conv2d 'a': a fused neighbour");
+}
+
+#[test]
+fn paddle_attributes_that_would_change_a_result_are_refused() {
+    let operands = json!({"X": "x", "Y": "x", "Filter": "x", "Scale": "one", "Bias": "one"});
+    let refusals = [
+        ("conv2d", json!({"fuse_relu": false}), "a fused bias or residual"),
+        ("elementwise_add", json!({"fuse_activation": "relu"}), "(fuse_activation)"),
+        ("batch_norm", json!({"fuse_with_relu": true}), "(fuse_with_relu)"),
+        ("matmul", json!({"fused_reshape_X": [], "fused_reshape_Y": [0, 0]}), "(fused_reshape_Y)"),
+        ("matmul", json!({"head_number": 2}), "head_number must be 1"),
+        ("mish", json!({"threshold": 1.5}), "threshold = 1.5"),
+        ("nearest_interp_v2", json!({"interp_method": "bilinear"}), "interp_method = bilinear"),
+        ("quantize_linear", json!({"qmin": -448, "qmax": 448}), "levels from -448 to 448"),
+    ];
+    for (operator, attributes, message) in refusals {
+        let case = json!({
+            "inputs": {"x": {"f32": [1, 1, 2, 2]}}, "constants": {"one": [1.0]}, "outputs": "y",
+            "legacy": [[operator, operands, {"Out": "y"}, attributes]],
+        });
+        assert_refused(&encode::legacy(&case, Sizing::Fixed), ErrorKind::Unsupported, message);
+    }
 }
 
 #[test]
@@ -88,7 +110,7 @@ fn nesting_is_limited() {
 #[test]
 fn files_that_are_not_models_are_named_for_what_they_are() {
     let tar = [&b"inference/"[..], &[0; 247], b"ustar\0"].concat();
-    let files: [(&[u8], &str); 10] = [
+    let files: [(&[u8], &str); 11] = [
         (b"", "the model file is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"\x80\x04\x95\x10", "training checkpoint"),
@@ -98,6 +120,7 @@ fn files_that_are_not_models_are_named_for_what_they_are() {
         (b"\x10\0\0\0\0\0\0\0{\"a\"", "safetensors"),
         (b"\n<!DOCTYPE html>", "web page"),
         (b"{\"hidden_size\": 384}", "this JSON file is not a Paddle graph"),
+        (b"\x3a\x01\x0f", "the ONNX model is truncated or damaged: invalid wire type value: 7"),
         (b"hello", "not an ONNX or Paddle model"),
     ];
     for (graph, message) in files {

@@ -1,6 +1,6 @@
 //! Loops that step along sequences, and collect values from every step.
 
-use scull_ir::{Binary, DType, Result, Shape, ValueId, bail};
+use scull_ir::{Binary, DType, Relation, Result, Shape, ValueId, bail};
 
 use super::Builder;
 
@@ -22,7 +22,7 @@ impl Builder {
             bail!(Model, "a scan needs sequences of rank 1 or more");
         };
         for &other in others {
-            self.graph.require(length, scull_ir::Relation::Equal, other, "the lengths of scanned sequences")?;
+            self.graph.require(length, Relation::Equal, other, "the lengths of scanned sequences")?;
         }
         let (start, limit) = (self.scalar(DType::I64, 0.0)?, self.number(DType::I64, length)?);
         let (first, carried) = (self.binary(Binary::Less, start, limit)?, [&[start], states].concat());
