@@ -75,8 +75,8 @@ def export(name: str, folder: Path) -> None:
 
 
 def export_attention(path: Path) -> None:
-    """Attention spelled out as exporters write it."""
-    make, real = onnx.helper, onnx.TensorProto.FLOAT
+    """Attention spelled out as exporters write it, on f16 tensors as PyTorch is timed."""
+    make, real = onnx.helper, onnx.TensorProto.FLOAT16
     batch, heads, _, head = ATTENTION_SHAPE
     q, k, v, y = (make.make_tensor_value_info(n, real, [batch, heads, "s", head]) for n in "qkvy")
     nodes = [

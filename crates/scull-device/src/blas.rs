@@ -13,89 +13,61 @@ use crate::libraries::Loaded;
 use crate::session::{Owned, borrowed_handle};
 use crate::sys::Handle;
 use crate::sys::cublas::*;
-use crate::{Component, Device, Element, Error, Result, Stream, Version};
+use crate::{Component, Device, Element, Error, Result, Stream};
 
-/// How a matrix lies in memory, in elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Matrix {
-    /// From one stored row to the next.
-    pub leading: usize,
-    /// From one matrix of the batch to the next. Zero lets all share an input.
-    pub batch_stride: usize,
-}
-
-impl Matrix {
-    pub fn dense(rows: usize, columns: usize) -> Self {
-        Self { leading: columns, batch_stride: rows.saturating_mul(columns) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Activation {
-    Relu,
-    /// The tanh approximation, not the erf form.
-    GeluTanh,
-}
-
-/// `output[m, n] = activation(alpha * a[m, k] b[k, n] + residual[m, n] + bias[n])`, all of one element type.
+/// `output[m, n] = relu(a[m, k] b[n, k]ᵀ + residual[m, n] + bias[n])`, all of one element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {
     pub element: Element,
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    pub batch: usize,
-    pub a: Matrix,
-    /// `a` is stored as `[k, m]`.
-    pub transpose_a: bool,
-    pub b: Matrix,
-    /// `b` is stored as `[n, k]`.
-    pub transpose_b: bool,
-    pub output: Matrix,
-    pub residual: Option<Matrix>,
+    /// From one row to the next, in elements.
+    pub a_stride: usize,
+    pub b_stride: usize,
+    pub output_stride: usize,
+    pub residual_stride: Option<usize>,
     pub bias: bool,
-    pub activation: Option<Activation>,
+    pub relu: bool,
     /// A power of two, in bytes, that divides every operand's address.
     pub alignment: usize,
 }
 
 impl Matmul {
-    /// One product of dense matrices at 16-byte aligned addresses, with no epilogue.
+    /// A product of dense matrices at 16-byte aligned addresses, with no epilogue.
     pub fn dense(element: Element, m: usize, n: usize, k: usize) -> Self {
+        let (a_stride, b_stride, output_stride, residual_stride) = (k, k, n, None);
         Self {
             element,
             m,
             n,
             k,
-            batch: 1,
-            a: Matrix::dense(m, k),
-            transpose_a: false,
-            b: Matrix::dense(k, n),
-            transpose_b: false,
-            output: Matrix::dense(m, n),
-            residual: None,
+            a_stride,
+            b_stride,
+            output_stride,
+            residual_stride,
             bias: false,
-            activation: None,
+            relu: false,
             alignment: 16,
         }
     }
 
-    /// Each matrix with its stored rows and columns, in the order cuBLASLt takes them.
-    fn matrices(&self) -> [(Matrix, usize, usize); 4] {
-        let Self { m, n, k, .. } = *self;
+    /// Each matrix's stride, rows and columns, in the order cuBLASLt takes them.
+    fn matrices(&self) -> [(usize, usize, usize); 4] {
+        let Self { m, n, k, a_stride, b_stride, output_stride, .. } = *self;
         [
-            if self.transpose_b { (self.b, n, k) } else { (self.b, k, n) },
-            if self.transpose_a { (self.a, k, m) } else { (self.a, m, k) },
-            (self.residual.unwrap_or(self.output), m, n),
-            (self.output, m, n),
+            (b_stride, n, k),
+            (a_stride, m, k),
+            (self.residual_stride.unwrap_or(output_stride), m, n),
+            (output_stride, m, n),
         ]
     }
 
     fn check(&self) -> Result<()> {
-        let problem = if [self.m, self.n, self.k, self.batch].contains(&0) {
+        let problem = if [self.m, self.n, self.k].contains(&0) {
             "it is empty"
-        } else if self.matrices().iter().any(|(matrix, _, columns)| matrix.leading < *columns) {
-            "a leading dimension is shorter than its row"
+        } else if self.matrices().iter().any(|(stride, _, columns)| stride < columns) {
+            "a stride is shorter than its row"
         } else if !self.alignment.is_power_of_two() || self.alignment < self.element.bytes() {
             "the alignment is not a power of two that holds an element"
         } else {
@@ -104,20 +76,17 @@ impl Matmul {
         Err(Error::Invalid(format!("cuBLASLt cannot take this matmul, as {problem}: {self:?}")))
     }
 
-    /// The alignment of every row of `matrix`, in every batch item, up to the 256 bytes that cuBLASLt asks about.
-    fn alignment_of(&self, matrix: Matrix) -> u32 {
-        let strides = matrix.leading | if self.batch > 1 { matrix.batch_stride } else { 0 };
-        1 << (strides.wrapping_mul(self.element.bytes()) | self.alignment | 256).trailing_zeros()
+    /// The alignment of every row of a matrix, up to the 256 bytes that cuBLASLt asks about.
+    fn alignment_of(&self, stride: usize) -> u32 {
+        1 << (stride.wrapping_mul(self.element.bytes()) | self.alignment | 256).trailing_zeros()
     }
 
     fn epilogue(&self) -> i32 {
-        match (self.activation, self.bias) {
-            (None, false) => CUBLASLT_EPILOGUE_DEFAULT,
-            (None, true) => CUBLASLT_EPILOGUE_BIAS,
-            (Some(Activation::Relu), false) => CUBLASLT_EPILOGUE_RELU,
-            (Some(Activation::Relu), true) => CUBLASLT_EPILOGUE_RELU_BIAS,
-            (Some(Activation::GeluTanh), false) => CUBLASLT_EPILOGUE_GELU,
-            (Some(Activation::GeluTanh), true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        match (self.relu, self.bias) {
+            (false, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (false, true) => CUBLASLT_EPILOGUE_BIAS,
+            (true, false) => CUBLASLT_EPILOGUE_RELU,
+            (true, true) => CUBLASLT_EPILOGUE_RELU_BIAS,
         }
     }
 }
@@ -125,7 +94,6 @@ impl Matmul {
 /// The addresses for one run. Those of operands that the problem lacks are ignored.
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulOperands {
-    pub alpha: f64,
     pub a: u64,
     pub b: u64,
     pub output: u64,
@@ -206,10 +174,6 @@ impl Blas {
         Ok(Self(Arc::new(Session { device: device.clone(), library, handle, borrowed: true })))
     }
 
-    pub fn version(&self) -> Version {
-        self.0.library.version
-    }
-
     pub fn plan(&self, problem: &Matmul) -> Result<MatmulPlan> {
         let (operation, layouts) = describe(&self.0.library, problem)?;
         Ok(MatmulPlan { problem: *problem, operation: Mutex::new(operation), layouts, session: self.0.clone() })
@@ -230,29 +194,20 @@ fn describe(library: &Functions, problem: &Matmul) -> Result<(Owned, [Owned; 4])
     let operation = Owned::new(library.cublasLtMatmulDescDestroy, |handle| unsafe {
         call!(library, cublasLtMatmulDescCreate(handle, compute, scale))
     })?;
-    let transpose = |transposed| if transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
     for (attribute, value) in [
-        (CUBLASLT_MATMUL_DESC_TRANSA, transpose(problem.transpose_b)),
-        (CUBLASLT_MATMUL_DESC_TRANSB, transpose(problem.transpose_a)),
+        (CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T),
+        (CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_N),
         (CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue()),
     ] {
         set!(library, cublasLtMatmulDescSetAttribute, operation, attribute, value)?;
     }
 
-    let [first, second, residual, output] = problem.matrices().map(|(matrix, rows, columns)| -> Result<Owned> {
-        let leading: i64 = narrow(matrix.leading, "a leading dimension")?;
+    let [first, second, residual, output] = problem.matrices().map(|(stride, rows, columns)| {
+        let stride: i64 = narrow(stride, "a matrix's stride")?;
         // SAFETY: the pointer is valid.
-        let layout = Owned::new(library.cublasLtMatrixLayoutDestroy, |handle| unsafe {
-            call!(library, cublasLtMatrixLayoutCreate(handle, stored, columns as u64, rows as u64, leading))
-        })?;
-        if problem.batch > 1 {
-            let count: i32 = narrow(problem.batch, "a matmul's batch")?;
-            let stride: i64 = narrow(matrix.batch_stride, "a batch stride")?;
-            set!(library, cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count)?;
-            let attribute = CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET;
-            set!(library, cublasLtMatrixLayoutSetAttribute, layout, attribute, stride)?;
-        }
-        Ok(layout)
+        Owned::new(library.cublasLtMatrixLayoutDestroy, |handle| unsafe {
+            call!(library, cublasLtMatrixLayoutCreate(handle, stored, columns as u64, rows as u64, stride))
+        })
     });
     Ok((operation, [first?, second?, residual?, output?]))
 }
@@ -264,7 +219,7 @@ fn preference(library: &Functions, problem: &Matmul, workspace_limit: usize) -> 
     })?;
     let limit = workspace_limit as u64;
     set!(library, cublasLtMatmulPreferenceSetAttribute, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, limit)?;
-    let [first, second, residual, output] = problem.matrices().map(|(matrix, ..)| problem.alignment_of(matrix));
+    let [first, second, residual, output] = problem.matrices().map(|(stride, ..)| problem.alignment_of(stride));
     for (attribute, value) in [
         // The other schemes for a split K round partial sums to the output's type.
         (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32),
@@ -341,8 +296,8 @@ impl MatmulPlan {
         let _context = device.enter()?;
         let operation = self.operation_with_bias(operands.bias)?;
         let (beta, residual) =
-            if self.problem.residual.is_some() { (1.0, operands.residual) } else { (0.0, operands.output) };
-        let (wide, single) = ([operands.alpha, beta], [operands.alpha as f32, beta as f32]);
+            if self.problem.residual_stride.is_some() { (1.0, operands.residual) } else { (0.0, operands.output) };
+        let (wide, single) = ([1.0, beta], [1.0, beta as f32]);
         let [alpha, beta]: [*const c_void; 2] = match self.problem.element {
             Element::F64 => wide.each_ref().map(|scale| ptr::from_ref(scale).cast()),
             _ => single.each_ref().map(|scale| ptr::from_ref(scale).cast()),
@@ -405,7 +360,7 @@ mod tests {
         good.check().unwrap();
         for (problem, reason) in [
             (Matmul { k: 0, ..good }, "empty"),
-            (Matmul { transpose_b: true, ..good }, "leading dimension"),
+            (Matmul { b_stride: 6, ..good }, "a stride"),
             (Matmul { alignment: 24, ..good }, "the alignment"),
             (Matmul { alignment: 2, ..good }, "the alignment"),
         ] {
@@ -416,9 +371,8 @@ mod tests {
     #[test]
     fn odd_strides_lower_the_declared_alignment() {
         let problem = Matmul { alignment: 1024, ..Matmul::dense(Element::F16, 1, 1, 1) };
-        assert_eq!(problem.alignment_of(Matrix { leading: 512, batch_stride: 1 }), 256);
-        assert_eq!(problem.alignment_of(Matrix { leading: 12, batch_stride: 0 }), 8);
-        assert_eq!(Matmul { batch: 2, ..problem }.alignment_of(Matrix { leading: 512, batch_stride: 514 }), 4);
+        assert_eq!(problem.alignment_of(512), 256);
+        assert_eq!(problem.alignment_of(12), 8);
     }
 
     #[test]
@@ -426,8 +380,7 @@ mod tests {
     fn the_library_accepts_the_size_of_every_attribute() {
         let library = Libraries::shared().cublas().unwrap();
         for element in [Element::F16, Element::Bf16, Element::Tf32, Element::F32, Element::F64] {
-            let activation = Some(Activation::GeluTanh);
-            let problem = Matmul { batch: 3, bias: true, activation, ..Matmul::dense(element, 3, 5, 7) };
+            let problem = Matmul { bias: true, relu: true, ..Matmul::dense(element, 3, 5, 7) };
             let (operation, _) = describe(&library, &problem).unwrap();
             preference(&library, &problem, 1 << 20).unwrap();
             let pointer = CUBLASLT_MATMUL_DESC_BIAS_POINTER;

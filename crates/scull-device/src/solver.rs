@@ -1,4 +1,4 @@
-//! Inverse, solve and Cholesky through cuSOLVER, one matrix of a batch after another.
+//! Solve and Cholesky in f64 through cuSOLVER, one matrix of a batch after another.
 //!
 //! Problems are row-major and cuSOLVER is column-major, so it sees each matrix transposed.
 
@@ -7,27 +7,23 @@ use std::sync::Arc;
 use crate::error::narrow;
 use crate::session::Session;
 use crate::sys::Handle;
-use crate::sys::cublas::{CUBLAS_OP_N, CUBLAS_OP_T};
+use crate::sys::cublas::CUBLAS_OP_T;
 use crate::sys::cusolver::*;
-use crate::{Device, Element, Error, Result, Stream, Version};
+use crate::{Device, Result, Stream};
 
 handle_calls!(Functions, Cusolver, cusolverDnCreate, cusolverDnDestroy, cusolverDnGetStream, cusolverDnSetStream);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
-    /// Writes `[batch, order, order]` results.
-    Inverse,
     /// Solves `A X = B` with partial pivoting. The results hold `Bᵀ` before and `Xᵀ` after: `[batch, columns, order]`.
     Solve { columns: usize },
-    /// Replaces one triangle of each matrix by its factor, and neither reads nor writes the other.
-    Cholesky { upper: bool },
+    /// Replaces the lower triangle of each matrix by its factor, and neither reads nor writes the rest.
+    Cholesky,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
     pub operation: Operation,
-    /// `F32` or `F64`.
-    pub element: Element,
     pub batch: usize,
     pub order: usize,
 }
@@ -49,20 +45,8 @@ pub struct SolverOperands {
 #[derive(Clone)]
 pub struct Solver(Arc<Session<Functions>>);
 
-/// Calls the form of a function that suits the element.
-macro_rules! call_for {
-    ($element:expr, $library:expr, $single:ident | $double:ident($($argument:expr),*)) => {
-        match $element {
-            Element::F64 => call!($library, $double($($argument),*)),
-            _ => call!($library, $single($($argument),*)),
-        }
-    };
-}
-
-/// The asked triangle of a row-major matrix is the other one of its transpose.
-fn fill_mode(upper: bool) -> i32 {
-    if upper { CUBLAS_FILL_MODE_LOWER } else { CUBLAS_FILL_MODE_UPPER }
-}
+/// The lower triangle of a row-major matrix is the upper one of its transpose.
+const TRIANGLE: i32 = CUBLAS_FILL_MODE_UPPER;
 
 impl Solver {
     pub fn new(device: &Device) -> Result<Self> {
@@ -80,15 +64,8 @@ impl Solver {
         unsafe { Session::open(device, || device.libraries().cusolver(), Some(raw)) }.map(Arc::new).map(Self)
     }
 
-    pub fn version(&self) -> Version {
-        self.0.library.version
-    }
-
     pub fn plan(&self, problem: &Problem) -> Result<SolverPlan> {
-        let Problem { operation, element, order, .. } = *problem;
-        if !matches!(element, Element::F32 | Element::F64) {
-            return Err(Error::Invalid(format!("cuSOLVER takes f32 and f64, not {element:?}")));
-        }
+        let Problem { operation, order, .. } = *problem;
         let columns = if let Operation::Solve { columns } = operation { columns } else { order };
         // These functions index with 32 bits.
         narrow::<i32>(order.saturating_mul(order.max(columns)), "a matrix for cuSOLVER")?;
@@ -99,17 +76,12 @@ impl Solver {
             // SAFETY: the handle is locked, and no matrix is read to size the workspace.
             unsafe {
                 match operation {
-                    Operation::Cholesky { upper } => call_for!(
-                        element,
-                        library,
-                        cusolverDnSpotrf_bufferSize
-                            | cusolverDnDpotrf_bufferSize(*handle, fill_mode(upper), n, 0, n, &mut elements)
-                    ),
-                    _ => call_for!(
-                        element,
-                        library,
-                        cusolverDnSgetrf_bufferSize | cusolverDnDgetrf_bufferSize(*handle, n, n, 0, n, &mut elements)
-                    ),
+                    Operation::Cholesky => {
+                        call!(library, cusolverDnDpotrf_bufferSize(*handle, TRIANGLE, n, 0, n, &mut elements))
+                    }
+                    Operation::Solve { .. } => {
+                        call!(library, cusolverDnDgetrf_bufferSize(*handle, n, n, 0, n, &mut elements))
+                    }
                 }
             }?;
         }
@@ -133,7 +105,7 @@ impl SolverPlan {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        self.scratch_offset() + self.scratch_elements as usize * self.problem.element.bytes()
+        self.scratch_offset() + self.scratch_elements as usize * size_of::<f64>()
     }
 
     /// Queues the work. It must not be captured, since cuSOLVER may allocate.
@@ -141,15 +113,15 @@ impl SolverPlan {
     /// # Safety
     /// Each operand must cover what the problem describes until the work has run, and none may overlap another.
     pub unsafe fn execute(&self, stream: &Stream, operands: &SolverOperands) -> Result<()> {
-        let Problem { element, batch, order, .. } = self.problem;
+        let Problem { batch, order, .. } = self.problem;
         // SAFETY: passed on to the caller.
-        unsafe { stream.fill_words(operands.status, 0, batch) }?;
+        unsafe { stream.fill(operands.status, 0, batch * size_of::<i32>()) }?;
         if order == 0 {
             return Ok(());
         }
         self.solver.0.on_stream(stream, |handle| {
             (0..batch).try_for_each(|item| {
-                let after = |elements: usize| (item * elements * element.bytes()) as u64;
+                let after = |elements: usize| (item * elements * size_of::<f64>()) as u64;
                 let one = SolverOperands {
                     matrices: operands.matrices + after(order * order),
                     results: operands.results + after(order * self.columns),
@@ -157,65 +129,31 @@ impl SolverPlan {
                     workspace: operands.workspace,
                 };
                 // SAFETY: the handle is locked, and the rest is passed on to the caller.
-                unsafe { self.execute_one(stream, handle, &one) }
+                unsafe { self.execute_one(handle, &one) }
             })
         })
     }
 
     /// # Safety
     /// As for [`SolverPlan::execute`], for one matrix and a handle that is set to the stream.
-    unsafe fn execute_one(&self, stream: &Stream, handle: Handle, operands: &SolverOperands) -> Result<()> {
-        let Problem { operation, element, order, .. } = self.problem;
+    unsafe fn execute_one(&self, handle: Handle, operands: &SolverOperands) -> Result<()> {
+        let Problem { operation, order, .. } = self.problem;
         let SolverOperands { matrices: a, results: b, status, workspace: pivots } = *operands;
         let (library, n, columns) = (&self.solver.0.library, order as i32, self.columns as i32);
         let (spare, scratch) = (pivots + (order * size_of::<i32>()) as u64, pivots + self.scratch_offset() as u64);
         // SAFETY: passed on to the caller.
         unsafe {
-            let transpose = match operation {
-                Operation::Cholesky { upper } => {
-                    let (mode, room) = (fill_mode(upper), self.scratch_elements);
-                    return call_for!(
-                        element,
-                        library,
-                        cusolverDnSpotrf | cusolverDnDpotrf(handle, mode, n, a, n, scratch, room, status)
-                    );
-                }
-                // The inverse of the transpose, read back transposed, is the inverse.
-                Operation::Inverse => write_identity(stream, element, b, order).map(|()| CUBLAS_OP_N)?,
-                Operation::Solve { .. } => CUBLAS_OP_T,
-            };
-            call_for!(
-                element,
-                library,
-                cusolverDnSgetrf | cusolverDnDgetrf(handle, n, n, a, n, scratch, pivots, status)
-            )?;
+            if operation == Operation::Cholesky {
+                return call!(
+                    library,
+                    cusolverDnDpotrf(handle, TRIANGLE, n, a, n, scratch, self.scratch_elements, status)
+                );
+            }
+            call!(library, cusolverDnDgetrf(handle, n, n, a, n, scratch, pivots, status))?;
             if columns == 0 {
                 return Ok(());
             }
-            call_for!(
-                element,
-                library,
-                cusolverDnSgetrs | cusolverDnDgetrs(handle, transpose, n, columns, a, n, pivots, b, n, spare)
-            )
+            call!(library, cusolverDnDgetrs(handle, CUBLAS_OP_T, n, columns, a, n, pivots, b, n, spare))
         }
-    }
-}
-
-/// # Safety
-/// `to` must have room for the matrix until the stream has written it.
-unsafe fn write_identity(stream: &Stream, element: Element, to: u64, order: usize) -> Result<()> {
-    let (device, bytes) = (stream.device(), element.bytes());
-    let cuda = device.cuda("cuSOLVER")?;
-    // The diagonal is the first column of rows that are one element longer. Only the top word of 1.0 is not zero.
-    let top = if element == Element::F64 { (1f64.to_bits() >> 32) as u32 } else { 1f32.to_bits() };
-    let (first, pitch) = (to + bytes as u64 - 4, (order + 1) * bytes);
-    // SAFETY: passed on to the caller.
-    unsafe {
-        stream.fill(to, 0, order * order * bytes)?;
-        // The driver wants the whole of every row allocated, which the last is not.
-        if order > 1 {
-            call!(device.driver() => cuda, cuMemsetD2D32Async(first, pitch, top, 1, order - 1, stream.handle))?;
-        }
-        stream.fill_words(first + ((order - 1) * pitch) as u64, top, 1)
     }
 }

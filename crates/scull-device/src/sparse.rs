@@ -9,11 +9,15 @@ use crate::session::{Owned, Session};
 use crate::sys::Handle;
 use crate::sys::cublas::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F, CUDA_R_64F};
 use crate::sys::cusparse::*;
-use crate::{Device, Element, Error, Result, Stream, Version};
+use crate::{Device, Element, Error, Result, Stream};
 
 handle_calls!(Functions, Cusparse, cusparseCreate, cusparseDestroy, cusparseGetStream, cusparseSetStream);
 
-/// `output[rows, columns] = sparse[rows, depth] dense[depth, columns]`, all of one element type.
+/// The one that suits row-major matrices.
+const ALGORITHM: i32 = CUSPARSE_SPMM_CSR_ALG2;
+
+/// `output[rows, columns] = sparse[rows, depth] dense[depth, columns]`, all of one element type. The dense
+/// matrices have no gaps. The order of the sums may vary from run to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     pub element: Element,
@@ -21,13 +25,6 @@ pub struct Product {
     pub depth: usize,
     pub columns: usize,
     pub nonzeros: usize,
-    /// `dense` is stored as `[columns, depth]` and `output` as `[columns, rows]`.
-    pub transposed: bool,
-    /// From one stored row to the next, in elements.
-    pub dense_leading: usize,
-    pub output_leading: usize,
-    /// Every run gives the same bits. Only for f32 and f64.
-    pub deterministic: bool,
 }
 
 /// Device addresses. The sparse matrix is in CSR form, with i32 indices from zero that rise within a row.
@@ -49,29 +46,15 @@ pub struct SparsePlan {
     /// The sparse matrix, the dense one and the output.
     matrices: [Owned; 3],
     is_double: bool,
-    algorithm: i32,
     workspace_bytes: usize,
     sparse: Sparse,
 }
 
 impl Product {
-    fn check(&self) -> Result<()> {
-        let (dense_row, output_row) =
-            if self.transposed { (self.depth, self.rows) } else { (self.columns, self.columns) };
-        let problem = if [self.rows, self.depth, self.columns, self.nonzeros].contains(&0) {
-            "it is empty"
-        } else if self.dense_leading < dense_row || self.output_leading < output_row {
-            "a leading dimension is shorter than its row"
-        } else if self.deterministic && self.element.bytes() < 4 {
-            "only f32 and f64 have a deterministic algorithm"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Invalid(format!("cuSPARSE cannot take this product, as {problem}: {self:?}")))
-    }
-
     fn describe(&self, library: &Functions, at: &SparseOperands) -> Result<[Owned; 3]> {
-        self.check()?;
+        if [self.rows, self.depth, self.columns, self.nonzeros].contains(&0) {
+            return Err(Error::Invalid(format!("cuSPARSE cannot take an empty product: {self:?}")));
+        }
         let size = |value| narrow::<i32>(value, "a size for cuSPARSE").map(i64::from);
         let [rows, depth, columns, nonzeros] = [self.rows, self.depth, self.columns, self.nonzeros].map(size);
         let (rows, depth, columns, nonzeros) = (rows?, depth?, columns?, nonzeros?);
@@ -92,15 +75,13 @@ impl Product {
                 )
             )
         })?;
-        let order = if self.transposed { CUSPARSE_ORDER_COL } else { CUSPARSE_ORDER_ROW };
-        let dense = |rows, leading, address| {
-            let leading = size(leading)?;
+        let dense = |rows, address| {
             // SAFETY: as above.
             Owned::new(library.cusparseDestroyDnMat, |handle| unsafe {
-                call!(library, cusparseCreateDnMat(handle, rows, columns, leading, address, stored, order))
+                call!(library, cusparseCreateDnMat(handle, rows, columns, columns, address, stored, CUSPARSE_ORDER_ROW))
             })
         };
-        Ok([sparse, dense(depth, self.dense_leading, at.dense)?, dense(rows, self.output_leading, at.output)?])
+        Ok([sparse, dense(depth, at.dense)?, dense(rows, at.output)?])
     }
 }
 
@@ -120,20 +101,11 @@ impl Sparse {
         unsafe { Session::open(device, || device.libraries().cusparse(), Some(raw)) }.map(Arc::new).map(Self)
     }
 
-    pub fn version(&self) -> Version {
-        self.0.library.version
-    }
-
     pub fn plan(&self, product: &Product, operands: &SparseOperands) -> Result<SparsePlan> {
         let library = &self.0.library;
         let _context = self.0.device.enter()?;
-        let algorithm = match (product.deterministic, product.transposed) {
-            (true, _) => CUSPARSE_SPMM_CSR_ALG3,
-            (false, true) => CUSPARSE_SPMM_CSR_ALG1,
-            (false, false) => CUSPARSE_SPMM_CSR_ALG2,
-        };
         let (matrices, is_double) = (product.describe(library, operands)?, product.element == Element::F64);
-        let plan = SparsePlan { matrices, is_double, algorithm, workspace_bytes: 0, sparse: self.clone() };
+        let plan = SparsePlan { matrices, is_double, workspace_bytes: 0, sparse: self.clone() };
         let (handle, mut workspace_bytes) = (self.0.lock(), 0);
         // SAFETY: the handle is locked, the descriptors are alive and the pointer is valid.
         plan.with_arguments(*handle, |[a, b, c], [one, zero], sums| unsafe {
@@ -150,7 +122,7 @@ impl Sparse {
                     zero,
                     c,
                     sums,
-                    algorithm,
+                    ALGORITHM,
                     &mut workspace_bytes
                 )
             )
@@ -175,7 +147,7 @@ impl SparsePlan {
             self.with_arguments(handle, |[a, b, c], [one, zero], sums| unsafe {
                 call!(
                     session.library,
-                    cusparseSpMM(handle, plain, plain, one, a, b, zero, c, sums, self.algorithm, workspace)
+                    cusparseSpMM(handle, plain, plain, one, a, b, zero, c, sums, ALGORITHM, workspace)
                 )
             })
         })

@@ -2,7 +2,7 @@
 
 use scull_device::solver::{Operation, Problem, SolverOperands, SolverPlan};
 use scull_device::sparse::{Product, SparseOperands, SparsePlan};
-use scull_device::{DeviceBuffer, Element, Stream};
+use scull_device::{DeviceBuffer, Stream};
 use scull_ir::Result;
 
 use crate::OnDevice;
@@ -55,9 +55,9 @@ impl Call {
                 };
                 let (operation, results) = match right {
                     Some((results, columns)) => (Operation::Solve { columns: count(columns) }, binder.address(results)),
-                    None => (Operation::Cholesky { upper: false }, 0),
+                    None => (Operation::Cholesky, 0),
                 };
-                let problem = Problem { operation, element: Element::F64, batch: count(batch), order: count(order) };
+                let problem = Problem { operation, batch: count(batch), order: count(order) };
                 let [matrices, status] = [matrices, status].map(|address| binder.address(address));
                 Plan::Solver(
                     solver.plan(&problem).on_device()?,
@@ -76,10 +76,6 @@ impl Call {
                     depth: count(&x.rows),
                     columns: count(&x.columns),
                     nonzeros: count(&values.columns),
-                    transposed: false,
-                    dense_leading: count(&x.columns),
-                    output_leading: count(&x.columns),
-                    deterministic: false,
                 };
                 let [row_offsets, column_indices, values, dense, output] =
                     [starts, columns, &values.address, &x.address, &output.address]

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use scull_device::blas::{self, Activation, Algorithm, Blas, MatmulOperands, MatmulPlan};
-use scull_device::dnn::{self, Binding, Dnn, Filter, Layout, Operands, OperationGraph};
+use scull_device::blas::{self, Algorithm, Blas, MatmulOperands, MatmulPlan};
+use scull_device::dnn::{self, Binding, Dnn, Layout, Operands, OperationGraph};
 use scull_device::miopen::{ConvolutionOperands, ConvolutionPlan, Miopen, Solution};
 use scull_device::{Element, Stream};
 use scull_ir::{Result, ensure, error};
@@ -120,15 +120,13 @@ impl Problem {
         let (element, bias, alignment) = (self.element, self.bias.is_some(), self.alignment(binder));
         let described = match &self.operation {
             Operation::Matmul { a, b, output } => {
-                let matrix = |matrix: &Matrix| blas::Matrix { leading: count(&matrix.stride), batch_stride: 0 };
                 let problem = blas::Matmul {
-                    a: matrix(a),
-                    b: matrix(b),
-                    transpose_b: true,
-                    output: matrix(output),
-                    residual: self.residual.as_ref().map(matrix),
+                    a_stride: count(&a.stride),
+                    b_stride: count(&b.stride),
+                    output_stride: count(&output.stride),
+                    residual_stride: self.residual.as_ref().map(|residual| count(&residual.stride)),
                     bias,
-                    activation: self.relu.then_some(Activation::Relu),
+                    relu: self.relu,
                     alignment,
                     ..blas::Matmul::dense(element, count(&a.rows), count(&b.rows), count(&b.columns))
                 };
@@ -198,8 +196,7 @@ impl Problem {
         let residual = self.residual.as_ref().map_or(0, |residual| binder.address(&residual.address));
         let call = match method {
             Method::Blas(plan, algorithm) => {
-                let operands =
-                    MatmulOperands { alpha: 1.0, a: at[0], b: at[1], output: at[2], residual, bias, workspace };
+                let operands = MatmulOperands { a: at[0], b: at[1], output: at[2], residual, bias, workspace };
                 LibraryCall::Blas(plan.clone(), *algorithm, operands)
             }
             Method::Miopen(plan, solution) => {
@@ -232,41 +229,42 @@ fn mask_layout(mask: &Strided, binder: &Binder) -> Option<Layout> {
 }
 
 impl Described {
-    /// Up to `count` methods that pass the filter, the library's best guess first, each with its text for `restore`.
+    /// Up to `count` methods within the workspace limit, the library's best guess first, each with its text for `restore`.
     pub fn methods(
         &self,
-        filter: &Filter,
+        workspace_limit: usize,
         count: usize,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Vec<(String, Method)>> {
         match self {
             Self::Blas(plan) => {
-                let algorithms = plan.algorithms(filter.workspace_limit, count).on_device()?.into_iter();
+                let algorithms = plan.algorithms(workspace_limit, count).on_device()?.into_iter();
                 Ok(algorithms.map(|algorithm| (algorithm.identity(), Method::Blas(plan.clone(), algorithm))).collect())
             }
             Self::Miopen(plan) => {
-                let solutions = plan.solutions(filter.workspace_limit, count).on_device()?.into_iter();
+                let solutions = plan.solutions(workspace_limit, count).on_device()?.into_iter();
                 Ok(solutions.map(|solution| (solution.identity(), Method::Miopen(plan.clone(), solution))).collect())
             }
             Self::Dnn(graph) => {
                 let configs = graph.configs().on_device()?.into_iter().take_while(|_| !cancelled());
-                let built = configs
-                    .filter_map(|config| Some((config.choice().to_string(), Method::Dnn(config.build(filter).ok()?))));
+                let built = configs.filter_map(|config| {
+                    Some((config.choice().to_string(), Method::Dnn(config.build(workspace_limit).ok()?)))
+                });
                 Ok(built.take(count).collect())
             }
         }
     }
 
-    pub fn restore(&self, text: &str, filter: &Filter) -> Result<Method> {
+    pub fn restore(&self, text: &str, workspace_limit: usize) -> Result<Method> {
         let method = match self {
             Self::Blas(plan) => Method::Blas(plan.clone(), plan.restore(text).on_device()?),
             Self::Miopen(plan) => Method::Miopen(plan.clone(), plan.restore(text).on_device()?),
             Self::Dnn(graph) => {
                 let choice = text.parse().map_err(|_| error!(Option, "'{text}' does not name a cuDNN engine"))?;
-                Method::Dnn(graph.restore(&choice).and_then(|config| config.build(filter)).on_device()?)
+                Method::Dnn(graph.restore(&choice).and_then(|config| config.build(workspace_limit)).on_device()?)
             }
         };
-        ensure!(method.workspace_bytes() <= filter.workspace_limit, Option, "its workspace is over the limit");
+        ensure!(method.workspace_bytes() <= workspace_limit, Option, "its workspace is over the limit");
         Ok(method)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use scull_compile::tuning::{Entry, Key, Settings, Store};
 use scull_device::blas::Blas;
-use scull_device::dnn::{Dnn, Filter};
+use scull_device::dnn::Dnn;
 use scull_device::miopen::Miopen;
 use scull_device::{Component, DeviceBuffer, Priority, Stream};
 use scull_ir::{Result, error};
@@ -167,7 +167,7 @@ pub unsafe fn time(stream: &Stream, launches: &[Launch], samples: usize) -> Resu
 pub struct Search<'a> {
     binder: Binder<'a>,
     stream: Stream,
-    filter: Filter,
+    workspace_limit: usize,
     /// Not from the pool, which would keep the room of the hungriest loser.
     workspace: Option<DeviceBuffer>,
     cancelled: &'a (dyn Fn() -> bool + Sync),
@@ -182,8 +182,13 @@ impl<'a> Search<'a> {
             Ok(limit) => limit.saturating_mul(1 << 20),
             Err(_) => device.memory().on_device()?.0 / 100 * 95,
         };
-        let filter = Filter { workspace_limit, deterministic: false, runtime_compilation: true };
-        Ok(Self { binder, stream: device.stream(Priority::Normal).on_device()?, filter, workspace: None, cancelled })
+        Ok(Self {
+            binder,
+            stream: device.stream(Priority::Normal).on_device()?,
+            workspace_limit,
+            workspace: None,
+            cancelled,
+        })
     }
 
     /// The winner for each task that has one, by the task's index. Candidates compile on up to `threads` cores.
@@ -264,7 +269,7 @@ impl<'a> Search<'a> {
                 let identity = format!("{} {name} {}", key.problem, problem.layout(&self.binder));
                 if !built.contains_key(&identity) {
                     let described = problem.describe(&self.binder, &self.vendor())?.ok()?;
-                    built.insert(identity.clone(), described.restore(text, &self.filter).ok()?);
+                    built.insert(identity.clone(), described.restore(text, self.workspace_limit).ok()?);
                 }
                 Pick::Library(index, built[&identity].clone())
             }
@@ -290,7 +295,8 @@ impl<'a> Search<'a> {
                 continue;
             }
             let Some(described) = problem.describe(&self.binder, &self.vendor()) else { continue };
-            let methods = described.and_then(|described| described.methods(&self.filter, count, self.cancelled));
+            let methods =
+                described.and_then(|described| described.methods(self.workspace_limit, count, self.cancelled));
             let methods = methods
                 .inspect_err(|error| tracing::debug!("{}: {error}", problem.name(&self.vendor())))
                 .unwrap_or_default();

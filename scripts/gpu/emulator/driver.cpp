@@ -199,14 +199,6 @@ int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* strea
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
     return cuMemcpyAsync(to, from, bytes, stream);
 }
-int cuMemsetD2D32Async(char* to, size_t pitch, unsigned value, size_t width, size_t height, Stream* stream) {
-    return queue(stream, [=] {
-        for (size_t row = 0; row < height; row++) std::fill_n((unsigned*)(to + row * pitch), width, value);
-    });
-}
-int cuMemsetD32Async(char* to, unsigned value, size_t count, Stream* stream) {
-    return cuMemsetD2D32Async(to, 0, value, count, 1, stream);
-}
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
     return queue(stream, [=] { memset(to, value, bytes); });
 }

@@ -13,7 +13,6 @@ use crate::{Element, Error, Result};
 /// Room for the knobs and the notes of one engine: the number of kinds in cuDNN 9.19.
 const MOST_KNOBS: usize = 44;
 const MOST_NUMERICAL_NOTES: usize = 10;
-const MOST_BEHAVIOR_NOTES: usize = 5;
 
 /// A problem described to cuDNN.
 #[derive(Clone)]
@@ -34,37 +33,22 @@ pub struct EngineChoice {
     knobs: Vec<(i32, i64)>,
 }
 
-/// What the caller allows. Precision is not among the choices: it follows from the problem's [`Element`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Filter {
-    pub workspace_limit: usize,
-    /// Refuse engines whose bits vary from run to run.
-    pub deterministic: bool,
-    /// Allow engines that compile a kernel when built, which takes up to a second.
-    pub runtime_compilation: bool,
-}
-
 /// What cuDNN says about a configuration before it is built.
 #[derive(Clone, Debug, Default)]
 struct Notes {
     numerical: Vec<i32>,
-    behavior: Vec<i32>,
     /// Unknown before cuDNN 9.2.
     workspace_bytes: Option<usize>,
 }
 
 impl Notes {
-    fn refusal(&self, element: Element, filter: &Filter) -> Option<&'static str> {
+    fn refusal(&self, element: Element, workspace_limit: usize) -> Option<&'static str> {
         let has = |note| self.numerical.contains(&note);
         if has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) || has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) {
             Some("it narrows its inputs or sums")
         } else if element == Element::F32 && has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) {
             Some("it rounds f32 to tf32")
-        } else if filter.deterministic && has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) {
-            Some("it is not deterministic")
-        } else if !filter.runtime_compilation && self.behavior.contains(&CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) {
-            Some("it compiles at run time")
-        } else if self.workspace_bytes.is_some_and(|bytes| bytes > filter.workspace_limit) {
+        } else if self.workspace_bytes.is_some_and(|bytes| bytes > workspace_limit) {
             Some("its workspace is over the limit")
         } else {
             None
@@ -174,7 +158,6 @@ impl OperationGraph {
                 CUDNN_TYPE_NUMERICAL_NOTE,
                 MOST_NUMERICAL_NOTES,
             )?,
-            behavior: engine.enums(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MOST_BEHAVIOR_NOTES)?,
             workspace_bytes: workspace.and_then(|bytes| bytes.try_into().ok()),
         };
         Ok(Config { descriptor, choice, notes, graph: self.clone() })
@@ -186,13 +169,9 @@ impl Config {
         &self.choice
     }
 
-    pub fn passes(&self, filter: &Filter) -> bool {
-        self.refusal(filter).is_none()
-    }
-
     /// Why this configuration may not be used, if it may not.
-    pub fn refusal(&self, filter: &Filter) -> Option<&'static str> {
-        self.notes.refusal(self.graph.element, filter)
+    pub fn refusal(&self, workspace_limit: usize) -> Option<&'static str> {
+        self.notes.refusal(self.graph.element, workspace_limit)
     }
 }
 
@@ -244,21 +223,16 @@ mod tests {
 
     #[test]
     fn each_rule_refuses_only_what_it_names() {
-        let open = Filter { workspace_limit: 100, deterministic: false, runtime_compilation: true };
         let noted = |note| Notes { numerical: vec![note], ..Notes::default() };
-        let compiled = Notes { behavior: vec![CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION], ..Notes::default() };
         let hungry = Notes { workspace_bytes: Some(100), ..Notes::default() };
-        for (notes, element, strict) in [
-            (noted(CUDNN_NUMERICAL_NOTE_TENSOR_CORE), Element::F32, open),
-            (noted(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC), Element::Tf32, Filter { deterministic: true, ..open }),
-            (compiled, Element::Tf32, Filter { runtime_compilation: false, ..open }),
-            (hungry, Element::Tf32, Filter { workspace_limit: 99, ..open }),
-        ] {
-            assert_eq!(notes.refusal(Element::Tf32, &open), None, "{notes:?}");
-            assert!(notes.refusal(element, &strict).is_some(), "{notes:?}");
+        for (notes, element, limit) in
+            [(noted(CUDNN_NUMERICAL_NOTE_TENSOR_CORE), Element::F32, 100), (hungry, Element::Tf32, 99)]
+        {
+            assert_eq!(notes.refusal(Element::Tf32, 100), None, "{notes:?}");
+            assert!(notes.refusal(element, limit).is_some(), "{notes:?}");
         }
         for note in [CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION] {
-            assert!(noted(note).refusal(Element::F16, &open).is_some());
+            assert!(noted(note).refusal(Element::F16, 100).is_some());
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Convolution and attention through cuDNN 9's graph interface.
 //!
 //! Choosing is separate steps: describe the problem ([`Dnn::convolution`], [`Dnn::attention`]), list engine
-//! configurations ([`OperationGraph::configs`]), filter them ([`Config::passes`]), build one ([`Config::build`]),
+//! configurations ([`OperationGraph::configs`]), build one ([`Config::build`]),
 //! give it addresses ([`Plan::bind`]) and run it ([`Binding::execute`]). A listed configuration can still fail to
 //! build or to run; the caller goes on to the next.
 
@@ -16,14 +16,14 @@ use std::sync::{Arc, MutexGuard};
 
 pub use attention::Attention;
 pub use convolution::Convolution;
-pub use engine::{Config, EngineChoice, Filter, OperationGraph};
+pub use engine::{Config, EngineChoice, OperationGraph};
 pub use graph::Layout;
 pub use plan::{Binding, Operands, Plan};
 
 use crate::session::Session;
 use crate::sys::Handle;
 use crate::sys::cudnn::Functions;
-use crate::{Device, Result, Version};
+use crate::{Device, Result};
 
 handle_calls!(Functions, Cudnn, cudnnCreate, cudnnDestroy, cudnnGetStream, cudnnSetStream);
 
@@ -48,10 +48,6 @@ impl Dnn {
     pub unsafe fn borrow(device: &Device, raw: usize) -> Result<Self> {
         // SAFETY: passed on to the caller.
         unsafe { Session::open(device, || device.libraries().cudnn(), Some(raw)) }.map(Arc::new).map(Self)
-    }
-
-    pub fn version(&self) -> Version {
-        self.0.library.version
     }
 
     pub fn convolution(&self, problem: &Convolution) -> Result<OperationGraph> {

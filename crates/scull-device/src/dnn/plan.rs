@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::descriptor::{Descriptor, Value};
 use super::graph::Role;
-use super::{Config, Filter, OperationGraph};
+use super::{Config, OperationGraph};
 use crate::sys::cudnn::*;
 use crate::{Error, Result, Stream};
 
@@ -41,10 +41,10 @@ pub struct Binding {
 }
 
 impl Config {
-    /// Fails if the configuration does not pass `filter`, so no plan ever exceeds the workspace limit.
-    pub fn build(&self, filter: &Filter) -> Result<Plan> {
+    /// Fails if the configuration is less precise than the problem's element, or needs more workspace than the limit.
+    pub fn build(&self, workspace_limit: usize) -> Result<Plan> {
         let refused = |reason| Error::Invalid(format!("cuDNN engine {} is ruled out: {reason}", self.choice()));
-        if let Some(reason) = self.refusal(filter) {
+        if let Some(reason) = self.refusal(workspace_limit) {
             return Err(refused(reason));
         }
         let dnn = &self.graph.dnn;
@@ -57,7 +57,7 @@ impl Config {
         let descriptor = Descriptor::new(&dnn.0.library, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &attributes)?;
         let workspace = usize::try_from(descriptor.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?).ok();
         let workspace_bytes = workspace
-            .filter(|&bytes| bytes <= filter.workspace_limit)
+            .filter(|&bytes| bytes <= workspace_limit)
             .ok_or_else(|| refused("its workspace is over the limit"))?;
         Ok(Plan(Arc::new(Built {
             descriptor: ManuallyDrop::new(descriptor),

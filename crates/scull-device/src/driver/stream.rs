@@ -243,15 +243,6 @@ impl Stream {
         self.transfer(bytes, |driver| unsafe { call!(driver, cuMemsetD8Async(to, value, bytes, self.handle)) })
     }
 
-    /// Queues setting `count` aligned words to `value`.
-    ///
-    /// # Safety
-    /// As for [`Stream::fill`].
-    pub unsafe fn fill_words(&self, to: u64, value: u32, count: usize) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        self.transfer(count, |driver| unsafe { call!(driver, cuMemsetD32Async(to, value, count, self.handle)) })
-    }
-
     /// An empty tensor may have no address, so a transfer of nothing never reaches the driver.
     fn transfer(&self, bytes: usize, queue: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
         if bytes == 0 {

@@ -15,8 +15,6 @@ constants! {
     CUBLAS_COMPUTE_32F_FAST_TF32 = 77,
     CUBLAS_OP_N = 0,
     CUBLAS_OP_T = 1,
-    CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT = 5,
-    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET = 6,
     CUBLASLT_MATMUL_DESC_TRANSA = 3,
     CUBLASLT_MATMUL_DESC_TRANSB = 4,
     CUBLASLT_MATMUL_DESC_EPILOGUE = 7,
@@ -25,8 +23,6 @@ constants! {
     CUBLASLT_EPILOGUE_RELU = 2,
     CUBLASLT_EPILOGUE_BIAS = 4,
     CUBLASLT_EPILOGUE_RELU_BIAS = 6,
-    CUBLASLT_EPILOGUE_GELU = 32,
-    CUBLASLT_EPILOGUE_GELU_BIAS = 36,
     CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1,
     CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3,
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5,
@@ -60,7 +56,6 @@ functions! {
     fn cublasLtMatmulDescSetAttribute(Handle, i32, *const c_void, usize) -> i32;
     fn cublasLtMatrixLayoutCreate(*mut Handle, i32, u64, u64, i64) -> i32;
     fn cublasLtMatrixLayoutDestroy(Handle) -> i32;
-    fn cublasLtMatrixLayoutSetAttribute(Handle, i32, *const c_void, usize) -> i32;
     fn cublasLtMatmulPreferenceCreate(*mut Handle) -> i32;
     fn cublasLtMatmulPreferenceDestroy(Handle) -> i32;
     fn cublasLtMatmulPreferenceSetAttribute(Handle, i32, *const c_void, usize) -> i32;

@@ -129,7 +129,6 @@ functions! {
     fn cuPointerGetAttributes(u32, *mut i32, *mut *mut c_void, u64) -> i32;
     fn cuMemcpyAsync(u64, u64, usize, Handle) -> i32;
     fn cuMemcpyPeerAsync(u64, Handle, u64, Handle, usize, Handle) -> i32;
-    fn cuMemsetD2D32Async(u64, usize, u32, usize, usize, Handle) -> i32;
     fn cuStreamGetCtx(Handle, *mut Handle) -> i32;
     fn cuFuncSetAttribute(Handle, i32, i32) -> i32;
     fn cuLaunchKernelEx(*const Launch, Handle, *mut *mut c_void, *mut *mut c_void) -> i32;

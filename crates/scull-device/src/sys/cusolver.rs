@@ -3,7 +3,6 @@
 use super::Handle;
 
 constants! {
-    CUBLAS_FILL_MODE_LOWER = 0,
     CUBLAS_FILL_MODE_UPPER = 1,
 }
 
@@ -13,15 +12,10 @@ functions! {
     fn cusolverDnDestroy(Handle) -> i32;
     fn cusolverDnGetStream(Handle, *mut Handle) -> i32;
     fn cusolverDnSetStream(Handle, Handle) -> i32;
-    fn cusolverDnSgetrf_bufferSize(Handle, i32, i32, u64, i32, *mut i32) -> i32;
     fn cusolverDnDgetrf_bufferSize(Handle, i32, i32, u64, i32, *mut i32) -> i32;
-    fn cusolverDnSgetrf(Handle, i32, i32, u64, i32, u64, u64, u64) -> i32;
     fn cusolverDnDgetrf(Handle, i32, i32, u64, i32, u64, u64, u64) -> i32;
-    fn cusolverDnSgetrs(Handle, i32, i32, i32, u64, i32, u64, u64, i32, u64) -> i32;
     fn cusolverDnDgetrs(Handle, i32, i32, i32, u64, i32, u64, u64, i32, u64) -> i32;
-    fn cusolverDnSpotrf_bufferSize(Handle, i32, i32, u64, i32, *mut i32) -> i32;
     fn cusolverDnDpotrf_bufferSize(Handle, i32, i32, u64, i32, *mut i32) -> i32;
-    fn cusolverDnSpotrf(Handle, i32, i32, u64, i32, u64, i32, u64) -> i32;
     fn cusolverDnDpotrf(Handle, i32, i32, u64, i32, u64, i32, u64) -> i32;
 }
 

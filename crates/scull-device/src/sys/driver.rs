@@ -31,7 +31,6 @@ functions! {
     fn cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle) -> i32 = hipMemcpyHtoDAsync;
     fn cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle) -> i32 = hipMemcpyDtoHAsync;
     fn cuMemsetD8Async(u64, u8, usize, Handle) -> i32 = hipMemsetD8Async;
-    fn cuMemsetD32Async(u64, u32, usize, Handle) -> i32 = hipMemsetD32Async;
     fn cuStreamCreateWithPriority(*mut Handle, u32, i32) -> i32 = hipStreamCreateWithPriority;
     fn cuStreamDestroy_v2(Handle) -> i32 = hipStreamDestroy;
     fn cuStreamGetPriority(Handle, *mut i32) -> i32 = hipStreamGetPriority;

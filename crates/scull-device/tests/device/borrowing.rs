@@ -42,7 +42,7 @@ fn borrowed_streams_and_handles_are_never_destroyed_and_keep_their_settings() {
     build(&folder.join("libcublasLt.so.12"), CUBLAS, &handle("cublasLt", "cublasLtMatmul"));
     cudnn(&folder, 12, &handle("cudnn", "cudnnBackendExecute"));
     cusparse(&folder, 5, &handle("cusparse", "cusparseSpMM"));
-    build(&folder.join("libcusolver.so.11"), CUSOLVER, &handle("cusolverDn", "cusolverDnSpotrf"));
+    build(&folder.join("libcusolver.so.11"), CUSOLVER, &handle("cusolverDn", "cusolverDnDpotrf"));
     let files = ["libcuda.so.1", "libcublasLt.so.12", "libcudnn.so.9", "libcusolver.so.11", "libcusparse.so.12"];
     let all = files.map(|file| Variables::of(&folder.join(file)));
     let (destroyed, [.., solving, multiplying]) = (|| all.each_ref().map(|library| library.get("destroyed")), &all);
@@ -54,22 +54,9 @@ fn borrowed_streams_and_handles_are_never_destroyed_and_keep_their_settings() {
         assert!(Solver::borrow(&device, 0).is_err_and(|error| error.to_string().contains("cuSOLVER is null")));
         let stream = device.borrow_stream(42).unwrap();
         drop((Blas::borrow(&device, 1).unwrap(), Dnn::borrow(&device, 1).unwrap()));
-        let (element, operation) = (Element::F32, Operation::Cholesky { upper: false });
-        let solve =
-            Solver::borrow(&device, 1).unwrap().plan(&Problem { operation, element, batch: 1, order: 1 }).unwrap();
-        let (transposed, deterministic, [rows, depth, columns, nonzeros, dense_leading, output_leading]) =
-            (false, false, [1; 6]);
-        let product = Product {
-            element,
-            rows,
-            depth,
-            columns,
-            nonzeros,
-            transposed,
-            dense_leading,
-            output_leading,
-            deterministic,
-        };
+        let problem = Problem { operation: Operation::Cholesky, batch: 1, order: 1 };
+        let solve = Solver::borrow(&device, 1).unwrap().plan(&problem).unwrap();
+        let product = Product { element: Element::F32, rows: 1, depth: 1, columns: 1, nonzeros: 1 };
         let at = SparseOperands { row_offsets: 8, column_indices: 8, values: 8, dense: 8, output: 8 };
         let multiply = Sparse::borrow(&device, 1).unwrap().plan(&product, &at).unwrap();
         for status in [0, 6] {

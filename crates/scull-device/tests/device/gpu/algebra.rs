@@ -13,7 +13,7 @@ fn upload(stream: &Stream, values: &[i32]) -> Outcome<DeviceBuffer> {
 /// The last matrix of the batch is all zeros. The others have a heavy diagonal, and so are well conditioned. Where
 /// pivoting is allowed, their rows are rotated to need it.
 fn matrices(problem: &Problem) -> Vec<f64> {
-    let (n, is_cholesky) = (problem.order, matches!(problem.operation, Operation::Cholesky { .. }));
+    let (n, is_cholesky) = (problem.order, problem.operation == Operation::Cholesky);
     let entry = |index: usize| {
         let (item, row, column) = (index / (n * n), index / n % n, index % n);
         let (row, skew) = if is_cholesky { (row, 0) } else { ((row + 1) % n, row) };
@@ -25,7 +25,7 @@ fn matrices(problem: &Problem) -> Vec<f64> {
 
 /// Multiplies the results back, and compares that with what was given.
 fn check_solver(stream: &Stream, solver: &Solver, problem: &Problem) -> Outcome {
-    let Problem { operation, element, batch, order: n } = *problem;
+    let (Problem { operation, batch, order: n }, element) = (*problem, Element::F64);
     let columns = if let Operation::Solve { columns } = operation { columns } else { n };
     let (a, b) =
         (Data::new(stream, element, matrices(problem))?, Data::random(stream, element, batch * n * columns, 1)?);
@@ -44,14 +44,11 @@ fn check_solver(stream: &Stream, solver: &Solver, problem: &Problem) -> Outcome 
         let square = |all: &[f64], row, column| all[(item * n + row) * n + column];
         let transposed = |all: &[f64], row| all[(item * columns + column) * n + row];
         let (found, expected): (f64, f64) = match operation {
-            Operation::Inverse => {
-                ((0..n).map(|k| square(&a.values, row, k) * square(&x, k, column)).sum(), (row == column).into())
-            }
             Operation::Solve { .. } => {
                 ((0..n).map(|k| square(&a.values, row, k) * transposed(&x, k)).sum(), transposed(&b.values, row))
             }
-            Operation::Cholesky { upper } => {
-                let lower = |row, k| if upper { square(&factors, k, row) } else { square(&factors, row, k) };
+            Operation::Cholesky => {
+                let lower = |row, k| square(&factors, row, k);
                 let product: f64 = (0..=row.min(column)).map(|k| lower(row, k) * lower(column, k)).sum();
                 (product / n as f64, square(&a.values, row, column) / n as f64)
             }
@@ -65,20 +62,15 @@ fn check_solver(stream: &Stream, solver: &Solver, problem: &Problem) -> Outcome 
 
 #[test]
 #[ignore = "needs a GPU and cuSOLVER"]
-fn inverses_solutions_and_factors_multiply_back() {
+fn solutions_and_factors_multiply_back() {
     let stream = stream();
     let solver = Solver::new(stream.device()).unwrap();
-    let [lower, upper] = [false, true].map(|upper| Operation::Cholesky { upper });
-    let mut cases = Vec::new();
-    for operation in [Operation::Inverse, Operation::Solve { columns: 3 }, lower, upper] {
-        for element in [Element::F32, Element::F64] {
-            cases.extend([1, 5, 70].map(|order| Problem { operation, element, batch: 3, order }));
-        }
-    }
+    let sized = |operation| [1, 5, 70].map(|order| Problem { operation, batch: 3, order });
+    let cases = [Operation::Solve { columns: 3 }, Operation::Cholesky].into_iter().flat_map(sized);
     assert_all(cases, |problem| check_solver(&stream, &solver, problem));
 }
 
-fn check_sparse(stream: &Stream, sparse: &Sparse, element: Element, transposed: bool, deterministic: bool) -> Outcome {
+fn check_sparse(stream: &Stream, sparse: &Sparse, element: Element) -> Outcome {
     let (rows, depth, columns) = (13, 21, 6);
     // Every fifth row is empty.
     let places = |row: usize| (0..depth).filter(move |k| row % 5 != 2 && (row + 2 * k).is_multiple_of(3));
@@ -89,17 +81,13 @@ fn check_sparse(stream: &Stream, sparse: &Sparse, element: Element, transposed: 
     let (values, dense, output, lists) =
         (values?, dense?, output?, [upload(stream, &offsets)?, upload(stream, &indices)?]);
     let entry = |index: usize| {
-        let (row, column) = if transposed { (index % rows, index / rows) } else { (index / columns, index % columns) };
-        let term =
-            |(k, value)| value * dense.values[if transposed { column * depth + k } else { k * columns + column }];
+        let (row, column) = (index / columns, index % columns);
+        let term = |(k, value)| value * dense.values[k * columns + column];
         places(row).zip(values.values[offsets[row] as usize..].iter().copied()).map(term).sum()
     };
     let expected: Vec<f64> = (0..rows * columns).map(entry).collect();
 
-    let ((dense_leading, output_leading), nonzeros) =
-        (if transposed { (depth, rows) } else { (columns, columns) }, indices.len());
-    let product =
-        Product { element, rows, depth, columns, nonzeros, transposed, dense_leading, output_leading, deterministic };
+    let product = Product { element, rows, depth, columns, nonzeros: indices.len() };
     let [row_offsets, column_indices] = lists.each_ref().map(DeviceBuffer::address);
     let at = SparseOperands {
         row_offsets,
@@ -119,9 +107,5 @@ fn check_sparse(stream: &Stream, sparse: &Sparse, element: Element, transposed: 
 fn sparse_products_match_a_plain_loop() {
     let stream = stream();
     let sparse = Sparse::new(stream.device()).unwrap();
-    let cases = elements(&stream).iter().flat_map(|&element| {
-        let modes = [(false, false), (true, false), (false, true), (true, true)].into_iter();
-        modes.filter(move |mode| !mode.1 || element.bytes() >= 4).map(move |mode| (element, mode))
-    });
-    assert_all(cases, |&(element, mode)| check_sparse(&stream, &sparse, element, mode.0, mode.1));
+    assert_all(elements(&stream), |&&element| check_sparse(&stream, &sparse, element));
 }

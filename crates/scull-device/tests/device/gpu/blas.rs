@@ -1,30 +1,17 @@
-use scull_device::blas::{Activation, Blas, Matmul, MatmulOperands, Matrix};
-use scull_device::{Element, Stream};
+use scull_device::blas::{Blas, Matmul, MatmulOperands};
+use scull_device::Stream;
 
 use super::{Data, Outcome, WORKSPACE_BYTES, assert_all, elements, stream, tolerance};
 
-const ALPHA: f64 = 0.5;
-
 fn expected(problem: &Matmul, [a, b, residual, bias]: [&[f64]; 4]) -> Vec<f64> {
-    let Matmul { m, n, k, batch, .. } = *problem;
     let element = |index: usize| {
-        let (item, row, column) = (index / (m * n), index / n % m, index % n);
-        let at = |matrix: Matrix, transposed, row, column| {
-            let (row, column) = if transposed { (column, row) } else { (row, column) };
-            item * matrix.batch_stride + row * matrix.leading + column
-        };
-        let product =
-            |i| a[at(problem.a, problem.transpose_a, row, i)] * b[at(problem.b, problem.transpose_b, i, column)];
-        let x = ALPHA * (0..k).map(product).sum::<f64>()
-            + problem.residual.map_or(0.0, |matrix| residual[at(matrix, false, row, column)])
+        let (row, column) = (index / problem.n, index % problem.n);
+        let x = (0..problem.k).map(|i| a[row * problem.a_stride + i] * b[column * problem.b_stride + i]).sum::<f64>()
+            + problem.residual_stride.map_or(0.0, |stride| residual[row * stride + column])
             + if problem.bias { bias[column] } else { 0.0 };
-        match problem.activation {
-            None => x,
-            Some(Activation::Relu) => x.max(0.0),
-            Some(Activation::GeluTanh) => 0.5 * x * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh()),
-        }
+        if problem.relu { x.max(0.0) } else { x }
     };
-    (0..batch * m * n).map(element).collect()
+    (0..problem.m * problem.n).map(element).collect()
 }
 
 fn check(stream: &Stream, blas: &Blas, problem: &Matmul) -> Outcome {
@@ -33,8 +20,7 @@ fn check(stream: &Stream, blas: &Blas, problem: &Matmul) -> Outcome {
     let expected = expected(problem, [&a.values, &b.values, &residual.values, &bias.values]);
     let workspace = stream.device().alloc(WORKSPACE_BYTES)?;
     let [a, b, residual, bias] = [&a, &b, &residual, &bias].map(Data::address);
-    let operands =
-        MatmulOperands { alpha: ALPHA, a, b, residual, bias, output: output.address(), workspace: workspace.address() };
+    let operands = MatmulOperands { a, b, residual, bias, output: output.address(), workspace: workspace.address() };
 
     let plan = blas.plan(problem)?;
     let algorithms = plan.algorithms(WORKSPACE_BYTES, 3)?;
@@ -57,15 +43,8 @@ fn products_match_a_plain_loop() {
     let blas = Blas::new(stream.device()).unwrap();
     let cases = elements(&stream).iter().flat_map(|&element| {
         let (odd, even) = (Matmul::dense(element, 7, 13, 19), Matmul::dense(element, 24, 40, 32));
-        let shared = Matrix { leading: 48, batch_stride: 0 };
-        [
-            odd,
-            Matmul { batch: 3, transpose_a: true, a: Matrix::dense(19, 7), ..odd },
-            Matmul { batch: 2, transpose_b: true, b: shared, ..even },
-            Matmul { bias: true, residual: Some(even.output), activation: Some(Activation::Relu), ..even },
-        ]
+        let fused = Matmul { bias: true, residual_stride: Some(48), relu: true, ..even };
+        [odd, Matmul { a_stride: 40, b_stride: 48, ..even }, fused]
     });
-    // In f16 only, whose rounding hides the hardware's approximate tanh.
-    let gelu = Matmul { bias: true, activation: Some(Activation::GeluTanh), ..Matmul::dense(Element::F16, 24, 40, 32) };
-    assert_all(cases.chain([gelu]), |problem| check(&stream, &blas, problem));
+    assert_all(cases, |problem| check(&stream, &blas, problem));
 }

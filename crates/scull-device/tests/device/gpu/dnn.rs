@@ -1,9 +1,7 @@
-use scull_device::dnn::{Attention, Config, Convolution, Dnn, Filter, Layout, Operands, OperationGraph};
+use scull_device::dnn::{Attention, Config, Convolution, Dnn, Layout, Operands, OperationGraph};
 use scull_device::{Element, Stream};
 
 use super::{Data, Outcome, WORKSPACE_BYTES, assert_all, elements, stream, tolerance};
-
-const FILTER: Filter = Filter { workspace_limit: WORKSPACE_BYTES, deterministic: true, runtime_compilation: true };
 
 fn count(layout: &Layout) -> usize {
     layout.dims.iter().product()
@@ -28,7 +26,7 @@ fn check(
 ) -> Outcome {
     let workspace = stream.device().alloc(WORKSPACE_BYTES)?;
     let mut refusals = Vec::new();
-    let mut build = |config: Config| match config.build(&FILTER) {
+    let mut build = |config: Config| match config.build(WORKSPACE_BYTES) {
         Ok(plan) => Some((config, plan)),
         Err(error) => {
             refusals.push(format!("{config:?}: {error}"));
@@ -37,7 +35,8 @@ fn check(
     };
     let built = graph.configs()?.into_iter().find_map(&mut build);
     let (config, listed) = built.ok_or_else(|| format!("nothing builds: {:#?}", &refusals[..refusals.len().min(8)]))?;
-    let restored = graph.restore(&config.choice().to_string().parse()?).and_then(|config| config.build(&FILTER));
+    let restored =
+        graph.restore(&config.choice().to_string().parse()?).and_then(|config| config.build(WORKSPACE_BYTES));
     for (which, plan) in [("listed", Ok(listed)), ("restored", restored)] {
         let run = || {
             let binding = plan?.bind(&operands, workspace.address())?;

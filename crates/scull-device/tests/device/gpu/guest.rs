@@ -48,10 +48,10 @@ fn streams_have_priorities_and_outlive_their_borrowers() {
         let fence = unsafe {
             let borrowed = device.borrow_stream(raw).unwrap();
             assert!(!borrowed.is_capturing().unwrap());
-            borrowed.fill_words(buffer.address(), value, 2).and(borrowed.fence()).unwrap()
+            borrowed.fill(buffer.address(), value, 8).and(borrowed.fence()).unwrap()
         };
         own.wait_for(&fence).unwrap();
-        assert_eq!(contents(&own, &buffer), [value as u8, 0, 0, 0].repeat(2));
+        assert_eq!(contents(&own, &buffer), [value; 8]);
         assert!(fence.is_reached().unwrap() && own.is_idle().unwrap());
     }
 }
