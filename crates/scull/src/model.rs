@@ -185,7 +185,7 @@ impl Compiled {
     fn new(graph: Graph, backend: Box<dyn Backend>) -> Result<Arc<Self>> {
         let program = Program::compile(graph, &*backend)?;
         for fallback in &program.summary().fallbacks {
-            let origin = fallback.origin.escape_debug();
+            let origin = scull_ir::printable(&fallback.origin);
             tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
         }
         Ok(Arc::new(Self { backend, program, exact: Mutex::new(None) }))
