@@ -9,9 +9,9 @@ import argparse
 import json
 import os
 import random
+import statistics
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from scull import inference
 
 MIB = 1 << 20
 ALLOWED_GROWTH = 1.1
+WORKSPACES_MB = 64.0
 Shape = tuple[int, int, int, int]
 Memory = dict[str, float]
 
@@ -33,14 +34,14 @@ class Soak:
         side, batch, width = arguments.side, arguments.batch, arguments.width
         self.largest = {"det": (1, 3, side, side), "rec": (batch, 3, 48, width)}
         self.pixels = np.ones(max(int(np.prod(shape)) for shape in self.largest.values()), "f4")
-        self.base = 0.0
-        self.base = self.memory()["resident_mb"]
+        self.base = resident_mb()
+        # While this is open, the driver does not clean up after a dropped model and so hide a leak.
+        self.gpu = scull.gpu.Gpu(0) if self.on_gpu else None
 
     def memory(self) -> Memory:
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        figures = {"resident_mb": pages * os.sysconf("SC_PAGE_SIZE") / MIB - self.base}
-        if self.on_gpu:
-            figures["device_mb"] = scull.gpu.Gpu(0).memory().reserved / MIB
+        figures = {"resident_mb": resident_mb() - self.base}
+        if self.gpu:
+            figures["device_mb"] = self.gpu.memory().reserved / MIB
         return figures
 
     def folder(self, name: str) -> Path:
@@ -77,9 +78,10 @@ class Soak:
         """Memory after the largest shapes, and then after each pair of random ones."""
         start = self.through_predictor if self.arguments.predictor else self.through_model
         run, draw = {name: start(name) for name in self.largest}, random.Random(0).randint
-        for name, shape in self.largest.items():
-            run[name](shape)
+        # The level counts the largest results, which any caller holds for a moment.
+        results = [run[name](shape) for name, shape in self.largest.items()]
         yield self.memory()
+        del results
         for _ in range(self.arguments.shapes // 2):
             height, width = (32 * draw(1, self.arguments.side // 32) for _ in range(2))
             line = (draw(1, self.arguments.batch), 3, 48, draw(16, self.arguments.width))
@@ -94,10 +96,16 @@ class Soak:
         return report("shapes", next(levels), highest(levels))
 
     def bursts(self) -> bool:
-        """Each shape stays long enough for a GPU to tune it. Sets the second half beside the first."""
-        levels = self.serve(self.arguments.repeats)
-        first, early = next(levels), highest(islice(levels, self.arguments.shapes // 4))
-        return report("bursts", early, highest(levels), first=first)
+        """Each shape stays long enough for a GPU to tune it, which takes memory for a while.
+
+        Sets the median of the last third beside that of the middle third. On the device, that also
+        depends on the workspaces of the few shapes that are tuned at the time, up to their limit.
+        """
+        first, *levels = self.serve(self.arguments.repeats)
+        third = len(levels) // 3
+        middle, last = median(levels[third:-third]), median(levels[-third:])
+        peak, slack = highest(iter(levels)), {"device_mb": WORKSPACES_MB}
+        return report("bursts", middle, last, slack, first=first, peak=peak)
 
     def loads(self) -> bool:
         """Loads, runs and drops a model. The level is that after a tenth of the rounds."""
@@ -119,12 +127,24 @@ class Soak:
         return report("shrink", level, self.memory(), swollen=swollen)
 
 
+def resident_mb() -> float:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / MIB
+
+
+def median(levels: list[Memory]) -> Memory:
+    return {key: statistics.median(level[key] for level in levels) for key in levels[0]}
+
+
 def highest(levels: Iterator[Memory]) -> Memory:
     return reduce(lambda a, b: {key: max(a[key], b[key]) for key in a}, levels)
 
 
-def report(check: str, level: Memory, found: Memory, **more: Memory) -> bool:
-    flat = all(found[key] <= level[key] * ALLOWED_GROWTH for key in level)
+def report(
+    check: str, level: Memory, found: Memory, slack: Memory | None = None, **more: Memory
+) -> bool:
+    allowed = {key: mb * ALLOWED_GROWTH + (slack or {}).get(key, 0) for key, mb in level.items()}
+    flat = all(found[key] <= allowed[key] for key in level)
     figures = {"level": level, "found": found, **more}
     rounded = {
         name: {key: round(mb, 1) for key, mb in row.items()} for name, row in figures.items()

@@ -20,7 +20,7 @@ def guest(session: Session) -> None:
 
 def memory(session: Session) -> None:
     """The checks of soak.py, side by side."""
-    checks = ["shapes", "shapes --predictor", "bursts --shapes=200", "loads", "shrink"]
+    checks = ["shapes", "shapes --predictor", "bursts --shapes=300", "loads", "shrink"]
     soak = [sys.executable, str(BUNDLE / "scripts/soak.py"), "--device=gpu", f"--models={MODELS}"]
     checks = session.wanted(checks)
     with ThreadPoolExecutor(len(checks) or 1) as pool:

@@ -1,8 +1,7 @@
 // Attention in any float type and for any head size, with a running softmax and plain arithmetic.
 //
 // A block takes sixteen queries of one head, four per warp, and 32 * SPANS columns of the result. Keys come in rounds
-// of
-// 32. For the scores a lane stands for a key, and for the weighted sum it stands for a column.
+// of 32. For the scores a lane stands for a key, and for the weighted sum it stands for a column.
 
 constexpr int PER_WARP = 4, QUERIES = 16, WIDTH = 32 * SPANS;
 

@@ -17,83 +17,63 @@ const PRELUDE: &str = concat!(
     include_str!("../kernels/math.cuh")
 );
 
-/// A file in `kernels/`, which defines the kernel of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Template {
-    Accumulate,
-    AttentionEfficient,
-    AttentionFlash,
-    Cholesky,
-    Copy,
-    Depthwise,
-    Elementwise,
-    Gather,
-    Gemm,
-    GemmPersistent,
-    Gemv,
-    Map,
-    Merge,
-    Noise,
-    Normalize,
-    Pad,
-    Pool,
-    Recurrent,
-    Reduce,
-    RegionPool,
-    Resize,
-    Scatter,
-    Sequence,
-    Solve,
-    Solved,
-    Sort,
-    Sparse,
-    Suppress,
-    Viterbi,
+macro_rules! templates {
+    ($($variant:ident = $name:literal $(after $header:literal)?,)*) => {
+        /// A file in `kernels/`, which defines the kernel of the same name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Template {
+            $($variant,)*
+        }
+
+        impl Template {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            fn text(self) -> &'static str {
+                match self {
+                    $(Self::$variant => concat!(
+                        $(include_str!(concat!("../kernels/", $header)),)?
+                        include_str!(concat!("../kernels/", $name, ".cu"))
+                    ),)*
+                }
+            }
+        }
+    };
 }
 
-impl Template {
-    fn name_and_text(self) -> (&'static str, &'static str) {
-        macro_rules! file {
-            ($name:literal $(after $header:literal)?) => {
-                ($name, concat!($(include_str!(concat!("../kernels/", $header)),)? include_str!(concat!("../kernels/", $name, ".cu"))))
-            };
-        }
-        match self {
-            Self::Accumulate => file!("accumulate"),
-            Self::AttentionEfficient => file!("attention_efficient"),
-            Self::AttentionFlash => file!("attention_flash"),
-            Self::Cholesky => file!("cholesky"),
-            Self::Copy => file!("copy"),
-            Self::Depthwise => file!("depthwise"),
-            Self::Elementwise => file!("elementwise"),
-            Self::Gather => file!("gather"),
-            Self::Gemm => file!("gemm" after "product.cuh"),
-            Self::GemmPersistent => file!("gemm_persistent" after "product.cuh"),
-            Self::Gemv => file!("gemv"),
-            Self::Map => file!("map"),
-            Self::Merge => file!("merge" after "order.cuh"),
-            Self::Noise => file!("noise"),
-            Self::Normalize => file!("normalize"),
-            Self::Pad => file!("pad"),
-            Self::Pool => file!("pool"),
-            Self::Recurrent => file!("recurrent"),
-            Self::Reduce => file!("reduce"),
-            Self::RegionPool => file!("region_pool"),
-            Self::Resize => file!("resize"),
-            Self::Scatter => file!("scatter"),
-            Self::Sequence => file!("sequence"),
-            Self::Solve => file!("solve"),
-            Self::Solved => file!("solved"),
-            Self::Sort => file!("sort" after "order.cuh"),
-            Self::Sparse => file!("sparse"),
-            Self::Suppress => file!("suppress"),
-            Self::Viterbi => file!("viterbi"),
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        self.name_and_text().0
-    }
+templates! {
+    Accumulate = "accumulate",
+    AttentionEfficient = "attention_efficient",
+    AttentionFlash = "attention_flash",
+    Cholesky = "cholesky",
+    Copy = "copy",
+    Depthwise = "depthwise",
+    Elementwise = "elementwise",
+    Gather = "gather",
+    Gemm = "gemm" after "product.cuh",
+    GemmPersistent = "gemm_persistent" after "product.cuh",
+    Gemv = "gemv",
+    Map = "map",
+    Merge = "merge" after "order.cuh",
+    Noise = "noise",
+    Normalize = "normalize",
+    Pad = "pad",
+    Pool = "pool",
+    Recurrent = "recurrent",
+    Reduce = "reduce",
+    RegionPool = "region_pool",
+    Resize = "resize",
+    Scatter = "scatter",
+    Sequence = "sequence",
+    Solve = "solve",
+    Solved = "solved",
+    Sort = "sort" after "order.cuh",
+    Sparse = "sparse",
+    Suppress = "suppress",
+    Viterbi = "viterbi",
 }
 
 /// What gets compiled. Launches with equal sources share one kernel.
@@ -105,7 +85,7 @@ pub struct Source {
 
 impl Source {
     pub fn text(&self, fast_math: bool) -> String {
-        format!("#define FAST_MATH {fast_math}\n{PRELUDE}\n{}\n{}", self.generated, self.template.name_and_text().1)
+        format!("#define FAST_MATH {fast_math}\n{PRELUDE}\n{}\n{}", self.generated, self.template.text())
     }
 }
 

@@ -43,7 +43,9 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
             let units = graph[node.inputs[1]].shape[0].fixed().filter(|&units| units > sequence::MOST_HIDDEN_UNITS)?;
             Some(format!("the cell has {units} units, and the GPU takes {}", sequence::MOST_HIDDEN_UNITS))
         }
-        Op::BitCast(_) => Some("BitCast has no GPU kernel".into()),
+        Op::BitCast(_) | Op::Quantize | Op::Dequantize | Op::Lookup | Op::QuantizedProduct(_) => {
+            Some(format!("{} has no GPU kernel", node.op.name()))
+        }
         Op::Sizes(values) if values.len() > MOST_LISTED_SIZES => Some(format!("it lists {} sizes", values.len())),
         Op::Attention(attention) if !target.efficient_attention => {
             let stored = if dtype == DType::F32 { target.storage() } else { dtype };
@@ -52,7 +54,41 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
                 .is_none()
                 .then(|| "flash attention cannot take it, and memory-efficient attention is turned off".into())
         }
-        _ => None,
+        Op::Unary(_)
+        | Op::Binary(_)
+        | Op::Select
+        | Op::Cast(_)
+        | Op::Map(_)
+        | Op::Conv(_)
+        | Op::ConvTranspose(_)
+        | Op::MatMul
+        | Op::Attention(_)
+        | Op::Pool(_)
+        | Op::AdaptivePool { .. }
+        | Op::Resize(_)
+        | Op::Norm { .. }
+        | Op::Softmax
+        | Op::Reduce { .. }
+        | Op::ArgReduce { .. }
+        | Op::ArgSort { .. }
+        | Op::Accumulate(_)
+        | Op::Viterbi
+        | Op::Suppress(_)
+        | Op::RegionPool(_)
+        | Op::Solve
+        | Op::Cholesky
+        | Op::SparseMatMul
+        | Op::Noise { .. }
+        | Op::Pad { .. }
+        | Op::Gather { .. }
+        | Op::GatherElements { .. }
+        | Op::Scatter(_)
+        | Op::Iota(_)
+        | Op::Sizes(_) => None,
+        // The scheduler makes views and copies of these.
+        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => None,
+        // These are the host's on every device.
+        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::If { .. } | Op::While { .. } => None,
     }
 }
 
