@@ -81,15 +81,36 @@ def fails(scull):
 
 @pytest.fixture(scope="session")
 def models(pytestconfig):
-    return pytestconfig.getoption("--models") or models_folder()
+    return (pytestconfig.getoption("--models") or models_folder()).absolute()
+
+
+@pytest.fixture(scope="session")
+def needed(models):
+    """Gives a path in the models' folder, or skips and names the command that writes it."""
+
+    def existing(name, command="fetch_models.py"):
+        if not (models / name).exists():
+            pytest.skip(f"needs {models / name}: run {command}")
+        return models / name
+
+    return existing
 
 
 @pytest.fixture
-def graph_file(network, model_format, models):
-    path = network.graph_file(models, model_format)
-    if not path.exists():
-        pytest.skip(f"needs {path.parent}: run fetch_models.py and make_models.py")
-    return path
+def classifier(needed):
+    """A small Paddle model in the legacy format, with the input x of shape N,3,48,192."""
+    return needed("ppocrv4-cls")
+
+
+@pytest.fixture
+def segmenter(needed):
+    """A Paddle 1.x model that tags a column of words, and reads their sequence offsets."""
+    return needed("lac/seg_model/model", "prepare_coverage.py lac-seg")
+
+
+@pytest.fixture
+def graph_file(network, model_format, models, needed):
+    return needed(network.graph_file(models, model_format), "fetch_models.py and make_models.py")
 
 
 @pytest.fixture(scope="session")

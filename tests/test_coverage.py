@@ -17,10 +17,9 @@ GRAPHS = [
 
 
 @pytest.fixture
-def graph_file(model, graph, models):
-    needed = [models / graph, *(model.record_file(models, case) for case in model.cases)]
-    if not all(path.exists() for path in needed):
-        pytest.skip(f"needs the model: run prepare_coverage.py {model.name}")
+def graph_file(model, graph, models, needed):
+    for path in (graph, *(model.record_file(models, case) for case in model.cases)):
+        needed(path, f"prepare_coverage.py {model.name}")
     seeded.restore((models / graph).parent)
     return models / graph
 

@@ -48,9 +48,8 @@ def test_a_recipe_gives_the_same_parameters_everywhere(tmp_path):
 
 
 @pytest.mark.parametrize("model", SEEDED, ids=lambda model: model.name)
-def test_seeded_outputs_depend_on_the_input(model, models):
-    path = model.record_file(models, list(model.cases)[-1])
-    if not path.exists():
-        pytest.skip(f"needs the model: run prepare_coverage.py {model.name}")
+def test_seeded_outputs_depend_on_the_input(model, models, needed):
+    last = model.record_file(models, list(model.cases)[-1])
+    path = needed(last, f"prepare_coverage.py {model.name}")
     first, second = records.load_run(path).outputs[0]
     assert agreement.relative_error(first, second) > 20 * agreement.F32_TOLERANCE

@@ -17,10 +17,10 @@ RUNS = [
 
 
 @pytest.mark.parametrize(("network", "model_format", "case"), RUNS)
-def test_output_matches(network, case, target, options, graph_file, scull, models, tmp_path):
-    record_file = records.record_file(models, network, case)
-    if not record_file.exists():
-        pytest.skip(f"needs {record_file.parent}: run record_outputs.py")
+def test_output_matches(
+    network, case, target, options, graph_file, scull, models, needed, tmp_path
+):
+    record_file = needed(records.record_file(models, network, case), "record_outputs.py")
     record = records.load_record(record_file)
     inputs = save_inputs(model_inputs(network.task, record.sample), tmp_path)
 

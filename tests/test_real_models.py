@@ -59,10 +59,8 @@ def test_knows_a_cat(run, target):
     assert set(np.argsort(-scores)[:3]) == set(egyptian_tiger_and_tabby)
 
 
-def test_finds_the_cells_of_a_table(target, options, scull, models, tmp_path):
-    graph = models / "slanet" / "inference.pdmodel"
-    if not graph.exists():
-        pytest.skip(f"needs {graph.parent}: run fetch_models.py")
+def test_finds_the_cells_of_a_table(target, options, scull, needed, tmp_path):
+    graph = needed("slanet/inference.pdmodel")
     picture = model_inputs(Task.DETECTION, {"x": drawn_table(8, 5, 488)[None]})
     _, scores = scull.run(graph, [*save_inputs(picture, tmp_path), *options], tmp_path / "outputs")
     row_start, cell, row_end, end = 5, 48, 6, 49

@@ -30,12 +30,12 @@ def paddle_python():
 
 @pytest.mark.usefixtures("client_python", "paddle_python")
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_rapidocr_reads_what_it_reads_on_paddle(models, tmp_path, request, device):
+def test_rapidocr_reads_what_it_reads_on_paddle(needed, tmp_path, request, device):
     if device == "gpu":
         request.getfixturevalue("gpu")
-    page = models / "pictures/page.png"
+    page = needed("pictures/page.png")
     Image.open(page).rotate(180).save(tmp_path / "upside down.png")
-    pictures = [page, tmp_path / "upside down.png", models / "pictures/text.png"]
+    pictures = [page, tmp_path / "upside down.png", needed("pictures/text.png")]
     options = ["--gpu"] if device == "gpu" else []
     with rapidocr(None, *options) as ours, rapidocr("peers") as theirs:
         texts = [ours.read(picture)[0] for picture in pictures]
@@ -45,8 +45,6 @@ def test_rapidocr_reads_what_it_reads_on_paddle(models, tmp_path, request, devic
 
 def paddleocr_folder(source, folder, steps, decoding):
     """Adds the settings file that PaddleOCR's own downloads have. JSON is YAML too."""
-    if not source.exists():
-        pytest.skip(f"needs {source}: run fetch_models.py and make_models.py")
     shutil.copytree(source, folder)
     decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
     settings = {
@@ -59,8 +57,9 @@ def paddleocr_folder(source, folder, steps, decoding):
 
 @pytest.mark.parametrize("suffix", ["", "-pir"], ids=["legacy", "pir"])
 def test_paddleocr_finds_and_reads_the_same(
-    client_python, paddle_python, run, models, tmp_path, suffix
+    client_python, paddle_python, run, needed, tmp_path, suffix
 ):
+    det, rec = (needed(f"ppocrv4-{name}{suffix}", "make_models.py") for name in ("det", "rec"))
     normalise = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": "1./255."}
     steps = [
         {"DetResizeForTest": {"resize_long": 960}},
@@ -68,15 +67,15 @@ def test_paddleocr_finds_and_reads_the_same(
         {"ToCHWImage": None},
     ]
     boxes = {"name": "DBPostProcess", "thresh": 0.3, "box_thresh": 0.6, "unclip_ratio": 1.5}
-    paddleocr_folder(models / f"ppocrv4-det{suffix}", tmp_path / "det", steps, boxes)
-    characters = (models / "ppocrv4-rec/dictionary.txt").read_text().splitlines()
+    paddleocr_folder(det, tmp_path / "det", steps, boxes)
+    characters = (rec / "dictionary.txt").read_text().splitlines()
     paddleocr_folder(
-        models / f"ppocrv4-rec{suffix}",
+        rec,
         tmp_path / "rec",
         [{"RecResizeImg": {"image_shape": [3, 48, 320]}}],
         {"name": "CTCLabelDecode", "character_dict": characters},
     )
-    page = models / "pictures/page.png"
+    page = needed("pictures/page.png")
     Image.open(page).crop(PAGE_LINES[1]).save(tmp_path / "line.png")
     (tmp_path / "read.py").write_text(PADDLEOCR)
     offline = {"PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": True, "HF_HUB_OFFLINE": 1, "HOME": tmp_path}

@@ -28,15 +28,15 @@ def wheel():
 
 
 @pytest.fixture
-def install(run, tmp_path, models):
+def install(run, tmp_path, classifier):
     """Installs into a new environment, checks the package and the command, and gives its folder."""
 
     def into_environment(requirement):
         folder = tmp_path / "environment"
         venv.create(folder, with_pip=True, symlinks=True)
         run(folder / "bin/python", "-m", "pip", "install", requirement, **BUILDS)
-        assert run(folder / "bin/python", "-c", CLASSIFY, models / "ppocrv4-cls") == "(1, 2) 1.0\n"
-        run(folder / "bin/scull", "check", models / "ppocrv4-cls", "--shape", "x=1x3x48x192")
+        assert run(folder / "bin/python", "-c", CLASSIFY, classifier) == "(1, 2) 1.0\n"
+        run(folder / "bin/scull", "check", classifier, "--shape", "x=1x3x48x192")
         return folder
 
     return into_environment
@@ -66,7 +66,7 @@ def test_pip_installs_from_a_git_url(install):
     install(f"git+{REPOSITORY.as_uri()}")
 
 
-def test_cargo_installs_from_a_git_url(run, tmp_path, models):
+def test_cargo_installs_from_a_git_url(run, tmp_path, classifier):
     source = ["--git", REPOSITORY.as_uri(), "scull-cli"]
     run("cargo", "install", "--locked", "--root", tmp_path, *source, **BUILDS)
-    run(tmp_path / "bin/scull", "check", models / "ppocrv4-cls", "--shape", "x=1x3x48x192")
+    run(tmp_path / "bin/scull", "check", classifier, "--shape", "x=1x3x48x192")

@@ -42,13 +42,13 @@ def private(tmp_path):
 
 
 @pytest.fixture
-def expect(scull, models, tmp_path):
+def expect(scull, classifier, tmp_path):
     """The classifier's results from the command."""
 
     def results(items):
         np.save(tmp_path / "items.npy", items)
         arguments = ["--input", f"x={tmp_path}/items.npy"]
-        return scull.run(models / "ppocrv4-cls", arguments, tmp_path / "expected")[0]
+        return scull.run(classifier, arguments, tmp_path / "expected")[0]
 
     return results
 
@@ -57,9 +57,9 @@ def pictures(count, width):
     return np.random.default_rng(width).standard_normal((count, 3, 48, width), np.float32)
 
 
-def test_batch_inference_keeps_the_order(client_python, run, private, expect, models, tmp_path):
+def test_batch_inference_keeps_the_order(client_python, run, private, expect, classifier, tmp_path):
     expected = expect(pictures(37, 192))
-    files = [models / "ppocrv4-cls", "items.npy", "results.npy"]
+    files = [classifier, "items.npy", "results.npy"]
     run(client_python, EXAMPLES / "batch.py", *files, "--workers=2", "--batch-size=8", **private)
     results = np.load(tmp_path / "results.npy")
     np.testing.assert_allclose(results, expected, rtol=0, atol=TOLERANCE, strict=True)
@@ -85,11 +85,11 @@ def is_serving(port):
 
 
 @pytest.fixture
-def port(client_python, private, models, tmp_path):
+def port(client_python, private, classifier, tmp_path):
     """Where the example serves the classifier."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free = probe.getsockname()[1]
-    command = [client_python, EXAMPLES / "service.py", models / "ppocrv4-cls", "--replicas=2"]
+    command = [client_python, EXAMPLES / "service.py", classifier, "--replicas=2"]
     variables = plain_variables() | private
     with subprocess.Popen([*command, f"--port={free}"], cwd=tmp_path, env=variables) as server:
         try:

@@ -94,15 +94,6 @@ def loop(tmp_path):
 
 
 @pytest.fixture
-def classifier(models):
-    """A small Paddle model in the legacy format, with the input x of shape N,3,48,192."""
-    folder = models / "ppocrv4-cls"
-    if not folder.exists():
-        pytest.skip(f"needs {folder}: run fetch_models.py")
-    return folder
-
-
-@pytest.fixture
 def python(tmp_path):
     """Runs this interpreter in the temporary folder."""
 

@@ -30,10 +30,8 @@ def rows(number):
 
 @pytest.mark.parametrize("interface", ["model", "predictor"])
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_16_threads_get_the_serial_bits(models, request, monkeypatch, interface, device):
-    folder = models / "ppocrv4-rec"
-    if not folder.exists():
-        pytest.skip(f"needs {folder}: run fetch_models.py")
+def test_16_threads_get_the_serial_bits(needed, request, monkeypatch, interface, device):
+    folder = needed("ppocrv4-rec")
     config = inference.Config(folder)
     config.set_cpu_math_library_num_threads(2)
     if device == "gpu":
