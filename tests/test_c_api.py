@@ -103,13 +103,6 @@ def contract_model(tmp_path):
     return save_model(tmp_path / "model.onnx", nodes, inputs, outputs)
 
 
-@pytest.fixture
-def orientation(models):
-    if not (models / "ppocrv4-cls").exists():
-        pytest.skip("needs ppocrv4-cls: run fetch_models.py")
-    return models / "ppocrv4-cls"
-
-
 @pytest.mark.parametrize("source", ["contract.c", "contract.cc"])
 def test_keeps_paddles_contract(source, build, runner, contract_model):
     assert call(*runner, build(CRATE / "tests" / source), contract_model).stdout == "ok\n"
@@ -125,9 +118,7 @@ def test_runs_on_the_callers_gpu_memory_and_streams(build, tmp_path):
     assert (done.stdout, "no Kunlun backend" in done.stderr) == ("ok\n", True)
 
 
-def test_offsets_reach_sequence_operators_and_come_back(build, models, tmp_path):
-    if not (folder := models / "lac/seg_model/model").exists():
-        pytest.skip(f"needs {folder}: run fetch_models.py")
+def test_offsets_reach_sequence_operators_and_come_back(build, segmenter, tmp_path):
     source = tmp_path / "offsets.cc"
     source.write_text("""
         #include <iostream>
@@ -143,23 +134,23 @@ def test_offsets_reach_sequence_operators_and_come_back(build, models, tmp_path)
           for (size_t offset : lod.at(0)) std::cout << offset;
         }
     """)
-    assert call(build(source), folder).stdout == "025"
+    assert call(build(source), segmenter).stdout == "025"
 
 
 @pytest.mark.parametrize("source", ["classify.c", "classify_pool.cc"])
 def test_example_tells_which_line_is_upside_down(
-    source, build, runner, orientation, models, scull, tmp_path
+    source, build, runner, classifier, models, scull, tmp_path
 ):
     lines = Lines((1, 1), 192, turn_every_second=True)
     pixels = case_inputs(Task.ORIENTATION, lines, models)["x"]
     pixels.tofile(tmp_path / "pixels")
-    arguments = [orientation, tmp_path / "pixels", *map(str, pixels.shape)]
+    arguments = [classifier, tmp_path / "pixels", *map(str, pixels.shape)]
     printed = call(*runner, build(EXAMPLES / source), *arguments).stdout
     classes, scores = np.loadtxt(printed.splitlines(), unpack=True)
     assert classes.tolist() == [0, 1]
 
     np.save(tmp_path / "x.npy", pixels)
-    [expected] = scull.run(orientation, ["--input", f"x={tmp_path}/x.npy"], tmp_path / "outputs")
+    [expected] = scull.run(classifier, ["--input", f"x={tmp_path}/x.npy"], tmp_path / "outputs")
     # The examples print six digits, and under valgrind the CPU has fewer instruction sets.
     np.testing.assert_allclose(scores, expected.max(-1), atol=1e-4)
 
@@ -169,7 +160,7 @@ def test_an_unchecked_failure_is_printed(build, tmp_path):
     assert "holds no .onnx" in call(build(EXAMPLES / "classify.c"), *arguments, status=1).stderr
 
 
-def test_a_folder_and_a_name_or_two_buffers_give_a_paddle_model(build, orientation, tmp_path):
+def test_a_folder_and_a_name_or_two_buffers_give_a_paddle_model(build, classifier, tmp_path):
     source = tmp_path / "paths.cc"
     source.write_text("""
         #include <fstream>
@@ -189,7 +180,7 @@ def test_a_folder_and_a_name_or_two_buffers_give_a_paddle_model(build, orientati
             std::cout << paddle_infer::CreatePredictor(config)->GetInputNames()[0];
         }
     """)
-    assert call(build(source), orientation).stdout == "xx"
+    assert call(build(source), classifier).stdout == "xx"
 
 
 def test_shrinking_frees_a_large_arena_and_the_next_run_works(build, tmp_path):
@@ -220,6 +211,15 @@ def test_shrinking_frees_a_large_arena_and_the_next_run_works(build, tmp_path):
     large, small = map(int, call(build(source), model).stdout.split())
     assert large >= 4 * 6144**2
     assert small == 0
+
+
+@pytest.mark.parametrize("way", ["copy", "mutable", "share"])
+def test_large_tensors_of_varying_size_touch_no_new_memory(build, tmp_path, way):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n"]) for name in "xy")
+    model = save_model(tmp_path / "model.onnx", [helper.make_node("Neg", ["x"], ["y"])], [x], [y])
+    before, after = map(int, call(build(CRATE / "tests/memory.cc"), model, way).stdout.split())
+    # The largest tensor has 3,072 pages.
+    assert after - before < 500
 
 
 def test_every_function_survives_nulls(build, tmp_path):

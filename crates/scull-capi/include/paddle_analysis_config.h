@@ -77,12 +77,10 @@ class AnalysisConfig {
     Set(PD_ConfigEnableUseGpu, pool_mebibytes, device_id, static_cast<PD_PrecisionType>(precision));
     gpu_precision_ = precision;
   }
-  void DisableGpu() {
-    Set(PD_ConfigDisableGpu);
-    tensorrt_precision_ = Precision::kFloat32;
-  }
+  void DisableGpu() { Set(PD_ConfigDisableGpu); }
   bool use_gpu() const { return Get(PD_ConfigUseGpu); }
   int gpu_device_id() const { return Get(PD_ConfigGpuDeviceId); }
+  int memory_pool_init_size_mb() const { return Get(PD_ConfigMemoryPoolInitSizeMb); }
   void EnableTensorRtEngine(int64_t workspace = 1 << 30, int max_batch = 1, int min_subgraph = 3,
                             Precision precision = Precision::kFloat32, bool use_static = false, bool calibrate = true,
                             bool /*cuda_graph*/ = false) {
@@ -97,7 +95,6 @@ class AnalysisConfig {
   bool mkldnn_bfloat16_enabled() const { return Get(PD_ConfigMkldnnBfloat16Enabled); }
   bool onednn_bfloat16_enabled() const { return mkldnn_bfloat16_enabled(); }
   void EnableOpenVINOEngine(Precision precision = Precision::kFloat32) {
-    if (precision == Precision::kInt8) EnableMkldnnInt8();
     if (precision == Precision::kBf16) EnableMkldnnBfloat16();
     openvino_ = true;
   }
@@ -158,7 +155,6 @@ class AnalysisConfig {
   bool tensorrt_dla_enabled() const { return false; }
 
   // No effect, but the getter gives back what was set.
-  int memory_pool_init_size_mb() const { return Get(PD_ConfigMemoryPoolInitSizeMb); }
   float fraction_of_gpu_memory_for_pool() const { return Get(PD_ConfigFractionOfGpuMemoryForPool); }
   void DisableFCPadding() { Set(PD_ConfigDisableFCPadding); }
   bool use_fc_padding() const { return Get(PD_ConfigUseFcPadding); }

@@ -221,6 +221,8 @@ void PD_ConfigEnableUseGpu(struct PD_Config *config,
                            int32_t device_id,
                            PD_PrecisionType precision);
 
+int32_t PD_ConfigMemoryPoolInitSizeMb(struct PD_Config *config);
+
 void PD_ConfigDisableGpu(struct PD_Config *config);
 
 PD_Bool PD_ConfigUseGpu(struct PD_Config *config);
@@ -256,8 +258,6 @@ PD_Bool PD_ConfigIsValid(struct PD_Config *config);
 
 struct PD_Cstr *PD_ConfigSummary(struct PD_Config *config);
 
-int32_t PD_ConfigMemoryPoolInitSizeMb(struct PD_Config *config);
-
 // Always 0.
 float PD_ConfigFractionOfGpuMemoryForPool(struct PD_Config *config);
 
@@ -289,6 +289,7 @@ PD_Bool PD_ConfigCudnnEnabled(struct PD_Config *config);
 
 void PD_ConfigEnableMKLDNN(struct PD_Config *config);
 
+// Always TRUE: that is Paddle 3's default, which its C interface cannot switch off.
 PD_Bool PD_ConfigMkldnnEnabled(struct PD_Config *config);
 
 void PD_ConfigEnableProfile(struct PD_Config *config);
@@ -418,7 +419,8 @@ struct PD_Tensor *PD_PredictorGetOutputHandle(struct PD_Predictor *predictor, co
 
 PD_Bool PD_PredictorRun(struct PD_Predictor *predictor);
 
-// Frees the working memory, and gives the bytes freed. Repeated, it keeps up to 128 MiB. Tensors keep their data.
+// Frees the working memory, and gives the bytes freed. It keeps up to 8 MiB, or if repeated up to 128 MiB. Tensors
+// keep their data.
 uint64_t PD_PredictorTryShrinkMemory(struct PD_Predictor *predictor);
 
 // No effect: no intermediate tensor outlives a run.

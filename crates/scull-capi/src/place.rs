@@ -39,13 +39,14 @@ impl Place {
         lock(&self.stream).clone()
     }
 
-    /// Zero takes the stream back.
+    /// Zero takes the stream back. It has no effect on the CPU.
     ///
     /// # Safety
     /// Any other `handle` is a stream that exists whenever the predictor runs on it.
     pub unsafe fn set_stream(&self, handle: usize) -> Result<()> {
+        let gpu = self.gpu.as_ref().filter(|_| handle != 0);
         // SAFETY: passed on to the caller.
-        *lock(&self.stream) = (handle != 0).then(|| unsafe { self.gpu()?.borrow_stream(handle) }).transpose()?;
+        *lock(&self.stream) = gpu.map(|gpu| unsafe { gpu.borrow_stream(handle) }).transpose()?;
         Ok(())
     }
 

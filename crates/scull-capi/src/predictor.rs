@@ -99,15 +99,14 @@ impl Predictor {
         let outputs = outputs.and_then(|()| internal::run(&mut context, &inputs, Request { tune: false, on_device }));
         let waited = if on_device && stream.is_none() { context.synchronize() } else { Ok(()) };
         *kept = Some(context);
-        let mut outputs = outputs.and_then(|outputs| waited.map(|()| outputs))?.into_iter();
-        let host_address = |tensor: &Tensor| tensor.device_memory().is_none().then(|| tensor.bytes().as_ptr());
-        for (slot, mut output) in self.outputs.iter().zip(&mut outputs) {
-            if !on_device && inputs.iter().any(|(_, input)| host_address(input) == host_address(&output)) {
-                // Unshares an input that the model passes through, which C may overwrite in place.
-                output.bytes_mut();
-            }
-            lock(slot).store(output)?;
+        let mut outputs = outputs.and_then(|outputs| waited.map(|()| outputs))?;
+        for output in outputs.iter_mut().filter(|output| output.device_memory().is_none()) {
+            // Unshares an input that the model passes through. C may overwrite or free it, and so may the stores below,
+            // if it is an earlier output's memory.
+            output.bytes_mut();
         }
+        let mut outputs = outputs.into_iter();
+        self.outputs.iter().zip(&mut outputs).try_for_each(|(slot, output)| lock(slot).store(output))?;
         let (own, offsets) = split(self.model.outputs());
         for (owner, output) in
             offsets.iter().zip(outputs).filter_map(|(info, output)| Some((owner(own, info)?, output)))
@@ -218,10 +217,17 @@ pub extern "C" fn PD_PredictorRun(predictor: *mut Predictor) -> PD_Bool {
     with(predictor, |predictor| predictor.run().map(|()| 1))
 }
 
-/// Frees the working memory, and gives the bytes freed. Repeated, it keeps up to 128 MiB. Tensors keep their data.
+/// Frees the working memory, and gives the bytes freed. It keeps up to 8 MiB, or if repeated up to 128 MiB. Tensors
+/// keep their data.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_PredictorTryShrinkMemory(predictor: *mut Predictor) -> u64 {
-    with(predictor, |predictor| Ok(lock(&predictor.context).as_mut().map_or(Ok(0), internal::try_shrink)? as u64))
+    with(predictor, |predictor| {
+        let freed = lock(&predictor.context).as_mut().map_or(Ok(0), internal::try_shrink)?;
+        if freed > 0 {
+            predictor.inputs.iter().for_each(|slot| lock(slot).shrink());
+        }
+        Ok(freed as u64)
+    })
 }
 
 /// No effect: no intermediate tensor outlives a run.

@@ -4,8 +4,9 @@ use std::ffi::{CString, c_void};
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use scull::{TensorInfo, gpu, internal};
-use scull_ir::{DType, Error, Result, Tensor, bail, ensure, error};
+use scull_ir::{DType, Error, Recycler, Result, Tensor, bail, ensure, error};
 
 use crate::call::{c_string, items};
 use crate::place::Place;
@@ -32,6 +33,8 @@ pub struct Slot {
     /// Absent until an input is reshaped or an output computed, and after either fails.
     shape: Option<Vec<usize>>,
     memory: Memory,
+    /// For an input's memory. Large allocations of varying size would stay in glibc's heap.
+    recycler: Recycler,
     /// Why the latest write failed. Writes return nothing, so until one succeeds a run must fail on their behalf, and
     /// not use the data from before.
     failure: Option<Error>,
@@ -59,6 +62,15 @@ enum Memory {
     },
 }
 
+/// Keeps a buffer alive while a run reads part of it.
+struct Kept(Tensor);
+
+impl AsRef<[u8]> for Kept {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
 /// The first elements of a buffer on a GPU, which has enough of them.
 fn view(buffer: &gpu::Tensor, shape: &[usize]) -> Result<Tensor> {
     let whole = internal::unwrap_gpu(buffer.clone());
@@ -72,8 +84,18 @@ fn holds(buffer: &gpu::Tensor, dtype: DType, shape: &[usize]) -> bool {
 
 impl Slot {
     pub fn new(info: &TensorInfo, role: Role, place: Arc<Place>) -> Self {
-        let (name, declared) = (c_string(&info.name), info.clone());
-        Self { name, lod: Vec::new(), role, place, declared, shape: None, memory: Memory::None, failure: None }
+        let (name, declared, recycler) = (c_string(&info.name), info.clone(), Recycler::for_output());
+        Self {
+            name,
+            lod: Vec::new(),
+            role,
+            place,
+            declared,
+            shape: None,
+            memory: Memory::None,
+            recycler,
+            failure: None,
+        }
     }
 
     /// Names the tensor in any error.
@@ -136,19 +158,23 @@ impl Slot {
     /// The memory for the current shape, which the caller is to fill.
     pub fn allocate(&mut self, dtype: DType) -> Result<&mut [u8]> {
         let (shape, bytes) = self.extent(dtype)?;
-        let reusable = |buffer: &Tensor, exposed| {
-            buffer.dtype() == dtype && (buffer.bytes().len() == bytes || exposed && buffer.bytes().len() > bytes)
-        };
-        if !matches!(&self.memory, Memory::Owned { buffer, exposed } if reusable(buffer, *exposed)) {
-            self.memory = Memory::Owned { buffer: Tensor::zeros(dtype, shape)?, exposed: false };
+        let fits = |buffer: &Tensor| buffer.dtype() == dtype && buffer.bytes().len() >= bytes;
+        if !matches!(&self.memory, Memory::Owned { buffer, exposed: true } if fits(buffer)) {
+            let shape = shape.to_vec();
+            // The old memory goes first, to serve again.
+            self.memory = Memory::None;
+            self.memory = Memory::Owned { buffer: Tensor::recycled(dtype, &shape, &self.recycler)?, exposed: false };
         }
         self.failure = None;
         let Memory::Owned { buffer, .. } = &mut self.memory else { unreachable!("the memory was just made") };
         Ok(&mut buffer.bytes_mut()[..bytes])
     }
 
-    /// As [`Slot::allocate`], in any place.
+    /// As [`Slot::allocate`], in any place, for C to fill in place. Memory that fits keeps its contents.
     pub fn allocate_in(&mut self, dtype: DType, place: PD_PlaceType) -> Result<()> {
+        if let Memory::Owned { exposed, .. } = &mut self.memory {
+            *exposed = true;
+        }
         let Some(gpu) = self.place.resolve(place)? else { return self.allocate(dtype).map(drop) };
         let (shape, _) = self.extent(dtype)?;
         if !matches!(&self.memory, Memory::OnGpu { buffer, is_shared: false, .. } if holds(buffer, dtype, shape)) {
@@ -200,7 +226,7 @@ impl Slot {
         Ok((shape, &held[..needed.min(held.len())]))
     }
 
-    /// The tensor, which shares the memory where it can.
+    /// The tensor, for the length of one call. It shares the memory, unless that is misaligned or holds booleans.
     pub fn contents(&self, dtype: DType) -> Result<Tensor> {
         let (shape, bytes) = self.filled(dtype)?;
         match &self.memory {
@@ -208,20 +234,37 @@ impl Slot {
                 exposed.then(|| self.place.follow_caller(buffer)).transpose()?;
                 view(buffer, shape)
             }
-            // Copying makes booleans 0 or 1.
-            Memory::Owned { buffer, .. } if buffer.bytes().len() == bytes.len() && dtype != DType::Bool => {
-                buffer.reshaped(shape)
+            Memory::Owned { buffer, .. } => {
+                Tensor::from_bytes(dtype, shape, Bytes::from_owner(Kept(buffer.clone())).slice(..bytes.len()))
             }
-            _ => Tensor::copy_from_bytes(dtype, shape, bytes),
+            Memory::None | Memory::Shared { .. } => {
+                // SAFETY: the caller's memory lasts through a run, and no result of the run goes on sharing it.
+                let bytes = unsafe { &*std::ptr::from_ref(bytes) };
+                Tensor::from_bytes(dtype, shape, Bytes::from_static(bytes))
+            }
         }
     }
 
-    pub fn contents_on_host(&self, dtype: DType) -> Result<Tensor> {
-        let contents = self.contents(dtype)?;
-        match contents.device_memory() {
-            Some(_) => internal::wrap_gpu(contents).to_host().map(internal::unwrap),
-            None => Ok(contents),
+    /// # Safety
+    /// `target` is null, or has room for the current shape's elements. It may be this slot's own memory.
+    pub unsafe fn copy_to(&self, dtype: DType, target: *mut u8) -> Result<()> {
+        let (source, length) = (self.filled(dtype)?.1, self.extent(dtype)?.1);
+        ensure!(length == 0 || !target.is_null(), Input, "the destination is null");
+        if let Memory::OnGpu { .. } = self.memory {
+            // SAFETY: passed on to the caller, and host memory is not the slot's.
+            let target = if length == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(target, length) } };
+            return internal::read_into(&internal::wrap_gpu(self.contents(dtype)?), target);
         }
+        if length > 0 {
+            // SAFETY: passed on to the caller.
+            unsafe { source.as_ptr().copy_to(target, length) };
+        }
+        Ok(())
+    }
+
+    /// Frees the memory that is kept for later inputs.
+    pub fn shrink(&mut self) {
+        self.recycler = Recycler::for_output();
     }
 
     /// The address of the elements, for C to keep, and their count.

@@ -108,15 +108,8 @@ pub unsafe extern "C" fn scull_tensor_copy_from(tensor: *mut TensorHandle, dtype
 /// Copies out all the elements, which must be of this type.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn scull_tensor_copy_to(tensor: *mut TensorHandle, dtype: PD_DataType, data: *mut c_void) {
-    with(tensor, |slot| {
-        let source = slot.contents_on_host(dtype_from(dtype)?)?;
-        ensure!(source.is_empty() || !data.is_null(), Input, "the destination is null");
-        if !source.is_empty() {
-            // SAFETY: the caller's contract.
-            unsafe { source.bytes().as_ptr().copy_to(data.cast(), source.bytes().len()) };
-        }
-        Ok(())
-    });
+    // SAFETY: the caller's contract.
+    with(tensor, |slot| unsafe { slot.copy_to(dtype_from(dtype)?, data.cast()) });
 }
 
 /// An input's memory, to fill in place. The tensor keeps it until it needs another type or more elements.

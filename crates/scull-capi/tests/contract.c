@@ -209,8 +209,10 @@ static void maps_or_refuses_settings(void) {
   PD_Config* config = configure();
   CHECK(summary_has(config, "device: cpu\nprecision: f32\nthreads: 1") && PD_ConfigIrOptim(config));
   PD_ConfigEnableTensorRtEngine(config, 1 << 30, 1, 3, PD_PRECISION_HALF, FALSE, FALSE);
-  CHECK(summary_has(config, "device: gpu:0\nprecision: f16") && PD_ConfigTensorRtEngineEnabled(config));
+  CHECK(summary_has(config, "device: gpu:0\nprecision: f16"));
   PD_ConfigDisableGpu(config);
+  CHECK(summary_has(config, "device: cpu\nprecision: f32"));
+  CHECK(PD_ConfigTensorRtEngineEnabled(config) && PD_ConfigMkldnnEnabled(config));
   PD_ConfigEnableUseGpu(config, 500, 3, SCULL_PRECISION_BFLOAT16);
   PD_ConfigEnableTensorRtEngine(config, 1 << 30, 1, 3, PD_PRECISION_FLOAT32, FALSE, FALSE);
   CHECK(summary_has(config, "device: gpu:3\nprecision: bf16") && PD_ConfigMemoryPoolInitSizeMb(config) == 500);

@@ -89,13 +89,15 @@ static void ReadsSharedDataAtEachRun(Predictor& predictor) {
   CHECK(predictor.Run() && x->lod() == (std::vector<std::vector<size_t>>{{0, 1}, {}}));
   PlaceType place;
   int size;
+  values[1] = 6;
+  CHECK(predictor.GetOutputHandle("same")->data<float>(&place, &size)[1] == 5);
   CHECK(predictor.GetOutputHandle("y")->data<float>(&place, &size)[1] == 10 && size == 2 && place == PlaceType::kCPU);
   CHECK(*predictor.GetOutputHandle("out_f64")->data<double>(&place, &size) == 1);
   CHECK(GetNumBytesOfDataType(predictor.GetOutputHandle("out_bool")->type()) == 1);
   THROWS(x->ShareExternalData(values.data(), {1, 2}, PlaceType::kGPU), "not on a GPU");
   THROWS(predictor.Run(), "not on a GPU");
   THROWS(predictor.GetInputHandle("z"), "no input 'z'");
-  THROWS(predictor.Clone(&size), "not on a GPU");
+  CHECK(predictor.Clone(&size)->GetInputNames() == predictor.GetInputNames());  // The CPU ignores a stream.
   XpuConfig xpu;
   xpu.context = &size;
   THROWS(Config().SetXpuConfig(xpu), "no Kunlun backend");

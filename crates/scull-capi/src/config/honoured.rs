@@ -124,14 +124,19 @@ pub extern "C" fn PD_ConfigEnableUseGpu(
         let ordinal = usize::try_from(device_id).map_err(|_| error!(Option, "there is no GPU {device_id}"))?;
         settings.gpu_precision = precision_from(precision)?;
         (settings.use_gpu, settings.gpu_ordinal) = (true, ordinal);
-        settings.inert.pool_mebibytes = memory_pool_init_size_mb.try_into().unwrap_or(i32::MAX);
+        settings.pool_mebibytes = memory_pool_init_size_mb.try_into().unwrap_or(i32::MAX);
         Ok(())
     });
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn PD_ConfigMemoryPoolInitSizeMb(config: *mut Config) -> i32 {
+    get(config, |settings| settings.pool_mebibytes)
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigDisableGpu(config: *mut Config) {
-    set(config, |settings| (settings.use_gpu, settings.tensorrt_precision) = (false, None));
+    set(config, |settings| settings.use_gpu = false);
 }
 
 #[unsafe(no_mangle)]

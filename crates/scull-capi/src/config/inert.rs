@@ -10,13 +10,11 @@ use crate::types::PD_Bool;
 #[derive(Clone, Default)]
 pub struct Inert {
     onednn_int8: bool,
-    pub pool_mebibytes: i32,
     no_fc_padding: bool,
     no_ir_optim: bool,
     no_glog_info: bool,
     onnxruntime: bool,
     cudnn: bool,
-    mkldnn: bool,
     memory_optim: bool,
     profile: bool,
     multi_stream: bool,
@@ -28,11 +26,6 @@ pub struct Inert {
     build_at_runtime: bool,
     collects_shapes: bool,
     shape_range_path: CString,
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn PD_ConfigMemoryPoolInitSizeMb(config: *mut Config) -> i32 {
-    get(config, |settings| settings.inert.pool_mebibytes)
 }
 
 /// Always 0.
@@ -108,12 +101,13 @@ pub extern "C" fn PD_ConfigCudnnEnabled(config: *mut Config) -> PD_Bool {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigEnableMKLDNN(config: *mut Config) {
-    set(config, |settings| settings.inert.mkldnn = true);
+    set(config, |_| ());
 }
 
+/// Always TRUE: that is Paddle 3's default, which its C interface cannot switch off.
 #[unsafe(no_mangle)]
 pub extern "C" fn PD_ConfigMkldnnEnabled(config: *mut Config) -> PD_Bool {
-    get(config, |settings| settings.inert.mkldnn.into())
+    get(config, |_| 1)
 }
 
 #[unsafe(no_mangle)]

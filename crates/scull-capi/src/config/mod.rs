@@ -49,6 +49,7 @@ pub struct Settings {
     flags: Vec<(String, String)>,
     pub guest: Guest,
     gpu_ordinal: usize,
+    pool_mebibytes: i32,
     gpu_precision: Precision,
     tensorrt_precision: Option<Precision>,
     cpu_bfloat16: bool,
@@ -67,8 +68,6 @@ struct Buffers {
 
 impl Default for Settings {
     fn default() -> Self {
-        let mut inert = inert::Inert::default();
-        inert.pool_mebibytes = 100;
         Self {
             model_dir: CString::default(),
             prog_file: CString::default(),
@@ -79,13 +78,14 @@ impl Default for Settings {
             flags: Vec::new(),
             guest: Guest::default(),
             gpu_ordinal: 0,
+            pool_mebibytes: 100,
             gpu_precision: Precision::F32,
             tensorrt_precision: None,
             cpu_bfloat16: false,
             threads: 1,
             spent: false,
             failure: None,
-            inert,
+            inert: inert::Inert::default(),
         }
     }
 }
@@ -151,7 +151,7 @@ impl Settings {
     fn load_on(mut self, device: Device, precision: Precision) -> Result<Model> {
         let mut options = Options::new().device(device).precision(precision).threads(self.threads.max(1) as usize);
         if self.use_gpu && std::env::var_os("FLAGS_initial_gpu_memory_in_mb").is_none_or(|size| size.is_empty()) {
-            options = options.flag("initial_gpu_memory_in_mb", self.inert.pool_mebibytes);
+            options = options.flag("initial_gpu_memory_in_mb", self.pool_mebibytes);
         }
         let options = self.flags.iter().fold(options, |options, (name, value)| options.flag(name, value));
         if let Some(buffers) = self.buffers.take() {
