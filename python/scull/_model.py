@@ -47,11 +47,15 @@ class ThreadPool:
         return type(self), (self._threads,)
 
 
+def _flag_text(name: str, value: FlagValue | None) -> str:
+    if value is None:
+        # As text it would pass for a file's name.
+        raise Error(f"flag '{name}' cannot be None: leave it out for its default", "option")
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
 def flag_texts(flags: Mapping[str, FlagValue]) -> list[tuple[str, str]]:
-    return [
-        (name, os.fspath(value) if isinstance(value, os.PathLike) else str(value))
-        for name, value in flags.items()
-    ]
+    return [(name, _flag_text(name, value)) for name, value in flags.items()]
 
 
 def _content_or_path(source: Source) -> bytes | str:
@@ -111,7 +115,7 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """The inputs, all of which a run needs."""
+        """The inputs. A run needs them all, but for the `.lod` offsets of a single sequence."""
         return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.inputs()]
 
     @property

@@ -45,6 +45,11 @@ class Context:
     def try_shrink(self) -> int: ...
 
 @final
+class Copies:
+    def take(self, bytes: int) -> NDArray[Any]: ...
+    def download(self, tensor: Tensor) -> NDArray[Any]: ...
+
+@final
 class Gpu:
     """One GPU, by default the first selected. `with gpu:` makes it this thread's current device."""
 
@@ -105,7 +110,7 @@ class Tensor:
     ) -> Any: ...
 
 def devices() -> list[Gpu]:
-    """The GPUs that `FLAGS_selected_gpus` selects, or all."""
+    """The GPUs that `FLAGS_selected_gpus` selects, or all. With no driver, it raises an error."""
 
 def current_device() -> int | None:
     """The GPU that is current on this thread."""

@@ -1,6 +1,6 @@
 """GPUs, their streams and their memory, for a program that has GPU work of its own."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from scull._native import Gpu, Stream, Tensor, current_device, devices, from_dlpack, last_error
 
@@ -17,7 +17,8 @@ __all__ = [
 ]
 
 
-class Info(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Info:
     """What a GPU is and can do. `stream_priorities` has the most urgent and the least."""
 
     name: str
@@ -38,7 +39,8 @@ class Info(NamedTuple):
     cudnn_version: str | None
 
 
-class MemoryStats(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryStats:
     """A GPU's pool, in bytes. `available` could still be allocated, and `free` is the driver's."""
 
     used: int

@@ -3,7 +3,10 @@
 import os
 import pickle
 import signal
+import threading
 import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +51,7 @@ def test_models_share_a_pool_of_threads(wide):
     models = [scull.Model(wide, threads=pool) for _ in range(4)]
     for model in [*models, *pickle.loads(pickle.dumps(models))]:
         assert_allclose(model.run({"x": np.ones((500, 3), np.float32)})["y"], 1, rtol=1e-5)
-        assert workers() <= before + 4
+        assert 2 <= workers() <= before + 4
     assert pool.threads == 3
 
 
@@ -93,11 +96,42 @@ def test_a_signal_stops_a_long_run_and_the_model_goes_on(loop):
     assert_array_equal(model.run({"x": x, "trips": np.array(0)})["y"], x)
 
 
-def test_offsets_reach_sequence_operators_and_come_back(models):
-    folder = models / "lac/seg_model/model"
-    if not folder.exists():
-        pytest.skip(f"needs {folder}: run fetch_models.py")
-    predictor, words = create_predictor(Config(folder)), np.arange(100, 109).reshape(9, 1)
+def test_a_signal_stops_a_download(tmp_path, monkeypatch):
+    class Endless(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(1 << 30))
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            signal.raise_signal(signal.SIGINT)
+            with suppress(ConnectionError):
+                for _ in range(3000):
+                    self.wfile.write(bytes(1024))
+                    time.sleep(0.01)
+
+    start = time.monotonic()
+    with HTTPServer(("127.0.0.1", 0), Endless) as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("SCULL_CACHE_DIR", str(tmp_path))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in ("HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                scull.Model("hf://owner/repository/model.onnx")
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            server.shutdown()
+    assert time.monotonic() - start < 20
+
+
+def test_offsets_reach_sequence_operators_and_come_back(segmenter):
+    predictor, words = create_predictor(Config(segmenter)), np.arange(100, 109).reshape(9, 1)
     (name,), (tags,) = predictor.get_input_names(), predictor.get_output_names()
     alone = [predictor.run([part])[0] for part in (words[:4], words[4:])]
     predictor.get_input_handle(name).copy_from_cpu(words)

@@ -43,7 +43,7 @@ class Foreign:
 
 def test_the_gpu_describes_itself(device):
     info = device.info()
-    assert device in scull.gpu.devices()
+    assert device in set(scull.gpu.devices())
     assert info.multiprocessors > 0
     assert info.threads_per_block == 1024
     assert info.driver_version
@@ -260,6 +260,17 @@ def test_a_predictor_shares_gpu_tensors_and_changes_streams(product, weights, de
     lent = weakref.ref(second)
     del second, stream
     assert lent()
+
+
+def test_one_predictors_output_is_anothers_input(make_model, device):
+    config = Config(make_model([("Neg", "x", "y")], {"x": (TensorProto.FLOAT, ["n", 3])}, ["y"]))
+    config.enable_use_gpu(0)
+    first, second = create_predictor(config), create_predictor(config)
+    first.get_input_handle("x").share_external_data(device.from_host(X))
+    first.run()
+    second.get_input_handle("x").share_external_data(first.get_output_handle("y"))
+    second.run()
+    assert_array_equal(second.get_output_handle("y").copy_to_cpu(), X)
 
 
 def test_xpu_settings_reach_the_gpu(layers, device):

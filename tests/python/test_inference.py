@@ -44,6 +44,7 @@ def test_every_way_to_name_a_model(classifier):
         Config(str(graph), str(params)),
         Config(str(classifier)),
         Config(str(classifier), "inference"),
+        Config(str(classifier), ""),
         Config(by_setters),
         pickle.loads(pickle.dumps(in_memory)),
     ):
@@ -81,6 +82,24 @@ def test_requests_for_engines_select_the_gpu():
     config.set_xpu_device_id(99)
     with pytest.raises(scull.Error, match="no Kunlun backend"):
         create_predictor(config)
+
+
+def test_a_stream_has_no_effect_on_the_cpu(product, weights):
+    config = Config(product)
+    config.set_exec_stream(7)
+    predictor = create_predictor(config).clone(8)
+    predictor.set_exec_stream(9)
+    assert_array_equal(predict(predictor, X), X @ weights)
+
+
+def test_the_summary_shows_what_will_hold():
+    config = Config("a")
+    config.set_cpu_math_library_num_threads(0)
+    config.enable_onednn_bfloat16()
+    config.enable_openvino_engine()
+    assert settings(config).items() >= {"precision": "bf16", "threads": "1"}.items()
+    config.enable_use_gpu(0.5 * 1024)
+    assert settings(config)["FLAGS_initial_gpu_memory_in_mb"] == "512"
 
 
 def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
@@ -145,6 +164,26 @@ def test_copies_are_copies_and_shared_data_is_shared(product, weights):
     assert_array_equal(p.copy_to_cpu(), (X + 2) @ weights)
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_large_copies_stay_the_callers_own(product, weights, order):
+    predictor = create_predictor(Config(product))
+    inputs = [np.tile(n * X, (4000 * n, 1)).copy(order) for n in (3, 1, 2, 3)]
+    for x, p in zip(inputs, [predict(predictor, x) for x in inputs], strict=True):
+        assert_array_equal(p, x @ weights, strict=True)
+    handle = predictor.get_input_handle("x")
+    handle.copy_from_cpu(np.from_dlpack(handle)[::-1])
+    assert_array_equal(handle.copy_to_cpu(), inputs[-1][::-1])
+
+
+def test_a_failed_run_leaves_no_outputs(product):
+    predictor = create_predictor(Config(product))
+    predict(predictor, X)
+    with pytest.raises(scull.Error, match="must have shape"):
+        predict(predictor, X[0])
+    with pytest.raises(scull.Error, match="holds no data"):
+        predictor.get_output_handle("p").copy_to_cpu()
+
+
 def test_lod_stays_with_its_tensor(product, weights):
     predictor = create_predictor(Config(product))
     x = predictor.get_input_handle("x")
@@ -167,6 +206,7 @@ def test_misuse_is_named(product):
     x, p = predictor.get_input_handle("x"), predictor.get_output_handle("p")
     for call, message in [
         (lambda: create_predictor(Config()), "names no model"),
+        (lambda: Config().enable_use_gpu(100, -1), "no GPU -1"),
         (lambda: predictor.get_input_handle("p"), "no input 'p': it has 'x'"),
         (p.copy_to_cpu, "call run first"),
         (lambda: p.copy_from_cpu(X), "is an output"),
@@ -175,6 +215,13 @@ def test_misuse_is_named(product):
         (lambda: predictor.run([X, X]), "takes 1 inputs, found 2"),
     ]:
         with pytest.raises(scull.Error, match=message):
+            call()
+    for call, message in [
+        (lambda: create_predictor(product), "from a Config"),
+        (lambda: predictor.run({"x": X}), "a list of arrays"),
+        (lambda: predictor.run(X[None]), "a list of arrays"),
+    ]:
+        with pytest.raises(TypeError, match=message):
             call()
     with pytest.raises(ValueError, match="size of 9"):
         Config().set_model_buffer(b"graph", 9, b"", 0)

@@ -144,6 +144,7 @@ def test_a_bad_input_is_named_and_does_no_harm(product, weights, inputs, message
         ({"threads": 0}, "option", "threads"),
         ({"threads": -(2**70)}, "option", "threads"),
         ({"params": b""}, "option", "both be paths"),
+        ({"flags": {"conv_autotune_file": None}}, "option", "cannot be None"),
         ({"flags": {"cudnn_determinstic": True}}, "option", "unknown flag"),
     ],
 )
@@ -161,6 +162,16 @@ def test_a_pickle_loads_from_another_folder(product, weights, monkeypatch):
         copy = pickle.loads(pickle.dumps(model))
         assert repr(copy) == repr(model)
         assert_array_equal(copy.run({"x": X})["p"], X @ weights)
+
+
+def test_a_models_bytes_are_shared_and_let_go(layers):
+    content = layers.read_bytes()
+    references = sys.getrefcount(content)
+    model = scull.Model(content)
+    # One is for pickling, and the other stands in place of a copy.
+    assert sys.getrefcount(content) == references + 2
+    del model
+    assert sys.getrefcount(content) == references
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")

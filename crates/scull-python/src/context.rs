@@ -33,7 +33,7 @@ thread_local! {
 }
 
 /// Runs `work` without the GIL. On the main thread, where Python handles signals, an exception from one stops it.
-fn interruptibly<T: Send>(py: Python<'_>, work: impl FnOnce() -> scull::Result<T> + Send) -> PyResult<T> {
+pub fn interruptibly<T: Send>(py: Python<'_>, work: impl FnOnce() -> scull::Result<T> + Send) -> PyResult<T> {
     let is_main = || {
         let threading = py.import("threading")?;
         threading.call_method0("main_thread")?.getattr("ident")?.eq(threading.call_method0("get_ident")?)

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyInt, PyTuple};
 use scull::gpu::{self, Guard, Memory};
-use scull::{Device, Tensor as HostTensor};
+use scull::{Options, internal};
 use scull_ir::error;
 
 use crate::arrays::{name_of, to_tensor};
@@ -28,7 +28,7 @@ impl Gpu {
     #[pyo3(signature = (ordinal = None))]
     fn new(py: Python<'_>, ordinal: Option<usize>) -> PyResult<Self> {
         scull_cli::log_to_stderr(0);
-        let first = || "gpu".parse().map(|device| if let Device::Gpu(ordinal) = device { ordinal } else { 0 });
+        let first = || internal::first_gpu(&Options::new());
         py.detach(|| gpu::Gpu::open(ordinal.map_or_else(first, Ok)?)).map(Self).map_err(raised)
     }
 
@@ -39,22 +39,37 @@ impl Gpu {
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let info = py.detach(|| self.0.info()).map_err(raised)?;
-        let [x, y, z] = info.grid_limits;
-        let kind = (info.name, info.architecture, info.compute_capability, info.tensor_cores, info.multiprocessors);
-        let priorities = info.stream_priorities.into_inner();
-        let limits = (info.threads_per_block, info.threads_per_multiprocessor, (x, y, z), priorities);
-        let memory = (info.memory_bytes, info.managed_memory, info.oversubscription, info.fast_memory_bytes);
-        let versions = (info.driver_version, info.runtime_version, info.cudnn_version);
-        let groups = (kind, limits, memory, versions).into_pyobject(py)?;
-        let fields = groups.iter().try_fold(PyTuple::empty(py).into_any(), |fields, group| fields.add(group))?;
-        py.import("scull.gpu")?.getattr("Info")?.call_method1("_make", (fields,))
+        let fields = PyDict::new(py);
+        fields.set_item("name", info.name)?;
+        fields.set_item("architecture", info.architecture)?;
+        fields.set_item("compute_capability", info.compute_capability)?;
+        fields.set_item("tensor_cores", info.tensor_cores)?;
+        fields.set_item("multiprocessors", info.multiprocessors)?;
+        fields.set_item("threads_per_block", info.threads_per_block)?;
+        fields.set_item("threads_per_multiprocessor", info.threads_per_multiprocessor)?;
+        fields.set_item("grid_limits", PyTuple::new(py, info.grid_limits)?)?;
+        fields.set_item("stream_priorities", info.stream_priorities.into_inner())?;
+        fields.set_item("memory_bytes", info.memory_bytes)?;
+        fields.set_item("managed_memory", info.managed_memory)?;
+        fields.set_item("oversubscription", info.oversubscription)?;
+        fields.set_item("fast_memory_bytes", info.fast_memory_bytes)?;
+        fields.set_item("driver_version", info.driver_version)?;
+        fields.set_item("runtime_version", info.runtime_version)?;
+        fields.set_item("cudnn_version", info.cudnn_version)?;
+        py.import("scull.gpu")?.call_method("Info", (), Some(&fields))
     }
 
     fn memory<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let gpu::MemoryStats { used, peak, reserved, available, smallest_chunk, limit, free, .. } =
-            py.detach(|| self.0.memory()).map_err(raised)?;
-        py.import("scull.gpu")?
-            .call_method1("MemoryStats", (used, peak, reserved, available, smallest_chunk, limit, free))
+        let memory = py.detach(|| self.0.memory()).map_err(raised)?;
+        let fields = PyDict::new(py);
+        fields.set_item("used", memory.used)?;
+        fields.set_item("peak", memory.peak)?;
+        fields.set_item("reserved", memory.reserved)?;
+        fields.set_item("available", memory.available)?;
+        fields.set_item("smallest_chunk", memory.smallest_chunk)?;
+        fields.set_item("limit", memory.limit)?;
+        fields.set_item("free", memory.free)?;
+        py.import("scull.gpu")?.call_method("MemoryStats", (), Some(&fields))
     }
 
     fn shrink(&self, py: Python<'_>) -> PyResult<usize> {
@@ -81,7 +96,7 @@ impl Gpu {
     #[pyo3(signature = (array, memory = "device"))]
     #[allow(clippy::wrong_self_convention, reason = "it is the Python name")]
     fn from_host(&self, array: &Bound<'_, PyAny>, memory: &str) -> PyResult<Tensor> {
-        let (source, memory): (HostTensor, _) = (to_tensor("array", array, None)?, memory_named(memory)?);
+        let (source, memory) = (to_tensor("array", array, None)?, memory_named(memory)?);
         array.py().detach(|| gpu::Tensor::from_host(&self.0, memory, &source)).map(Tensor).map_err(raised)
     }
 
@@ -96,6 +111,10 @@ impl Gpu {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
         ENTERED.with_borrow_mut(Vec::pop);
+    }
+
+    fn __hash__(&self) -> usize {
+        self.0.ordinal()
     }
 
     fn __repr__(&self) -> String {

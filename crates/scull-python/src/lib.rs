@@ -2,6 +2,7 @@
 
 mod arrays;
 mod context;
+mod copies;
 mod dlpack;
 mod gpu;
 mod model;
@@ -63,6 +64,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<model::Model>()?;
     module.add_class::<model::ThreadPool>()?;
     module.add_class::<context::Context>()?;
+    module.add_class::<copies::Copies>()?;
     module.add_class::<gpu::Gpu>()?;
     module.add_class::<gpu::Stream>()?;
     module.add_class::<tensor::Tensor>()?;

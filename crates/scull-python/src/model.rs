@@ -4,14 +4,16 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, process};
 
+use bytes::Bytes;
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyDict, PyString};
 use scull::internal::{self, Request};
 use scull::{Context, Options, TensorInfo};
 
 use crate::arrays::{carrier, name_of};
-use crate::context::{self, Loaded};
+use crate::context::{self, Loaded, interruptibly};
 use crate::gpu::Gpu;
 use crate::{options, raised};
 
@@ -49,18 +51,19 @@ pub struct Model {
 impl Model {
     #[staticmethod]
     fn load(py: Python<'_>, path: PathBuf, params: Option<PathBuf>, settings: Settings) -> PyResult<Self> {
-        Self::new(
-            py,
-            settings,
-            Box::new(|options| scull::Model::load(path, &params.into_iter().fold(options, Options::params))),
-        )
+        Self::new(py, settings, |options| scull::Model::load(path, &params.into_iter().fold(options, Options::params)))
     }
 
     #[staticmethod]
-    fn from_bytes(graph: &Bound<'_, PyBytes>, params: Option<&[u8]>, settings: Settings) -> PyResult<Self> {
-        let bytes = graph.as_bytes();
-        let load = |options| scull::Model::from_bytes(bytes.to_vec(), params.map(<[u8]>::to_vec), &options);
-        Self::new(graph.py(), settings, Box::new(load))
+    fn from_bytes(
+        py: Python<'_>,
+        graph: PyBackedBytes,
+        params: Option<PyBackedBytes>,
+        settings: Settings,
+    ) -> PyResult<Self> {
+        // Python keeps the bytes for pickling, so a copy would hold the file twice.
+        let (graph, params) = (Bytes::from_owner(graph), params.map(Bytes::from_owner));
+        Self::new(py, settings, |options| internal::from_shared_bytes(graph, params, &options))
     }
 
     fn inputs(&self) -> Vec<Port> {
@@ -106,10 +109,12 @@ impl Model {
     }
 }
 
-type Loader<'a> = Box<dyn FnOnce(Options) -> scull::Result<scull::Model> + Send + 'a>;
-
 impl Model {
-    fn new(py: Python<'_>, (device, precision, threads, flags): Settings, load: Loader<'_>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        (device, precision, threads, flags): Settings,
+        load: impl FnOnce(Options) -> scull::Result<scull::Model> + Send,
+    ) -> PyResult<Self> {
         scull_cli::log_to_stderr(0);
         let options = options(&device, &flags).and_then(|options| Ok(options.precision(precision.parse()?)));
         let options = match (options.map_err(raised)?, threads) {
@@ -117,7 +122,7 @@ impl Model {
             (options, Some(Threads::Pool(pool))) => options.thread_pool(&pool.get().0),
             (options, None) => options,
         };
-        let model = py.detach(|| load(options)).map_err(raised)?;
+        let model = interruptibly(py, || load(options))?;
         let describe = |output: &TensorInfo| {
             Ok((PyString::new(py, &output.name).unbind(), PyArrayDescr::new(py, carrier(output.dtype))?.unbind()))
         };

@@ -41,7 +41,7 @@ fn stream_or_default(gpu: &gpu::Gpu, stream: Option<&Bound<'_, PyAny>>) -> PyRes
 #[pyfunction]
 #[pyo3(signature = (tensor, stream = None))]
 pub fn from_dlpack(tensor: &Bound<'_, PyAny>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Tensor> {
-    shared("the tensor", tensor, stream, true).map(Tensor)
+    shared("the argument", tensor, stream, true).map(Tensor)
 }
 
 impl Tensor {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -104,7 +105,7 @@ class Config(InertSettings):
         self._model_dir = self._prog_file = self._params_file = ""
         if params is None:
             self._model_dir = os.fspath(model)
-        elif Path(model).is_dir():
+        elif params and Path(model).is_dir():
             stem = Path(model, params)
             is_legacy = Path(f"{stem}.pdmodel").exists() and not Path(f"{stem}.json").exists()
             self._prog_file = f"{stem}.pdmodel" if is_legacy else f"{stem}.json"
@@ -136,7 +137,8 @@ class Config(InertSettings):
         return self._buffers is not None
 
     def set_cpu_math_library_num_threads(self, threads: int) -> None:
-        self._threads = threads
+        """As in Paddle, a count below 1 stands for 1."""
+        self._threads = operator.index(threads)
 
     def cpu_math_library_num_threads(self) -> int:
         return self._threads
@@ -151,7 +153,7 @@ class Config(InertSettings):
         self, inference_precision: PrecisionType = PrecisionType.Float32
     ) -> None:
         """Selects bf16 on the CPU if that is the precision. Half and Int8 change nothing."""
-        self._cpu_bf16 = PrecisionType(inference_precision) == PrecisionType.Bfloat16
+        self._cpu_bf16 |= PrecisionType(inference_precision) == PrecisionType.Bfloat16
         self._openvino = True
 
     def openvino_engine_enabled(self) -> bool:
@@ -164,8 +166,10 @@ class Config(InertSettings):
         precision_mode: PrecisionType = PrecisionType.Float32,
     ) -> None:
         """Selects a GPU and a precision, and the size that its pool starts with."""
+        if device_id < 0:
+            raise Error(f"there is no GPU {device_id}", "option")
         self._gpu_precision = _checked(precision_mode)
-        self._use_gpu, self._gpu_id, self._pool_mb = True, device_id, memory_pool_init_size_mb
+        self._use_gpu, self._gpu_id, self._pool_mb = True, device_id, int(memory_pool_init_size_mb)
 
     def disable_gpu(self) -> None:
         self._use_gpu = False
@@ -273,7 +277,7 @@ class Config(InertSettings):
             "model": "in memory" if self._buffers else self._prog_file or self._model_dir,
             "device": device,
             "precision": precision,
-            "threads": self._threads,
+            "threads": max(self._threads, 1),
             **self._flags(),
             **self._options(),
         }
@@ -335,7 +339,6 @@ class Config(InertSettings):
             raise _unsupported(what, "one precision holds for the whole model")
 
         def load(precision: str) -> Model:
-            # Paddle takes a count below 1 for 1.
             threads, flags = max(self._threads, 1), self._flags()
             return Model(graph, device, precision, threads, params=params or None, flags=flags)
 

@@ -48,7 +48,7 @@ def set_flags(flags: Mapping[str, FlagValue]) -> None:
 
 
 def get_flags(flags: str | Sequence[str]) -> dict[str, FlagValue]:
-    """The values of one flag or several, after `FLAGS_*` variables and `set_flags`."""
+    """The values of one flag or several. Variables are read only for flags that have an effect."""
     return {name: _get(name) for name in ([flags] if isinstance(flags, str) else flags)}
 
 

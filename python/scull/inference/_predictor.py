@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scull import gpu
 from scull._arrays import as_input
 from scull._context import Context
 from scull._errors import Error
 from scull._model import Model, TensorInfo
-from scull._native import OFFSETS_SUFFIX
+from scull._native import OFFSETS_SUFFIX, Copies
 from scull.inference._config import Config
-from scull.inference._staging import Arrays, Staging, Value, on_host
+from scull.inference._staging import Arrays, Staging, Value
 from scull.inference._types import DataType
 
 
@@ -32,6 +33,8 @@ Hook = Callable[[str, str, Any], object]
 
 # The contexts whose runs may still be in progress after they return.
 ON_STREAMS: weakref.WeakSet[Context] = weakref.WeakSet()
+# Below this size the allocator reuses memory well, and is quicker.
+_LARGE_BYTES = 1 << 16
 
 
 def _as_paddles(array: Any) -> Any:
@@ -45,13 +48,21 @@ def _without_offsets(tensors: list[TensorInfo]) -> list[TensorInfo]:
 
 
 class Tensor:
-    """A handle to one of a predictor's inputs or outputs."""
+    """One of a predictor's inputs or outputs, from `get_input_handle` or `get_output_handle`."""
 
     def __init__(self, staging: Staging, info: TensorInfo, *, is_input: bool) -> None:
         self._staging = staging
         self._name = info.name
         self._dtype = info.dtype
         self._is_input = is_input
+        self._copies = Copies()
+
+    def _copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.nbytes < _LARGE_BYTES or array.dtype.hasobject:
+            return np.array(array, order="C")
+        copy: NDArray[Any] = np.ndarray(array.shape, array.dtype, self._copies.take(array.nbytes))
+        np.copyto(copy, array)
+        return copy
 
     def _value(self) -> Value | None:
         return (self._staging.input if self._is_input else self._staging.output)(self._name)
@@ -76,11 +87,15 @@ class Tensor:
     def copy_from_cpu(self, data: NDArray[Any]) -> None:
         if not isinstance(data, np.ndarray):
             raise TypeError(f"copy_from_cpu takes a NumPy array, not {type(data).__name__}")
-        self._staging.fill(self._input_name(), np.array(data, order="C"))
+        name = self._input_name()
+        if data.nbytes >= _LARGE_BYTES:
+            self._staging.release(name)
+        self._staging.fill(name, self._copy(data))
 
     def share_external_data(self, data: Any) -> None:
         """Makes runs read a NumPy array or a DLPack tensor, on a GPU too, without a copy."""
-        self._staging.fill(self._input_name(), as_input(self._name, data))
+        shared = data._filled() if isinstance(data, Tensor) else data
+        self._staging.fill(self._input_name(), as_input(self._name, shared))
 
     def share_external_data_by_ptr_name(self, *arguments: object) -> None:
         """Refused: Scull does not read another process's device memory."""
@@ -99,8 +114,10 @@ class Tensor:
         return value.array
 
     def copy_to_cpu(self) -> NDArray[Any]:
-        copy: NDArray[Any] = on_host(self._filled())
-        return copy
+        array = self._filled()
+        if isinstance(array, np.ndarray):
+            return self._copy(array)
+        return self._copies.download(gpu.from_dlpack(array))
 
     def __dlpack_device__(self) -> Any:
         value = self._value()
@@ -142,11 +159,11 @@ class Predictor:
     """A model with handles to its inputs and outputs. Threads may share one."""
 
     def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise TypeError(f"a predictor is made from a Config, not {type(config).__name__}")
         self._start(config._load(), Config(config), is_first=True)
 
     def _start(self, model: Model, config: Config, *, is_first: bool) -> None:
-        # The model has what it needs of these, and may be large.
-        config._buffers = None
         self._model, self._config = model, config
         self._context = config._context(model, is_first=is_first)
         if self._context:
@@ -171,6 +188,8 @@ class Predictor:
 
     def set_exec_stream(self, stream: object) -> None:
         """Changes the stream between runs. `None` is its own, on which it waits for each run."""
+        if self._model.gpu is None:
+            return
         self._context = self._context or self._model.context()
         self._context.set_stream(stream)
         ON_STREAMS.add(self._context)
@@ -201,6 +220,9 @@ class Predictor:
         return None
 
     def _run_list(self, inputs: Sequence[Any]) -> list[Any]:
+        # Both have a length and can be walked, which would give names or rows as the inputs.
+        if isinstance(inputs, Mapping | np.ndarray):
+            raise TypeError(f"run takes a list of arrays, not {type(inputs).__name__}")
         if len(inputs) != len(self._inputs):
             raise Error(f"the model takes {len(self._inputs)} inputs, found {len(inputs)}", "input")
         named = zip(self._inputs, inputs, strict=True)
@@ -233,9 +255,12 @@ class Predictor:
 
     def try_shrink_memory(self) -> int:
         """Frees idle working memory and gives the bytes. Repeated, it keeps a small arena."""
-        if self._context:
-            return self._context._native.try_shrink()
-        return self._model._native.shrink(True)
+        context = self._context
+        freed = context._native.try_shrink() if context else self._model._native.shrink(True)
+        if freed:
+            for handle in (*self._inputs.values(), *self._outputs.values()):
+                handle._copies = Copies()
+        return freed
 
 
 def _handle(handles: dict[str, Tensor], role: str, name: str) -> Tensor:

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from scull import gpu
 from scull._native import OFFSETS_SUFFIX
 
 # NumPy arrays, or tensors on a GPU.
@@ -40,11 +39,11 @@ class Value:
 class Desk:
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
+    has_run: bool = False
 
 
-def on_host(array: Any) -> Any:
-    """A copy as a NumPy array."""
-    return array.copy() if isinstance(array, np.ndarray) else gpu.from_dlpack(array).numpy()
+def _listed(array: Any) -> Any:
+    return (array if isinstance(array, np.ndarray) else array.numpy()).tolist()
 
 
 class _Local(threading.local):
@@ -71,7 +70,17 @@ class Staging:
         return self._choose(self._local.desk.inputs.get(name), self._latest.inputs.get(name))
 
     def output(self, name: str) -> Value | None:
-        return self._choose(self._local.desk.outputs.get(name), self._latest.outputs.get(name))
+        desk = self._local.desk
+        own = desk.outputs.get(name)
+        if self._is_contended and desk.has_run:
+            return own
+        # There is no latest while another thread's run is in progress.
+        return self._choose(own, self._latest.outputs.get(name)) or own
+
+    def release(self, name: str) -> None:
+        """Lets go of an input that this thread is about to fill, to reuse its memory."""
+        if (own := self._local.desk.inputs.get(name)) and not (self._is_contended or self._running):
+            own.array = None
 
     def fill(self, name: str, array: Any) -> None:
         desk = self._local.desk
@@ -95,6 +104,9 @@ class Staging:
             self._running.add(desk)
             if len(self._running) > 1:
                 self._is_contended = True
+            # Their memory serves this run, and if it fails they must not pass for its results.
+            desk.outputs = self._latest.outputs = {}
+            desk.has_run = True
             # Plain loops, since a comprehension's frame would be much of a tiny model's time.
             has_own = self._is_contended and bool(desk.inputs)
             for value in desk.inputs.values():
@@ -110,7 +122,7 @@ class Staging:
             for name, array in execute(arrays).items():
                 outputs[name] = Value(array.shape, array, [])
                 if self.with_offsets and (owner := outputs.get(name.removesuffix(OFFSETS_SUFFIX))):
-                    owner.lod = [] if owner.array is array else [on_host(array).tolist()]
+                    owner.lod = [] if owner.array is array else [_listed(array)]
             for value in inputs.values():
                 # A thread that handed its inputs over reads the outputs that they gave.
                 if not has_own and value.is_fresh and value.setter and (setter := value.setter()):
