@@ -43,13 +43,16 @@ def rust():
             items += names.split(",")
         if path.stem == "mod":
             items += re.findall(r"^pub (fn [^{]*)", text, re.M)
-        yield from (("" if path.parent == root else "gpu::") + one_line(item) for item in items)
+        module = "gpu::" if path.parent.name == "gpu" else ""
+        yield from (module + one_line(item) for item in items)
 
 
 def c():
     header = (REPOSITORY / "crates/scull-capi/include/pd_inference_api.h").read_text()
     yield from map(one_line, re.findall(r"^\w[\w *]*?\b(?:PD|scull)_\w+\([^)]*\)", header, re.M))
     yield from re.findall(r"^#define ((?:PD|SCULL)_\w+ \S+)$", header, re.M)
+    types = re.findall(r"^typedef [^{;]*(?:\{[^}]*\}[^;]*)?;", re.sub("//.*", "", header), re.M)
+    yield from map(one_line, types)
 
 
 def parameters(thing):
@@ -62,9 +65,20 @@ def parameters(thing):
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
+def description(member):
+    if isinstance(member, Enum):
+        return f" = {member.value}"
+    # An enum's signature is Python's, and changes with its version.
+    return "" if inspect.isclass(member) else parameters(member)
+
+
+# Classes that only Scull makes, so that how they are made is no promise.
+HANDED_OUT = {"Context", "Info", "MemoryStats", "Stream", "Tensor"}
+
+
 def python():
     pytest.importorskip("scull", reason="needs the Python package: see docs/testing.md")
-    for module in map(import_module, ["scull", "scull.gpu", "scull.inference"]):
+    for module in map(import_module, ["scull", "scull.dropin", "scull.gpu", "scull.inference"]):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(thing):
@@ -73,11 +87,10 @@ def python():
             yield path
             own = [kind for kind in thing.__mro__ if kind.__module__.startswith("scull")]
             for member in {member for kind in own for member in vars(kind)}:
-                if (member == "__init__" and name != "Context") or not member.startswith("_"):
-                    value = getattr(thing, member)
-                    yield f"{path}.{member}" + (
-                        f" = {value.value}" if isinstance(value, Enum) else parameters(value)
-                    )
+                if (member == "__init__" and name not in HANDED_OUT) or member[0] != "_":
+                    yield f"{path}.{member}{description(getattr(thing, member))}"
+            if "__init__" not in vars(thing) and thing.__text_signature__:
+                yield path + parameters(thing)
 
 
 def check(name, found):
