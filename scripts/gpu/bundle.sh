@@ -28,6 +28,8 @@ install_built() {
 built=$(build test --no-run -p scull-gpu -p scull-device)
 install_built 'scull_gpu-[0-9a-f]+' bin/gpu-tests
 install_built 'device-[0-9a-f]+' bin/device-tests
+built=$(build test --no-run -p scull --test memory)
+install_built 'memory-[0-9a-f]+' bin/memory-test
 built=$(build build --profile "${PROFILE:-release}" -p scull-cli -p scull-python -p scull-capi)
 install_built scull bin/scull
 

@@ -1,6 +1,7 @@
 """The stages that run Scull inside other programs, through its Python package and its C library."""
 
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,12 +20,16 @@ def guest(session: Session) -> None:
 
 
 def memory(session: Session) -> None:
-    """The checks of soak.py, side by side."""
+    """The checks of soak.py and the one from Rust, side by side."""
     checks = ["shapes", "shapes --predictor", "bursts --shapes=300", "loads", "shrink"]
     soak = [sys.executable, str(BUNDLE / "scripts/soak.py"), "--device=gpu", f"--models={MODELS}"]
     checks = session.wanted(checks)
-    with ThreadPoolExecutor(len(checks) or 1) as pool:
+    test = [BUNDLE / "bin/memory-test", "--ignored", "--nocapture", "--quiet"]
+    variables = {"SCULL_TEST_MODELS": str(MODELS), "SCULL_TEST_DEVICE": "gpu"}
+    with ThreadPoolExecutor(len(checks) + 1) as pool:
+        from_rust = pool.submit(lambda: session.call(*test, **variables))
         lines = pool.map(lambda check: session.call(*soak, *check.split(), **PACKAGE), checks)
+    print("memory from Rust:", *re.findall("from .* MiB", from_rust.result() or ""), flush=True)
     for check, line in zip(checks, lines, strict=True):
         if line:
             rows = {name: row for name, row in json.loads(line).items() if isinstance(row, dict)}

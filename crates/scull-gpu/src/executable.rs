@@ -10,7 +10,7 @@ use std::thread;
 
 use scull_compile::backend::{Executable, Runner, Workspace};
 use scull_device::{DeviceBuffer, Function, Priority};
-use scull_ir::{Result, Sizes, ensure, error};
+use scull_ir::{Result, ensure, error};
 
 use crate::OnDevice;
 use crate::backend::Gpu;
@@ -147,13 +147,13 @@ impl Resident {
                 for (buffer, &address) in self.constants.iter().enumerate().filter(|(_, address)| **address != 0) {
                     stream.upload(address, tensor(buffer).map_or(&[], |tensor| tensor.bytes())).on_device()?;
                 }
-                let (sizes, mut addresses) = (Sizes::default(), self.constants.clone());
+                let mut addresses = self.constants.clone();
                 for (packing, &(buffer, bytes)) in self.plan.packing.iter().zip(&sources) {
                     addresses[buffer] = passage.address();
                     stream.upload(passage.address(), bytes).on_device()?;
                     let binder = Binder {
                         resident: self,
-                        scope: Scope::new(&sizes, &[]),
+                        scope: Scope::new(&[]),
                         addresses: &addresses,
                         counters: 0,
                         fault: Reporting::default(),

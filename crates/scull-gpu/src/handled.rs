@@ -19,7 +19,6 @@ pub struct Handled {
     pub after: Option<Variant>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "it is boxed with the rest of its task")]
 pub enum Call {
     /// `right` holds the transposed right-hand sides and their number. Without it the matrices are factored.
     Solver {

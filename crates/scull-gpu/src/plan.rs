@@ -90,9 +90,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Fills the table with what a shape needs at first sight.
-    pub fn tabulate(&mut self) {
-        let mut builder = TableBuilder::default();
+    /// Completes the table with what a shape needs at first sight.
+    pub fn tabulate(&mut self, mut builder: TableBuilder) {
         self.buffers.iter_mut().for_each(|buffer| builder.absorb(&mut buffer.elements));
         for task in &mut self.tasks {
             builder.absorb(&mut task.outputs);

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use scull_compile::arena::Packing;
 use scull_device::{AccessWindow, Priority};
-use scull_ir::{Result, Sizes, error};
+use scull_ir::{Result, error};
 
 use crate::OnDevice;
 use crate::executable::{COMPILER_STACK, Loaded};
@@ -26,7 +26,6 @@ const BACKGROUND_THREADS: usize = 2;
 #[derive(Clone)]
 pub struct Placement {
     pub loaded: Loaded,
-    pub sizes: Sizes,
     /// The values of the plan's table.
     pub table: Vec<i64>,
     pub packing: Packing,
@@ -42,8 +41,8 @@ pub struct Placement {
 
 impl Placement {
     pub fn binder(&self) -> Binder<'_> {
-        let Self { ref loaded, ref sizes, ref table, ref addresses, ref handles, counters, fault, window, .. } = *self;
-        Binder { resident: loaded, scope: Scope::new(sizes, table), addresses, counters, fault, handles, window }
+        let Self { ref loaded, ref table, ref addresses, ref handles, counters, fault, window, .. } = *self;
+        Binder { resident: loaded, scope: Scope::new(table), addresses, counters, fault, handles, window }
     }
 
     /// Touches none of the caller's memory, which may even be freed meanwhile. Tuning compiles on up to `threads` cores.

@@ -98,8 +98,7 @@ impl GpuRunner {
         let in_place: Vec<usize> = self.shapes.key[call.key.len()..].iter().map(|&buffer| buffer as usize).collect();
         let fast = workspace.fast.as_ref();
         let table = loaded.plan.table.evaluate(call.sizes);
-        let layout =
-            Layout::new(&loaded, Scope::new(call.sizes, &table), &in_place, fast.map_or(0, |fast| fast.budget))?;
+        let layout = Layout::new(&loaded, Scope::new(&table), &in_place, fast.map_or(0, |fast| fast.budget))?;
         let lent = fast.and_then(|fast| GpuMemory::of(fast.buffer.as_ref()?)).map(GpuMemory::address);
         let fast_in_arena = if lent.is_some() { 0 } else { layout.fast_bytes };
         let arena = queue.reserve(fast_in_arena + layout.packing.arena_bytes)?;
@@ -107,7 +106,6 @@ impl GpuRunner {
             addresses: layout.addresses(&loaded, arena + fast_in_arena as u64, lent.unwrap_or(arena)),
             window: fast.and_then(|fast| fast.window(lent.unwrap_or(arena), layout.fast_bytes)),
             packing: layout.packing,
-            sizes: call.sizes.clone(),
             table,
             in_place,
             counters: workspace.counters.address(),

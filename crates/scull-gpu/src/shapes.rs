@@ -10,8 +10,7 @@ use crate::replay::Promoted;
 use crate::retention::{Budget, History, Holding};
 use crate::workspace::Queue;
 
-/// What the host holds for a buffer with its sizes, a launch and a graph's node. The last is the driver's, as measured.
-const PLACED_BYTES: usize = 32;
+/// What the host holds for a launch and for a graph's node. The latter is the driver's, as measured.
 const LAUNCH_BYTES: usize = 640;
 const NODE_BYTES: usize = 6 << 10;
 /// A caller who waits for tuning expects its shapes to stay tuned, and so gets this many times the budget.
@@ -44,7 +43,7 @@ impl Shape {
         let launch_bytes = if self.history.has_repeated() || graphs > 0 { LAUNCH_BYTES } else { 0 };
         size_of::<(Self, Placement)>()
             + size_of_val(&table[..])
-            + addresses.len() * PLACED_BYTES
+            + size_of_val(&addresses[..])
             + (loaded.plan.tasks.len() + 1) * (launch_bytes + graphs * NODE_BYTES)
     }
 

@@ -3,21 +3,17 @@
 use std::ops::{Add, Mul};
 use std::sync::Arc;
 
-use scull_ir::{Dim, Sizes};
-
 /// The most adjacent items that a thread ever moves at once.
 const WIDEST: i64 = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Size {
     Fixed(i64),
-    /// With a number that is known to divide it.
-    Symbolic(Dim, i64),
+    /// A position in the plan's table, and a number that is known to divide what stands there.
+    Tabled(u32, i64),
     /// The number of blocks that share one tile's sum, which is chosen together with the kernel.
     Split,
     Apply(Function, Arc<[Size; 2]>),
-    /// An entry of the plan's table, which takes the place of the others once lowering is done.
-    Tabled(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,24 +28,22 @@ pub enum Function {
 /// What a [`Size`] is evaluated with.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
-    pub sizes: &'a Sizes,
     /// The values of the plan's table.
     pub table: &'a [i64],
     pub split: i64,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(sizes: &'a Sizes, table: &'a [i64]) -> Self {
-        Self { sizes, table, split: 1 }
+    pub fn new(table: &'a [i64]) -> Self {
+        Self { table, split: 1 }
     }
 
     /// Saturates, which a launch then refuses as too large.
     pub fn get(&self, size: &Size) -> i64 {
         match size {
             Size::Fixed(value) => *value,
-            Size::Symbolic(dim, _) => self.sizes.get(*dim),
             Size::Split => self.split,
-            Size::Tabled(position) => self.table[*position as usize],
+            Size::Tabled(position, _) => self.table[*position as usize],
             Size::Apply(function, operands) => function.apply(self.get(&operands[0]), self.get(&operands[1])),
         }
     }
@@ -82,8 +76,8 @@ impl Size {
     /// The largest power of two, up to 16, that is known to divide this.
     pub fn alignment(&self) -> i64 {
         match self {
-            Self::Fixed(multiple) | Self::Symbolic(_, multiple) => 1 << (multiple | WIDEST).trailing_zeros(),
-            Self::Split | Self::Tabled(_) | Self::Apply(Function::DivideUp, _) => 1,
+            Self::Fixed(multiple) | Self::Tabled(_, multiple) => 1 << (multiple | WIDEST).trailing_zeros(),
+            Self::Split | Self::Apply(Function::DivideUp, _) => 1,
             Self::Apply(Function::Mul, operands) => (operands[0].alignment() * operands[1].alignment()).min(WIDEST),
             Self::Apply(_, operands) => operands[0].alignment().min(operands[1].alignment()),
         }
@@ -185,7 +179,7 @@ mod tests {
 
     #[test]
     fn alignment_is_only_what_can_be_shown() {
-        let even = Size::Symbolic(scull_ir::Dims::default().symbol("n"), 6);
+        let even = Size::Tabled(0, 6);
         assert_eq!(
             [&even * 12, &even + 8, even.divide_up(2), even.round_up(8)].map(|size| size.alignment()),
             [8, 2, 1, 8]

@@ -1,4 +1,4 @@
-//! The sizes that a shape's first run needs, each once and in the order of their arithmetic.
+//! A schedule's symbolic sizes and what a shape's first run computes from them, each once and in the order of their arithmetic.
 //!
 //! That run is bound by the host, and most of its launches repeat the same few products and quotients. One pass over
 //! this table takes far less time than walking each launch's trees.
@@ -41,13 +41,18 @@ pub struct TableBuilder {
 }
 
 impl TableBuilder {
+    /// `factor` is known to divide it.
+    pub fn symbolic(&mut self, dim: Dim, factor: i64) -> Size {
+        Size::Tabled(self.add(Entry::Leaf(dim)), factor)
+    }
+
     /// Moves into the table all of a size that depends on the shape, and not on the split.
     pub fn absorb(&mut self, size: &mut Size) {
         if size.fixed().is_some() {
             return;
         }
         if let Some(position) = self.position(size) {
-            *size = Size::Tabled(position);
+            *size = Size::Tabled(position, size.alignment());
         } else if let Size::Apply(_, operands) = size {
             Arc::make_mut(operands).iter_mut().for_each(|operand| self.absorb(operand));
         }
@@ -56,17 +61,20 @@ impl TableBuilder {
     fn position(&mut self, size: &Size) -> Option<u32> {
         let entry = match size {
             Size::Fixed(value) => Entry::Leaf(Dim::Fixed(*value)),
-            Size::Symbolic(dim, _) => Entry::Leaf(*dim),
-            Size::Tabled(position) => return Some(*position),
+            Size::Tabled(position, _) => return Some(*position),
             Size::Split => return None,
             Size::Apply(function, operands) => {
                 Entry::Apply(*function, self.position(&operands[0])?, self.position(&operands[1])?)
             }
         };
-        Some(*self.positions.entry(entry).or_insert_with(|| {
+        Some(self.add(entry))
+    }
+
+    fn add(&mut self, entry: Entry) -> u32 {
+        *self.positions.entry(entry).or_insert_with(|| {
             self.table.0.push(entry);
             self.table.0.len() as u32 - 1
-        }))
+        })
     }
 }
 
@@ -81,20 +89,21 @@ mod tests {
     fn tabled_sizes_keep_their_values_and_share_their_entries() {
         let (mut dims, mut rng) = (Dims::default(), fastrand::Rng::with_seed(0));
         let symbols = ["height", "width"].map(|name| dims.symbol(name));
+        let mut builder = TableBuilder::default();
         let mut trees = vec![Size::Fixed(3), Size::Fixed(64), Size::Split];
-        trees.extend(symbols.map(|symbol| Size::Symbolic(symbol, 1)));
+        trees.extend(symbols.map(|symbol| builder.symbolic(symbol, 1)));
         for _ in 0..200 {
             let [a, b] = [0, 1].map(|_| trees[rng.usize(..trees.len())].clone());
             trees.push([&a + &b, &a * &b, a.divide_up(&b), a.min(&b), a.max(&b)][rng.usize(..5)].clone());
         }
-        let (mut builder, mut tabled) = (TableBuilder::default(), [trees.clone(), trees.clone()].concat());
+        let mut tabled = [trees.clone(), trees.clone()].concat();
         tabled.iter_mut().for_each(|size| builder.absorb(size));
         assert!(builder.table.0.len() <= trees.len());
         for _ in 0..20 {
             let mut sizes = Sizes::new(&dims);
             sizes.bind_shape(&symbols, &[rng.usize(..500), rng.usize(..500)]);
             sizes.evaluate(&dims).unwrap();
-            let scope = Scope { sizes: &sizes, table: &builder.table.evaluate(&sizes), split: rng.i64(1..9) };
+            let scope = Scope { table: &builder.table.evaluate(&sizes), split: rng.i64(1..9) };
             assert!(trees.iter().cycle().zip(&tabled).all(|(tree, tabled)| scope.get(tree) == scope.get(tabled)));
         }
     }

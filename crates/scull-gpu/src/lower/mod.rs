@@ -15,6 +15,7 @@ mod rows;
 mod sequence;
 mod tiles;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -28,6 +29,7 @@ pub use tiles::ProductCost;
 use crate::kernel::{Address, Argument, Kernel, Source};
 use crate::plan::{Buffer, Cost, Home, Plan, Target, Task, Tunable, Variant};
 use crate::size::Size;
+use crate::table::TableBuilder;
 
 /// `Sizes` travel as kernel arguments, of which there may be 4 KiB.
 const MOST_LISTED_SIZES: usize = 256;
@@ -95,9 +97,10 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
 pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
     outputs::write_outputs_directly(&mut schedule);
     let Some(first) = schedule.steps.first() else { return Ok(Plan::default()) };
-    let (plan, source_ids, packed) = Default::default();
+    let (plan, table, source_ids, packed) = Default::default();
     let (step, uses) = (Arc::new(first.clone()), count_uses(&schedule));
-    let mut lowering = Lowering { schedule: &schedule, target, plan, source_ids, uses, packed, step, backwards: false };
+    let mut lowering =
+        Lowering { schedule: &schedule, target, plan, table, source_ids, uses, packed, step, backwards: false };
     for buffer in &schedule.buffers {
         let home = match &buffer.place {
             Place::Input(index) => Home::Input(*index),
@@ -117,7 +120,7 @@ pub fn lower(mut schedule: Schedule, target: &Target) -> Result<Plan> {
             plan.buffers[buffer].lifetime.get_or_insert((index, index)).1 = index;
         }
     }
-    plan.tabulate();
+    plan.tabulate(lowering.table.into_inner());
     Ok(plan)
 }
 
@@ -179,6 +182,7 @@ struct Lowering<'a> {
     schedule: &'a Schedule,
     target: &'a Target,
     plan: Plan,
+    table: RefCell<TableBuilder>,
     source_ids: HashMap<Source, usize>,
     /// By buffer: see [`count_uses`].
     uses: Vec<usize>,
@@ -233,7 +237,7 @@ impl Lowering<'_> {
 
     fn size(&self, dim: Dim) -> Size {
         let factor = || [16, 8, 4, 2].into_iter().find(|&factor| self.schedule.is_multiple_of(dim, factor));
-        dim.fixed().map_or_else(|| Size::Symbolic(dim, factor().unwrap_or(1) as i64), Size::Fixed)
+        dim.fixed().map_or_else(|| self.table.borrow_mut().symbolic(dim, factor().unwrap_or(1) as i64), Size::Fixed)
     }
 
     fn sizes(&self, dims: &[Dim]) -> Vec<Size> {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use scull_device::{Compiler, Libraries};
-use scull_ir::{Precision, Sizes, Unary};
+use scull_ir::{Precision, Unary};
 use scull_testing::{Case, FAMILIES, cases};
 
 use super::candidates::{attention, check_candidates, convolution, has, linear};
@@ -29,7 +29,6 @@ fn large_cases() -> [Case; 4] {
 
 #[test]
 fn amd_is_given_only_kernels_that_it_has_and_that_fit() {
-    let sizes = Sizes::default();
     for precision in [Precision::F32, Precision::Tf32, Precision::F16, Precision::Bf16] {
         for plan in large_cases().iter().flat_map(|case| plans(case, amd(precision))) {
             assert!(plan.tasks.iter().all(|task| task.variants.iter().any(|variant| variant.eager)));
@@ -37,7 +36,7 @@ fn amd_is_given_only_kernels_that_it_has_and_that_fit() {
                 let Source { template, generated } = plan.sources[variant.source].clone();
                 assert!(!NEVER_CHOSEN.contains(&template) && !generated.contains("asm"), "{}", variant.name);
                 assert!(template != Template::Gemm || variant.name.starts_with("plain-"), "{}", variant.name);
-                assert!(Scope::new(&sizes, &[]).get(&variant.kernel.shared_bytes) <= LDS_BYTES, "{}", variant.name);
+                assert!(Scope::new(&[]).get(&variant.kernel.shared_bytes) <= LDS_BYTES, "{}", variant.name);
             }
         }
     }

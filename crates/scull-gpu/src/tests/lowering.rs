@@ -102,7 +102,7 @@ fn first_choices(case: &Case, target: Target) -> Vec<String> {
     for plan in plans(case, target) {
         let table = plan.table.evaluate(&sizes);
         let tasks = plan.tasks.iter().filter(|task| task.tunable.is_some());
-        names.extend(tasks.map(|task| task.name_of(task.first_choice(Scope::new(&sizes, &table), &target))));
+        names.extend(tasks.map(|task| task.name_of(task.first_choice(Scope::new(&table), &target))));
     }
     names
 }
