@@ -40,10 +40,10 @@ const PASSES: &[(&str, Pass)] = &[
     ("affine", affine::fold_affine),
     ("gating", gating::cheapen_gating),
     ("projections", projections::pack_projections),
+    ("tables", quantized::tabulate),
     ("conversions", quantized::expand_conversions),
     ("epilogues", epilogues::fuse_epilogues),
     ("requantization", quantized::fuse_requantization),
-    ("tables", quantized::tabulate),
 ];
 
 /// As [`optimise`], with integer products if the backend has them.

@@ -185,12 +185,15 @@ fn depthwise(b: &Builder) {
     output(b, activated(b, convolved(b, x, channels, &window, channels)));
 }
 
-/// Hard-swish as quantisers leave it, a function of one 8-bit tensor.
+/// Hard-swish as quantisers leave it, a function of one 8-bit tensor. In turn, a second tensor joins in.
 fn gated(b: &Builder) {
     let (window, rounded) = (Window::square(1, 1), |y, scale| Grid::random(b, scale).round(b, y));
     let y = rounded(convolved(b, image(b, 7, &window), b.pick(&CHANNELS), &window, 1), 1.0 / 32.0);
     let gate = rounded(b.unary(Unary::HardSigmoid { slope: 0.25, offset: 0.5 }, y), 1.0 / 128.0);
-    b.output(Grid::random(b, 1.0 / 32.0).quantize(b, b.mul(y, gate)));
+    let swish = rounded(b.mul(y, gate), 1.0 / 32.0);
+    let other = if b.variant == 0 { rounded(b.input_like(y), 1.0 / 8.0) } else { gate };
+    b.output(Grid::random(b, 1.0 / 16.0).quantize(b, b.add(b.with(Binary::Mul, swish, -1.5), other)));
+    b.output(swish);
 }
 
 fn pooled(b: &Builder) {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use scull_ir::{Binary, DType, Graph, Op, PoolKind, Result, Sizes, Unary, ValueId, error};
 
-use super::{Conversion, has_conversions};
+use super::{Conversion, has_conversions, has_integer_products};
 use crate::passes::rewriter::{Rewriter, rewrite};
 
 /// Dequantises the constants that no integer product took, so that later passes see float weights.
@@ -39,7 +39,7 @@ pub(in crate::passes) fn expand_conversions(graph: Graph) -> Result<Graph> {
     if !has_conversions(&graph) {
         return Ok(graph);
     }
-    let keeps_bytes = graph.nodes().iter().any(|node| matches!(node.op, Op::QuantizedProduct(_)));
+    let keeps_bytes = has_integer_products(&graph);
     let shortcuts = shortcuts(&graph);
     // For each quantised value, its levels and whether it stays a `Quantize`.
     let mut quantized: HashMap<ValueId, (Levels, bool)> = HashMap::new();

@@ -1,7 +1,7 @@
 //! Quantised models. Importers spell them as float operators between `Dequantize` and `Quantize`.
 //!
-//! For a backend that multiplies integers, `products` first turns those that it can into `QuantizedProduct`. For every
-//! backend, `floats` then turns whatever is left into float arithmetic.
+//! For a backend that multiplies integers, `products` first turns those that it can into `QuantizedProduct`, and
+//! `tables` the activations between them into `Lookup`. For every backend, `floats` then turns what is left into floats.
 
 mod floats;
 mod products;
@@ -68,6 +68,11 @@ fn is_along(r: &Rewriter, value: ValueId, axis: usize) -> bool {
 /// Lets the passes cost nothing on a float model.
 fn has_conversions(graph: &Graph) -> bool {
     graph.nodes().iter().any(|node| matches!(node.op, Op::Quantize | Op::Dequantize))
+}
+
+/// Whether 8-bit tensors are worth keeping.
+fn has_integer_products(graph: &Graph) -> bool {
+    graph.nodes().iter().any(|node| matches!(node.op, Op::QuantizedProduct(_)))
 }
 
 /// The `Dequantize` that would give a value, if it is one's result or a view of that.

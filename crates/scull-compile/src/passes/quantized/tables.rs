@@ -1,45 +1,64 @@
-//! Turns a function from one 8-bit tensor to another into a table.
+//! Turns elementwise functions from one 8-bit tensor to another into tables, however often they round on the way.
 
-use scull_ir::{DType, Graph, Node, Op, Result, Tensor, error};
+use std::collections::HashMap;
 
-use super::{Conversion, has_conversions};
-use crate::passes::rewriter::rewrite;
+use scull_ir::{Graph, Node, Op, Result, Tensor, ValueId, error};
 
-/// Runs once elementwise work is fused. A quantised activation is then a `Map` of one operand, and its `Quantize`.
+use super::has_integer_products;
+use crate::passes::rewriter::{Rewriter, rewrite};
+
+/// A value that depends on nothing but the same element of `source`.
+#[derive(Clone)]
+struct Function {
+    source: ValueId,
+    /// The value for each of the 256 patterns of bits.
+    table: Tensor,
+}
+
+/// Runs once the layout is settled, since transposes do not move through a `Lookup`.
 pub(in crate::passes) fn tabulate(graph: Graph) -> Result<Graph> {
-    if !has_conversions(&graph) {
+    if !has_integer_products(&graph) {
         return Ok(graph);
     }
+    let mut functions = HashMap::new();
     rewrite(graph, |r, node| {
-        if node.op != Op::Quantize {
-            return Ok(None);
-        }
-        let conversion = Conversion::of(node);
-        let (Some(map @ Node { op: Op::Map(shape), .. }), Some(numbers)) =
-            (r.graph.producer(conversion.x), conversion.numbers(r))
-        else {
-            return Ok(None);
+        let Some(function) = function_of(r, node, &functions)? else { return Ok(None) };
+        let value = if node.op == Op::Quantize && function.table.dtype().is_byte() {
+            let table = r.graph.constant(function.table.clone());
+            r.add(Op::Lookup, &[table, function.source])?
+        } else {
+            r.add(node.op.clone(), &node.inputs)?
         };
-        let &[x] = &map.operands[..] else { return Ok(None) };
-        let types = [x, conversion.zero].map(|value| r.graph[value].dtype);
-        if !types.into_iter().all(DType::is_byte) || r.shape(x) != &shape[..] {
-            return Ok(None);
-        }
-        let table = table(map, types, numbers)?;
-        let table = r.graph.constant(table);
-        r.add(Op::Lookup, &[table, x]).map(Some)
+        functions.insert(value, function);
+        Ok(Some(value))
     })
 }
 
-/// The quantised result of a `Map` for each byte of its operand.
-fn table(map: &Node, [from, to]: [DType; 2], (scale, zero): (f64, f64)) -> Result<Tensor> {
-    let (mut graph, mut bytes) = (Graph::default(), Tensor::zeros(from, &[256])?);
-    bytes.bytes_mut().iter_mut().zip(0..=u8::MAX).for_each(|(to, byte)| *to = byte);
-    let [bytes, scale, zero] =
-        [bytes, Tensor::from_f64(DType::F32, &[1], &[scale])?, Tensor::from_f64(to, &[1], &[zero])?]
-            .map(|tensor| graph.constant(tensor));
-    let values = graph.add_node(Op::Map(vec![256.into()]), &[], map.epilogue.clone(), &[bytes])?[0];
-    let levels = graph.add(Op::Quantize, &[values, scale, zero])?;
-    graph.add_output("table", levels);
-    scull_reference::run(&graph, &[])?.pop().ok_or_else(|| error!(Model, "a table has no values"))
+/// Evaluates an elementwise node on its inputs' tables, if those that are not single numbers have one source.
+fn function_of(r: &Rewriter, node: &Node, functions: &HashMap<ValueId, Function>) -> Result<Option<Function>> {
+    if !node.op.is_elementwise() {
+        return Ok(None);
+    }
+    let (mut graph, mut inputs, mut source) = (Graph::default(), Vec::new(), None);
+    for &input in &node.inputs {
+        let (own, table) = match (&r.graph[input].constant, functions.get(&input)) {
+            (Some(number), _) if number.len() == 1 => (None, number.clone().reshaped(&[1])?),
+            (None, Some(Function { source, table })) => (Some(*source), table.clone()),
+            (None, None) if r.graph[input].dtype.is_byte() => {
+                let mut table = Tensor::zeros(r.graph[input].dtype, &[256])?;
+                table.bytes_mut().iter_mut().zip(0..=u8::MAX).for_each(|(to, byte)| *to = byte);
+                (Some(input), table)
+            }
+            _ => return Ok(None),
+        };
+        if own.is_some_and(|own| own != *source.get_or_insert(own)) {
+            return Ok(None);
+        }
+        inputs.push(graph.constant(table));
+    }
+    let Some(source) = source else { return Ok(None) };
+    let result = graph.add(node.op.clone(), &inputs)?;
+    graph.add_output("table", result);
+    let table = scull_reference::run(&graph, &[])?.pop().ok_or_else(|| error!(Model, "a table has no values"))?;
+    Ok(Some(Function { source, table }))
 }
