@@ -351,7 +351,11 @@ def test_a_paddle_operator_matches_paddle(name, scull, tmp_path):
         np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True, err_msg=graph)
 
 
-ORIGINALS = {"minilm": "minilm-onnx", "resnet50": "resnet50-onnx"}
+ORIGINALS = {
+    "minilm": "minilm-onnx",
+    "resnet50": "resnet50-onnx",
+    "mobilenetv3": "mobilenetv3-onnx",
+}
 MODELS = pytest.mark.parametrize("model", quantized.MODELS, ids=lambda model: model.name)
 
 

@@ -21,11 +21,13 @@ from harness.peers import Inputs, Runner, plain_peer, translate_to_pir
 
 # Quantising rounds, so the last bit of a sum can move a value by a whole step, and every later
 # layer then rounds differently. Two right answers differ by a part of the quantisation's own error,
-# which is 0.33 of the output's norm for MiniLM, and 0.027 or more for ResNet-50.
+# which is 0.33 of the output's norm for MiniLM, 0.027 or more for ResNet-50, and 0.052 or more
+# for MobileNetV3.
 # In f16 the roundings differ from the first layer on: ONNX Runtime's own MiniLM moves by 0.14 to
 # 0.19 when nothing but the inputs of its DynamicQuantizeLinear nodes is rounded to f16.
 MINILM_DISTANCE = {"f32": 0.15, "f16": 0.25}
 RESNET_DISTANCE = {"f32": 0.025, "f16": 0.025}
+MOBILENET_DISTANCE = {"f32": 0.05, "f16": 0.05}
 
 
 def distance(actual: Array, expected: Array) -> float:
@@ -68,8 +70,10 @@ def legacy_paddle(graph: Path) -> tuple[str, Runner]:
     return plain_peer(graph.with_suffix(".pdmodel"))
 
 
-def quantize_with_onnxruntime(as_operators: bool, models: Path, folder: Path) -> None:
+def quantize_with_onnxruntime(source: str, as_operators: bool, models: Path, folder: Path) -> None:
     from onnxruntime import quantization
+
+    import make_models
 
     class Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
         left = iter([calibration(models)])
@@ -77,9 +81,11 @@ def quantize_with_onnxruntime(as_operators: bool, models: Path, folder: Path) ->
         def get_next(self) -> Inputs | None:
             return next(self.left, None)
 
+    original = models / source / "model.onnx"
+    if not original.exists():
+        make_models.make(source, models)
     with tempfile.TemporaryDirectory() as scratch:
         folded = Path(scratch) / "folded.onnx"
-        original = models / "resnet50-onnx" / "model.onnx"
         quantization.quant_pre_process(original, folded, skip_symbolic_shape=True)
         # Unsigned activations are the form that ONNX Runtime runs fastest on x86-64.
         quantization.quantize_static(
@@ -122,8 +128,9 @@ def quantize_with_paddle(models: Path, folder: Path) -> None:
 
 
 RECIPES: dict[str, Callable[[Path, Path], None]] = {
-    "resnet50-int8-qdq": partial(quantize_with_onnxruntime, False),
-    "resnet50-int8-qoperator": partial(quantize_with_onnxruntime, True),
+    "resnet50-int8-qdq": partial(quantize_with_onnxruntime, "resnet50-onnx", False),
+    "resnet50-int8-qoperator": partial(quantize_with_onnxruntime, "resnet50-onnx", True),
+    "mobilenetv3-int8-qdq": partial(quantize_with_onnxruntime, "mobilenetv3-onnx", False),
     "resnet50-int8-paddle": quantize_with_paddle,
 }
 
@@ -164,6 +171,14 @@ MODELS = (
             judge=partial(judge, RESNET_DISTANCE),
         )
         for name in ("resnet50-int8-qdq", "resnet50-int8-qoperator")
+    ),
+    Model(
+        "mobilenetv3-int8-qdq",
+        ("mobilenetv3-int8-qdq/model.onnx",),
+        cases(Task.CLASSIFICATION),
+        make=make,
+        peer=exact_onnxruntime,
+        judge=partial(judge, MOBILENET_DISTANCE),
     ),
     Model(
         "resnet50-int8-paddle",
