@@ -151,3 +151,46 @@ impl Weights {
         unsafe { std::slice::from_raw_parts_mut(self.start().cast_mut(), self.count) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_get_weights_that_are_zero_aligned_and_apart() {
+        let store = WeightStore::new(None);
+        let take = |mark: u8| {
+            let mut random = fastrand::Rng::with_seed(mark.into());
+            let fill = |_| {
+                let mut weights = store.take(random.usize(..30_000)).unwrap();
+                assert!(weights.start().addr().is_multiple_of(ALIGNMENT));
+                weights.values_mut().iter_mut().for_each(|value| *value += f32::from(mark));
+                (mark, weights)
+            };
+            (0..40).map(fill).collect::<Vec<_>>()
+        };
+        let taken = std::thread::scope(|scope| {
+            [1, 2, 4].map(|mark| scope.spawn(move || take(mark))).map(|thread| thread.join().unwrap())
+        });
+        drop(store);
+        for (mark, mut weights) in taken.into_iter().flatten() {
+            assert!(weights.values_mut().iter().all(|&value| value == f32::from(mark)));
+        }
+    }
+
+    /// The kernel reports an address that it cannot read as an error, where this process would crash.
+    #[test]
+    #[cfg(unix)]
+    fn the_byte_beyond_a_guarded_end_cannot_be_read() {
+        use std::os::fd::AsRawFd;
+        let (_reader, writer) = std::io::pipe().unwrap();
+        for bytes in [1, 100, 64 << 10] {
+            for (guard, beyond) in [(Guard::Start, -1), (Guard::End, bytes)] {
+                let pages = Pages::guarded(bytes as usize, guard).unwrap();
+                // SAFETY: the call reads one byte at most, and checks its address.
+                let send = |at| unsafe { libc::write(writer.as_raw_fd(), pages.start().wrapping_offset(at).cast(), 1) };
+                assert_eq!([0, bytes - 1, beyond].map(send), [1, 1, -1], "{bytes} bytes, guarded at the {guard:?}");
+            }
+        }
+    }
+}

@@ -49,6 +49,11 @@ impl Panels {
         self.depth * self.padded_columns()
     }
 
+    /// Whether the layout is too large to stay in the core's own caches.
+    pub fn is_cold(&self) -> bool {
+        self.len() * 4 > RESIDENT_BYTES
+    }
+
     pub fn usual_width(&self) -> usize {
         self.kernels.panel_vectors * self.kernels.lanes
     }
@@ -164,7 +169,7 @@ pub(crate) struct Right {
 
 impl Right {
     pub fn new(layout: Panels, packed: *const f32, panels: Range<usize>) -> Self {
-        Self { layout, packed, panels, cold: layout.len() * 4 > RESIDENT_BYTES }
+        Self { layout, packed, panels, cold: layout.is_cold() }
     }
 }
 

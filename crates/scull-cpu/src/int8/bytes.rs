@@ -1,5 +1,7 @@
 //! Loops that make and move 8-bit values, written for the compiler to vectorise.
 
+use std::ops::BitXorAssign;
+
 use scull_ir::DType;
 
 /// Adding this rounds a number below 2^22 in size, with ties to even, and leaves the integer in the lowest bits.
@@ -80,15 +82,16 @@ impl ByteRows {
 /// # Safety
 /// Both sides must be valid, and apart.
 pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
+    let wide = u64::from_ne_bytes([flip; 8]);
     // SAFETY: the caller's promise; each piece is no longer than a row.
     unsafe {
         match length {
-            64.. => copy_pieces::<64>(from, to, rows, length, flip),
-            32.. => copy_pieces::<32>(from, to, rows, length, flip),
-            16.. => copy_pieces::<16>(from, to, rows, length, flip),
-            8.. => copy_pieces::<8>(from, to, rows, length, flip),
-            4.. => copy_pieces::<4>(from, to, rows, length, flip),
-            1.. => copy_pieces::<1>(from, to, rows, length, flip),
+            64.. => copy_pieces::<u64, 8>(from, to, rows, length, wide),
+            32.. => copy_pieces::<u64, 4>(from, to, rows, length, wide),
+            16.. => copy_pieces::<u64, 2>(from, to, rows, length, wide),
+            8.. => copy_pieces::<u64, 1>(from, to, rows, length, wide),
+            4.. => copy_pieces::<u32, 1>(from, to, rows, length, wide as u32),
+            1.. => copy_pieces::<u8, 1>(from, to, rows, length, flip),
             0 => {}
         }
     }
@@ -96,20 +99,26 @@ pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [us
 
 /// A row's last piece overlaps the one before, so short rows need neither a call nor a tail.
 #[inline(always)]
-unsafe fn copy_pieces<const PIECE: usize>(from: ByteRows, to: ByteRows, rows: usize, length: usize, flip: u8) {
-    let last = length - PIECE;
+unsafe fn copy_pieces<Word: Copy + BitXorAssign, const WORDS: usize>(
+    from: ByteRows,
+    to: ByteRows,
+    rows: usize,
+    length: usize,
+    flip: Word,
+) {
+    let (piece, last) = (size_of::<[Word; WORDS]>(), length - size_of::<[Word; WORDS]>());
     let copy = |row: usize, start: usize| {
         // SAFETY: the piece lies inside its row.
         unsafe {
-            let mut bytes = from.at(row, start).cast::<[u8; PIECE]>().read();
-            bytes.iter_mut().for_each(|byte| *byte ^= flip);
-            to.at(row, start).cast::<[u8; PIECE]>().write(bytes);
+            let mut words = from.at(row, start).cast::<[Word; WORDS]>().read_unaligned();
+            words.iter_mut().for_each(|word| *word ^= flip);
+            to.at(row, start).cast::<[Word; WORDS]>().write_unaligned(words);
         }
     };
     for row in 0..rows {
         copy(row, 0);
-        if last > PIECE {
-            (PIECE..last).step_by(PIECE).for_each(|start| copy(row, start));
+        if last > piece {
+            (piece..last).step_by(piece).for_each(|start| copy(row, start));
         }
         copy(row, last);
     }

@@ -1,11 +1,12 @@
 //! The innermost loops, each written once over [`Vector`](crate::simd::Vector), and the table that holds one
 //! instruction set's compiled copies.
 
+mod activation;
 pub(crate) mod depthwise;
 pub(crate) mod elementwise;
-mod finish;
 pub(crate) mod pairs;
 pub(crate) mod reduce;
+mod rows;
 pub(crate) mod strassen;
 pub(crate) mod tile;
 pub(crate) mod transpose;
@@ -13,7 +14,8 @@ pub(crate) mod unpacked;
 pub(crate) mod window;
 pub(crate) mod winograd;
 
-pub(crate) use finish::{Activation, Rows};
+pub(crate) use activation::Activation;
+pub(crate) use rows::Rows;
 use scull_ir::{DType, NormKind, ReduceKind};
 
 use crate::product::Destination;

@@ -71,7 +71,7 @@ impl Filters {
     pub fn block_rows(&self) -> usize {
         let multiple = self.row_multiple();
         let fitting = (BLOCK_BYTES / (4 * (self.channels + self.layout.columns).max(1))).clamp(48, 192);
-        (if self.right(0, 0..0).cold { COLD_BLOCK_ROWS } else { fitting }).next_multiple_of(multiple)
+        (if self.layout.is_cold() { COLD_BLOCK_ROWS } else { fitting }).next_multiple_of(multiple)
     }
 
     fn row_multiple(&self) -> usize {
@@ -172,7 +172,7 @@ impl Task for Convolution {
             cost: groups * layout.len() / lanes / speedup + self.output.cost(lanes),
             unit_setup: fetch_cost(self.filters.channels)
                 + if self.narrower.is_some() { 4 * layout.depth / lanes } else { 0 },
-            slices_setup: if self.filters.right(0, 0..0).cold { fetch_cost(groups * layout.len()) } else { 0 },
+            slices_setup: if self.filters.layout.is_cold() { fetch_cost(groups * layout.len()) } else { 0 },
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -193,7 +193,6 @@ impl Task for Convolution {
                 let destination = self.output.destination(worker, rows.start);
                 for (group, panels) in segments(slices.clone(), layout.count) {
                     let (left, first) = (Left { offset: group * filters.channels, ..left }, group * layout.columns);
-
                     for panels in blocks(panels, BLOCK_COLUMNS / layout.usual_width(), 1) {
                         let columns = layout.columns_of(panels.clone());
                         let mut right = filters.right(group, panels);
@@ -208,7 +207,7 @@ impl Task for Convolution {
 
     fn lines(&self) -> Option<Lines> {
         let (windowed, weight_bytes) = (matches!(self.source, Source::Patches(_)), self.filters.packed.bytes());
-        let least_units = if self.filters.right(0, 0..0).cold { 96 } else { 48 };
+        let least_units = if self.filters.layout.is_cold() { 96 } else { 48 };
         Some(Lines { windowed, weight_bytes, least_units, ..Lines::of_rows(self.output.width) })
     }
 

@@ -107,6 +107,17 @@ impl Geometry {
         ((image * depth.input + z) * height.input + y) * width.input
     }
 
+    /// The rows of the kernel that fall inside the input at an output line, each with the row at which its line starts.
+    pub fn lines_under(&self, line: usize) -> impl Iterator<Item = (usize, usize)> {
+        let ([depth, height, _], [image, z, y]) = (&self.axes, self.place_of(line));
+        depth.taps_of(z).flat_map(move |tap_z| {
+            height.taps_of(y).map(move |tap_y| {
+                let (z, y) = (depth.position(z, tap_z) as usize, height.position(y, tap_y) as usize);
+                (tap_z * height.kernel + tap_y, self.first_row(image, z, y))
+            })
+        })
+    }
+
     pub fn is_pointwise(&self) -> bool {
         self.axes
             .iter()

@@ -40,15 +40,10 @@ pub(super) fn jobs(
     let sizes = [0..axes.start, axes.clone(), axes.end..shape.len()].map(|axes| shape[axes].iter().product());
     let [outer, length, inner] = sizes;
     let along_rows = inner == 1 && (axes.end == shape.len() || site.step.inputs[0].dense);
-    let pitch = match site.step.inputs[0].dense {
-        true => {
-            if along_rows {
-                length
-            } else {
-                inner
-            }
-        }
-        false => site.input(0).pitch,
+    let pitch = match (site.step.inputs[0].dense, along_rows) {
+        (true, true) => length,
+        (true, false) => inner,
+        (false, _) => site.input(0).pitch,
     };
     let mut reduce = Reduce {
         kind,

@@ -105,19 +105,14 @@ impl Transposed {
 
     /// Moves one group's products for some cells of a line to their places, and finishes them.
     unsafe fn store(&self, worker: &Worker, products: Rows, (line, cells): (usize, Range<usize>), group: usize) {
-        let [depth, height, width] = &self.scatter.axes;
-        let [image, z, y] = self.scatter.place_of(line);
-        let count = self.output.columns / self.filters.dense.groups;
-        for (phase_z, phase_y) in depth.taps_of(z).flat_map(|phase| height.taps_of(y).map(move |other| (phase, other)))
-        {
-            let (z, y) = (depth.position(z, phase_z) as usize, height.position(y, phase_y) as usize);
-            let row = self.scatter.first_row(image, z, y);
+        let (width, count) = (&self.scatter.axes[2], self.output.columns / self.filters.dense.groups);
+        for (phases_above, row) in self.scatter.lines_under(line) {
             let line = worker.rows(self.output.matrix, row);
             for phase in 0..width.kernel {
                 let inside = width.outputs_of(phase);
                 let (first, end) = (inside.start.max(cells.start), inside.end.min(cells.end));
                 if first < end {
-                    let column = ((phase_z * height.kernel + phase_y) * width.kernel + phase) * count;
+                    let column = (phases_above * width.kernel + phase) * count;
                     let to = Rows::new(
                         line.at(width.position(first, phase) as usize, group * count),
                         line.pitch * width.stride,

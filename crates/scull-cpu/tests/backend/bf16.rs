@@ -9,8 +9,9 @@ use crate::start;
 
 fn backends(threads: usize) -> Vec<CpuBackend> {
     let options = CpuOptions { threads: Some(threads), precision: Precision::Bf16 };
+    let guard = Some(if threads == 3 { Guard::Start } else { Guard::End });
     let targets = InstructionSet::available()
-        .flat_map(|set| [false, true].map(|allows_amx| Target { allows_amx, guard: Some(Guard::End), ..set.into() }));
+        .flat_map(|set| [false, true].map(|allows_amx| Target { allows_amx, guard, ..set.into() }));
     let mut backends: Vec<_> = targets.filter_map(|target| CpuBackend::for_target(options, target).ok()).collect();
     backends.dedup_by_key(|backend| backend.description());
     assert!(!backends.is_empty());

@@ -104,21 +104,21 @@ impl Depthwise {
 
     /// Brings the lines under an output line into the ring, and lists their taps. Those in the padding add nothing.
     unsafe fn list_taps(&self, worker: &Worker, strip: &Strip, line: usize, held: &mut [usize]) -> &[PairTap] {
-        let ([depth, height, _], [image, z, y]) = (&self.geometry.axes, self.geometry.place_of(line));
+        let [_, height, width] = &self.geometry.axes;
         let (panels, pairs) = (strip.channels.len().div_ceil(PANEL), self.weights.pairs);
         // SAFETY: the list was sized for a whole kernel.
         let (taps, mut count) = (unsafe { worker.scratch_slice(self.taps, self.kernel_rows() * pairs) }, 0);
-        for (tap_z, tap_y) in depth.taps_of(z).flat_map(|tap_z| height.taps_of(y).map(move |tap_y| (tap_z, tap_y))) {
-            let (z, y) = (depth.position(z, tap_z) as usize, height.position(y, tap_y) as usize);
-            let (row, slot) =
-                (self.geometry.first_row(image, z, y), tap_z * height.kernel + y / height.dilation % height.kernel);
+        for (kernel_row, row) in self.geometry.lines_under(line) {
+            // The lines of one plane of the kernel take its slots in turn.
+            let turn = row / width.input.max(1) / height.dilation % height.kernel;
+            let slot = kernel_row - kernel_row % height.kernel + turn;
             let entries = worker.scratch::<Pairs>(self.ring).wrapping_add(slot * self.entries(strip) * panels);
             if std::mem::replace(&mut held[slot], row) != row {
                 // SAFETY: the slot is a line of the ring.
                 unsafe { self.pair(worker, strip, row, entries) };
             }
             for pair in 0..pairs {
-                let weights = self.weights.of(tap_z * height.kernel + tap_y, pair, strip.group);
+                let weights = self.weights.of(kernel_row, pair, strip.group);
                 taps[count] = PairTap { entries: entries.wrapping_add(pair * self.shift * panels), weights };
                 count += 1;
             }

@@ -193,17 +193,14 @@ impl Task for MaxPool {
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        let [depth, height, width] = &self.geometry.axes;
+        let width = &self.geometry.axes[2];
         for line in units {
-            let ([image, z, y], output) =
-                (self.geometry.place_of(line), byte_rows(worker, self.output, line * width.output, 1));
+            let output = byte_rows(worker, self.output, line * width.output, 1);
             // SAFETY: the pixel lies in this unit's line.
             let pixel = |x: usize| unsafe { from_raw_parts_mut(output.at(x, 0), self.channels) };
             (0..width.output).for_each(|x| pixel(x).fill(self.flip));
-            for (tap_z, tap_y) in depth.taps_of(z).flat_map(|tap_z| height.taps_of(y).map(move |tap_y| (tap_z, tap_y)))
-            {
-                let (z, y) = (depth.position(z, tap_z) as usize, height.position(y, tap_y) as usize);
-                let input = byte_rows(worker, self.input, self.geometry.first_row(image, z, y), 1);
+            for (_, row) in self.geometry.lines_under(line) {
+                let input = byte_rows(worker, self.input, row, 1);
                 for (x, tap) in (0..width.output).flat_map(|x| width.taps_of(x).map(move |tap| (x, tap))) {
                     // SAFETY: the tap lies inside the input.
                     let from = unsafe { from_raw_parts(input.at(width.position(x, tap) as usize, 0), self.channels) };
