@@ -24,7 +24,7 @@ def memory(session: Session) -> None:
     checks = ["shapes", "shapes --predictor", "bursts --shapes=300", "loads", "shrink"]
     soak = [sys.executable, str(BUNDLE / "scripts/soak.py"), "--device=gpu", f"--models={MODELS}"]
     checks = session.wanted(checks)
-    test = [BUNDLE / "bin/memory-test", "--ignored", "--nocapture", "--quiet"]
+    test = [str(BUNDLE / "bin/memory-test"), "--ignored", "--nocapture", "--quiet"]
     variables = {"SCULL_TEST_MODELS": str(MODELS), "SCULL_TEST_DEVICE": "gpu"}
     with ThreadPoolExecutor(len(checks) + 1) as pool:
         from_rust = pool.submit(lambda: session.call(*test, **variables))
