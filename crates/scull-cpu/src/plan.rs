@@ -124,13 +124,20 @@ impl Plan {
 
         let mut locations = vec![Location::Outside; buffer_bytes.len()];
         let mut bands = band::find(&jobs, &lifetimes, machine).into_iter().peekable();
+        // By buffer, whether several threads wrote it.
+        let mut is_spread = vec![false; buffer_bytes.len()];
         let (mut phases, mut phase_of) = (Vec::new(), Vec::new());
         while let Some(job) = jobs.get(phase_of.len()) {
             let Some(band) = bands.next_if(|band| band.jobs.start == phase_of.len()) else {
-                phases.push(Phase::Split(Split::new(phase_of.len(), job.task.extent(), machine.pool.threads())));
+                let spread = job.reads.iter().filter(|read| is_spread[read.buffer]);
+                let spread_bytes = spread.fold(0, |bytes, read| buffer_bytes[read.buffer].saturating_add(bytes));
+                let split = Split::new(phase_of.len(), job.task.extent(), machine.pool.threads(), spread_bytes);
+                is_spread[job.write.buffer] = split.parts() > 1;
+                phases.push(Phase::Split(split));
                 phase_of.push(phases.len() - 1);
                 continue;
             };
+            jobs[band.jobs.clone()].iter().for_each(|job| is_spread[job.write.buffer] = band.parts > 1);
             let mut offset = 0;
             for (buffer, bytes) in band.rings() {
                 (locations[buffer], lifetimes[buffer]) = (Location::Ring { offset, bytes }, None);

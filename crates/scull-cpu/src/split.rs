@@ -19,8 +19,10 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// Picks the grid that should finish first.
-    pub fn new(job: usize, extent: Extent, threads: usize) -> Self {
+    /// Picks the grid that should finish first. `spread_bytes` of the input were written by all threads together.
+    pub fn new(job: usize, extent: Extent, threads: usize, spread_bytes: usize) -> Self {
+        // Alone, a thread first fetches the others' shares, and a byte from another core takes about an instruction.
+        let gathering = (spread_bytes - spread_bytes / threads) as f32;
         let groups = extent.units.div_ceil(extent.unit_multiple);
         let time = |(unit_parts, slice_parts): (usize, usize)| {
             let units = extent.units.min(groups.div_ceil(unit_parts) * extent.unit_multiple) as f32;
@@ -28,7 +30,7 @@ impl Split {
             let work = (units * extent.cost as f32 + extent.slices_setup as f32) * share;
             let part = work + units * extent.unit_setup as f32 + PART_COST as f32;
             match unit_parts * slice_parts {
-                1 => part,
+                1 => part + gathering,
                 // Cores differ in speed from moment to moment, and the others then wait for some of the last part.
                 parts => part * (parts.div_ceil(threads) as f32 + 0.25) + JOIN_COST as f32,
             }
@@ -83,7 +85,7 @@ mod tests {
                 slices_setup: random.usize(..20_000),
                 ..Extent::new(random.usize(1..200), random.usize(..10_000))
             };
-            let split = Split::new(0, extent, random.usize(1..20));
+            let split = Split::new(0, extent, random.usize(1..20), random.usize(..50_000));
             let mut counts = vec![0; extent.units * extent.slices];
             for (units, slices) in (0..split.parts()).map(|part| split.part(part)) {
                 assert!(!units.is_empty() && !slices.is_empty());
@@ -94,10 +96,16 @@ mod tests {
     }
 
     #[test]
+    fn light_work_stays_with_the_threads_that_hold_its_input() {
+        let parts = |spread_bytes| Split::new(0, Extent::new(200, 100), 2, spread_bytes).parts();
+        assert!(parts(0) == 1 && parts(150_000) > 1);
+    }
+
+    #[test]
     fn small_work_stays_whole_and_heavy_weights_are_not_read_twice() {
-        assert_eq!(Split::new(0, Extent::new(10, 100), 8).parts(), 1);
+        assert_eq!(Split::new(0, Extent::new(10, 100), 8, 0).parts(), 1);
         let extent = Extent { slices: 64, unit_setup: 400, slices_setup: 400_000, ..Extent::new(48, 100_000) };
-        let split = Split::new(0, extent, 4);
+        let split = Split::new(0, extent, 4, 0);
         assert!(split.unit_parts == 1 && split.parts() >= 4);
     }
 }
