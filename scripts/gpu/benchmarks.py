@@ -125,8 +125,8 @@ def shapes(session: Session) -> None:
     """500 shapes that never repeat, against the same shapes warm, from host to host."""
     for name in session.wanted(list(SHAPES)):
         arguments = [session.model(name), "--shape", SHAPES[name][1], "--runs", "500", *F16]
-        # With room for every shape's graph, "warm" is as quick as it can be.
-        arguments.append("--flag=gpu_shape_cache_mb=1024")
+        # Enough for a shape to get its graph from a full cache, and too few to start tuning.
+        arguments.append("--warmup=12")
         shown = "median_ms", "p99_ms", "warm_median_ms", "median_over_warm", "p99_over_warm"
         session.note(f"shapes {name}", session.report("bench", *arguments), *shown, "arena_mb")
 

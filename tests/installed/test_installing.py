@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import venv
 import zipfile
 
@@ -68,5 +69,9 @@ def test_pip_installs_from_a_git_url(install):
 
 def test_cargo_installs_from_a_git_url(run, tmp_path, classifier):
     source = ["--git", REPOSITORY.as_uri(), "scull-cli"]
-    run("cargo", "install", "--locked", "--root", tmp_path, *source, **BUILDS)
+    # Cargo would take the crates of an earlier commit for fresh.
+    builds = TARGET / "cargo-installs"
+    for fingerprint in builds.glob("release/.fingerprint/scull*"):
+        shutil.rmtree(fingerprint)
+    run("cargo", "install", "--locked", "--root", tmp_path, *source, CARGO_TARGET_DIR=builds)
     run(tmp_path / "bin/scull", "check", classifier, "--shape", "x=1x3x48x192")

@@ -16,6 +16,8 @@ const DISPLACES: Frequency = Frequency { runs: 4, among: 32 };
 const TUNED: Frequency = Frequency { runs: 16, among: 256 };
 /// This many shapes may have graphs whatever the budget, so that a large model can alternate between a few.
 const LEAST_GRAPHS: usize = 4;
+/// More shapes without graphs would make every new one slower, since it looks through them.
+const MOST_PLAIN: usize = 128;
 /// What the library plans of all shapes but the one in use may hold on the device.
 const WORKSPACE_BYTES: usize = 64 << 20;
 
@@ -104,7 +106,8 @@ impl Budget {
         }));
         let graphs_fit =
             self.fits_graphs(graphs.shapes, graphs.host_bytes) && graphs.workspace_bytes - in_use <= WORKSPACE_BYTES;
-        let stalest = [plain.stalest.filter(|_| plain.host_bytes > self.0 / 4), graphs.stalest.filter(|_| !graphs_fit)];
+        let plain_fit = plain.shapes <= MOST_PLAIN && plain.host_bytes <= self.0 / 4;
+        let stalest = [plain.stalest.filter(|_| !plain_fit), graphs.stalest.filter(|_| !graphs_fit)];
         stalest.into_iter().flatten().find(|&time| time != now)
     }
 }
@@ -176,6 +179,16 @@ mod tests {
         let mut runner = Runner::default();
         (0..800).for_each(|time| runner.run(time % 8));
         assert_eq!(runner.captures, 6);
+    }
+
+    #[test]
+    fn no_budget_keeps_more_than_so_many_shapes_that_ran_once() {
+        let mut runner = Runner::default();
+        for key in 0..=MOST_PLAIN as u32 {
+            assert_eq!(Budget(usize::MAX).surplus(runner.holdings(), key.into()), None);
+            runner.shapes.entry(key).or_default().0.note(u64::from(key) + 1);
+        }
+        assert_eq!(Budget(usize::MAX).surplus(runner.holdings(), MOST_PLAIN as u64 + 1), Some(1));
     }
 
     #[test]

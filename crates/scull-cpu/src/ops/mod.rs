@@ -52,6 +52,8 @@ pub(crate) fn refusal(graph: &Graph, node: &Node) -> Option<String> {
 }
 
 /// Whether an operator's task takes an input of this type, which inference admitted and is not f32.
+// Inlined in a loop, it has one variant's fields tested whatever the variant, which valgrind reports to C users.
+#[inline(never)]
 fn takes(op: &Op, dtype: DType) -> bool {
     match op {
         Op::Unary(function) => Number::has_unary(*function),
