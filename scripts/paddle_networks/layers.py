@@ -68,7 +68,8 @@ def with_cache(attention: Layer, x: Tensor, y: Tensor) -> Tensor:
 def growing_list(linear: Layer, x: Tensor) -> Any:
     state, states = x[:, 0], []
     for step in range(paddle.shape(x)[1]):
-        if state.sum() > 0:  # noqa: SIM108 (a statement becomes Paddle's `if`)
+        # Not 0: a first subtraction leaves exactly that, and rounding would pick the next branch.
+        if state.sum() > 0.5:  # noqa: SIM108 (a statement becomes Paddle's `if`)
             state = linear(state) + x[:, step]
         else:
             state = state - x[:, step]
