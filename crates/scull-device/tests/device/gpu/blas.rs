@@ -1,5 +1,5 @@
-use scull_device::blas::{Blas, Matmul, MatmulOperands};
 use scull_device::Stream;
+use scull_device::blas::{Blas, Matmul, MatmulOperands};
 
 use super::{Data, Outcome, WORKSPACE_BYTES, assert_all, elements, stream, tolerance};
 
