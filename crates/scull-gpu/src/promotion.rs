@@ -19,7 +19,7 @@ use crate::replay::{Bound, Promoted};
 use crate::size::Scope;
 use crate::tuner::{Named, Pick, Search};
 
-/// Each compilation takes a core and some 100 MB from a process that is serving requests.
+/// Each compilation takes a core and much memory from a process that is serving requests.
 const BACKGROUND_THREADS: usize = 2;
 
 /// One shape in one caller's arena.

@@ -1,4 +1,4 @@
-//! A schedule's symbolic sizes and what a shape's first run computes from them, each once and in the order of their arithmetic.
+//! A schedule's symbolic sizes and what a shape's first run computes from them, each once, operands first.
 //!
 //! That run is bound by the host, and most of its launches repeat the same few products and quotients. One pass over
 //! this table takes far less time than walking each launch's trees.
