@@ -11,20 +11,6 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
     return value;
 }
 
-inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned floats_to_halves(float low, float high) {
-    return __builtin_bit_cast(unsigned short, (_Float16)low) |
-           (unsigned)__builtin_bit_cast(unsigned short, (_Float16)high) << 16;
-}
-inline unsigned floats_to_bfloats(float low, float high) {
-    auto narrow = [](float value) {
-        const unsigned bits = __builtin_bit_cast(unsigned, value);
-        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    };
-    return narrow(low) | narrow(high) << 16;
-}
-inline float strict_max(float a, float b) { return a > b || a != a ? a : b; }
-inline float strict_min(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline void await_inputs() {}

@@ -88,14 +88,25 @@ impl Program {
         let (schedules, narrowed, summary) = Default::default();
         let mut scheduler = Scheduler { backend, schedules, narrowed, summary };
         let has_independent_items = crate::batch::has_independent_items(&usual);
-        let usual = scheduler.add_whole(usual)?;
+        let pieces = backend.offer().pieces.filter(|_| has_independent_items);
+        let mut usual = scheduler.add_whole(usual)?;
+        for stage in usual.stages.iter_mut().filter(|_| pieces.is_some()) {
+            if let Stage::Segment(segment) = stage {
+                segment.steps.clone_from(&scheduler.schedules[segment.index].steps);
+            }
+        }
         let summary = std::mem::take(&mut scheduler.summary);
         let general = general.map(|graph| scheduler.add_whole(graph)).transpose()?;
         drop(scheduler.narrowed);
         let executable = backend.load(scheduler.schedules)?;
         let summary = Summary { weight_bytes: executable.weight_bytes(), has_independent_items, ..summary };
-        let pieces = backend.offer().pieces.filter(|_| has_independent_items);
-        Ok(Self(Arc::new(Loaded { usual, general, executable, pieces, summary })))
+        Ok(Self(Arc::new(Loaded {
+            usual: Arc::new(usual),
+            general: general.map(Arc::new),
+            executable,
+            pieces,
+            summary,
+        })))
     }
 
     /// The sizes that the usual program's outermost segments speak of.
@@ -117,12 +128,12 @@ struct Scheduler<'a> {
 }
 
 impl Scheduler<'_> {
-    fn add_whole(&mut self, graph: Graph) -> Result<Arc<Compiled>> {
+    fn add_whole(&mut self, graph: Graph) -> Result<Compiled> {
         let storage = Storage::assign(&graph, self.backend.offer());
         self.add(graph, &storage)
     }
 
-    fn add(&mut self, mut graph: Graph, storage: &Storage) -> Result<Arc<Compiled>> {
+    fn add(&mut self, mut graph: Graph, storage: &Storage) -> Result<Compiled> {
         let runs = partition(&graph, self.backend, &mut self.summary);
         let mut last_stage = vec![0; graph.value_count()];
         for (stage, (nodes, _)) in runs.iter().enumerate() {
@@ -139,7 +150,8 @@ impl Scheduler<'_> {
                 kept.extend(node.reads());
                 self.summary.steps.push(format!("{} on the host", node.op.name()));
                 let bodies = graph.take_bodies(nodes.start).into_iter().zip(storage.of_bodies(nodes.start));
-                let bodies = bodies.map(|(body, storage)| self.add(body, storage)).collect::<Result<_>>()?;
+                let bodies =
+                    bodies.map(|(body, storage)| self.add(body, storage).map(Arc::new)).collect::<Result<_>>()?;
                 stages.push(Stage::Host { node: nodes.start, bodies });
             } else {
                 let released: Vec<ValueId> = reads.iter().copied().filter(|id| !kept.contains(id)).collect();
@@ -148,7 +160,7 @@ impl Scheduler<'_> {
             }
             expiring.push(reads.into_iter().collect());
         }
-        Ok(Arc::new(Compiled { graph, stages, expiring }))
+        Ok(Compiled { graph, stages, expiring })
     }
 
     /// `released` lists the values whose constant data the graph may give up, so that the backend holds the only copy.
@@ -179,9 +191,8 @@ impl Scheduler<'_> {
         self.summary.segments += 1;
         self.summary.steps.extend(schedule.steps.iter().map(Step::name));
         let index = self.schedules.len();
-        let steps = self.backend.offer().pieces.map_or_else(Vec::new, |_| schedule.steps.clone());
         self.schedules.push(schedule);
-        Ok(Segment { steps, index, inputs, outputs, dims, key, shapes: shapes.into_iter().collect() })
+        Ok(Segment { steps: Vec::new(), index, inputs, outputs, dims, key, shapes: shapes.into_iter().collect() })
     }
 }
 

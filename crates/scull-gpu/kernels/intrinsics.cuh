@@ -1,4 +1,5 @@
-// Every line of inline PTX that the kernels share. hip.cuh and the host emulator each replace this file.
+// Every line of inline PTX that the kernels share. hip.cuh and the host emulator each replace this file,
+// with the help of portable.cuh.
 #if !defined(SCULL_EMULATED) && !defined(__HIP__)
 
 #define DEVICE __device__ __forceinline__

@@ -13,6 +13,7 @@ use super::{Address, SharedMemory, Size};
 const PRELUDE: &str = concat!(
     include_str!("../../kernels/intrinsics.cuh"),
     include_str!("../../kernels/hip.cuh"),
+    include_str!("../../kernels/portable.cuh"),
     include_str!("../../kernels/common.cuh"),
     include_str!("../../kernels/math.cuh")
 );

@@ -199,12 +199,18 @@ impl Sample {
 
 /// A 3x3 convolution with a bias and ReLU, on an image large enough for bulk copies.
 pub fn convolution(channels: usize, filters: usize, stride: usize) -> Case {
+    convolution_with(channels, filters, stride, Some(Unary::Relu))
+}
+
+pub fn convolution_with(channels: usize, filters: usize, stride: usize, activation: Option<Unary>) -> Case {
     let mut sample = Sample::new();
     let (x, weights) = (sample.input(&[2, 23, 19, channels]), sample.weights(&[filters, 3, 3, channels], 9 * channels));
     let pads = vec![(Dim::ONE, Dim::ONE), (Dim::ZERO, Dim::ONE)];
     let conv = Conv { strides: vec![stride; 2], dilations: vec![1; 2], pads, groups: 1 };
     let y = sample.graph.add(Op::Conv(conv), &[x, weights]).unwrap();
-    let y = sample.biased(y, filters, Unary::Relu);
+    let bias = sample.weights(&[filters], 3);
+    let y = sample.graph.binary(Binary::Add, y, bias).unwrap();
+    let y = activation.map_or(y, |activation| sample.graph.unary(activation, y).unwrap());
     sample.finish(y)
 }
 

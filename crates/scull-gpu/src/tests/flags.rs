@@ -8,7 +8,9 @@ use scull_device::{Component, Libraries, Search};
 use scull_ir::{Attention, DType, Dim, ErrorKind, Graph, Op, Precision, Tensor, Unary};
 use scull_testing::{Case, compare};
 
-use super::candidates::{Sample, attention, biased_linear, check_candidates, convolution, has, linear};
+use super::candidates::{
+    Sample, attention, biased_linear, check_candidates, convolution, convolution_with, has, linear,
+};
 use super::{native, options};
 use crate::{GpuBackend, GpuOptions};
 
@@ -57,7 +59,11 @@ fn libraries_are_candidates_within_the_workspace_limit() {
         names.extend(check_candidates(&linear(70, 1048, 136, Unary::Relu), &backend));
         // A library's ReLU loses a NaN, so only a step without one is a library's alone.
         names.extend(check_candidates(&biased_linear(70, 1048, 136), &backend));
-        assert!(["cudnn+map ", "cublaslt ", "cublaslt+map "].iter().all(|name| has(&names, name)), "{names:?}");
+        names.extend(check_candidates(&convolution_with(88, 136, 1, None), &backend));
+        assert!(
+            ["cudnn ", "cudnn+map ", "cublaslt ", "cublaslt+map "].iter().all(|name| has(&names, name)),
+            "{names:?}"
+        );
         assert!(limit < 0 || names.iter().all(|(_, bytes)| *bytes <= (limit as usize) << 20), "{names:?}");
     }
 }

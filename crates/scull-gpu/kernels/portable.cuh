@@ -1,0 +1,22 @@
+// The intrinsics that plain C++ can spell, for the dialects without PTX.
+#if defined(__HIP__) || defined(SCULL_EMULATED)
+
+DEVICE float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+DEVICE unsigned floats_to_halves(float low, float high) {
+    return __builtin_bit_cast(unsigned short, (_Float16)low) |
+           (unsigned)__builtin_bit_cast(unsigned short, (_Float16)high) << 16;
+}
+
+DEVICE unsigned floats_to_bfloats(float low, float high) {
+    auto narrow = [](float value) {
+        const unsigned bits = __builtin_bit_cast(unsigned, value);
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+}
+
+DEVICE float strict_max(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float strict_min(float a, float b) { return a < b || a != a ? a : b; }
+
+#endif
