@@ -12,6 +12,7 @@ from scull import _native
 from scull._context import Arrays, Context, as_dict
 from scull._errors import Error
 from scull._pending import Pending
+from scull._processing import Preparation, Reduction
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 FlagValue = bool | int | float | str | os.PathLike[str]
@@ -59,6 +60,18 @@ def flag_texts(flags: Mapping[str, FlagValue]) -> list[tuple[str, str]]:
     return [(name, _flag_text(name, value)) for name, value in flags.items()]
 
 
+def native_settings(
+    device: str,
+    precision: str,
+    threads: int | ThreadPool | None,
+    flags: Mapping[str, FlagValue] | None,
+) -> tuple[str, str, _native.ThreadPool | int | None, list[tuple[str, str]]]:
+    workers: _native.ThreadPool | int | None = None
+    if threads is not None:
+        workers = threads._native if isinstance(threads, ThreadPool) else _count(threads)
+    return device, precision, workers, flag_texts(flags or {})
+
+
 def _content_or_path(source: Source) -> bytes | str:
     return (
         bytes(source) if isinstance(source, bytes | bytearray | memoryview) else os.fspath(source)
@@ -78,8 +91,9 @@ class Model:
     `path` is a `.onnx`, `.pdmodel` or `.json` file, a folder that holds one model,
     `hf://OWNER/REPO/PATH`, or the bytes of a model file. `params` gives a Paddle model's
     parameters, in the same form, if they are not beside the graph. `flags` override `FLAGS_*`
-    variables. A copy shares the loaded model. A pickle holds these arguments and loads the model
-    again, which fails if its files have changed.
+    variables. `prepare` and `reduce` go by the name or position of an input or output.
+    A copy shares the loaded model. A pickle holds these arguments and loads the model again, which
+    fails if its files have changed.
     """
 
     __module__ = "scull"
@@ -93,17 +107,17 @@ class Model:
         *,
         params: Source | None = None,
         flags: Mapping[str, FlagValue] | None = None,
+        prepare: Mapping[str, Preparation] | Mapping[int, Preparation] | None = None,
+        reduce: Mapping[str, Reduction] | Mapping[int, Reduction] | None = None,
     ) -> None:
-        workers: _native.ThreadPool | int | None = None
-        if threads is not None:
-            workers = threads._native if isinstance(threads, ThreadPool) else _count(threads)
         graph = _content_or_path(path)
         weights = None if params is None else _content_or_path(params)
-        settings = (device, precision, workers, flag_texts(flags or {}))
+        settings = native_settings(device, precision, threads, flags)
+        steps = [*(prepare or {}).items()], [*(reduce or {}).items()]
         if isinstance(graph, str) and not isinstance(weights, bytes):
-            self._native = _native.Model.load(graph, weights, settings)
+            self._native = _native.Model.load(graph, weights, settings, steps)
         elif isinstance(graph, bytes) and not isinstance(weights, str):
-            self._native = _native.Model.from_bytes(graph, weights, settings)
+            self._native = _native.Model.from_bytes(graph, weights, settings, steps)
         else:
             raise Error("a model and its parameters must both be paths or both be bytes", "option")
         self._arguments: dict[str, Any] = {
@@ -113,6 +127,8 @@ class Model:
             "threads": threads,
             "params": None if weights is None else _anchored(weights),
             "flags": dict(flags or {}),
+            "prepare": dict(steps[0]),
+            "reduce": dict(steps[1]),
         }
 
     @property

@@ -23,7 +23,7 @@ SANITIZED_TESTS = [
     "operators::own_kernels_stand_in_for_missing_libraries",
     "operators::phases_with_few_taps_groups_and_extended_outputs",
     *(f"in_f16::{name}" for name in ("conv", "depthwise", "norm", "reduce", "pool", "movement")),
-    *(f"in_f16::{name}" for name in ("order", "sequence", "boxes")),
+    *(f"in_f16::{name}" for name in ("order", "sequence", "boxes", "pictures")),
     *(f"in_f32::{name}" for name in ("attention", "conv_transpose", "resize")),
 ]
 # The kernels whose threads pass values through shared memory between plain barriers.

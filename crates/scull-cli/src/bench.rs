@@ -42,8 +42,10 @@ impl Bench {
         figures.extend(context.packing()?.map(|_| ("arena_mb", megabytes(context.arena_bytes()))));
         figures.extend(peak_resident_bytes().map(|bytes| ("peak_mb", megabytes(bytes))));
 
-        let mut report =
-            vec![("device", model.device_description().into()), ("precision", self.model.precision.to_string().into())];
+        let mut report = vec![
+            ("device", model.device_description().into()),
+            ("precision", self.model.runtime.precision.to_string().into()),
+        ];
         let number = |name, value: f64| match name {
             "shapes" => Value::from(value as u64),
             _ => Value::from((value * 1e4).round() / 1e4),
@@ -91,7 +93,7 @@ impl Bench {
             Ok(timed(|| context.run(&inputs))?.1)
         };
         let (mut unseen, mut warm) = (Vec::new(), Vec::new());
-        let pass = if matches!(self.model.device, Some(Device::Gpu(_))) { draws.len() } else { 1 };
+        let pass = if matches!(self.model.runtime.device, Some(Device::Gpu(_))) { draws.len() } else { 1 };
         for draws in draws[1..].chunks(pass) {
             for (times, untimed) in [(&mut unseen, 0), (&mut warm, self.warmup.max(1))] {
                 draws.iter().try_for_each(|draw| time(draw, untimed).map(|ms| times.push(ms)))?;

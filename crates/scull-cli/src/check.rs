@@ -22,7 +22,7 @@ pub struct Check {
 
 impl Check {
     pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
-        let tolerance = self.tolerance.unwrap_or(match self.model.precision {
+        let tolerance = self.tolerance.unwrap_or(match self.model.runtime.precision {
             Precision::F32 => 1e-3,
             Precision::Bf16 => 1e-1,
             _ => 2e-2,

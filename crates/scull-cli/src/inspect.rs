@@ -60,7 +60,7 @@ impl Inspect {
             let report = json!({
                 "format": format,
                 "device": model.device_description(),
-                "precision": self.model.precision.to_string(),
+                "precision": self.model.runtime.precision.to_string(),
                 "inputs": ports(model.inputs()),
                 "outputs": ports(model.outputs()),
                 "operators": operators,
@@ -77,7 +77,7 @@ impl Inspect {
             lines.push(report.to_string());
             return Ok(());
         }
-        lines.push(format!("{format} model on {} in {}", model.device_description(), self.model.precision));
+        lines.push(format!("{format} model on {} in {}", model.device_description(), self.model.runtime.precision));
         let mut section = |title: String, rows: Vec<String>| {
             lines.extend([String::new(), title]);
             lines.extend(rows.iter().map(|row| format!("  {}", printable(row))));

@@ -8,6 +8,8 @@ mod devices;
 mod inputs;
 mod inspect;
 mod npy;
+#[cfg(feature = "ocr")]
+mod ocr;
 mod profile;
 mod run;
 mod tune;
@@ -36,6 +38,9 @@ struct Cli {
 enum Command {
     /// Run a model on .npy files
     Run(run::Run),
+    /// Read the text of pictures, PDFs and folders of them
+    #[cfg(feature = "ocr")]
+    Ocr(Box<ocr::Ocr>),
     /// Time a model
     Bench(bench::Bench),
     /// Compare a model's results with the reference interpreter's
@@ -57,6 +62,12 @@ struct ModelArgs {
     /// A Paddle model's parameters, if they are not beside the graph
     #[arg(long, value_name = "FILE")]
     params: Option<PathBuf>,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+#[derive(Args)]
+struct RuntimeArgs {
     /// cpu, gpu, gpu:N or reference [default: cpu; for tune, gpu]
     #[arg(long)]
     device: Option<Device>,
@@ -81,7 +92,13 @@ impl ModelArgs {
     }
 
     /// `options` holds a command's own defaults.
-    fn load_with(&self, mut options: Options) -> Result<Model> {
+    fn load_with(&self, options: Options) -> Result<Model> {
+        Model::load(&self.model, &self.params.iter().fold(self.runtime.applied_to(options), Options::params))
+    }
+}
+
+impl RuntimeArgs {
+    fn applied_to(&self, mut options: Options) -> Options {
         options = options.precision(self.precision);
         if let Some(device) = self.device {
             options = options.device(device);
@@ -89,10 +106,7 @@ impl ModelArgs {
         if let Some(threads) = self.threads {
             options = options.threads(threads.get());
         }
-        if let Some(params) = &self.params {
-            options = options.params(params);
-        }
-        Model::load(&self.model, &self.flags.iter().fold(options, |options, (name, value)| options.flag(name, value)))
+        self.flags.iter().fold(options, |options, (name, value)| options.flag(name, value))
     }
 }
 
@@ -114,6 +128,8 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     let mut lines = Vec::new();
     let outcome = match cli.command {
         Command::Run(command) => command.execute(&mut lines),
+        #[cfg(feature = "ocr")]
+        Command::Ocr(command) => command.execute(),
         Command::Bench(command) => command.execute(&mut lines),
         Command::Check(command) => command.execute(&mut lines),
         Command::Inspect(command) => command.execute(&mut lines),

@@ -29,7 +29,7 @@ pub struct Tune {
 
 impl Tune {
     pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
-        let device = self.model.device.map_or_else(|| "gpu".parse(), Ok)?;
+        let device = self.model.runtime.device.map_or_else(|| "gpu".parse(), Ok)?;
         ensure!(matches!(device, Device::Gpu(_)), Option, "only a GPU has kernels to choose between, not '{device}'");
         let file = self.output.to_str().ok_or_else(|| error!(Option, "the tuning file's path is not Unicode"))?;
         // Inference only warns about a file that it cannot use. Here that would waste the whole command.

@@ -70,7 +70,7 @@ fn keeps_items_apart(graph: &Graph, dims: &mut Dims, node: &Node, inputs: &[Opti
         Op::MatMul => is_aligned && (axis + 2 < result.len() || (only_first && axis + 2 == result.len())),
         Op::Attention(_) => is_aligned && axis == 0,
         Op::Norm { .. } | Op::Softmax | Op::ArgSort { .. } | Op::Accumulate(_) => only_first && axis + 1 < result.len(),
-        Op::Fourier(_) => only_first && axis == 0,
+        Op::Fourier(_) | Op::CropResize(_) => only_first && axis == 0,
         Op::Reduce { .. } | Op::ArgReduce { .. } => only_first,
         Op::Recurrent(_) => {
             axis == 1 && inputs[..3] == [Some(1), None, Some(0)] && inputs[3..].iter().all(Option::is_none)

@@ -102,7 +102,7 @@ impl Demand {
             Op::ReadSizes(_) => Self { is_size: true, ..decisive },
             Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Nms(_) | Op::Viterbi => decisive,
             Op::NonZero { .. } | Op::BitCast(_) => decisive,
-            Op::RegionPool(_) if input == 1 => decisive,
+            Op::RegionPool(_) | Op::CropResize(_) if input == 1 => decisive,
             Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) if input == 1 => self.stopped(),
             // Networks that use it let their residual stream grow past the range of f16.
             Op::Norm { kind: NormKind::Rms, .. } => decisive,
@@ -245,7 +245,7 @@ impl Storage {
         let (dtype, result) = (graph[node.inputs[input]].dtype, node.outputs[0]);
         Some(match &node.op {
             _ if dtype != DType::F32 => dtype,
-            Op::RegionPool(_) if input == 1 => dtype,
+            Op::RegionPool(_) | Op::CropResize(_) if input == 1 => dtype,
             _ if self.may_round(node) => self.offer.narrow,
             Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) | Op::RegionPool(_) => return None,
             Op::Norm { .. } | Op::Softmax | Op::Reduce { .. } => return None,

@@ -21,6 +21,6 @@ mod task;
 mod vector;
 
 pub use kernels::InstructionSet;
-pub use run::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info};
+pub use run::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info, default_threads};
 pub use system::memory::Guard;
 pub use system::subnormals::Subnormals;

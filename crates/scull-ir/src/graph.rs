@@ -135,6 +135,24 @@ impl Graph {
         Ok(value)
     }
 
+    /// Has an input computed instead, before all else. `build` adds the inputs that take its place and the nodes, and must
+    /// bind its symbols and give a value of its type and shape. After a failure the graph is of no use.
+    pub fn replace_input(&mut self, index: usize, build: impl FnOnce(&mut Self) -> Result<ValueId>) -> Result<()> {
+        let (later_nodes, later_inputs) = (std::mem::take(&mut self.nodes), self.inputs.split_off(index));
+        let (old, new) = (later_inputs[0].value, build(self)?);
+        let is_alike = (self[old].dtype, &self[old].shape) == (self[new].dtype, &self[new].shape);
+        ensure!(is_alike, Model, "{}: its result differs from the input in type or shape", self.origin);
+        self.inputs.extend(later_inputs.into_iter().skip(1));
+        let rename = |value: &mut ValueId| *value = if *value == old { new } else { *value };
+        self.outputs.iter_mut().for_each(|port| rename(&mut port.value));
+        for mut node in later_nodes {
+            node.inputs.iter_mut().chain(&mut node.operands).for_each(rename);
+            node.outputs.iter().for_each(|output| self.values[output.index()].producer = Some(self.nodes.len()));
+            self.nodes.push(node);
+        }
+        Ok(())
+    }
+
     pub fn add_output(&mut self, name: &str, value: ValueId) {
         self.outputs.push(Port { name: name.into(), value });
     }

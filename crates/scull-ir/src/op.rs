@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use crate::{DType, Dim, Graph, QuantizedProduct, Shape, Store};
+use crate::{CropResize, DType, Dim, Graph, QuantizedProduct, Shape, Store};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -91,6 +91,9 @@ pub enum Op {
     /// `(x [N, H, W, C], regions [R, 4], i64 images [R])`. Gives `[R, height, width, C]`. An image's index is read as in
     /// `Gather`.
     RegionPool(RegionPool),
+    /// `(u8 pictures [N, H, W, C])`, or `(u8 picture [1, H, W, C], f32 quads [N, 4, 2])` and perhaps `i32 widths [N]`.
+    /// Gives `[N, height, width, channels]`.
+    CropResize(CropResize),
 
     /// `(a [.., N, N], b [.., N, M])` in f64, with equal leading axes. Gives the `x` of `a x = b`. A pivot of exactly
     /// zero under partial pivoting is an input error.
@@ -608,6 +611,7 @@ impl Op {
             Self::Slice(ranges) => ranges.iter_mut().flat_map(|range| [&mut range.start, &mut range.length]).collect(),
             Self::ArgSort { count, .. } | Self::Iota(count) => vec![count],
             Self::Nms(Nms { candidates, count, .. }) => vec![candidates, count],
+            Self::CropResize(CropResize { height, width, .. }) => vec![height, width],
             Self::Fourier(Fourier { length, bins, .. }) => vec![length, bins],
             Self::List(ListOp::Write { index, .. } | ListOp::Read { index, .. }) => vec![index],
             Self::List(ListOp::Range { start, length }) => vec![start, length],

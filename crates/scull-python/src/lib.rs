@@ -8,8 +8,10 @@ mod dlpack;
 mod fork;
 mod gpu;
 mod model;
+mod ocr;
 mod paddle;
 mod pending;
+mod processing;
 mod signals;
 mod strided;
 mod tensor;
@@ -53,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     fork::register(module)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     paddle::register(module)?;
+    ocr::register(module)?;
     module.py().import("atexit")?.call_method1("register", (wrap_pyfunction!(pending::end_runs, module)?,))?;
     module.add("OFFSETS_SUFFIX", scull::OFFSETS_SUFFIX)?;
     module.add_class::<model::Model>()?;

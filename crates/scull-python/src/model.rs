@@ -14,14 +14,15 @@ use crate::arrays::name_of;
 use crate::bindings::Loaded;
 use crate::gpu::Gpu;
 use crate::pending::{Flights, Pending};
+use crate::processing::Processing;
 use crate::signals::interruptibly;
 use crate::{begin_use, context, raised};
 
 /// Device, precision, threads and flags.
-type Settings<'py> = (String, String, Option<Threads<'py>>, Vec<(String, String)>);
+pub type Settings<'py> = (String, String, Option<Threads<'py>>, Vec<(String, String)>);
 
 #[derive(FromPyObject)]
-enum Threads<'py> {
+pub enum Threads<'py> {
     Count(usize),
     Pool(Bound<'py, ThreadPool>),
 }
@@ -49,8 +50,16 @@ pub struct Model {
 #[pymethods]
 impl Model {
     #[staticmethod]
-    fn load(py: Python<'_>, path: PathBuf, params: Option<PathBuf>, settings: Settings) -> PyResult<Self> {
-        Self::new(py, settings, |options| scull::Model::load(path, &params.into_iter().fold(options, Options::params)))
+    fn load(
+        py: Python<'_>,
+        path: PathBuf,
+        params: Option<PathBuf>,
+        settings: Settings,
+        processing: Processing,
+    ) -> PyResult<Self> {
+        Self::new(py, processing.added_to(options(settings)?), |options| {
+            scull::Model::load(path, &params.into_iter().fold(options, Options::params))
+        })
     }
 
     #[staticmethod]
@@ -59,11 +68,14 @@ impl Model {
         graph: PyBackedBytes,
         params: Option<PyBackedBytes>,
         settings: Settings,
+        processing: Processing,
     ) -> PyResult<Self> {
         // Python keeps the bytes for pickling, so a copy would hold the file twice.
         let (graph, params) = (Bytes::from_owner(graph), params.map(Bytes::from_owner));
         // They outlive the call, since letting go of them without the GIL takes a lock that a fork does not wait for.
-        Self::new(py, settings, |options| scull::Model::from_shared_bytes(graph.clone(), params.clone(), &options))
+        Self::new(py, processing.added_to(options(settings)?), |options| {
+            scull::Model::from_shared_bytes(graph.clone(), params.clone(), &options)
+        })
     }
 
     fn inputs(&self) -> Vec<Port> {
@@ -110,16 +122,9 @@ impl Model {
 impl Model {
     fn new(
         py: Python<'_>,
-        (device, precision, threads, flags): Settings,
+        options: Options,
         load: impl FnOnce(Options) -> scull::Result<scull::Model> + Send,
     ) -> PyResult<Self> {
-        begin_use();
-        let options = options(&device, &flags).and_then(|options| Ok(options.precision(precision.parse()?)));
-        let options = match (options.map_err(raised)?, threads) {
-            (options, Some(Threads::Count(threads))) => options.threads(threads),
-            (options, Some(Threads::Pool(pool))) => options.thread_pool(&pool.get().0),
-            (options, None) => options,
-        };
         let model = interruptibly(py, || load(options))?;
         Ok(Self { loaded: Arc::new(Loaded::new(py, model)?), flights: Flights::default() })
     }
@@ -129,9 +134,15 @@ pub fn port(info: &TensorInfo) -> Port {
     (info.name.clone(), name_of(info.dtype), info.shape.clone())
 }
 
-fn options(device: &str, flags: &[(String, String)]) -> scull::Result<Options> {
+pub fn options((device, precision, threads, flags): Settings) -> PyResult<Options> {
+    begin_use();
     let options = flags.iter().fold(Options::new(), |options, (name, value)| options.flag(name, value));
     let is_bare = device.eq_ignore_ascii_case("gpu");
-    let device = if is_bare { scull::Device::Gpu(options.first_gpu()?) } else { device.parse()? };
-    Ok(options.device(device))
+    let device = if is_bare { options.first_gpu().map(scull::Device::Gpu) } else { device.parse() };
+    let options = options.device(device.map_err(raised)?).precision(precision.parse().map_err(raised)?);
+    Ok(match threads {
+        Some(Threads::Count(threads)) => options.threads(threads),
+        Some(Threads::Pool(pool)) => options.thread_pool(&pool.get().0),
+        None => options,
+    })
 }

@@ -153,6 +153,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Recurrent(recurrent) => sequence::recurrent(inputs, recurrent, shape),
         Op::Viterbi => sequence::viterbi(inputs, shape),
         Op::Nms(suppress) => boxes::suppress(inputs, suppress, parameters[0] as usize, shape),
+        Op::CropResize(settings) => crate::picture::crop_resize(inputs, &settings.channels, shape),
         Op::RegionPool(pool) => boxes::region_pool(inputs, pool.samples, shape),
 
         Op::Solve => algebra::solve(inputs[0], inputs[1]),

@@ -17,6 +17,7 @@ mod list;
 mod movement;
 mod noise;
 mod number;
+mod picture;
 mod position;
 mod product;
 mod quantized;

@@ -92,6 +92,7 @@ pub struct Bindings<'a> {
     inputs: Vec<(&'a str, Value)>,
     outputs: Vec<(&'a str, Value)>,
     request: Request,
+    wants_host: bool,
 }
 
 /// Bindings in the model's order.
@@ -125,7 +126,13 @@ impl<'a> Bindings<'a> {
 
     /// Leaves on the model's GPU, if it has one, the outputs that are given no tensor.
     pub fn outputs_on_gpu(mut self) -> Self {
-        self.request.on_device = true;
+        (self.request.on_device, self.wants_host) = (true, false);
+        self
+    }
+
+    /// Brings to the host the outputs that are given no tensor, although an input is on the GPU.
+    pub fn outputs_on_host(mut self) -> Self {
+        self.wants_host = true;
         self
     }
 
@@ -173,7 +180,8 @@ impl<'a> Bindings<'a> {
             };
             ensure!(targets[index].replace(tensor.into_inner()).is_none(), Input, "output '{name}' is given twice");
         }
-        Ok(Bound { inputs: inputs.into_iter().flatten().collect(), targets, request: self.request })
+        let request = Request { on_device: self.request.on_device && !self.wants_host, ..self.request };
+        Ok(Bound { inputs: inputs.into_iter().flatten().collect(), targets, request })
     }
 }
 

@@ -2,7 +2,7 @@
 
 pub use scull_device::set_site_packages;
 pub use scull_ir::fork::{Brief, Lazy, Turns, generation};
-pub use scull_ir::interrupt::watching;
+pub use scull_ir::interrupt::{poll, watching};
 pub use scull_ir::{Limit, bail, dense_strides, ensure, error, printable};
 
 pub use crate::logging::log_to_stderr;

@@ -14,11 +14,13 @@ use tempfile::TempDir;
 use crate::bindings::Bound;
 use crate::gpu::{Gpu, OnGpu, Settings};
 use crate::options::Opened;
+use crate::processing::Processing;
 use crate::{Result, TensorInfo, Value};
 
 pub(crate) struct Loaded {
     /// No run reads it.
     pub source: Source,
+    processing: Processing,
     pub digest: u128,
     pub metadata: BTreeMap<String, String>,
     engine: Engine,
@@ -27,6 +29,8 @@ pub(crate) struct Loaded {
     /// Each input's index, by its name.
     pub positions: HashMap<String, usize>,
     pub outputs: Vec<TensorInfo>,
+    /// The file's own inputs and outputs, if they differ.
+    pub unprocessed: Option<[Vec<TensorInfo>; 2]>,
     /// The working memory of runs without a context: as many as ever ran at once.
     pub idle: Brief<Vec<Execution>>,
     /// Where the files lie, if they were downloaded and the cache could not take them.
@@ -50,24 +54,43 @@ pub(crate) enum Until {
     Computed,
 }
 
+/// The inputs and the outputs.
+fn describe(graph: &Graph) -> [Vec<TensorInfo>; 2] {
+    let info = |Port { name, value }: &Port| TensorInfo {
+        name: name.clone(),
+        dtype: graph[*value].dtype,
+        shape: graph[*value].shape.iter().map(|size| size.size()).collect(),
+    };
+    [&graph.inputs, &graph.outputs].map(|ports| ports.iter().map(info).collect())
+}
+
 impl Loaded {
-    pub fn new(source: Source, Opened { backend, gpu }: Opened, _downloads: Vec<TempDir>) -> Result<Self> {
+    pub fn new(source: Source, Opened { backend, gpu, processing }: Opened, _downloads: Vec<TempDir>) -> Result<Self> {
         let _mode = Subnormals::kept();
-        let Imported { graph, digest, metadata } = source.import_whole()?;
-        let describe = |Port { name, value }: &Port| TensorInfo {
-            name: name.clone(),
-            dtype: graph[*value].dtype,
-            shape: graph[*value].shape.iter().map(|size| size.size()).collect(),
-        };
-        let (inputs, outputs) =
-            (graph.inputs.iter().map(describe).collect(), graph.outputs.iter().map(describe).collect());
+        let Imported { mut graph, digest, metadata } = source.import_whole()?;
+        let unprocessed = (!processing.is_empty()).then(|| describe(&graph));
+        processing.apply(&mut graph)?;
+        let [inputs, outputs] = describe(&graph);
         let positions = graph.inputs.iter().enumerate().rev().map(|(index, port)| (port.name.clone(), index)).collect();
         let engine = match backend {
             Some(backend) => Engine::Compiled(Compiled::new(graph, backend)?),
             None => Engine::Reference(graph.into()),
         };
         let idle = Brief::default();
-        Ok(Self { source, digest, metadata, engine, gpu, inputs, positions, outputs, idle, _downloads })
+        Ok(Self {
+            source,
+            processing,
+            digest,
+            metadata,
+            engine,
+            gpu,
+            inputs,
+            positions,
+            outputs,
+            unprocessed,
+            idle,
+            _downloads,
+        })
     }
 
     pub fn on_gpu(&self) -> Option<&OnGpu> {
@@ -86,9 +109,9 @@ impl Loaded {
 
     /// The graph as it was at load, read again for the sake of `purpose`.
     pub fn import_again(&self, purpose: &str) -> Result<Graph> {
-        let Imported { graph, digest, .. } = self.source.import_whole().map_err(|error| error.at(purpose))?;
+        let Imported { mut graph, digest, .. } = self.source.import_whole().map_err(|error| error.at(purpose))?;
         ensure!(digest == self.digest, Model, "{purpose}: its files have changed since it was loaded");
-        Ok(graph)
+        self.processing.apply(&mut graph).map(|()| graph)
     }
 
     /// Working memory for one run at a time. The reference interpreter needs none.

@@ -74,6 +74,16 @@ impl Model {
         &self.loaded.outputs
     }
 
+    /// The file's own inputs, before any [preparation](Options::prepare).
+    pub fn unprepared_inputs(&self) -> &[TensorInfo] {
+        self.loaded.unprocessed.as_ref().map_or(self.inputs(), |[inputs, _]| inputs)
+    }
+
+    /// The file's own outputs, before any [reduction](Options::reduce).
+    pub fn unreduced_outputs(&self) -> &[TensorInfo] {
+        self.loaded.unprocessed.as_ref().map_or(self.outputs(), |[_, outputs]| outputs)
+    }
+
     /// The text that an ONNX file carries as `metadata_props`. Paddle's formats have none.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.loaded.metadata

@@ -9,7 +9,8 @@ use scull_cpu::{CpuBackend, CpuOptions};
 use scull_ir::{ensure, error};
 
 use crate::gpu::{Flags, OnGpu};
-use crate::{Error, Precision, Result, ThreadPool};
+use crate::processing::Processing;
+use crate::{Error, Precision, Preparation, Reduction, Result, Selector, ThreadPool};
 
 /// Where a model runs. Written `cpu`, `gpu`, `gpu:N` or `reference`. A bare `gpu` is the first that
 /// `FLAGS_selected_gpus` names, or else GPU 0.
@@ -59,6 +60,7 @@ pub struct Options {
     thread_pool: Option<ThreadPool>,
     pub(crate) params: Option<PathBuf>,
     pub(crate) flags: Vec<(String, String)>,
+    processing: Processing,
 }
 
 impl Options {
@@ -99,6 +101,40 @@ impl Options {
         self
     }
 
+    /// As [`Options::flag`], unless the flag has been set, here or by its variable.
+    pub fn flag_default(mut self, name: &str, value: impl ToString) -> Self {
+        let variable = format!("FLAGS_{}", name.strip_prefix("FLAGS_").unwrap_or(name));
+        if std::env::var_os(variable).is_none_or(|value| value.is_empty()) {
+            self.flags.insert(0, (name.into(), value.to_string()));
+        }
+        self
+    }
+
+    /// Has all the models that are loaded with these options share their CPU threads.
+    pub fn sharing_threads(self) -> Result<Self> {
+        ensure!(self.threads != Some(0), Option, "the number of threads must be at least 1");
+        let is_needed = self.device == Device::Cpu && self.thread_pool.is_none();
+        let pool = is_needed.then(|| ThreadPool::new(self.thread_count())).transpose()?;
+        Ok(pool.iter().fold(self, Self::thread_pool))
+    }
+
+    /// The number of CPU threads that was chosen, or else the default.
+    pub fn thread_count(&self) -> usize {
+        self.thread_pool.as_ref().map(ThreadPool::threads).or(self.threads).unwrap_or_else(scull_cpu::default_threads)
+    }
+
+    /// Has the model make one of its inputs of pictures, on its device. What that adds to the inputs follows this one.
+    pub fn prepare(mut self, input: impl Into<Selector>, preparation: Preparation) -> Self {
+        self.processing.preparations.push((input.into(), preparation));
+        self
+    }
+
+    /// Has the model reduce one of its outputs, on its device.
+    pub fn reduce(mut self, output: impl Into<Selector>, reduction: Reduction) -> Self {
+        self.processing.reductions.push((output.into(), reduction));
+        self
+    }
+
     /// The value that a flag would have under these options and the current environment. `flash_attn_available` and
     /// `mem_efficient_attn_available` tell whether that kernel can run on the chosen device and is not turned off.
     pub fn flag_value(&self, name: &str) -> Result<String> {
@@ -123,23 +159,24 @@ impl Options {
         ensure!(self.threads != Some(0), Option, "the number of threads must be at least 1");
         let Self { precision, threads, .. } = *self;
         let flags = self.flags()?;
-        Ok(match self.device {
+        let (backend, gpu) = match self.device {
             Device::Cpu => {
                 let backend = match &self.thread_pool {
                     Some(pool) => CpuBackend::with_pool(precision, &pool.0)?,
                     None => CpuBackend::new(CpuOptions { threads, precision })?,
                 };
-                Opened { backend: Some(Box::new(backend)), gpu: None }
+                (Some(Box::new(backend) as Box<dyn Backend>), None)
             }
             Device::Gpu(_) => {
                 let (backend, gpu) = OnGpu::open(flags)?;
-                Opened { backend: Some(backend), gpu: Some(gpu) }
+                (Some(backend), Some(gpu))
             }
             Device::Reference => {
                 ensure!(precision == Precision::F32, Option, "the reference interpreter does not run in {precision}");
-                Opened { backend: None, gpu: None }
+                (None, None)
             }
-        })
+        };
+        Ok(Opened { backend, gpu, processing: self.processing.clone() })
     }
 }
 
@@ -147,4 +184,5 @@ impl Options {
 pub(crate) struct Opened {
     pub backend: Option<Box<dyn Backend>>,
     pub gpu: Option<OnGpu>,
+    pub processing: Processing,
 }

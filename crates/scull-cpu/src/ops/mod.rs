@@ -61,7 +61,7 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::MatMul | Op::Reduce { .. } | Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Accumulate(_) => true,
         Op::Pad { .. } | Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) => true,
         Op::Viterbi | Op::Nms(_) | Op::RegionPool(_) | Op::Noise { .. } | Op::Iota(_) | Op::Sizes(_) => true,
-        Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::Fourier(_) => true,
+        Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::Fourier(_) | Op::CropResize(_) => true,
         Op::Conv(_) | Op::ConvTranspose(_) | Op::Attention(_) | Op::Recurrent(_) => false,
         Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax => false,
         // Views and host steps have no task.

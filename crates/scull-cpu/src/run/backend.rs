@@ -48,7 +48,8 @@ fn choose(requested: &str) -> Result<InstructionSet> {
     })
 }
 
-fn default_threads() -> usize {
+/// Every core that the process may use.
+pub fn default_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
 }
 

@@ -5,4 +5,4 @@ mod guarded;
 mod peaks;
 mod runner;
 
-pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info};
+pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info, default_threads};

@@ -73,6 +73,7 @@ families! {
     order [],
     sequence [],
     boxes [],
+    pictures [],
     algebra [],
     quantized [],
     epilogues [],

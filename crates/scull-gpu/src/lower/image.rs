@@ -1,7 +1,7 @@
-//! Pooling and resizing.
+//! Pooling, resizing and cropping.
 
 use scull_compile::schedule::{Step, View};
-use scull_ir::{DType, Mapping, Pool, PoolKind, Resize, Sampling};
+use scull_ir::{Channel, CropResize, DType, Mapping, Pool, PoolKind, Resize, Sampling};
 
 use super::Lowering;
 use crate::plan::{Argument, Kernel, Size, Template};
@@ -54,6 +54,24 @@ impl Lowering<'_> {
             kernel.ints("after", &three_axes(pool.pads.iter().map(|pad| self.size(pad.1)), Size::ZERO));
             kernel.int("count_padding", i64::from(pool.count_padding));
         }
+        self.push_kernel(kernel);
+    }
+
+    pub(super) fn crop_resize(&mut self, step: &Step, channels: &[Channel]) {
+        let (from, to) = (self.sizes(&step.inputs[0].shape), self.sizes(&step.output.shape));
+        let items = Size::product(&to[..3]);
+        let mut kernel = Kernel::for_items(Template::CropResize, &items);
+        kernel.define("CHANNELS", channels.len()).define("MOST_SIDE", CropResize::MAX_SIDE);
+        kernel.define("HAS_QUADS", step.inputs.len() > 1).define("HAS_WIDTHS", step.inputs.len() > 2);
+        for (name, view) in ["pictures", "quads", "widths"].into_iter().zip(&step.inputs) {
+            kernel.input(name, &self.address(view));
+        }
+        kernel.define_type("Out", step.output.dtype).output("out", &self.address(&step.output)).int("items", items);
+        kernel.int("in_y", &from[1]).int("in_x", &from[2]).int("depth", &from[3]);
+        kernel.divisor("out_y", &to[1]).divisor("out_x", &to[2]);
+        kernel.array("sources", channels.iter().map(|channel| Argument::Int(Size::Fixed(channel.source as i64))));
+        kernel.array("gains", channels.iter().map(|channel| Argument::Float(channel.gain)));
+        kernel.array("offsets", channels.iter().map(|channel| Argument::Float(channel.offset)));
         self.push_kernel(kernel);
     }
 

@@ -77,6 +77,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         | Op::Viterbi
         | Op::Nms(_)
         | Op::RegionPool(_)
+        | Op::CropResize(_)
         | Op::Solve
         | Op::Cholesky
         | Op::SparseMatMul
@@ -176,6 +177,7 @@ impl Lowering<'_> {
             Op::Viterbi => self.viterbi(step),
             Op::Nms(nms) => self.nms(step, nms),
             Op::RegionPool(pool) => self.region_pool(step, pool),
+            Op::CropResize(settings) => self.crop_resize(step, &settings.channels),
             Op::Solve | Op::Cholesky => self.solver(step),
             Op::SparseMatMul => self.sparse_matmul(step),
             Op::Fourier(fourier) => self.fourier(step, fourier),

@@ -16,8 +16,10 @@ const LEAST_BYTES: usize = 32 << 10;
 /// Past either bound, tensors get ordinary memory until some are dropped.
 const MOST_BYTES: usize = 512 << 20;
 const MOST_BLOCKS: usize = 256;
-/// A block serves no tensor that is more than this many times smaller.
+/// A block serves no tensor that is more than this many times smaller, once callers keep more than a few. Until then any that
+/// is idle does, or changing shapes would pin a block of every size.
 const MOST_OVERSIZE: usize = 4;
+const FEW_BLOCKS: usize = 8;
 
 /// One for each GPU, while any of its models needs it.
 pub struct PinnedPool {
@@ -80,8 +82,9 @@ impl PinnedPool {
         let mut blocks = (self.generation == fork::generation()).then(|| lock(&self.blocks))?;
         let (forks, size) = (fork::count(), bytes.next_power_of_two());
         blocks.retain_mut(|block| block.forks == forks || !block.is_idle());
-        let suits =
-            |block: &mut Block| block.forks == forks && (bytes..=MOST_OVERSIZE * bytes).contains(&block.pages.len());
+        let are_few_kept = blocks.iter_mut().map(Block::is_idle).filter(|is_idle| !is_idle).count() <= FEW_BLOCKS;
+        let largest = if are_few_kept { MOST_BYTES } else { MOST_OVERSIZE * bytes };
+        let suits = |block: &mut Block| block.forks == forks && (bytes..=largest).contains(&block.pages.len());
         let idle = blocks.iter_mut().filter_map(|block| (suits(block) && block.is_idle()).then_some(&block.pages));
         let pages = match idle.min_by_key(|pages| pages.len()).cloned() {
             Some(pages) => pages,

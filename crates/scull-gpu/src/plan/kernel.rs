@@ -51,6 +51,7 @@ templates! {
     AttentionFlash = "attention_flash" after "attention.cuh",
     Cholesky = "cholesky",
     Copy = "copy",
+    CropResize = "crop_resize",
     Depthwise = "depthwise",
     Elementwise = "elementwise",
     F16x3Weights = "f16x3_weights",

@@ -79,9 +79,9 @@ fn native(options: GpuOptions) -> GpuBackend {
 }
 
 families!(in_f32, native, F32: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
-    elementwise movement epilogues blocks control empty f64 random order sequence boxes algebra quantized exact outliers);
+    elementwise movement epilogues blocks control empty f64 random order sequence boxes pictures algebra quantized exact outliers);
 families!(in_f16, native, F16: conv depthwise conv_transpose matmul attention norm softmax pool resize reduce
-    elementwise movement epilogues blocks empty random order sequence boxes algebra outliers);
+    elementwise movement epilogues blocks empty random order sequence boxes pictures algebra outliers);
 families!(mixed_with_f16, mixed, F16: conv depthwise conv_transpose matmul attention blocks control random boxes outliers);
 families!(mixed_with_bf16, mixed, Bf16: blocks);
 families!(in_bf16, native, Bf16: depthwise matmul attention);

@@ -1,7 +1,7 @@
 //! Inference for the operators of detection, sequences and linear algebra, whose operands have set ranks.
 
 use super::{Type, check_axis, check_ranks, replaced};
-use crate::{Binary, DType, Dim, Graph, Node, Op, Recurrent, RegionPool, Relation, Result, Shape, Unary};
+use crate::{Binary, CropResize, DType, Dim, Graph, Node, Op, Recurrent, RegionPool, Relation, Result, Shape, Unary};
 use crate::{bail, ensure, error};
 
 impl Graph {
@@ -49,6 +49,9 @@ impl Graph {
                     self.require(size, Relation::AtLeast, Dim::ONE, "the image size")?;
                 }
                 (DType::F32, vec![count, height.into(), width.into(), channels])
+            }
+            (Op::CropResize(settings), [pictures, regions @ ..]) if regions.len() <= 2 => {
+                self.crop_resize_type(settings, pictures, regions)?
             }
             (Op::Solve, [a, b]) => {
                 self.check_square(a)?;
@@ -110,6 +113,28 @@ impl Graph {
             self.require_sizes(given, DType::F32, [vector], "the sizes of a cell's vector")?;
         }
         Ok((DType::F32, vec![steps, batch, state]))
+    }
+
+    fn crop_resize_type(&mut self, settings: &CropResize, pictures: &Type, regions: &[Type]) -> Result<Type> {
+        let (&CropResize { height, width, ref channels }, most) = (settings, CropResize::MAX_CHANNELS);
+        let [mut count, rows, columns, depth] = sizes(pictures, DType::U8)?;
+        ensure!((1..=most).contains(&channels.len()), Unsupported, "a picture gives 1 to {most} channels");
+        for channel in channels {
+            self.require(depth, Relation::AtLeast, channel.source.saturating_add(1).into(), "the number of channels")?;
+        }
+        for side in [rows, columns, height, width] {
+            self.require(side, Relation::AtLeast, Dim::ONE, "a picture's side")?;
+            self.require(CropResize::MAX_SIDE.into(), Relation::AtLeast, side, "the limit on a picture's side")?;
+        }
+        if let Some(quads) = regions.first() {
+            self.require(count, Relation::Equal, Dim::ONE, "the numbers of pictures given and of those to crop")?;
+            [count, _, _] = sizes(quads, DType::F32)?;
+            self.require_sizes(quads, DType::F32, [count, Dim::Fixed(4), Dim::Fixed(2)], "the sizes of the quads")?;
+        }
+        if let Some(widths) = regions.get(1) {
+            self.require_sizes(widths, DType::I32, [count], "the numbers of quads and widths")?;
+        }
+        Ok((DType::F32, vec![count, height, width, channels.len().into()]))
     }
 
     fn check_square(&mut self, (dtype, shape): &Type) -> Result<()> {

@@ -11,6 +11,7 @@ mod exact;
 mod movement;
 mod order;
 mod outliers;
+mod pictures;
 mod products;
 mod quantized;
 mod random;
@@ -42,6 +43,7 @@ pub const FAMILIES: &[&str] = &[
     "order",
     "sequence",
     "boxes",
+    "pictures",
     "algebra",
     "quantized",
     "epilogues",
@@ -89,6 +91,7 @@ fn recipes(family: &str) -> Vec<Recipe> {
         "order" => order::RECIPES,
         "sequence" => sequence::RECIPES,
         "boxes" => boxes::RECIPES,
+        "pictures" => pictures::RECIPES,
         "algebra" => algebra::RECIPES,
         "quantized" => quantized::RECIPES,
         "epilogues" => epilogues::RECIPES,

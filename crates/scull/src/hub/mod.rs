@@ -29,8 +29,18 @@ use crate::Result;
 /// and the cached copy is used when it cannot be updated. If there is none and the cache cannot be written, the file
 /// goes into the system's temporary folder, and is left there.
 pub fn download(address: &str) -> Result<PathBuf> {
+    obtain_for_good(address, Wanted::File)
+}
+
+/// As [`download`], for a model: a graph or a folder. Gives the graph's local path. Its weights lie beside it, and so do
+/// those of the files named in `beside` that exist. All are of one commit.
+pub fn download_model(address: &str, beside: &[&str]) -> Result<PathBuf> {
+    obtain_for_good(address, Wanted::Package(beside.iter().map(|&name| name.into()).collect()))
+}
+
+fn obtain_for_good(address: &str, wanted: Wanted) -> Result<PathBuf> {
     let mut scratch = Vec::new();
-    let (path, _) = obtain(Address::parse(address)?, Wanted::File, &mut scratch)?;
+    let (path, _) = obtain(Address::parse(address)?, wanted, &mut scratch)?;
     scratch.into_iter().for_each(|folder| _ = folder.keep());
     Ok(path)
 }

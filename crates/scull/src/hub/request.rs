@@ -25,6 +25,8 @@ pub(super) enum Wanted {
     Graph,
     /// A graph, and the parameters at this address of the same revision or else the files that go with it.
     Model(Option<Address>),
+    /// A graph with the files that go with it, and any of these beside it.
+    Package(Vec<String>),
 }
 
 /// Gives where a file's content lies, or `None` if there is no such file.
@@ -48,7 +50,7 @@ impl Request {
             match &self.wanted {
                 Wanted::File | Wanted::Graph => {}
                 Wanted::Model(Some(params)) => _ = lookup(params)?.ok_or_else(|| does_not_exist(params))?,
-                Wanted::Model(None) => {
+                Wanted::Model(None) | Wanted::Package(_) => {
                     let graph = std::fs::read(content).map_err(|cause| error!(Model, "cannot read {main}: {cause}"))?;
                     let choices = scull_import::companion_files(&main.path, &graph);
                     drop(graph);
@@ -62,6 +64,11 @@ impl Request {
                             break;
                         }
                     }
+                }
+            }
+            if let Wanted::Package(names) = &self.wanted {
+                for name in names {
+                    lookup(&main.folder().join(name)?)?;
                 }
             }
             return Ok(main.clone());
@@ -95,7 +102,7 @@ impl Request {
         let read = match self.wanted {
             Wanted::File => Ok(()),
             Wanted::Graph => locate().map(drop),
-            Wanted::Model(_) => locate().and_then(|source| source.import()).map(drop),
+            Wanted::Model(_) | Wanted::Package(_) => locate().and_then(|source| source.import()).map(drop),
         };
         // A sound model may have an operator that Scull lacks.
         read.or_else(|error| if error.kind() == ErrorKind::Unsupported { Ok(()) } else { Err(error) })

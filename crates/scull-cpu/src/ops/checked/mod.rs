@@ -8,6 +8,7 @@ mod fourier;
 mod index;
 mod noise;
 mod order;
+mod picture;
 
 use scull_ir::{Op, Result, bail};
 
@@ -24,6 +25,7 @@ pub(super) fn operator(site: &Site, op: &Op) -> Result<Box<dyn Checked>> {
         Op::Accumulate(function) => Box::new(order::Accumulate::new(site, *function)),
         Op::Nms(settings) => Box::new(boxes::Nms::new(site, *settings)),
         Op::RegionPool(pool) => Box::new(boxes::RegionPool::new(site, *pool)),
+        Op::CropResize(settings) => Box::new(picture::CropResize::new(site, &settings.channels)),
         Op::Solve => Box::new(algebra::Solve::new(site)),
         Op::Cholesky => Box::new(algebra::Cholesky::new(site)),
         Op::SparseMatMul => Box::new(algebra::SparseMatMul::new(site)),
