@@ -9,7 +9,7 @@ from tools.harness.cache import REPOSITORY
 
 ROW = re.compile(r"^\| `(scull[\w-]*)` \|.*\|(.*)\|$", re.MULTILINE)
 TABLE = dict(ROW.findall((REPOSITORY / "ARCHITECTURE.md").read_text()))
-PUBLIC = {"scull", "scull-cli", "scull-python", "scull-capi"}
+PUBLIC = {"scull", "scull-cli", "scull-python", "scull-capi", "scull-ocr"}
 
 
 def test_every_crate_has_a_row():

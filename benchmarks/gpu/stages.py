@@ -12,7 +12,8 @@ import numpy as np
 
 from benchmarks.gpu.inputs import seeded_input
 from benchmarks.gpu.peer import Peer
-from tools.gpu.session import F16, PEER, SCULL, Session
+from benchmarks.ocr.lines import LEAST_SAME
+from tools.gpu.session import F16, MODELS, PEER, SCULL, Session
 
 MIN_COSINE = 0.999
 # Of f32 on tensor cores, over that of plain f32.
@@ -89,7 +90,7 @@ def accuracy(session: Session) -> None:
 
     def f32_error(case: str) -> dict[str, float]:
         model = session.onnx_model(case.split(":")[0])
-        return session.module("f32_error", model, usual_shape(case))
+        return session.module("gpu.f32_error", model, usual_shape(case))
 
     wide = timed_cases(session) if "f32" in session.precisions else []
     narrow = session.wanted(list(RECORDED_PEER_MS)) if "f16" in session.precisions else []
@@ -180,7 +181,7 @@ def onnxruntime(session: Session) -> None:
     for precision, case in product(session.precisions, session.wanted(list(RECORDED_ORT_MS))):
         model, shape = session.onnx_model(case.split(":")[0]), usual_shape(case)
         output = first_output(session, "onnxruntime", precision, case)
-        figures = session.module("ort_peer", model, shape, precision, f"--output={output}")
+        figures = session.module("gpu.ort_peer", model, shape, precision, f"--output={output}")
         session.note(f"onnxruntime {precision} {case}", figures, *figures)
 
 
@@ -191,7 +192,7 @@ def calls(session: Session) -> None:
         ours, theirs = (first_output(session, n, precision, case) for n in ("scull", "onnxruntime"))
         arguments = [session.model(case.split(":")[0]), usual_shape(case), precision]
         arguments += [*session.tuning(), f"--output={ours}", *["--all"] * (case in EVERY_WAY)]
-        if not (figures := session.module("calls", *arguments)):
+        if not (figures := session.module("gpu.calls", *arguments)):
             continue
         recorded = zip(("host_ms", "resident_ms"), RECORDED_ORT_MS[case][precision], strict=True)
         peer_ms = session.results.get(f"onnxruntime {precision} {case}") or dict(recorded)
@@ -211,10 +212,26 @@ def calls(session: Session) -> None:
 
 def pages(session: Session) -> None:
     """`rapidocr-paddle` on the .jpg files of --pages. Not run by default."""
-    if session.pages and (figures := session.module("pages", session.pages)):
+    if session.pages and (figures := session.module("gpu.pages", session.pages)):
         session.note("pages", figures, *figures)
         if figures["differing"]:
             session.fail("the GPU reads other text than the CPU")
+
+
+def ocr(session: Session) -> None:
+    """`scull.ocr` with PP-OCRv6 on 10,000 of the pages in --pages. Not run by default."""
+    models = [MODELS / f"ppocrv6-{kind}-onnx" for kind in ("det", "rec")]
+    for precision, folder in product(session.precisions, filter(None, [session.pages])):
+        count = "--pages=10000" if precision == "f16" else "--pages=2000"
+        if not (figures := session.module("ocr.rate", folder, *models, precision, count)):
+            continue
+        session.note(f"ocr {precision}", figures, *figures)
+        if figures["same"] < LEAST_SAME or figures["differing"]:
+            session.fail("it reads other text than PaddleOCR, or than it did before")
+        if any(
+            figures[f"late_{it}_mb"] > 1.1 * figures[f"early_{it}_mb"] for it in ("host", "device")
+        ):
+            session.fail("its memory grows")
 
 
 def profile(session: Session) -> None:

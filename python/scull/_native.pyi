@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Self, TypeAlias, final
 
@@ -10,6 +10,8 @@ from scull.inference import XpuConfig
 
 _Flags: TypeAlias = list[tuple[str, str]]
 _Settings: TypeAlias = tuple[str, str, int | ThreadPool | None, _Flags]
+_Steps: TypeAlias = tuple[Sequence[object], Sequence[object]]
+_Found: TypeAlias = tuple[str, list[tuple[str, float]], bytes | None]
 _Port: TypeAlias = tuple[str, str, list[int | None]]
 _Arrays: TypeAlias = dict[str, Any]
 _Lods: TypeAlias = dict[str, list[list[int]]]
@@ -21,6 +23,19 @@ NO_KUNLUN: str
 PADDLE_VERSION: str
 VERSION_TEXT: str
 OFFSETS_SUFFIX: str
+OCR_MODELS: tuple[str, str, str, str]
+
+def check_ocr_settings(given: Mapping[str, object]) -> None: ...
+
+@final
+class OcrReader:
+    def __new__(cls, paths: tuple[str | None, ...], runtime: _Settings) -> Self: ...
+    def read(self, sources: Sequence[object], given: Mapping[str, object]) -> OcrPages: ...
+
+@final
+class OcrPages:
+    def advance(self) -> tuple[_Found | None, Error | None]: ...
+    def close(self) -> None: ...
 
 @final
 class ThreadPool:
@@ -29,9 +44,11 @@ class ThreadPool:
 @final
 class Model:
     @staticmethod
-    def load(path: str, params: str | None, settings: _Settings) -> Model: ...
+    def load(path: str, params: str | None, settings: _Settings, steps: _Steps) -> Model: ...
     @staticmethod
-    def from_bytes(graph: bytes, params: bytes | None, settings: _Settings) -> Model: ...
+    def from_bytes(
+        graph: bytes, params: bytes | None, settings: _Settings, steps: _Steps
+    ) -> Model: ...
     def inputs(self) -> list[_Port]: ...
     def outputs(self) -> list[_Port]: ...
     def digest(self) -> int: ...

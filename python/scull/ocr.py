@@ -131,8 +131,8 @@ class Reader:
         runtime = native_settings(device, precision, threads, flags)
         self._native = _native.OcrReader((*models.values(),), runtime)
         self._settings = settings
-        self._arguments = models | {"device": device, "precision": precision, "threads": threads}
-        self._arguments |= {"flags": dict(flags or {}), **settings}
+        self._arguments: dict[str, Any] = {**models, **settings, "flags": dict(flags or {})}
+        self._arguments |= {"device": device, "precision": precision, "threads": threads}
 
     def read(
         self,

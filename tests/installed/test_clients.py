@@ -1,12 +1,13 @@
 """Unmodified programs that were written for Paddle, in an environment without it."""
 
 import json
-import shutil
 
 import pytest
 from PIL import Image
 
+from tools.harness.cache import REPOSITORY
 from tools.harness.clients import client_packages, python_of, rapidocr
+from tools.harness.ocr_folders import described_folder
 from tools.harness.samples import PAGE_LINES
 
 SECOND_LINE = "Let us first determine markers of the coins and the"
@@ -14,8 +15,9 @@ PADDLEOCR = """
 import json, sys
 from paddleocr import TextDetection, TextRecognition
 options = {"enable_mkldnn": False} if "--no-onednn" in sys.argv else {}
-detect = TextDetection(model_name="PP-OCRv4_mobile_det", model_dir="det", **options)
-recognise = TextRecognition(model_name="PP-OCRv4_mobile_rec", model_dir="rec", **options)
+det, rec = "PP-OCRv4_mobile_det", "PP-OCRv4_mobile_rec"
+detect = TextDetection(model_name=det, model_dir=det, **options)
+recognise = TextRecognition(model_name=rec, model_dir=rec, **options)
 (found,), (read,) = detect.predict(sys.argv[1]), recognise.predict("line.png")
 print(json.dumps([found["dt_polys"].tolist(), read["rec_text"]]))
 """
@@ -43,38 +45,13 @@ def test_rapidocr_reads_what_it_reads_on_paddle(needed, tmp_path, request, devic
     assert texts[0][1] == SECOND_LINE
 
 
-def paddleocr_folder(source, folder, steps, decoding):
-    """Adds the settings file that PaddleOCR's own downloads have. JSON is YAML too."""
-    shutil.copytree(source, folder)
-    decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
-    settings = {
-        "Global": {"model_name": f"PP-OCRv4_mobile_{folder.name}"},
-        "PreProcess": {"transform_ops": [decode, *steps]},
-        "PostProcess": decoding,
-    }
-    (folder / "inference.yml").write_text(json.dumps(settings, ensure_ascii=False))
-
-
 @pytest.mark.parametrize("suffix", ["", "-pir"], ids=["legacy", "pir"])
 def test_paddleocr_finds_and_reads_the_same(
     client_python, paddle_python, run, needed, tmp_path, suffix
 ):
     det, rec = (needed(f"ppocrv4-{name}{suffix}", "make_models.py") for name in ("det", "rec"))
-    normalise = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": "1./255."}
-    steps = [
-        {"DetResizeForTest": {"resize_long": 960}},
-        {"NormalizeImage": normalise | {"order": "hwc"}},
-        {"ToCHWImage": None},
-    ]
-    boxes = {"name": "DBPostProcess", "thresh": 0.3, "box_thresh": 0.6, "unclip_ratio": 1.5}
-    paddleocr_folder(det, tmp_path / "det", steps, boxes)
-    characters = (rec / "dictionary.txt").read_text().splitlines()
-    paddleocr_folder(
-        rec,
-        tmp_path / "rec",
-        [{"RecResizeImg": {"image_shape": [3, 48, 320]}}],
-        {"name": "CTCLabelDecode", "character_dict": characters},
-    )
+    described_folder(det, tmp_path / "PP-OCRv4_mobile_det")
+    described_folder(rec, tmp_path / "PP-OCRv4_mobile_rec")
     page = needed("pictures/page.png")
     Image.open(page).crop(PAGE_LINES[1]).save(tmp_path / "line.png")
     (tmp_path / "read.py").write_text(PADDLEOCR)
@@ -87,3 +64,16 @@ def test_paddleocr_finds_and_reads_the_same(
     assert [polygons, text] == json.loads(theirs.splitlines()[-1])
     assert polygons
     assert text == SECOND_LINE
+
+
+@pytest.mark.parametrize("version", ["v4", "v6"])
+@pytest.mark.usefixtures("paddle_python")
+def test_scull_ocr_reads_what_paddleocr_reads(client_python, run, needed, tmp_path, version):
+    page = Image.open(needed("pictures/page.png"))
+    for angle in (0, 3, -8, -90):
+        turned = page.rotate(angle, Image.Resampling.BICUBIC, expand=True, fillcolor=200)
+        turned.resize((2 * turned.width, 2 * turned.height)).save(tmp_path / f"{angle}.png")
+    script = REPOSITORY / "scripts/ocr_benchmark.py"
+    figures = json.loads(run(client_python, script, tmp_path, f"--version={version}", "--threads"))
+    assert figures["lines"] >= 20
+    assert figures["same"] >= 0.98

@@ -15,6 +15,7 @@ import pytest
 
 from tools.harness.cache import REPOSITORY
 from tools.harness.clients import plain_variables
+from tools.harness.printed import page_of
 
 EXAMPLES = REPOSITORY / "examples" / "ray"
 # The batch size changes the order of sums, and these are probabilities.
@@ -63,6 +64,21 @@ def test_batch_inference_keeps_the_order(client_python, run, private, expect, cl
     run(client_python, EXAMPLES / "batch.py", *files, "--workers=2", "--batch-size=8", **private)
     results = np.load(tmp_path / "results.npy")
     np.testing.assert_allclose(results, expected, rtol=0, atol=TOLERANCE, strict=True)
+
+
+def test_ocr_reads_a_folder_in_order_past_a_bad_file(client_python, private, needed, tmp_path):
+    words = ["Harbour", "Copper", "Timber", "Station", "Morning"]
+    (tmp_path / "pages").mkdir()
+    for index, word in enumerate(words):
+        page_of([word]).save(tmp_path / f"pages/{index}.png")
+    (tmp_path / "pages/2b.png").write_text("no picture")
+    command = [client_python, EXAMPLES / "ocr.py", "pages", "pages.jsonl", "--workers=2"]
+    command += [f"--{kind}={needed(f'ppocrv6-{kind}-onnx')}" for kind in ("det", "rec")]
+    variables = plain_variables() | private
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, check=False)
+    assert (done.returncode, b"2b.png: it is no JPEG" in done.stderr) == (1, True), done.stderr
+    records = map(json.loads, (tmp_path / "pages.jsonl").read_text().splitlines())
+    assert [record["rec_texts"] for record in records] == [[word] for word in words]
 
 
 def post(port, item):

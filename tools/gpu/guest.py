@@ -10,6 +10,7 @@ from tools.gpu.session import BUNDLE, MODELS, PACKAGE, Session
 TESTS = ["python/test_gpu.py", "python/test_torch.py", "test_arena.py", "test_c_api.py"]
 TESTS += ["python/test_arithmetic.py", "python/test_independence.py"]
 TESTS += ["python/test_submit.py", "python/test_precision.py", "python/test_resizing.py"]
+TESTS += ["python/test_processing.py", "python/test_ocr.py"]
 
 
 def guest(session: Session) -> None:

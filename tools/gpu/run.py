@@ -16,6 +16,7 @@ from benchmarks.gpu.stages import (
     accuracy,
     attention,
     calls,
+    ocr,
     onnxruntime,
     pages,
     peer,
@@ -30,8 +31,8 @@ from tools.gpu.session import BUNDLE, PEER, Session
 
 CHECKS = [tests, parity, coverage, guest, memory, sanitizer, races, random]
 BENCHMARKS = [peer, onnxruntime, speed, calls, profile, shapes, startup, attention, accuracy]
-BENCHMARKS += [embedding, pages]
-ON_REQUEST = ("peer", "onnxruntime", "profile", "pages")
+BENCHMARKS += [embedding, pages, ocr]
+ON_REQUEST = ("peer", "onnxruntime", "profile", "pages", "ocr")
 STAGES: dict[str, Callable[[Session], None]] = {
     s.__name__: s for s in [*CHECKS, *BENCHMARKS, sorting, fallbacks]
 }
@@ -75,7 +76,7 @@ def main() -> None:
     idle = []
     # The export shares the cores with the checks and the peer's compilation, but no timing.
     with ThreadPoolExecutor(1) as background:
-        if missing and set(chosen) & set(BENCHMARKS):
+        if missing and set(chosen) & set(BENCHMARKS) - {pages, ocr}:
             session.export = background.submit(
                 session.call, *PEER, "export", session.exports, *missing
             )

@@ -75,8 +75,8 @@ class Session:
         return json.loads(output) if output else {}
 
     def module(self, name: str, *arguments: str | Path) -> dict[str, Any]:
-        """What a module of `benchmarks.gpu` reports."""
-        command = [sys.executable, "-m", f"benchmarks.gpu.{name}"]
+        """What a module of `benchmarks` reports."""
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
         output = self.call(*command, *arguments, PYTHONPATH=PACKAGE)
         return json.loads(output.splitlines()[-1]) if output else {}
 

@@ -5,9 +5,8 @@ struct Linear {
     int pixels[2], weights[2];
 
     DEVICE Linear(int index, int from, int to) {
-        const u64 scaled = larger<i64>(2048 * (2ll * index + 1) * from - 2047ll * to, 0);
-        const int place = smaller<u64>(scaled / (2 * to), 2048 * (from - 1));
-        pixels[0] = place >> 11, pixels[1] = smaller(pixels[0] + 1, from - 1);
+        const int place = rint(2048 * (float)((double)((2ll * index + 1) * from - to) / (2 * to)));
+        pixels[0] = smaller(larger(place >> 11, 0), from - 1), pixels[1] = smaller((place >> 11) + 1, from - 1);
         weights[1] = place & 2047, weights[0] = 2048 - weights[1];
     }
 };

@@ -4,7 +4,7 @@ use crate::Dim;
 
 /// Crops, resizes and normalises. Crop and resize each give whole numbers from 0 to 255, nearly always those of OpenCV's
 /// bicubic `warpPerspective` and bilinear `resize`, which models are trained behind. Every device gives the same ones: each f32
-/// operation below is rounded in the order written, and `>>` and a quotient of integers round down.
+/// operation below is rounded in the order written, and `>>` rounds down.
 ///
 /// **Crop.** A quad has the `x, y` of `p0` to `p3`: the top left, top right, bottom right and bottom left. The crop's width
 /// is the longer of `p1 - p0` and `p2 - p3`, and its height that of `p3 - p0` and `p2 - p1`: each `sqrt(x x + y y)`, rounded
@@ -15,10 +15,10 @@ use crate::Dim;
 /// with Keys' cubic for `a = -3/4`. The weights are rounded to 2048ths, halves up, and the second takes what the others leave.
 /// The sum is rounded likewise, and saturated.
 ///
-/// **Resize.** Index `i` of `out` lies at `(2048 ((2 i + 1) in - out) + out) / (2 out)` in 2048ths, clamped to the source. In each of
-/// two rows, `r` is the sum of two pixels times their weights, `>> 4`. With the rows' weights `w`, the result is
-/// `((w0 r0 >> 16) + (w1 r1 >> 16) + 2) >> 2`. A crop fills as many columns as its entry in `widths`, clamped to `0..=width`, and
-/// the rest of the output is zero.
+/// **Resize.** Index `i` of `out` lies at `((2 i + 1) in - out) / (2 out)`, divided in f64, rounded to f32 and then to 2048ths,
+/// ties to even. In each of two rows, with the edge repeated, `r` is the sum of two pixels times their weights, `>> 4`. With the
+/// rows' weights `w`, the result is `((w0 r0 >> 16) + (w1 r1 >> 16) + 2) >> 2`. A crop fills as many columns as its entry in
+/// `widths`, clamped to `0..=width`, and the rest of the output is zero.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CropResize {
     pub height: Dim,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::Settings;
 use crate::geometry::{Point, Quad};
 
-const LEAST_SIDE: f64 = 3.0;
+const LEAST_SIDE: f32 = 3.0;
 
 pub(crate) struct Map<'a> {
     pub scores: &'a [f32],

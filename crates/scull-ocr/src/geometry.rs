@@ -33,31 +33,55 @@ fn convex_hull(mut points: Vec<Point>) -> Vec<Point> {
     hull
 }
 
+/// By rotating calipers. Its corners are later cut to whole numbers, so the last bit decides a pixel for one box in 25. Hence
+/// each step is rounded as in OpenCV 4.10, which PaddleOCR pins: to f32, and by way of a centre, a size and degrees.
+fn least_rectangle(hull: &[Point]) -> ([[f32; 2]; 4], f32) {
+    let at = |index: usize| hull[index % hull.len()].map(|value| value as f32);
+    let minus = |a: [f32; 2], b: [f32; 2]| [a[0] - b[0], a[1] - b[1]];
+    let turned = |quarters: usize, vector: [f32; 2]| (0..quarters).fold(vector, |[x, y], _| [y, -x]);
+    let length = |[x, y]: [f32; 2]| f64::from(x).hypot(y.into());
+    // The corners that the calipers touch: at first the top, right, bottom and left ones.
+    let mut touched = [(1, 1), (0, -1), (1, -1), (0, 1)]
+        .map(|(axis, sign)| (0..hull.len()).min_by_key(|&index| sign * hull[index][axis]).unwrap_or(0));
+    let mut best = (f32::MAX, [0.0; 2], [0.0; 2], touched);
+    for _ in hull {
+        let edges = [0, 1, 2, 3].map(|side| turned(side, minus(at(touched[side] + 1), at(touched[side]))));
+        let is_sooner = |a: [f32; 2], b: [f32; 2]| a[1] * b[0] - a[0] * b[1] < 0.0;
+        let side = (1..4).fold(0, |soonest, side| if is_sooner(edges[side], edges[soonest]) { side } else { soonest });
+        let [a, b] = edges[side].map(|value| value * (1.0 / length(edges[side])) as f32);
+        touched[side] += 1;
+        let (across, down) = (minus(at(touched[1]), at(touched[3])), minus(at(touched[2]), at(touched[0])));
+        let size = [across[0] * a + across[1] * b, down[1] * a - down[0] * b];
+        if size[0] * size[1] <= best.0 {
+            best = (size[0] * size[1], [a, b], size, touched);
+        }
+    }
+    let (_, [a, b], [width, height], [top, _, _, left]) = best;
+    let (u, v, scale) = (a * at(left)[0] + b * at(left)[1], a * at(top)[1] - b * at(top)[0], 1.0 / (a * a + b * b));
+    let (corner, across, down) = ([u * a - v * b, a * v + b * u], [a * width, b * width], [-b * height, a * height]);
+    let [x, y] = [0, 1].map(|axis| corner[axis] * scale + (across[axis] + down[axis]) * 0.5);
+    let degrees = (f64::from(f64::from(across[1]).atan2(across[0].into()) as f32 * 180.0) / PI) as f32;
+    let (sine, cosine) = (f64::from(degrees) * PI / 180.0).sin_cos();
+    let ([sine, cosine], [width, height]) =
+        ([sine, cosine].map(|it| it as f32 * 0.5), [across, down].map(|it| length(it) as f32));
+    let [first, second] = [height, -height].map(|h| [x - sine * h - cosine * width, y + cosine * h - sine * width]);
+    let opposite = |corner: [f32; 2]| [2.0 * x - corner[0], 2.0 * y - corner[1]];
+    ([first, second, opposite(first), opposite(second)], width.min(height))
+}
+
 impl Quad {
     pub fn upright(left: f32, top: f32, width: f32, height: f32) -> Self {
         Self([[left, top], [left + width, top], [left + width, top + height], [left, top + height]])
     }
 
-    /// The rectangle of least area around some points, with its shorter side. `None` if they are all the same.
-    pub fn around(points: Vec<Point>) -> Option<(Self, f64)> {
-        let hull = convex_hull(points);
-        // One side lies along an edge of the hull. Extents are in units of that edge, in which they are whole.
-        let along_edge = |(&origin, &next): (&Point, &Point)| {
-            let offset = |p: &Point| [0, 1].map(|axis| f64::from(p[axis] - origin[axis]));
-            let [dx, dy] = offset(&next);
-            let (first, last, far) = hull.iter().map(offset).fold((0.0, 0.0, 0.0), |(first, last, far), [x, y]| {
-                (f64::min(first, x * dx + y * dy), f64::max(last, x * dx + y * dy), f64::max(far, y * dx - x * dy))
-            });
-            let square = dx * dx + dy * dy;
-            let corner = |(u, v): (f64, f64)| {
-                [f64::from(origin[0]) + (u * dx - v * dy) / square, f64::from(origin[1]) + (u * dy + v * dx) / square]
-            };
-            let corners = [(first, 0.0), (last, 0.0), (last, far), (first, far)].map(corner);
-            ((last - first) * far / square, corners, (last - first).min(far) / square.sqrt())
-        };
-        let (_, corners, side) =
-            hull.iter().zip(hull.iter().cycle().skip(1)).map(along_edge).min_by(|a, b| a.0.total_cmp(&b.0))?;
-        let mut corners = corners.map(|corner| corner.map(|value| value as f32));
+    /// The rectangle of least area around some points, with its shorter side. `None` if they lie on one line.
+    pub fn around(points: Vec<Point>) -> Option<(Self, f32)> {
+        let (first, mut hull) = (*points.first()?, convex_hull(points.clone()));
+        // Of equal rectangles the last wins, so the start matters. OpenCV's follows the order of the points: a polygon's run
+        // clockwise, and those of a region's contour do not.
+        let start = hull.iter().position(|&point| point == first).unwrap_or(0) + usize::from(points.len() != 4);
+        (hull.len() > 2).then(|| hull.rotate_left(start))?;
+        let (mut corners, side) = least_rectangle(&hull);
         corners.sort_by(|a, b| a[0].total_cmp(&b[0]));
         let downwards = |a: [f32; 2], b: [f32; 2]| if b[1] > a[1] { [a, b] } else { [b, a] };
         let (left, right) = (downwards(corners[0], corners[1]), downwards(corners[2], corners[3]));
@@ -107,13 +131,17 @@ impl Quad {
 mod tests {
     use super::*;
 
+    fn rounded(quad: Quad) -> [Point; 4] {
+        quad.0.map(|corner| corner.map(|value| value.round() as i32))
+    }
+
     #[test]
     fn a_tilted_rectangle_is_its_own_least() {
         let (quad, side) = Quad::around(vec![[40, 30], [10, 20], [37, 39], [7, 29], [20, 28]]).unwrap();
-        assert_eq!(quad, Quad([[10.0, 20.0], [40.0, 30.0], [37.0, 39.0], [7.0, 29.0]]));
+        assert_eq!(rounded(quad), [[10, 20], [40, 30], [37, 39], [7, 29]]);
         assert_eq!((quad.size(), (side * side).round()), ([31, 9], 90.0));
         assert_eq!(Quad::around(vec![[3, 3], [3, 3]]), None);
-        assert_eq!(Quad::around(vec![[0, 0], [2, 2], [5, 5]]).unwrap().1, 0.0);
+        assert_eq!(Quad::around(vec![[0, 0], [2, 2], [5, 5]]), None);
     }
 
     #[test]
@@ -136,6 +164,6 @@ mod tests {
     #[test]
     fn a_box_grows_by_its_area_over_its_perimeter() {
         let outline = Quad::upright(20.0, 30.0, 120.0, 24.0).unclipped(1.5);
-        assert_eq!(Quad::around(outline).unwrap().0, Quad::upright(5.0, 15.0, 150.0, 54.0));
+        assert_eq!(rounded(Quad::around(outline).unwrap().0), rounded(Quad::upright(5.0, 15.0, 150.0, 54.0)));
     }
 }

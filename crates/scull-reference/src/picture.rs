@@ -40,8 +40,10 @@ fn cubic(place: f32, size: i64) -> [(i64, i64); 4] {
 }
 
 fn linear(index: usize, from: i64, to: i64) -> [(i64, i64); 2] {
-    let place = (2048 * ((2 * index as i64 + 1) * from - to) + to).div_euclid(2 * to).clamp(0, 2048 * (from - 1));
-    [(place / 2048, 2048 - place % 2048), ((place / 2048 + 1).min(from - 1), place % 2048)]
+    let place = (((2 * index as i64 + 1) * from - to) as f64 / (2 * to) as f64) as f32;
+    let (pixel, weight) =
+        (place.floor() as i64, ((f64::from(place) - f64::from(place.floor())) * 2048.0).round_ties_even() as i64);
+    [(pixel.clamp(0, from - 1), 2048 - weight), ((pixel + 1).clamp(0, from - 1), weight)]
 }
 
 pub(crate) fn crop_resize(inputs: &[&Tensor], channels: &[Channel], shape: &[usize]) -> Result<Tensor> {

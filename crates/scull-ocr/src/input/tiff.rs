@@ -11,6 +11,7 @@ use image::metadata::Orientation;
 use image::{ImageDecoder, Limits};
 use scull::Result;
 use scull::hosting::ensure;
+use tiff::ColorType;
 use tiff::decoder::ifd::Value;
 use tiff::decoder::{Decoder, DecodingResult};
 use tiff::tags::Tag;
@@ -19,6 +20,8 @@ use super::raster::{decoded, image_of, upright};
 use super::{Canvas, check_size, damaged, fax};
 use crate::Picture;
 
+const BLACK_IS_ZERO: usize = 1;
+const PALETTE: usize = 3;
 const YCBCR: usize = 6;
 const JPEG: usize = 7;
 
@@ -28,27 +31,30 @@ pub(super) struct Tiff {
     pages: Vec<u64>,
 }
 
-/// The file with another page as its first, which is the only one that `image` reads.
-pub(super) struct StartingAt<'a> {
+/// The file with some of its bytes replaced.
+pub(super) struct Patched<'a> {
     file: Cursor<&'a [u8]>,
-    header: Vec<u8>,
+    /// Each byte after its offset.
+    patches: Vec<(usize, u8)>,
 }
 
-impl Read for StartingAt<'_> {
+impl Read for Patched<'_> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         let (start, count) = (self.file.position() as usize, self.file.read(target)?);
-        target[..count].iter_mut().zip(self.header.iter().skip(start)).for_each(|(byte, own)| *byte = *own);
+        for &(offset, byte) in self.patches.iter().filter(|patch| (start..start + count).contains(&patch.0)) {
+            target[offset - start] = byte;
+        }
         Ok(count)
     }
 }
 
-impl Seek for StartingAt<'_> {
+impl Seek for Patched<'_> {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
         self.file.seek(position)
     }
 }
 
-pub(super) type Tags<'a> = Decoder<StartingAt<'a>>;
+pub(super) type Tags<'a> = Decoder<Patched<'a>>;
 
 pub(super) fn number(tags: &mut Tags, tag: Tag) -> Result<Option<usize>> {
     tags.find_tag_unsigned(tag).map_err(damaged)
@@ -73,11 +79,26 @@ impl Tiff {
         self.pages.len()
     }
 
-    fn starting_at(&self, page: usize) -> StartingAt<'_> {
-        let (width, offset) = (if self.bytes[2..4].contains(&b'+') { 8 } else { 4 }, self.pages[page]);
-        let (little, big) = (offset.to_le_bytes(), offset.to_be_bytes());
-        let pointer = if self.bytes[0] == b'I' { &little[..width] } else { &big[8 - width..] };
-        StartingAt { file: Cursor::new(&self.bytes), header: [&self.bytes[..width], pointer].concat() }
+    /// The bytes of an offset, which BigTIFF doubles.
+    fn offset_width(&self) -> usize {
+        if self.bytes[2..4].contains(&b'+') { 8 } else { 4 }
+    }
+
+    fn spelled(&self, number: u64, width: usize) -> Vec<u8> {
+        if self.bytes[0] == b'I' {
+            number.to_le_bytes()[..width].into()
+        } else {
+            number.to_be_bytes()[8 - width..].into()
+        }
+    }
+
+    /// With this page as its first, which is the only one that `image` reads.
+    fn starting_at(&self, page: usize) -> Patched<'_> {
+        let width = self.offset_width();
+        Patched {
+            file: Cursor::new(&self.bytes),
+            patches: (width..).zip(self.spelled(self.pages[page], width)).collect(),
+        }
     }
 
     pub fn decode(&self, page: usize, canvas: &mut Canvas) -> Result<Picture> {
@@ -90,7 +111,11 @@ impl Tiff {
             (Some(compression @ 2..=4), _) => {
                 image_of(size, 1, fax::decode(&self.bytes, &mut tags, compression, size)?)?
             }
-            (Some(JPEG), Some(YCBCR)) => image_of(size, 3, self.ycbcr(page, size)?)?,
+            (Some(JPEG), Some(YCBCR)) => image_of(size, 3, rgb_of(samples(self.starting_at(page), size)?))?,
+            (_, Some(PALETTE)) => image_of(size, 3, self.through_palette(page, &mut tags, size)?)?,
+            _ if matches!(tags.colortype(), Ok(ColorType::Multiband { bit_depth: 8, num_samples: 2 })) => {
+                image_of(size, 2, samples(self.starting_at(page), size)?)?
+            }
             _ => {
                 let mut decoder = TiffDecoder::new(BufReader::new(self.starting_at(page))).map_err(damaged)?;
                 let mut limits = Limits::default();
@@ -103,21 +128,44 @@ impl Tiff {
         upright(with_square_pixels(image, &mut tags, canvas)?, orientation.unwrap_or(Orientation::NoTransforms))
     }
 
-    /// As scanners store colour, which `image` does not convert.
-    fn ycbcr(&self, page: usize, size: [usize; 2]) -> Result<Vec<u8>> {
-        let mut limits = tiff::decoder::Limits::default();
-        limits.decoding_buffer_size = 3 * size[0] * size[1] + (64 << 20);
-        let decoded = Decoder::new(self.starting_at(page)).and_then(|decoder| decoder.with_limits(limits).read_image());
-        let DecodingResult::U8(mut bytes) = decoded.map_err(damaged)? else {
-            return Err(damaged("its samples are not bytes"));
-        };
-        for pixel in bytes.as_chunks_mut::<3>().0 {
-            let (luma, blue, red) =
-                (f32::from(pixel[0]) + 0.5, f32::from(pixel[1]) - 128.0, f32::from(pixel[2]) - 128.0);
-            *pixel = [1.402 * red, -0.344_136 * blue - 0.714_136 * red, 1.772 * blue].map(|it| (luma + it) as u8);
+    /// The `tiff` crate refuses a palette, so it is told that the indices are grey.
+    fn through_palette(&self, page: usize, tags: &mut Tags, size: [usize; 2]) -> Result<Vec<u8>> {
+        let (width, mut file) = (self.offset_width(), self.starting_at(page));
+        let tag = self.spelled(Tag::PhotometricInterpretation.to_u16().into(), 2);
+        let mut entries =
+            (self.pages[page] as usize + if width == 8 { 8 } else { 2 }..self.bytes.len()).step_by(4 + 2 * width);
+        let entry = entries.find(|&at| self.bytes[at..].starts_with(&tag)).unwrap_or(0);
+        file.patches.extend((entry + 4 + width..).zip(self.spelled(BLACK_IS_ZERO as u64, 2)));
+        let (palette, bits) =
+            (tags.get_tag_u16_vec(Tag::ColorMap).map_err(damaged)?, number(tags, Tag::BitsPerSample)?.unwrap_or(1));
+        ensure!([1, 2, 4, 8].contains(&bits) && palette.len() >= 3 << bits, Input, "its palette is damaged");
+        let (indices, mut rgb) = (samples(file, size)?, Vec::with_capacity(3 * size[0] * size[1]));
+        for row in indices.chunks_exact((size[0] * bits).div_ceil(8)) {
+            for bit in (0..size[0]).map(|column| column * bits) {
+                let index = usize::from(row[bit / 8] << (bit % 8) >> (8 - bits));
+                rgb.extend([0, 1, 2].map(|colour| (palette[(colour << bits) + index] >> 8) as u8));
+            }
         }
-        Ok(bytes)
+        Ok(rgb)
     }
+}
+
+/// For the kinds of colour that `image` does not convert.
+fn samples(file: Patched, size: [usize; 2]) -> Result<Vec<u8>> {
+    let mut limits = tiff::decoder::Limits::default();
+    limits.decoding_buffer_size = 3 * size[0] * size[1] + (64 << 20);
+    match Decoder::new(file).and_then(|decoder| decoder.with_limits(limits).read_image()).map_err(damaged)? {
+        DecodingResult::U8(bytes) => Ok(bytes),
+        _ => Err(damaged("its samples are not bytes")),
+    }
+}
+
+fn rgb_of(mut ycbcr: Vec<u8>) -> Vec<u8> {
+    for pixel in ycbcr.as_chunks_mut::<3>().0 {
+        let (luma, blue, red) = (f32::from(pixel[0]) + 0.5, f32::from(pixel[1]) - 128.0, f32::from(pixel[2]) - 128.0);
+        *pixel = [1.402 * red, -0.344_136 * blue - 0.714_136 * red, 1.772 * blue].map(|it| (luma + it) as u8);
+    }
+    ycbcr
 }
 
 /// A fax's pixels are often twice as tall as they are wide.

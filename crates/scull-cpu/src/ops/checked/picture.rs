@@ -18,10 +18,17 @@ pub(super) struct CropResize {
     inputs: usize,
 }
 
-/// A pixel, and the weight of the next one in 2048ths.
-fn tap(index: usize, from: usize, to: usize) -> [u32; 2] {
-    let place = ((2048 * (2 * index + 1) * from).saturating_sub(2047 * to) / (2 * to)).min(2048 * (from - 1));
-    [(place / 2048) as u32, (place % 2048) as u32]
+/// To the nearest, with ties to even. Past 2^52 an f64 has no fraction, so the sum rounds without a call.
+#[inline(always)]
+fn rounded(value: f32) -> i32 {
+    (f64::from(value) + (3u64 << 51) as f64).to_bits() as i32
+}
+
+/// Two pixels, and the weight of the second in 2048ths.
+fn tap(index: usize, from: usize, to: usize) -> [u32; 3] {
+    let place = rounded(2048.0 * ((((2 * index + 1) * from) as f64 - to as f64) / (2 * to) as f64) as f32);
+    let [first, second] = [0, 1].map(|step| ((place >> 11) + step).clamp(0, from as i32 - 1) as u32);
+    [first, second, place as u32 % 2048]
 }
 
 /// By the fraction in 32nds.
@@ -66,14 +73,12 @@ impl Projection {
     /// In 32nds, along each axis of a picture of these sizes.
     #[inline(always)]
     fn place(&self, pixel: [usize; 2], sizes: [usize; 2]) -> [i32; 2] {
-        // Past 2^52 an f64 has no fraction, so adding this rounds to even without a call.
-        const ROUNDER: f64 = (3u64 << 51) as f64;
         let [u, v] = from_fn(|axis| pixel[axis] as i32 as f32 / self.size[axis] as i32 as f32);
         let depth = self.slopes[0] * u + self.slopes[1] * v + 1.0;
         from_fn(|axis| {
             let place = self.origin[axis] + (self.across[axis] * u + self.down[axis] * v) / depth;
             let place = if place >= -2.0 { place.min(sizes[axis] as i32 as f32 + 1.0) } else { -2.0 };
-            (f64::from(place * 32.0) + ROUNDER).to_bits() as i32
+            rounded(place * 32.0)
         })
     }
 }
@@ -104,7 +109,7 @@ impl CropResize {
         let Share { inputs: [pictures, quads, widths, _], mut output, scratch: [mut taps, mut resized] } = share;
         let ((rows, columns, depth), (height, width)) =
             ((self.from[1], self.from[2], self.from[3]), (self.to[1], self.to[2]));
-        let (taps, resized) = (taps.all_mut::<[u32; 2]>(), resized.all_mut::<i32>());
+        let (taps, resized) = (taps.all_mut::<[u32; 3]>(), resized.all_mut::<i32>());
         let channels: [Channel; C] = from_fn(|c| self.channels[c]);
         let (sources, mut outputs) =
             (channels.map(|it| it.source), output.all_mut::<f32>().chunks_exact_mut(width * C));
@@ -118,17 +123,17 @@ impl CropResize {
             // Source row `y` lies in half `y % 2` of `resized`.
             let mut held = [usize::MAX; 2];
             for unit in units.start.max(item * height)..units.end.min((item + 1) * height) {
-                let [top, weight] = tap(unit % height, size[1], height);
-                let ys = [top as usize, (top as usize + 1).min(size[1] - 1)];
+                let [top, bottom, weight] = tap(unit % height, size[1], height);
+                let ys = [top as usize, bottom as usize];
                 for y in ys.into_iter().filter(|&y| std::mem::replace(&mut held[y % 2], y) != y) {
                     let target = resized[y % 2 * width * C..].as_chunks_mut::<C>().0;
                     match &crop {
-                        Some(crop) => resize_row(taps, size[0], target, |x| {
+                        Some(crop) => resize_row(taps, target, |x| {
                             self.bicubic(picture, sources, crop.place([x, y], [columns, rows]))
                         }),
                         None => {
                             let row = &picture[y * columns * depth..][..columns * depth];
-                            resize_row(taps, size[0], target, |x| sources.map(|source| row[x * depth + source].into()))
+                            resize_row(taps, target, |x| sources.map(|source| row[x * depth + source].into()))
                         }
                     }
                 }
@@ -146,22 +151,19 @@ impl CropResize {
     }
 }
 
-/// Asks for each of a row's `length` pixels at most once.
+/// Asks for each pixel at most once.
 #[inline(always)]
-fn resize_row<const C: usize>(
-    taps: &[[u32; 2]],
-    length: usize,
-    target: &mut [[i32; C]],
-    pixel: impl Fn(usize) -> [i32; C],
-) {
-    let (mut at, mut left, mut right) = (usize::MAX - 1, [0; C], [0; C]);
-    for (&[x, weight], target) in taps.iter().zip(target) {
-        let (x, weight) = (x as usize, weight as i32);
-        if x != at {
-            left = if x == at + 1 { right } else { pixel(x) };
-            (at, right) = (x, pixel((x + 1).min(length - 1)));
+fn resize_row<const C: usize>(taps: &[[u32; 3]], target: &mut [[i32; C]], pixel: impl Fn(usize) -> [i32; C]) {
+    let (mut held, mut left, mut right) = ([u32::MAX; 2], [0; C], [0; C]);
+    for (&[first, second, weight], target) in taps.iter().zip(target) {
+        if first != held[0] {
+            left = if first == held[1] { right } else { pixel(first as usize) };
         }
-        *target = from_fn(|c| ((2048 - weight) * left[c] + weight * right[c]) >> 4);
+        if second != held[1] {
+            right = if second == first { left } else { pixel(second as usize) };
+        }
+        held = [first, second];
+        *target = from_fn(|c| ((2048 - weight as i32) * left[c] + weight as i32 * right[c]) >> 4);
     }
 }
 
@@ -171,7 +173,7 @@ impl Checked for CropResize {
     }
 
     fn scratch_bytes(&self) -> [usize; 2] {
-        [size_of::<[u32; 2]>() * self.to[2], 2 * size_of::<i32>() * self.to[2] * self.to[3]]
+        [size_of::<[u32; 3]>() * self.to[2], 2 * size_of::<i32>() * self.to[2] * self.to[3]]
     }
 
     fn run(&self, units: Range<usize>, share: Share<'_>) -> Result<()> {
