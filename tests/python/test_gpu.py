@@ -329,6 +329,17 @@ def test_a_caller_may_keep_thousands_of_outputs_and_outlast_the_model(negation, 
         assert_array_equal(y, -(x[: 9000 + index] + index))
 
 
+def test_no_shape_after_the_largest_pins_more_memory(negation, device):
+    predictors = [create_predictor(on_gpu(negation)) for _ in range(2)]
+    random, levels = np.random.default_rng(0), set()
+    for sizes in [(60_000, 250_000), *random.integers(1, (60_000, 250_000), (30, 2))]:
+        for predictor, size in zip(predictors, sizes, strict=True):
+            predictor.get_input_handle("x").copy_from_cpu(np.ones(size, np.float32))
+            predictor.run()
+        levels.add(device.memory().pinned)
+    assert len(levels) == 1
+
+
 def test_pinned_memory_is_reused_and_given_back(negation, device):
     model, predictor = scull.Model(negation, "gpu"), create_predictor(on_gpu(negation))
     random = np.random.default_rng(0)

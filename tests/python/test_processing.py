@@ -102,6 +102,16 @@ def test_outputs_are_reduced(negation, device):
         np.testing.assert_equal(reduced(reduction), expected)
 
 
+@pytest.mark.parametrize("classes", [300, "c"])
+def test_the_peak_of_a_softmax(make_model, device, classes):
+    path = make_model([("Softmax", "x", "y")], {"x": (TensorProto.FLOAT, ["n", classes])}, ["y"])
+    x = 5 * np.random.default_rng(0).standard_normal((7, 300), np.float32)
+    outputs = scull.Model(path, device, reduce={0: ArgMax()}).run({"x": x})
+    np.testing.assert_array_equal(outputs["y.indices"], x.argmax(1), strict=True)
+    peaks = np.exp(x.max(1)) / np.exp(x.astype("f8")).sum(1)
+    np.testing.assert_allclose(outputs["y.values"], peaks, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("shape", "steps", "message"),
     [

@@ -11,6 +11,5 @@ from tools.harness.cache import REPOSITORY
 def test_the_same_pixels_are_read_as_by_the_formats_own_runtime(python, device, form, peer):
     if not find_spec(peer):
         pytest.skip(f"needs {peer}: run scripts/test-full")
-    # A GPU compiles kernels for each of hundreds of models.
-    options = ["--every=9973", f"--device={device}", *["--jobs=1"] * (device == "cpu")]
+    options = ["--every=9973", "--jobs=1", f"--device={device}"]
     assert " 0 faults" in python(REPOSITORY / "scripts/check_resizing.py", form, *options).stdout

@@ -5,6 +5,7 @@ them: version 3 in PIR, and version 2 in the legacy format.
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
@@ -200,6 +201,12 @@ def difference(actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
     return f"output {at} is {actual.flat[at]}, not {expected.flat[at]}"
 
 
+@functools.cache
+def open_gpu() -> scull.gpu.Gpu:
+    """While this is held, the driver does not start afresh for each model."""
+    return scull.gpu.Gpu()
+
+
 def check(job: Job) -> tuple[int, list[str]]:
     """The number of results compared, and the first difference in each mode that has one."""
     listed, write = FORMATS[job.model_format]
@@ -208,6 +215,8 @@ def check(job: Job) -> tuple[int, list[str]]:
     modes = [mode for mode in modes if not (job.request.scale and "area" in str(mode))]
     if not modes:
         return 0, []
+    if job.device == "gpu":
+        open_gpu()
     faults: dict[str, str] = {}
     # No two pixels are alike, and neighbours differ widely.
     most = max(size for size, _ in job.pairs)

@@ -69,7 +69,9 @@ fn keeps_items_apart(graph: &Graph, dims: &mut Dims, node: &Node, inputs: &[Opti
         Op::MatMul if shape(1).len() == 2 => only_first && axis + 1 < result.len(),
         Op::MatMul => is_aligned && (axis + 2 < result.len() || (only_first && axis + 2 == result.len())),
         Op::Attention(_) => is_aligned && axis == 0,
-        Op::Norm { .. } | Op::Softmax | Op::ArgSort { .. } | Op::Accumulate(_) => only_first && axis + 1 < result.len(),
+        Op::Norm { .. } | Op::Softmax | Op::SoftmaxPeak | Op::ArgSort { .. } | Op::Accumulate(_) => {
+            only_first && axis + 1 < result.len()
+        }
         Op::Fourier(_) | Op::CropResize(_) => only_first && axis == 0,
         Op::Reduce { .. } | Op::ArgReduce { .. } => only_first,
         Op::Recurrent(_) => {

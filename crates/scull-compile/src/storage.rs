@@ -101,7 +101,7 @@ impl Demand {
             },
             Op::ReadSizes(_) => Self { is_size: true, ..decisive },
             Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Nms(_) | Op::Viterbi => decisive,
-            Op::NonZero { .. } | Op::BitCast(_) => decisive,
+            Op::NonZero { .. } | Op::BitCast(_) | Op::SoftmaxPeak => decisive,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => decisive,
             Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) if input == 1 => self.stopped(),
             // Networks that use it let their residual stream grow past the range of f16.
@@ -231,7 +231,12 @@ impl Storage {
     /// The type in which a value lies in the arena.
     pub fn of(&self, graph: &Graph, value: ValueId) -> DType {
         let is_narrow = self.offer.narrows_everything || self.is_narrow[value.index()];
-        if graph[value].dtype == DType::F32 && is_narrow { self.offer.narrow } else { graph[value].dtype }
+        let has_indices = graph.producer(value).is_some_and(|node| node.op == Op::SoftmaxPeak);
+        if graph[value].dtype == DType::F32 && is_narrow && !has_indices {
+            self.offer.narrow
+        } else {
+            graph[value].dtype
+        }
     }
 
     /// Whether a product may round its f32 operands, as to TF32 or bf16.
@@ -246,6 +251,7 @@ impl Storage {
         Some(match &node.op {
             _ if dtype != DType::F32 => dtype,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => dtype,
+            Op::SoftmaxPeak => dtype,
             _ if self.may_round(node) => self.offer.narrow,
             Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) | Op::RegionPool(_) => return None,
             Op::Norm { .. } | Op::Softmax | Op::Reduce { .. } => return None,

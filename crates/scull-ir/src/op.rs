@@ -58,6 +58,9 @@ pub enum Op {
     },
     /// Over the last axis.
     Softmax,
+    /// `(f32 x [.., N])`, with `N` fixed and at most [`Op::MAX_CLASSES`]. Gives `[.., 2]`: the index of the first largest element,
+    /// and its softmax. Where that is NaN the index is 0.
+    SoftmaxPeak,
     /// Over the adjacent axes `first..end`, which stay as size 1.
     Reduce {
         kind: ReduceKind,
@@ -520,6 +523,9 @@ impl PartialEq for Body {
 }
 
 impl Op {
+    /// An f32 holds every index below this.
+    pub const MAX_CLASSES: usize = 1 << 24;
+
     /// The variant's name, or the function's for elementwise operators.
     pub fn name(&self) -> String {
         let text = match self {
@@ -619,6 +625,7 @@ impl Op {
             Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) => Vec::new(),
             Self::Quantize | Self::Dequantize | Self::Lookup | Self::MatMul | Self::Attention(_) => Vec::new(),
             Self::Norm { .. } | Self::Softmax | Self::Reduce { .. } | Self::ArgReduce { .. } => Vec::new(),
+            Self::SoftmaxPeak => Vec::new(),
             Self::Accumulate(_) | Self::Recurrent(_) | Self::Viterbi | Self::RegionPool(_) => Vec::new(),
             Self::Solve | Self::Cholesky | Self::SparseMatMul | Self::Transpose(_) | Self::Concat { .. } => Vec::new(),
             Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) => Vec::new(),

@@ -20,7 +20,7 @@ const PIXELS_IN_FLIGHT: usize = 100_000_000;
 /// More threads would only wait for the GPU.
 const MOST_LANES: usize = 16;
 /// So many pages fill a GPU. Each holds an arena for every model.
-const GPU_TURNS: usize = 6;
+const GPU_TURNS: usize = 4;
 
 /// Loaded models. Any number of threads may share it, and clones share it too.
 #[derive(Clone)]
@@ -60,7 +60,6 @@ impl Reader {
             Some(_) => (threads.min(MOST_LANES), GPU_TURNS),
             None => (threads.min(3), 1),
         };
-        let turns = std::env::var("X_TURNS").map_or(turns, |it| it.parse().unwrap());
         let (pool, pixels, turns) = (detector.model.input_pool(), Gate::new(PIXELS_IN_FLIGHT), Gate::new(turns));
         Ok(Self(Arc::new(Stages {
             detector,

@@ -144,6 +144,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Resize(resize) => image::resize(inputs[0], resize, shape),
 
         Op::Norm { kind, epsilon } => reduce::norm(inputs[0], *kind, *epsilon),
+        Op::SoftmaxPeak => reduce::softmax_peak(inputs[0], shape),
         Op::Softmax => reduce::softmax(inputs[0]),
         Op::Reduce { kind, first, end } => reduce::reduce::<T>(inputs[0], *kind, *first, *end, shape),
         Op::ArgReduce { largest, axis } => reduce::arg_reduce::<T>(inputs[0], *largest, *axis, shape),

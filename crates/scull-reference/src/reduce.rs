@@ -91,6 +91,16 @@ pub(crate) fn softmax(x: &Tensor) -> Result<Tensor> {
     by_rows(x, softmax_row)
 }
 
+pub(crate) fn softmax_peak(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let peak = |row: &mut [f64]| {
+        let index = (0..row.len()).fold(0, |best, index| if row[index] > row[best] { index } else { best });
+        softmax_row(row);
+        [if row[index].is_nan() { 0.0 } else { index as f64 }, row[index]]
+    };
+    let peaks = Vec::from_iter(load::<f64>(x)?.chunks_exact_mut(x.shape()[shape.len() - 1]).flat_map(peak));
+    f64::store(x.dtype(), shape, &peaks)
+}
+
 pub(crate) fn softmax_row(row: &mut [f64]) {
     let largest = row.iter().copied().fold(f64::NEG_INFINITY, f64::larger);
     row.iter_mut().for_each(|x| *x = (*x - largest).exp());

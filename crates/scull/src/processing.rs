@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use scull_ir::{Binary, Channel, CropResize, DType, Dim, Graph, Op, Port, Relation, Tensor, ValueId};
+use scull_ir::{Binary, Channel, CropResize, DType, Dim, Graph, Op, Port, Range, Relation, Tensor, ValueId};
 use scull_ir::{bail, ensure, error};
 
 use crate::Result;
@@ -210,6 +210,10 @@ impl Reduction {
             }
             Self::ArgMax(axis) => {
                 let axis = axis_at(axis)?;
+                if let Some(scores) = scores_of_softmax(graph, x).filter(|_| axis + 1 == shape.len()) {
+                    let [indices, values] = softmax_peak(graph, scores)?;
+                    return Ok(vec![port("indices", indices), port("values", values)]);
+                }
                 (axis, graph.add(Op::ArgReduce { largest: true, axis }, &[x])?)
             }
             Self::TopK(count) => {
@@ -223,6 +227,25 @@ impl Reduction {
         }
         Ok(vec![port("indices", results[0]), port("values", results[1])])
     }
+}
+
+/// What a value is the softmax of, if its peak can be found without storing it.
+fn scores_of_softmax(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    let classes = graph[value].shape.last()?.size()?;
+    let is_possible = graph[value].dtype == DType::F32 && (1..=Op::MAX_CLASSES).contains(&classes);
+    graph.producer(value).filter(|node| is_possible && node.op == Op::Softmax).map(|node| node.inputs[0])
+}
+
+fn softmax_peak(graph: &mut Graph, scores: ValueId) -> Result<[ValueId; 2]> {
+    let peaks = graph.add(Op::SoftmaxPeak, &[scores])?;
+    let rows = graph[peaks].shape[..graph.rank(peaks) - 1].to_vec();
+    let mut column = |start: usize| {
+        let ranges =
+            rows.iter().map(|&size| Range::all(size)).chain([Range { start: start.into(), ..Range::all(Dim::ONE) }]);
+        graph.add(Op::Slice(ranges.collect()), &[peaks]).and_then(|part| graph.reshape(part, rows.clone()))
+    };
+    let (indices, values) = (column(0)?, column(1)?);
+    Ok([graph.cast(indices, DType::I64)?, values])
 }
 
 #[derive(Clone, Debug, Default)]
@@ -267,4 +290,33 @@ fn located<'a, T>(steps: &'a [(Selector, T)], ports: &[Port], kind: &str) -> Res
         ensure!(found.insert(index, step).is_none(), Option, "{kind} {selector} is processed twice");
     }
     Ok(found.into_iter().rev().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use scull_compile::Program;
+    use scull_cpu::{CpuBackend, CpuOptions};
+    use scull_ir::Precision;
+
+    use super::*;
+
+    #[test]
+    fn a_pictures_way_in_is_one_step_and_a_softmax_is_never_stored() {
+        let mut graph = Graph::default();
+        let (count, width) = (graph.dims.symbol("n"), graph.dims.symbol("w"));
+        let x = graph.add_input("x", DType::F32, vec![count, 3.into(), 8.into(), width]).unwrap();
+        let (pixels, weights) = (graph.transpose(x, &[0, 2, 3, 1]), Tensor::zeros(DType::F32, &[3, 50]));
+        let operands = [pixels.unwrap(), graph.constant(weights.unwrap())];
+        let y = graph.add(Op::MatMul, &operands).and_then(|scores| graph.add(Op::Softmax, &[scores])).unwrap();
+        graph.add_output("y", y);
+        let preparation =
+            Preparation::new().channels(&[2, 1, 0]).normalize(&[9.0], &[7.0]).crop_and_pad().size_per_run();
+        let (preparations, reductions) = (vec![("x".into(), preparation)], vec![(0.into(), Reduction::ArgMax(-1))]);
+        Processing { preparations, reductions }.apply(&mut graph).unwrap();
+        graph.verify().unwrap();
+        let backend = CpuBackend::new(CpuOptions { threads: Some(1), precision: Precision::F32 }).unwrap();
+        let program = Program::compile(graph, &backend).unwrap();
+        assert_eq!(program.summary().steps[..4], ["ReadSizes on the host", "CropResize", "MatMul", "SoftmaxPeak"]);
+        assert_eq!(program.summary().segments, 1);
+    }
 }

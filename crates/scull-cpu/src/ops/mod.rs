@@ -12,6 +12,7 @@ mod guard;
 mod matmul;
 mod narrowed;
 mod packing;
+mod peak;
 mod quantized;
 mod reduce;
 mod resize;
@@ -63,7 +64,7 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::Viterbi | Op::Nms(_) | Op::RegionPool(_) | Op::Noise { .. } | Op::Iota(_) | Op::Sizes(_) => true,
         Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::Fourier(_) | Op::CropResize(_) => true,
         Op::Conv(_) | Op::ConvTranspose(_) | Op::Attention(_) | Op::Recurrent(_) => false,
-        Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax => false,
+        Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax | Op::SoftmaxPeak => false,
         // Views and host steps have no task.
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => false,
         Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => false,
@@ -147,6 +148,7 @@ impl Prepared {
             (Op::Resize(resize), _) => Box::new(resize::Resize::new(site, resize)?),
             (Op::Map(_), _) => Box::new(rows::RowByRow::map(site)),
             (Op::Norm { kind, epsilon }, _) => Box::new(rows::RowByRow::norm(site, *kind, *epsilon)),
+            (Op::SoftmaxPeak, _) => Box::new(peak::SoftmaxPeak::new(site)),
             (Op::Softmax, _) => Box::new(rows::RowByRow::softmax(site)),
             (Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_), _) => Box::new(typed::Elementwise::new(site, op)),
             (Op::ArgReduce { largest, axis }, _) => Box::new(typed::ArgReduce::new(site, *largest, *axis)),

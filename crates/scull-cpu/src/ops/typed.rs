@@ -5,6 +5,7 @@ use std::ops::Range;
 use scull_ir::{Binary, DType, Dim, Op, Unary};
 
 use super::Site;
+use super::peak::first_extreme;
 use crate::task::epilogue::Argument;
 use crate::task::{Dense, Extent, Task, Worker};
 use crate::vector::number::{Number, specialise};
@@ -170,25 +171,6 @@ impl ArgReduce {
         }
         position
     }
-
-    /// The same for adjacent floats. It passes over whole blocks that hold nothing better, which the compiler vectorises.
-    fn search_row(&self, row: &[f32]) -> usize {
-        let sign = if self.largest { 1.0 } else { -1.0 };
-        let (mut best, mut position) = (sign * row[0], 0);
-        for (block, start) in row.chunks(64).zip((0..).step_by(64)) {
-            if block.iter().fold(true, |all, &value| all & (sign * value <= best)) {
-                continue;
-            }
-            for (value, index) in block.iter().map(|value| sign * value).zip(start..) {
-                if value.is_nan() {
-                    return index;
-                } else if value > best {
-                    (best, position) = (value, index);
-                }
-            }
-        }
-        position
-    }
 }
 
 impl Task for ArgReduce {
@@ -203,7 +185,9 @@ impl Task for ArgReduce {
             // SAFETY: the caller's promise.
             unsafe {
                 let position = match self.input.dtype {
-                    DType::F32 if inner == 1 => self.search_row(std::slice::from_raw_parts(start.cast(), length)),
+                    DType::F32 if inner == 1 => {
+                        first_extreme(std::slice::from_raw_parts(start.cast(), length), self.largest)
+                    }
                     DType::F32 => self.search(|index| *start.cast::<f32>().add(index)),
                     dtype => self.search(|index| Number::read(dtype, start, index)),
                 };

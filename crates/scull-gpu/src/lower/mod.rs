@@ -70,6 +70,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         | Op::Resize(_)
         | Op::Norm { .. }
         | Op::Softmax
+        | Op::SoftmaxPeak
         | Op::Reduce { .. }
         | Op::ArgReduce { .. }
         | Op::ArgSort { .. }
@@ -160,6 +161,7 @@ impl Lowering<'_> {
             Op::AdaptivePool { kind, .. } => self.pool(step, *kind, None),
             Op::Resize(resize) => self.resize(step, resize),
             Op::Norm { kind, epsilon } => self.normalize(step, Some(*kind), *epsilon),
+            Op::SoftmaxPeak => self.softmax_peak(step),
             Op::Softmax => self.normalize(step, None, 0.0),
             Op::Reduce { kind, first, end } => self.reduce(step, rows::Reduction::Value(*kind), *first..*end),
             Op::ArgReduce { largest, axis } => {

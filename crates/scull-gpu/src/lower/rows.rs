@@ -75,6 +75,21 @@ impl Lowering<'_> {
         self.push(variants, None);
     }
 
+    pub(super) fn softmax_peak(&mut self, step: &Step) {
+        let x = self.matrix(&step.inputs[0]);
+        let width = x.width().min(4);
+        let lanes = power_of_two_above(x.columns.fixed().unwrap_or(1) / width / 8).min(256);
+        let mut kernel = Kernel::new(Template::SoftmaxPeak, if lanes > 32 { lanes } else { 128 });
+        kernel.blocks = x.rows.divide_up(kernel.threads / lanes);
+        kernel
+            .shared_memory(SharedMemory::default().for_lanes(kernel.threads))
+            .define("LANES", lanes)
+            .define("V", width);
+        kernel.input("x", &x.address).int("rows", &x.rows).baked("columns", &x.columns);
+        kernel.output("out", &self.address(&step.output));
+        self.push_kernel(kernel);
+    }
+
     pub(super) fn reduce(&mut self, step: &Step, reduction: Reduction, axes: Range<usize>) {
         let (view, shape) = (&step.inputs[0], self.sizes(&step.inputs[0].shape));
         let [outer, length, inner] =

@@ -16,8 +16,8 @@ const LEAST_BYTES: usize = 32 << 10;
 /// Past either bound, tensors get ordinary memory until some are dropped.
 const MOST_BYTES: usize = 512 << 20;
 const MOST_BLOCKS: usize = 256;
-/// A block serves no tensor that is more than this many times smaller, once callers keep more than a few. Until then any that
-/// is idle does, or changing shapes would pin a block of every size.
+/// A block serves no tensor that is more than this many times smaller. Its last owner's are exempt while callers keep only a few,
+/// or changing shapes would pin a block of every size.
 const MOST_OVERSIZE: usize = 4;
 const FEW_BLOCKS: usize = 8;
 
@@ -35,6 +35,7 @@ struct Block {
     pages: Arc<MmapRaw>,
     /// After a fork, the system may give whoever writes to a page a copy that the driver does not know.
     forks: u64,
+    owner: usize,
 }
 
 struct Lease {
@@ -76,21 +77,27 @@ impl PinnedPool {
         })
     }
 
-    /// A tensor to be overwritten. `None` if it is small, or no pinned memory is to be had.
-    pub fn take(&self, dtype: DType, shape: &[usize]) -> Option<Tensor> {
+    /// A tensor to be overwritten. `None` if it is small, or no pinned memory is to be had. `owner` is any number that stands
+    /// for the caller, who gets its own blocks back first: one that took another's would make that one pin a new block.
+    pub fn take(&self, owner: usize, dtype: DType, shape: &[usize]) -> Option<Tensor> {
         let bytes = Tensor::byte_size(dtype, shape).ok().filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes))?;
         let mut blocks = (self.generation == fork::generation()).then(|| lock(&self.blocks))?;
         let (forks, size) = (fork::count(), bytes.next_power_of_two());
         blocks.retain_mut(|block| block.forks == forks || !block.is_idle());
         let are_few_kept = blocks.iter_mut().map(Block::is_idle).filter(|is_idle| !is_idle).count() <= FEW_BLOCKS;
-        let largest = if are_few_kept { MOST_BYTES } else { MOST_OVERSIZE * bytes };
-        let suits = |block: &mut Block| block.forks == forks && (bytes..=largest).contains(&block.pages.len());
-        let idle = blocks.iter_mut().filter_map(|block| (suits(block) && block.is_idle()).then_some(&block.pages));
-        let pages = match idle.min_by_key(|pages| pages.len()).cloned() {
-            Some(pages) => pages,
+        let suits = |block: &mut Block| {
+            let largest = if are_few_kept && block.owner == owner { MOST_BYTES } else { MOST_OVERSIZE * bytes };
+            block.forks == forks && (bytes..=largest).contains(&block.pages.len()) && block.is_idle()
+        };
+        let idle = blocks.iter_mut().filter_map(|block| suits(block).then_some(block));
+        let pages = match idle.min_by_key(|block| (block.owner != owner, block.pages.len())) {
+            Some(block) => {
+                block.owner = owner;
+                block.pages.clone()
+            }
             None => {
                 Self::make_room(&mut blocks, size)?;
-                blocks.push(self.block(size, forks)?);
+                blocks.push(self.block(size, forks, owner)?);
                 blocks.last()?.pages.clone()
             }
         };
@@ -110,7 +117,7 @@ impl PinnedPool {
         Some(())
     }
 
-    fn block(&self, size: usize, forks: u64) -> Option<Block> {
+    fn block(&self, size: usize, forks: u64, owner: usize) -> Option<Block> {
         // No system's pages are larger than this.
         let pages = MmapRaw::from(MmapOptions::new().len(size.max(64 << 10)).map_anon().ok()?);
         // Only a hint, which makes registering quicker.
@@ -119,7 +126,7 @@ impl PinnedPool {
         // SAFETY: the block keeps the mapping until its registration has ended.
         let registered = unsafe { self.device.register(pages.as_mut_ptr(), pages.len()) };
         let _registration = registered.inspect_err(|error| tracing::debug!("no pinned memory: {error}")).ok()?;
-        Some(Block { _registration, pages: Arc::new(pages), forks })
+        Some(Block { _registration, pages: Arc::new(pages), forks, owner })
     }
 
     /// Whether the GPU can reach these bytes by itself.

@@ -19,22 +19,15 @@ use crate::lock;
 const SLOTS: usize = 4;
 /// Slots grow with the tensors.
 const LEAST_SLOT_BYTES: usize = 256 << 10;
-const MOST_SLOT_BYTES: usize = 2 << 20;
+const MOST_SLOT_BYTES: usize = 4 << 20;
 /// So many keep up with a bus of 50 GB/s.
 const MOST_THREADS: usize = 8;
 /// What a thread must have to copy to be worth waking.
 const BYTES_PER_THREAD: usize = 128 << 10;
 
-static X_SLOT: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-    std::env::var("X_SLOT").map_or(MOST_SLOT_BYTES, |it| it.parse::<usize>().unwrap() << 10)
-});
 static COPIERS: Lazy<Pool> = Lazy::new(|| {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    Pool::new(
-        std::env::var("X_THREADS").map_or(cores.div_ceil(2).min(MOST_THREADS), |it| it.parse().unwrap()),
-        "scull-copy",
-        || (),
-    )
+    Pool::new(cores.div_ceil(2).min(MOST_THREADS), "scull-copy", || ())
 });
 
 /// Has `write` fill the parts of `target`, on several threads if it is long. It gets each with its offset, a multiple of 4096.
@@ -72,7 +65,7 @@ impl Staging {
 
     /// Freeing the old ring waits for the device, so only a run that `waits` anyway outgrows it.
     fn fit(&mut self, device: &Device, bytes: usize, waits: bool) -> Result<()> {
-        let wanted = bytes.min(*X_SLOT).next_power_of_two();
+        let wanted = bytes.min(MOST_SLOT_BYTES).next_power_of_two();
         if waits && wanted > self.slot_bytes() {
             self.events.iter().try_for_each(Event::synchronize)?;
             self.ring = device.alloc_pinned(SLOTS * wanted)?;

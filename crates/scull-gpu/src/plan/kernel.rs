@@ -74,6 +74,7 @@ templates! {
     Resize = "resize",
     Scatter = "scatter",
     Sequence = "sequence",
+    SoftmaxPeak = "softmax_peak",
     Solve = "solve",
     Solved = "solved",
     Sort = "sort" after "order.cuh",

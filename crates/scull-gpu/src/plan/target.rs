@@ -52,8 +52,7 @@ impl Target {
             // A piece may get other kernels than its batch, and so other last bits.
             pieces: (!options.deterministic).then_some(Pieces {
                 least_bytes: PIECE_BYTES,
-                most_flops_per_byte: std::env::var("X_FLOPS").map_or(PIECE_FLOPS_PER_BYTE, |it| it.parse().unwrap())
-                    / if options.precision == Precision::F32 { 3.0 } else { 1.0 },
+                most_flops_per_byte: PIECE_FLOPS_PER_BYTE / if options.precision == Precision::F32 { 3.0 } else { 1.0 },
             }),
         }
     }

@@ -167,7 +167,7 @@ impl Remote for GpuWorkspace {
     }
 
     fn landing(&self, dtype: DType, shape: &[usize]) -> Option<Tensor> {
-        self.queue().staging.pool.take(dtype, shape)
+        self.queue().staging.pool.take(std::ptr::from_ref(self).addr(), dtype, shape)
     }
 
     fn conveyor(&self) -> Result<Box<dyn Conveyor + '_>> {

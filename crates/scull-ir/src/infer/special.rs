@@ -14,6 +14,12 @@ impl Graph {
                 self.require(shape[last], Relation::AtLeast, *count, "the sorted axis")?;
                 (DType::I64, replaced(shape, last, &[*count]))
             }
+            (Op::SoftmaxPeak, [(dtype, shape)]) => {
+                let classes = shape.last().and_then(|size| size.size()).unwrap_or(0);
+                let is_valid = *dtype == DType::F32 && (1..=Op::MAX_CLASSES).contains(&classes);
+                ensure!(is_valid, Unsupported, "a softmax's peak needs f32 and a fixed number of classes");
+                (DType::F32, replaced(shape, shape.len() - 1, &[Dim::Fixed(2)]))
+            }
             (Op::Accumulate(function), [(dtype, shape)]) => {
                 check_axis(0, shape)?;
                 check_combination(*function, *dtype)?;

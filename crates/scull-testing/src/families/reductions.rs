@@ -16,6 +16,7 @@ pub(super) const NORM: &[Recipe] = &[
 
 pub(super) const SOFTMAX: &[Recipe] = &[
     ("rows", 7, softmax),
+    ("peak", 7, softmax_peak),
     ("symbolic", 1, symbolic_softmax),
     ("inner_axis", 2, inner_softmax),
     ("extreme", 3, extreme),
@@ -72,6 +73,22 @@ fn spelled_norm(b: &Builder) {
 
 pub(super) fn softmax(b: &Builder) {
     b.output(b.softmax(b.sequence(16, b.in_turn(&[37, 1, 2, 16, 128, 1000, 6625])), 2));
+}
+
+/// Eighths tie often. In the last cases, rows hold infinities and NaNs.
+fn softmax_peak(b: &Builder) {
+    let odd = Fill::Pattern(|at, columns| match (at / columns % 5, at % columns) {
+        (0, _) | (1, 0..30) => f64::NEG_INFINITY,
+        (2, 7) => f64::INFINITY,
+        (3, 9) => f64::NAN,
+        (_, column) => (column % 11) as f64,
+    });
+    let (columns, fill) =
+        (b.in_turn(&[37, 1, 2, 1000, 6626, 44, 2100]), if b.variant < 5 { Fill::Eighths(-9.0, 9.0) } else { odd });
+    let peaks =
+        b.node(Op::SoftmaxPeak, &[b.typed_input(DType::F32, &[b.batch, b.varying(5, 12), fixed(columns)], fill)]);
+    b.output(b.cast(b.part(peaks, 2, 0, 1), DType::I64));
+    b.output(b.part(peaks, 2, 1, 1));
 }
 
 fn symbolic_softmax(b: &Builder) {

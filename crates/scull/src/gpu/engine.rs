@@ -22,11 +22,11 @@ pub(crate) struct OnGpu {
 
 /// How copies are made on the host of a model on a GPU: by several threads, and by default into no pinned memory.
 #[derive(Clone, Default)]
-pub(crate) struct HostMemory(Weak<PinnedPool>);
+pub(crate) struct HostMemory(Arc<Weak<PinnedPool>>);
 
 impl HostMemory {
     pub fn take(&self, dtype: DType, shape: &[usize]) -> Option<scull_ir::Tensor> {
-        self.0.upgrade()?.take(dtype, shape)
+        self.0.upgrade()?.take(Arc::as_ptr(&self.0).addr(), dtype, shape)
     }
 
     pub fn fill(&self, target: &mut [u8], write: &(dyn Fn(usize, &mut [u8]) + Sync)) {
@@ -54,7 +54,7 @@ impl OnGpu {
     }
 
     pub fn host_memory(&self) -> HostMemory {
-        HostMemory(Arc::downgrade(&self.pinned))
+        HostMemory(Arc::new(Arc::downgrade(&self.pinned)))
     }
 
     pub fn start(&self, model: &Loaded, usual: &Arc<Compiled>, settings: &Settings) -> Result<Execution> {
