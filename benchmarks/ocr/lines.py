@@ -22,9 +22,9 @@ def without_spaces(reading: Reading) -> Reading:
 
 
 def agreement(folder: Path, ours: Reading, paddleocr: Reading) -> dict[str, float]:
-    """With the lines that each has right, if the folder has a truth.json."""
-    counts = [sum(map(len, reading.values())) for reading in (ours, paddleocr)]
-    figures = {"lines": counts[1], "same": shared(paddleocr, ours) / max(*counts, 1)}
+    """`same` is a share of PaddleOCR's lines. A truth.json in the folder adds who is right."""
+    found, lines = (sum(map(len, reading.values())) for reading in (ours, paddleocr))
+    figures = {"lines": lines, "same": shared(paddleocr, ours) / max(lines, 1), "found": found}
     if (folder / "truth.json").exists():
         truth = json.loads((folder / "truth.json").read_text())
         for name, reading in {"right": ours, "paddleocr_right": paddleocr}.items():

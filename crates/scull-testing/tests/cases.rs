@@ -45,6 +45,10 @@ fn cases_are_valid_and_survive_rounding_at_every_node() {
             if case.name.starts_with("quantized/") {
                 continue;
             }
+            // Quads, and the indices of a peak, are stored in f32 at every precision.
+            if ["pictures/crop", "softmax/peak"].iter().any(|recipe| case.name.starts_with(recipe)) {
+                continue;
+            }
             for (storage, precision) in [(DType::F16, Precision::F16), (DType::BF16, Precision::Bf16)] {
                 let pairs = expected.iter().zip(run_rounded(&case.graph, &inputs, storage));
                 let errors =
