@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -264,13 +265,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ |= {"GLOG_minloglevel": "2", "OMP_NUM_THREADS": "1"}
     first, total, failed = Job(options.format, Request(), [], options.modes, options.device), 0, 0
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for count, faults in pool.imap(check, jobs(first, options.largest, options.every)):
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for count, faults in pool.map(check, jobs(first, options.largest, options.every)):
             print(*faults, sep="\n", end="\n" * bool(faults), flush=True)
             total, failed = total + count, failed + len(faults)
-        # Paddle reports being terminated as a crash.
-        pool.close()
-        pool.join()
     print(f"{total} results compared, {failed} faults")
     sys.exit(bool(failed))
 
