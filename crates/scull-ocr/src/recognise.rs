@@ -24,8 +24,10 @@ pub(crate) struct Recogniser {
     is_right_to_left: bool,
 }
 
+/// Blanks around a character or after the last are none of the alphabet.
 fn lines_of(text: &str) -> Vec<String> {
-    text.trim_start_matches('\u{feff}').lines().map(Into::into).collect()
+    let character = |line: &str| if line.trim_ascii().is_empty() { " " } else { line.trim_ascii() }.into();
+    text.trim_start_matches('\u{feff}').trim_ascii_end().lines().map(character).collect()
 }
 
 fn aspect(quad: &Quad) -> f64 {
@@ -123,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn an_alphabet_from_windows_is_the_same() {
-        assert_eq!(lines_of("\u{feff}a\r\n \r\nb\r\n"), lines_of("a\n \nb"));
+    fn an_alphabet_from_any_editor_is_the_same() {
+        assert_eq!(lines_of("\u{feff}a \r\n \r\n\u{3000}\r\n  \r\n\r\n"), ["a", " ", "\u{3000}"]);
     }
 }
