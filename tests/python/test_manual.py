@@ -9,7 +9,7 @@ from tools.harness.cache import REPOSITORY
 
 PAGES = {
     page: (REPOSITORY / "docs" / page).read_text()
-    for page in ("python.md", "moving-from-paddle.md")
+    for page in ("python.md", "models.md", "moving-from-paddle.md")
 }
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{index}")

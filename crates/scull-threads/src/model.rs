@@ -5,9 +5,7 @@ mod system {
     pub(super) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
     pub(super) use loom::thread;
 
-    pub(super) const SPIN: std::time::Duration = std::time::Duration::ZERO;
-
-    pub(super) fn spin_briefly(_: std::time::Duration, mut condition: impl FnMut() -> bool) -> bool {
+    pub(super) fn spin_briefly(mut condition: impl FnMut() -> bool) -> bool {
         condition()
     }
 

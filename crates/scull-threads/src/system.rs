@@ -24,8 +24,8 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-/// Whether the condition came true within `spin`.
-pub(super) fn spin_briefly(spin: Duration, mut condition: impl FnMut() -> bool) -> bool {
+/// Whether the condition came true within [`SPIN`].
+pub(super) fn spin_briefly(mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     loop {
         for _ in 0..256 {
@@ -35,7 +35,7 @@ pub(super) fn spin_briefly(spin: Duration, mut condition: impl FnMut() -> bool) 
             std::hint::spin_loop();
         }
         let idle = start.elapsed();
-        if idle > spin {
+        if idle > SPIN {
             return false;
         }
         if idle > SPIN / 16 {

@@ -6,11 +6,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::Duration;
 
 use scull_ir::fork;
 
-use super::system::{self, AtomicBool, AtomicU64, AtomicUsize, SPIN, UnsafeCell, fence, thread};
+use super::system::{self, AtomicBool, AtomicU64, AtomicUsize, UnsafeCell, fence, thread};
 
 /// Called with a part's index and the index of the thread that runs it.
 type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -19,7 +18,6 @@ pub struct Pool {
     threads: usize,
     name: &'static str,
     prepare: fn(),
-    spin: Duration,
     /// Zero when free, else one more than the holder's count of forks: a holder from before a fork is gone.
     holder: AtomicU64,
     /// Belongs to the holder. Started on first use.
@@ -57,7 +55,6 @@ impl Share {
 }
 
 pub(super) struct Shared {
-    spin: Duration,
     /// Odd while a job is open; grows with every opening and closing.
     epoch: Padded<AtomicU64>,
     /// Workers that may be looking at `work`.
@@ -75,13 +72,7 @@ unsafe impl Sync for Shared {}
 impl Pool {
     /// `threads` includes the caller. The others are named after `name`, and each calls `prepare` as it starts.
     pub fn new(threads: usize, name: &'static str, prepare: fn()) -> Self {
-        Self { threads, name, prepare, spin: SPIN, holder: AtomicU64::new(0), crew: UnsafeCell::new(None) }
-    }
-
-    /// With workers that wait so long for the next job before they sleep.
-    pub fn spinning(mut self, spin: Duration) -> Self {
-        self.spin = spin;
-        self
+        Self { threads, name, prepare, holder: AtomicU64::new(0), crew: UnsafeCell::new(None) }
     }
 
     pub fn threads(&self) -> usize {
@@ -133,9 +124,8 @@ impl Drop for Pool {
 
 impl Crew {
     /// Starts as many workers as the system allows; the others' shares are taken over like any late worker's.
-    fn start(&Pool { threads, name, prepare, spin, .. }: &Pool, forks: u64) -> Self {
+    fn start(&Pool { threads, name, prepare, .. }: &Pool, forks: u64) -> Self {
         let shared = Arc::new(Shared {
-            spin,
             epoch: Padded::default(),
             inside: Padded::default(),
             work: UnsafeCell::new(None),
@@ -219,7 +209,7 @@ impl Shared {
             epoch % 2 == 1 && epoch != served
         };
         while !self.stop.load(Relaxed) {
-            if system::spin_briefly(self.spin, &mut is_open) {
+            if system::spin_briefly(&mut is_open) {
                 return Some(epoch);
             }
             self.parked[thread].store(true, Relaxed);

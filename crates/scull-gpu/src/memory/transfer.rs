@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
 
 use scull_device::{Device, Event, PinnedBuffer, Result, Stream};
 use scull_ir::fork::Lazy;
@@ -25,12 +24,10 @@ const MOST_SLOT_BYTES: usize = 4 << 20;
 const MOST_THREADS: usize = 8;
 /// What a thread must have to copy to be worth waking.
 const BYTES_PER_THREAD: usize = 128 << 10;
-/// Copies are a whole run apart. Waking the threads costs about 40 µs, which matters little only for a run longer than this.
-const SPIN: Duration = Duration::from_millis(2);
 
 static COPIERS: Lazy<Pool> = Lazy::new(|| {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    Pool::new(cores.div_ceil(2).min(MOST_THREADS), "scull-copy", || ()).spinning(SPIN)
+    Pool::new(cores.div_ceil(2).min(MOST_THREADS), "scull-copy", || ())
 });
 
 /// Has `write` fill the parts of `target`, on several threads if it is long. It gets each with its offset, a multiple of 4096.
