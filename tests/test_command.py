@@ -1,6 +1,7 @@
 """The `scull` command as scripts see it: files, JSON, exit codes and messages."""
 
 import json
+import subprocess
 
 import numpy as np
 import onnx
@@ -46,6 +47,54 @@ def test_run_writes_outputs_in_the_models_order(scull, model, npy, tmp_path, dev
     np.testing.assert_array_equal(y, np.maximum(p, 0), strict=True)
 
 
+def test_run_without_a_folder_prints_a_summary(scull, model, npy):
+    assert scull.call("run", model, "--input", npy(X[:1])).splitlines() == [
+        "y: f32 [1, 4] = [0.0, 0.0, 0.0, 0.0]",
+        "p: f32 [1, 4] = [-8.0, -8.0, -8.0, -8.0]",
+    ]
+    many = np.array([*X, [np.nan] * 3], np.float32)
+    summary = scull.call("run", model, "--input", npy(many)).splitlines()[1]
+    assert summary == "p: f32 [3, 4], from -13.0 to -2.5, mean -7.875, 4 NaN"
+
+
+def test_numbers_are_inputs_and_the_rest_is_made_up_or_asked_for(scull, fails, tmp_path):
+    path = tmp_path / "m.onnx"
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        g (int64 sr, float[n] a, float[1, t] b, bool[1] on) => (int64 y) { y = Neg(sr) }"""
+    onnx.save(onnx.parser.parse_model(text), path)
+    given = ["--input", "sr=16000", "--input", "on=true"]
+
+    assert scull.call("run", path, *given, "--input", "a=1", "--input", "b=.5") == (
+        "y: i64 [] = [-16000]\n"
+    )
+    shapes = ["--shape", "a=3", "--shape", "b=1x2", "--runs", "1"]
+    assert scull.report("bench", path, *given, *shapes)["made_up"] == ["a", "b"]
+    assert "'a' is f32 [n]; 'b' is f32 [1, t]" in fails("bench", path, *given)
+    assert "cannot be 1.5" in fails("run", path, "--input", "sr=1.5")
+
+
+def test_inspect_explains_a_refused_model(scull, tmp_path):
+    path = tmp_path / "m.onnx"
+    text = """<ir_version: 10, opset_import: ["": 18]> g (float[n, 3] x, bool c) => (float y) {
+        a = Novel(x)
+        y = If(c) <then_branch = t () => (float u) { u = Novel(a) },
+            else_branch = e () => (float v) { v = Relu(a) }> }"""
+    onnx.save(onnx.parser.parse_model(text), path)
+
+    done = subprocess.run([scull.binary, "inspect", path], capture_output=True, check=False)
+
+    lines = {line.strip() for line in done.stdout.decode().splitlines()}
+    assert {"x: f32 [?, 3]", "2 Novel", "1 Relu", "Novel 'a'", "Novel 'u'"} <= lines
+    assert done.returncode == 1
+
+
+def test_profile_totals_its_steps_by_operator(scull, model):
+    report = scull.report("profile", model, "--shape", "x=64x3")
+    totals = {total["name"]: total["us"] for total in report["operators"]}
+    assert totals == {step["node"].split()[0]: step["us"] for step in report["steps"]}
+    assert list(totals.values()) == sorted(totals.values(), reverse=True)
+
+
 def test_bench_reports_its_figures(scull, model):
     report = scull.report("bench", model, "--shape", "x=5x3", "--runs", "20")
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["p99_ms"]
@@ -62,7 +111,9 @@ def test_bench_times_shapes_that_never_repeat(scull, model):
 def test_inspect_shows_ports_and_fusions(scull, tmp_path):
     nodes = [helper.make_node("MatMul", ["x", "w"], ["p"]), helper.make_node("Relu", ["p"], ["y"])]
     report = scull.report("inspect", save_model(tmp_path / "m.onnx", nodes))
-    assert report["inputs"] == [{"name": "x", "dtype": "f32", "shape": [None, 3]}]
+    assert report["inputs"] == [
+        {"name": "x", "dtype": "f32", "shape": [None, 3], "axis_names": ["n", None]}
+    ]
     assert report["operators"] == {"MatMul": 1, "Relu": 1}
     assert (report["steps"], report["fallbacks"]) == ({"MatMul + Relu": 1}, [])
 

@@ -46,8 +46,24 @@ def as_output(name: str, value: Any) -> NDArray[Any]:
         raise Error(f"output '{name}' cannot be written as an array: {cause}", "input") from cause
 
 
-def dense_array(name: str, value: Any) -> NDArray[Any]:
-    """The same in row-major order and the machine's byte order."""
+def _as_declared(name: str, numbers: NDArray[Any], declared: str) -> NDArray[Any]:
+    """Floats may round. Any other type must hold the numbers exactly."""
+    dtype = np.dtype(declared)
+    with np.errstate(invalid="ignore"):
+        array = numbers.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(array, numbers):
+        raise Error(f"input '{name}' has a number that {declared} cannot hold", "input")
+    return array
+
+
+def dense_array(name: str, value: Any, declared: str | None = None) -> NDArray[Any]:
+    """An input in row-major order and the machine's byte order.
+
+    Python's own numbers, and lists of them, have no width, and so take the `declared` type.
+    """
     array = as_array(name, value)
+    is_plain = type(value) in (list, tuple, int, float, bool) and array.dtype.kind in "biuf"
+    if is_plain and declared and declared != "bfloat16":
+        array = _as_declared(name, array, declared)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     return array.astype(dtype, order="C", copy=False)

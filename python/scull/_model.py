@@ -151,6 +151,11 @@ class Model:
         """The text that an ONNX file carries as `metadata_props`. Paddle's formats have none."""
         return self._native.metadata()
 
+    @property
+    def axis_names(self) -> dict[str, tuple[str | None, ...]]:
+        """What an ONNX file calls the axes of each input and output, such as `batch`."""
+        return {name: (*axes,) for name, axes in self._native.axis_names()}
+
     def run(self, inputs: Arrays, *, out: Arrays | None = None) -> dict[str, Any]:
         """Runs on NumPy arrays or DLPack tensors, with the GIL released, and waits for the result.
 

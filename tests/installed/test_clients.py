@@ -75,5 +75,6 @@ def test_scull_ocr_reads_what_paddleocr_reads(client_python, run, needed, tmp_pa
         turned.resize((2 * turned.width, 2 * turned.height)).save(tmp_path / f"{angle}.png")
     script = REPOSITORY / "scripts/ocr_benchmark.py"
     figures = json.loads(run(client_python, script, tmp_path, f"--version={version}", "--threads"))
-    assert figures["lines"] >= 20
+    # These are the lines that PaddleOCR finds: 15 with v4.
+    assert figures["lines"] >= 12
     assert figures["same"] >= 0.98

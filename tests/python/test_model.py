@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper
@@ -140,6 +141,7 @@ def test_a_bad_input_is_named_and_does_no_harm(product, weights, inputs, message
         ({"path": b"\xff junk"}, "model", "."),
         ({"device": "tpu"}, "option", "unknown device 'tpu'"),
         ({"device": "gpu:99"}, "device", "."),
+        ({"device": "cuda:99"}, "device", "."),
         ({"precision": "f8"}, "option", "f8"),
         ({"threads": 0}, "option", "threads"),
         ({"threads": -(2**70)}, "option", "threads"),
@@ -152,6 +154,17 @@ def test_a_bad_option_is_named(product, options, kind, message):
     with pytest.raises(scull.Error, match=message) as caught:
         scull.Model(**{"path": product} | options)
     assert caught.value.kind == kind
+
+
+def test_lists_take_the_declared_type_and_axes_have_names():
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        g (float[batch, 2] x, int32 i) => (float[batch] y) { y = Gather<axis = 1>(x, i) }"""
+    model = scull.Model(onnx.parser.parse_model(text).SerializeToString())
+    assert model.axis_names == {"x": ("batch", None), "i": (), "y": ("batch",)}
+    assert_array_equal(model.run({"x": [[1, 0.1]], "i": 1})["y"], np.float32([0.1]), strict=True)
+    for index in 0.5, 2**31:
+        with pytest.raises(scull.Error, match="'i' has a number that int32 cannot hold"):
+            model.run({"x": [[1, 2]], "i": index})
 
 
 def test_a_pickle_loads_from_another_folder(product, weights, monkeypatch):

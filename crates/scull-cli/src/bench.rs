@@ -8,7 +8,7 @@ use scull::{Bindings, Context, Device, Model, Result};
 use serde_json::{Map, Value};
 
 use crate::inputs::{Feed, InputArgs};
-use crate::{ModelArgs, megabytes};
+use crate::{ModelArgs, megabytes, printable};
 
 #[derive(Args)]
 pub struct Bench {
@@ -45,6 +45,7 @@ impl Bench {
         let mut report = vec![
             ("device", model.device_description().into()),
             ("precision", self.model.runtime.precision.to_string().into()),
+            ("made_up", self.inputs.made_up(&model).into()),
         ];
         let number = |name, value: f64| match name {
             "shapes" => Value::from(value as u64),
@@ -55,7 +56,7 @@ impl Bench {
             let object: Map<_, _> = report.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
             lines.push(Value::Object(object).to_string());
         } else {
-            let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+            let plain = |value: &Value| printable(&value.as_str().map_or_else(|| value.to_string(), String::from));
             lines.extend(report.iter().map(|(name, value)| format!("{name:<17} {}", plain(value))));
         }
         Ok(())

@@ -1,15 +1,15 @@
 //! Inputs from the command line: `.npy` files, or shapes to fill with made-up data.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::Path;
 
 use clap::Args;
 use scull::hosting::{bail, ensure, error};
-use scull::{Model, Result, Tensor, TensorInfo};
+use scull::{DType, Model, Result, Tensor, TensorInfo};
 
 #[derive(Args)]
 pub struct InputArgs {
-    /// An input from a file. NAME= may be left out if the model has one input
+    /// An input from a file, or one number. NAME= may be left out if the model has one input
     #[arg(long = "input", value_name = "NAME=FILE.npy")]
     files: Vec<String>,
     /// An input of seeded random floats, or of ones if it holds integers. bench and tune also take ranges of sizes,
@@ -81,6 +81,13 @@ impl InputArgs {
         self.feed_for(model, &self.draws(1)[0])
     }
 
+    /// The inputs that no `--input` gives.
+    pub fn made_up(&self, model: &Model) -> Vec<String> {
+        let given = self.files.iter().filter_map(|argument| split_argument(model, argument).ok());
+        let given: HashSet<&String> = given.map(|(input, _)| &input.name).collect();
+        model.inputs().iter().map(|input| input.name.clone()).filter(|name| !given.contains(name)).collect()
+    }
+
     /// An input of fixed shape that is not mentioned is made up too.
     pub fn feed_for(&self, model: &Model, draw: &Draw) -> Result<Feed> {
         let mut feed = read_files(model, &self.files)?;
@@ -88,31 +95,56 @@ impl InputArgs {
             let input = find_input(model, name.as_deref())?;
             feed.0.push((input.name.clone(), made_up(input, shape)?));
         }
-        let mut given: HashSet<String> = feed.0.iter().map(|(name, _)| name.clone()).collect();
-        for input in model.inputs() {
-            if given.insert(input.name.clone()) {
-                let Some(shape) = input.shape.iter().copied().collect::<Option<Vec<usize>>>() else {
-                    bail!(Input, "input '{}' is {}: give its --shape or an --input", input.name, describe(input));
-                };
-                feed.0.push((input.name.clone(), made_up(input, &shape)?));
+        let (given, mut missing) = (feed.0.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>(), Vec::new());
+        for input in model.inputs().iter().filter(|input| !given.contains(&input.name)) {
+            match input.shape.iter().copied().collect::<Option<Vec<usize>>>() {
+                Some(shape) => feed.0.push((input.name.clone(), made_up(input, &shape)?)),
+                None => missing.push(format!("'{}' is {}", input.name, describe(input))),
             }
         }
-        Ok(feed)
+        match &missing[..] {
+            [] => Ok(feed),
+            [only] => bail!(Input, "input {only}: give its --shape or an --input"),
+            _ => bail!(Input, "give a --shape or an --input for each of these: {}", missing.join("; ")),
+        }
     }
 }
 
-/// Reads `NAME=FILE` arguments. Both a name and a path may hold `=`, so the model's own names decide where one ends.
+/// Reads `NAME=FILE` and `NAME=NUMBER` arguments. A file that has a number's name is still a file.
 pub fn read_files(model: &Model, arguments: &[String]) -> Result<Feed> {
     let read = |argument: &String| {
-        let is_input = |name: &str| model.inputs().iter().any(|input| input.name == name);
-        let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], &argument[at + 1..]));
-        let guess = || argument.split_once('=').filter(|_| !PathBuf::from(argument).is_file());
-        let split = splits.rfind(|(name, _)| is_input(name)).or_else(guess);
-        let input = find_input(model, split.map(|(name, _)| name))?;
-        let tensor = crate::npy::read(split.map_or(argument.as_str(), |(_, path)| path).as_ref())?;
+        let (input, value) = split_argument(model, argument)?;
+        let number = value.parse().ok().or(value.parse::<bool>().ok().map(f64::from));
+        let tensor = match number.filter(|_| !Path::new(value).is_file()) {
+            Some(number) => one_element(input, value, number)?,
+            None => crate::npy::read(value.as_ref())?,
+        };
         Ok((input.name.clone(), tensor))
     };
     arguments.iter().map(read).collect::<Result<_>>().map(Feed)
+}
+
+/// Both a name and a path may hold `=`, so the model's own names decide where one ends.
+fn split_argument<'a>(model: &'a Model, argument: &'a str) -> Result<(&'a TensorInfo, &'a str)> {
+    let is_input = |name: &str| model.inputs().iter().any(|input| input.name == name);
+    let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], &argument[at + 1..]));
+    let guess = || argument.split_once('=').filter(|_| !Path::new(argument).is_file());
+    let split = splits.rfind(|(name, _)| is_input(name)).or_else(guess);
+    Ok((find_input(model, split.map(|(name, _)| name))?, split.map_or(argument, |(_, value)| value)))
+}
+
+/// At the input's own rank and type.
+fn one_element(input: &TensorInfo, text: &str, number: f64) -> Result<Tensor> {
+    let (name, shape) = (&input.name, vec![1; input.shape.len()]);
+    let is_single = input.shape.iter().all(|size| size.is_none_or(|size| size == 1));
+    ensure!(is_single, Input, "input '{name}' is {}, not one number", describe(input));
+    if let (DType::I64, Ok(whole)) = (input.dtype, text.parse::<i64>()) {
+        return Tensor::new(&shape, &[whole]);
+    }
+    let tensor = Tensor::from_f64(input.dtype, &shape, &[number])?;
+    let is_exact = number.abs() < 2f64.powi(53) && tensor.to_f64() == [number];
+    ensure!(input.dtype.is_float() || is_exact, Input, "input '{name}' is {}, which cannot be {text}", input.dtype);
+    Ok(tensor)
 }
 
 fn find_input<'a>(model: &'a Model, name: Option<&str>) -> Result<&'a TensorInfo> {
@@ -141,9 +173,11 @@ fn made_up(input: &TensorInfo, shape: &[usize]) -> Result<Tensor> {
     Ok(tensor)
 }
 
-/// A type and shape, such as `f32 [?, 3, 48, ?]`.
+/// A type and shape, such as `f32 [batch, 3, 48, ?]`.
 pub fn describe(info: &TensorInfo) -> String {
-    let sizes: Vec<String> = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
+    let size = |(size, name): (&Option<usize>, &Option<String>)| size.map(|size| size.to_string()).or(name.clone());
+    let sizes: Vec<String> =
+        info.shape.iter().zip(&info.axis_names).map(|axis| size(axis).unwrap_or("?".into())).collect();
     format!("{} [{}]", info.dtype, sizes.join(", "))
 }
 

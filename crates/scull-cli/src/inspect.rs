@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use clap::Args;
-use scull::analysis::Inspection;
-use scull::{Result, TensorInfo};
+use scull::analysis::{self, Inspection, Survey};
+use scull::{ErrorKind, Options, Result, TensorInfo};
 use serde_json::{Value, json};
 
 use crate::inputs::{InputArgs, describe};
@@ -27,17 +27,20 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
-        let model = self.model.load()?;
+        let model = self.model.load().inspect_err(|error| {
+            if error.kind() == ErrorKind::Unsupported && !self.json {
+                self.explain(lines);
+            }
+        })?;
         if self.graph {
             lines.extend(model.graph_text()?.lines().map(String::from));
             return Ok(());
         }
-        let Inspection { format, operators, compiled, .. } = model.inspect()?;
-        let (summary, imported) = (compiled.clone().unwrap_or_default(), operators.len());
-        let operators = counted(operators.into_iter());
+        let Inspection { format, operators, survey, compiled, .. } = model.inspect()?;
+        let summary = compiled.clone().unwrap_or_default();
         let steps = counted(summary.steps.iter().cloned());
         let integer_products = summary.steps.iter().filter(|step| step.starts_with("Quantized")).count();
-        let quantization = (compiled.is_some() && operators.contains_key("Dequantize"))
+        let quantization = (compiled.is_some() && operators.iter().any(|name| name == "Dequantize"))
             .then_some(if integer_products > 0 { "int8" } else { "dequantized" });
         let (mut arena_mb, mut packing) = (None, None);
         if !self.inputs.is_empty() {
@@ -52,7 +55,9 @@ impl Inspect {
             let ports = |ports: &[TensorInfo]| -> Value {
                 ports
                     .iter()
-                    .map(|port| json!({"name": port.name, "dtype": port.dtype.to_string(), "shape": port.shape}))
+                    .map(|TensorInfo { name, dtype, shape, axis_names, .. }| {
+                        json!({"name": name, "dtype": dtype.to_string(), "shape": shape, "axis_names": axis_names})
+                    })
                     .collect()
             };
             let fallbacks =
@@ -63,7 +68,8 @@ impl Inspect {
                 "precision": self.model.runtime.precision.to_string(),
                 "inputs": ports(model.inputs()),
                 "outputs": ports(model.outputs()),
-                "operators": operators,
+                "metadata": model.metadata(),
+                "operators": survey.operators,
                 "steps": steps,
                 "segments": summary.segments,
                 "fallbacks": fallbacks.collect::<Value>(),
@@ -78,17 +84,15 @@ impl Inspect {
             return Ok(());
         }
         lines.push(format!("{format} model on {} in {}", model.device_description(), self.model.runtime.precision));
-        let mut section = |title: String, rows: Vec<String>| {
-            lines.extend([String::new(), title]);
-            lines.extend(rows.iter().map(|row| format!("  {}", printable(row))));
-        };
+        let mut section = |title, rows| section(lines, title, rows);
         let ports =
             |ports: &[TensorInfo]| ports.iter().map(|port| format!("{}: {}", port.name, describe(port))).collect();
-        let counts =
-            |counts: &BTreeMap<String, usize>| counts.iter().map(|(name, n)| format!("{n:>4} {name}")).collect();
         section("Inputs".into(), ports(model.inputs()));
         section("Outputs".into(), ports(model.outputs()));
-        section(format!("Operators as imported: {imported}"), counts(&operators));
+        if !model.metadata().is_empty() {
+            section("Metadata".into(), model.metadata().iter().map(property).collect());
+        }
+        section(operators_title(&survey), counts(&survey.operators));
         if let Some(weights_mb) = weights_mb {
             section(
                 format!("Steps after fusion: {} (segments: {})", summary.steps.len(), summary.segments),
@@ -111,6 +115,39 @@ impl Inspect {
             section("Memory".into(), vec![format!("weights: {weights_mb} MiB"), format!("arena: {arena}")]);
         }
         Ok(())
+    }
+
+    /// What can be told of a model that is refused.
+    fn explain(&self, lines: &mut Vec<String>) {
+        let options = self.model.params.iter().fold(Options::new(), Options::params);
+        let Ok(survey) = analysis::survey(&self.model.model, &options) else { return };
+        lines.push("The model is refused".into());
+        section(lines, "Inputs".into(), survey.inputs.clone());
+        section(lines, operators_title(&survey), counts(&survey.operators));
+        if !survey.unsupported.is_empty() {
+            section(lines, "Nodes whose operators are not supported".into(), survey.unsupported);
+        }
+    }
+}
+
+fn section(lines: &mut Vec<String>, title: String, rows: Vec<String>) {
+    lines.extend([String::new(), title]);
+    lines.extend(rows.iter().map(|row| format!("  {}", printable(row))));
+}
+
+fn operators_title(survey: &Survey) -> String {
+    format!("Operators in the file: {}", survey.operators.values().sum::<usize>())
+}
+
+fn counts(counts: &BTreeMap<String, usize>) -> Vec<String> {
+    counts.iter().map(|(name, count)| format!("{count:>4} {name}")).collect()
+}
+
+/// An alphabet is too long to show whole.
+fn property((key, value): (&String, &String)) -> String {
+    match value.char_indices().nth(60) {
+        Some((end, _)) => format!("{key}: {}... ({} characters)", &value[..end], value.chars().count()),
+        None => format!("{key}: {value}"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! `scull profile`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -23,6 +24,9 @@ pub struct Profile {
     /// Also write a trace that ui.perfetto.dev opens
     #[arg(long, value_name = "FILE.json")]
     trace: Option<PathBuf>,
+    /// List the steps as they run, not the slowest first
+    #[arg(long)]
+    in_order: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -34,19 +38,25 @@ impl Profile {
         let feed = self.inputs.feed(&model)?;
         let steps = model.context()?.profile(feed.named().into_iter().collect(), self.runs.get())?;
         let (peaks, device) = (model.peaks()?, model.device_description());
-        let rows: Vec<Row> = steps.iter().map(|step| Row::new(step, peaks)).collect();
+        let mut rows: Vec<Row> = steps.iter().map(|step| Row::new(step, peaks)).collect();
         let (peak_gflops, peak_gbps) = (peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9);
         if let Some(path) = &self.trace {
             let cannot_write = |cause| error!(Option, "cannot write {}: {cause}", path.display());
             std::fs::write(path, trace(&rows).to_string()).map_err(cannot_write)?;
         }
+        let totals = by_operator(&rows);
         if self.json {
+            let total = |(name, count, us): &(&str, usize, f64)| json!({"name": name, "steps": count, "us": us});
+            let operators: Value = totals.iter().map(total).collect();
             let steps: Value = rows.iter().map(Row::to_json).collect();
             lines.push(
-                json!({"device": device, "peak_gflops": peak_gflops, "peak_gbps": peak_gbps, "steps": steps})
+                json!({"device": device, "peak_gflops": peak_gflops, "peak_gbps": peak_gbps, "steps": steps, "operators": operators})
                     .to_string(),
             );
             return Ok(());
+        }
+        if !self.in_order {
+            rows.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
         }
         let total: f64 = rows.iter().map(|row| row.microseconds).sum();
         let floor: f64 = rows.iter().map(|row| row.floor_microseconds).sum();
@@ -60,6 +70,10 @@ impl Profile {
             ));
         }
         lines.push(format!("{total:>9.1} {:>24} {floor:>9.1}  in all, over {} steps", "", steps.len()));
+        lines.extend([String::new(), format!("{:>9} {:>6} {:>6}  operator", "µs", "share", "steps")]);
+        for (name, count, time) in totals {
+            lines.push(format!("{time:>9.1} {:>5.1}% {count:>6}  {}", 100.0 * time / total, printable(name)));
+        }
         Ok(())
     }
 }
@@ -91,6 +105,18 @@ impl<'a> Row<'a> {
             "floor_us": self.floor_microseconds,
         })
     }
+}
+
+/// The number and the time of the steps that each of the model's operators began, the slowest first.
+fn by_operator<'a>(rows: &[Row<'a>]) -> Vec<(&'a str, usize, f64)> {
+    let mut totals = BTreeMap::<&str, (usize, f64)>::new();
+    for Row { step, microseconds, .. } in rows {
+        let total = totals.entry(step.origin.split(' ').next().unwrap_or_default()).or_default();
+        *total = (total.0 + 1, total.1 + microseconds);
+    }
+    let mut totals: Vec<_> = totals.into_iter().map(|(name, (count, time))| (name, count, time)).collect();
+    totals.sort_by(|a, b| b.2.total_cmp(&a.2));
+    totals
 }
 
 /// The steps end to end, as complete events in Chrome's trace format.

@@ -8,6 +8,7 @@ mod onnx;
 mod paddle;
 mod sniff;
 mod source;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +16,8 @@ use bytes::Bytes;
 use scull_ir::{Result, Tensor};
 
 use sniff::Format;
-pub use source::{Imported, Source, companion_files};
+pub use source::{Imported, Notes, Source, companion_files};
+pub use survey::Survey;
 
 /// Reads a serialised `TensorProto`, as in the `.pb` files of ONNX's test data.
 pub fn read_onnx_tensor(bytes: impl Into<Bytes>) -> Result<Tensor> {

@@ -34,6 +34,7 @@ fn refuse_lookalikes(bytes: &[u8]) -> Result<()> {
     refuse_pointer(bytes)?;
     let what = match bytes {
         _ if bytes.get(257..262) == Some(b"ustar") => "a tar archive: unpack it first",
+        _ if bytes.get(4..8) == Some(b"ORTM") => "an .ort file, which only ONNX Runtime reads: use the original .onnx",
         [0x1f, 0x8b, ..] => "a gzip archive: unpack it first",
         [b'P', b'K', 3, 4, ..] => "a zip archive or a PyTorch checkpoint: unpack or export it first",
         [0x80, 2..=5, ..] => "a training checkpoint: export an inference model from it first",

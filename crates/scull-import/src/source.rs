@@ -8,7 +8,7 @@ use scull_ir::{Error, ErrorKind, Graph, Limit, Result, bail, ensure, error};
 
 use crate::files::{Content, Files, folder_of, is_contained, open_companion};
 use crate::sniff::{self, Format};
-use crate::{onnx, paddle};
+use crate::{Survey, onnx, paddle};
 
 /// Paddle 1.x's name for a graph. Its parameters are in `__params__`, or else in a file each.
 const OLD_GRAPH: &str = "__model__";
@@ -27,7 +27,15 @@ pub struct Imported {
     pub graph: Graph,
     /// Of all that was read, which tells whether two imports were of the same model.
     pub digest: u128,
+    pub notes: Notes,
+}
+
+/// What a file tells its reader beside the graph. Paddle's formats tell nothing.
+#[derive(Default)]
+pub struct Notes {
     pub metadata: BTreeMap<String, String>,
+    /// By the name of an input or output.
+    pub axis_names: BTreeMap<String, Vec<Option<String>>>,
 }
 
 impl Source {
@@ -61,12 +69,21 @@ impl Source {
         self.format.name()
     }
 
+    /// Reads no weights.
+    pub fn survey(&self) -> Result<Survey> {
+        match self.format {
+            Format::Onnx => onnx::survey(&Files::new(self.graph.clone(), self.path.clone())),
+            Format::PaddleLegacy => paddle::legacy::survey(&self.graph.read(0..usize::MAX)?),
+            Format::PaddlePir => paddle::pir::survey(&self.graph.read(0..usize::MAX)?),
+        }
+    }
+
     pub fn import(&self) -> Result<Graph> {
         self.import_whole().map(|imported| imported.graph)
     }
 
     pub fn import_whole(&self) -> Result<Imported> {
-        let mut metadata = BTreeMap::new();
+        let mut notes = Notes::default();
         let files = Files::new(self.graph.clone(), self.path.clone());
         let params = match (&self.params, &self.path) {
             (Some(content), _) => paddle::Parameters::Combined(&files, content),
@@ -76,7 +93,7 @@ impl Source {
         };
         let whole = || self.graph.read(0..usize::MAX).inspect(|bytes| files.record(bytes));
         let imported = match self.format {
-            Format::Onnx => onnx::import(&files, &mut metadata),
+            Format::Onnx => onnx::import(&files, &mut notes),
             Format::PaddleLegacy => whole().and_then(|bytes| paddle::legacy::import(&bytes, &params)),
             Format::PaddlePir => whole().and_then(|bytes| paddle::pir::import(&bytes, &params)),
         };
@@ -85,7 +102,7 @@ impl Source {
         let digest = files.finish()?;
         // Tensors blame their caller's input for a wrong length or index, and here the caller is the model.
         let of_model = |error: Error| if error.kind() == ErrorKind::Input { error!(Model, "{error}") } else { error };
-        Ok(Imported { graph: imported.map_err(|error| self.graph.blame(of_model(error)))?, digest, metadata })
+        Ok(Imported { graph: imported.map_err(|error| self.graph.blame(of_model(error)))?, digest, notes })
     }
 }
 

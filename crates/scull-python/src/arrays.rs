@@ -99,7 +99,10 @@ fn is_dense(array: &Bound<'_, PyUntypedArray>) -> bool {
 pub fn to_tensor(name: &str, value: &Bound<'_, PyAny>, expected: Option<DType>) -> PyResult<Tensor> {
     let array = match value.cast::<PyUntypedArray>() {
         Ok(array) if is_dense(array) => array.clone(),
-        _ => value.py().import("scull._arrays")?.call_method1("dense_array", (name, value))?.cast_into()?,
+        _ => {
+            let arguments = (name, value, expected.map(name_of));
+            value.py().import("scull._arrays")?.call_method1("dense_array", arguments)?.cast_into()?
+        }
     };
     let descriptor = array.dtype();
     let Some(dtype) = element_type(&descriptor, expected).filter(|_| is_dense(&array)) else {

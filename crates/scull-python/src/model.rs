@@ -86,6 +86,11 @@ impl Model {
         self.loaded.model.outputs().iter().map(port).collect()
     }
 
+    fn axis_names(&self) -> Vec<(String, Vec<Option<String>>)> {
+        let ports = self.loaded.model.inputs().iter().chain(self.loaded.model.outputs());
+        ports.map(|port| (port.name.clone(), port.axis_names.clone())).collect()
+    }
+
     fn digest(&self) -> u128 {
         self.loaded.model.digest()
     }
@@ -137,7 +142,7 @@ pub fn port(info: &TensorInfo) -> Port {
 pub fn options((device, precision, threads, flags): Settings) -> PyResult<Options> {
     begin_use();
     let options = flags.iter().fold(Options::new(), |options, (name, value)| options.flag(name, value));
-    let is_bare = device.eq_ignore_ascii_case("gpu");
+    let is_bare = ["gpu", "cuda"].iter().any(|name| device.eq_ignore_ascii_case(name));
     let device = if is_bare { options.first_gpu().map(scull::Device::Gpu) } else { device.parse() };
     let options = options.device(device.map_err(raised)?).precision(precision.parse().map_err(raised)?);
     Ok(match threads {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use scull_compile::bindings::Targets;
 use scull_compile::{Backend, Execution, Program};
 use scull_cpu::Subnormals;
-use scull_import::{Imported, Source};
+use scull_import::{Imported, Notes, Source};
 use scull_ir::fork::Brief;
 use scull_ir::{Graph, Port, ensure};
 use tempfile::TempDir;
@@ -60,6 +60,7 @@ fn describe(graph: &Graph) -> [Vec<TensorInfo>; 2] {
         name: name.clone(),
         dtype: graph[*value].dtype,
         shape: graph[*value].shape.iter().map(|size| size.size()).collect(),
+        axis_names: vec![None; graph.rank(*value)],
     };
     [&graph.inputs, &graph.outputs].map(|ports| ports.iter().map(info).collect())
 }
@@ -67,10 +68,19 @@ fn describe(graph: &Graph) -> [Vec<TensorInfo>; 2] {
 impl Loaded {
     pub fn new(source: Source, Opened { backend, gpu, processing }: Opened, _downloads: Vec<TempDir>) -> Result<Self> {
         let _mode = Subnormals::kept();
-        let Imported { mut graph, digest, metadata } = source.import_whole()?;
-        let unprocessed = (!processing.is_empty()).then(|| describe(&graph));
+        let Imported { mut graph, digest, notes: Notes { metadata, axis_names } } = source.import_whole()?;
+        let mut own = describe(&graph);
         processing.apply(&mut graph)?;
-        let [inputs, outputs] = describe(&graph);
+        let mut ports = describe(&graph);
+        // A prepared input keeps its name, and has other axes.
+        let prepared = processing.prepared(&own[0]);
+        let kept = ports.iter_mut().flatten().filter(|port| !prepared.contains(&port.name));
+        for port in kept.chain(own.iter_mut().flatten()) {
+            if let Some(names) = axis_names.get(&port.name).filter(|names| names.len() == port.shape.len()) {
+                port.axis_names.clone_from(names);
+            }
+        }
+        let ([inputs, outputs], unprocessed) = (ports, (!processing.is_empty()).then_some(own));
         let positions = graph.inputs.iter().enumerate().rev().map(|(index, port)| (port.name.clone(), index)).collect();
         let engine = match backend {
             Some(backend) => Engine::Compiled(Compiled::new(graph, backend)?),

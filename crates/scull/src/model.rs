@@ -36,6 +36,8 @@ pub struct TensorInfo {
     pub dtype: DType,
     /// The size of each axis, or `None` where it varies from run to run.
     pub shape: Vec<Option<usize>>,
+    /// What an ONNX file calls each axis, such as `batch`.
+    pub axis_names: Vec<Option<String>>,
 }
 
 impl Model {
@@ -172,13 +174,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 #[cfg(feature = "hub")]
-fn locate(path: &Path, params: Option<&Path>, downloads: &mut Vec<TempDir>) -> Result<Source> {
+pub(crate) fn locate(path: &Path, params: Option<&Path>, downloads: &mut Vec<TempDir>) -> Result<Source> {
     let (path, params) = crate::hub::localise(path, params, downloads)?;
     Source::locate(&path, params.as_deref())
 }
 
 #[cfg(not(feature = "hub"))]
-fn locate(path: &Path, params: Option<&Path>, _: &mut Vec<TempDir>) -> Result<Source> {
+pub(crate) fn locate(path: &Path, params: Option<&Path>, _: &mut Vec<TempDir>) -> Result<Source> {
     let is_remote = hub_address(path).or(params.and_then(hub_address)).is_some();
     ensure!(!is_remote, Option, "hf:// paths need Scull's `hub` feature");
     Source::locate(path, params)

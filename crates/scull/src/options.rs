@@ -13,7 +13,7 @@ use crate::processing::Processing;
 use crate::{Error, Precision, Preparation, Reduction, Result, Selector, ThreadPool};
 
 /// Where a model runs. Written `cpu`, `gpu`, `gpu:N` or `reference`. A bare `gpu` is the first that
-/// `FLAGS_selected_gpus` names, or else GPU 0.
+/// `FLAGS_selected_gpus` names, or else GPU 0. `cuda` is read as `gpu`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
@@ -30,7 +30,7 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.to_ascii_lowercase().as_str() {
+        match text.to_ascii_lowercase().replacen("cuda", "gpu", 1).as_str() {
             "cpu" => Some(Self::Cpu),
             "gpu" => Some(Self::Gpu(Options::new().first_gpu()?)),
             "reference" => Some(Self::Reference),

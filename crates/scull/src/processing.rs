@@ -5,7 +5,7 @@ use std::fmt;
 use scull_ir::{Binary, Channel, CropResize, DType, Dim, Graph, Op, Port, Range, Relation, Tensor, ValueId};
 use scull_ir::{bail, ensure, error};
 
-use crate::Result;
+use crate::{Result, TensorInfo};
 
 /// An input or an output of the model's file, by its name or its position.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -257,6 +257,15 @@ pub(crate) struct Processing {
 impl Processing {
     pub fn is_empty(&self) -> bool {
         self.preparations.is_empty() && self.reductions.is_empty()
+    }
+
+    /// The names of those among a file's inputs that are prepared.
+    pub fn prepared(&self, inputs: &[TensorInfo]) -> Vec<String> {
+        let name = |(selector, _): &(Selector, _)| match selector {
+            Selector::Name(name) => Some(name.clone()),
+            Selector::Index(index) => inputs.get(*index).map(|input| input.name.clone()),
+        };
+        self.preparations.iter().filter_map(name).collect()
     }
 
     pub fn apply(&self, graph: &mut Graph) -> Result<()> {

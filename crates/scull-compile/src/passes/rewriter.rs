@@ -143,7 +143,8 @@ impl Rewriter {
         let Some(node) = self.graph.producer(value) else { return Ok(None) };
         let count = |value: ValueId| self.graph[value].shape.iter().map(|size| size.size()).product::<Option<usize>>();
         let read: usize = node.reads().filter_map(count).sum();
-        if count(value).is_none_or(|written| written > read.max(MAX_GROWN_CONSTANT)) {
+        let limit = if matches!(node.op, Op::Binary(_)) { MAX_TABLE } else { MAX_GROWN_CONSTANT };
+        if count(value).is_none_or(|written| written > read.max(limit)) {
             return Ok(None);
         }
         scull_reference::fold(&self.graph, node)
@@ -244,6 +245,9 @@ impl Rewriter {
 
 /// Folding may make a constant of this many elements from smaller ones, and no larger.
 const MAX_GROWN_CONSTANT: usize = 1 << 16;
+
+/// The same for arithmetic between a row and a column. That begins a table, such as a filter, which each run would rebuild.
+const MAX_TABLE: usize = 1 << 20;
 
 /// How many earlier nodes on the same inputs are searched for a repeat, which keeps a huge split linear.
 const MAX_SIBLINGS: usize = 16;

@@ -156,6 +156,14 @@ mod tests {
     }
 
     #[test]
+    fn a_table_of_a_row_and_a_column_is_made_once() {
+        let s = Sketch::default();
+        let x = s.input("x", &[300, 400]);
+        let table = s.unary(Unary::Sin, s.add(s.constant(&[1, 300, 1]), s.constant(&[1, 1, 400])));
+        s.expect(simplify, &[s.add(x, table)], &["%0: f32[n, 300, 400] = Add(x, const[1, 300, 400])", "return %0"]);
+    }
+
+    #[test]
     fn arithmetic_is_rewritten_only_where_every_bit_stays() {
         let s = Sketch::default();
         let x = s.input("x", &[4]);

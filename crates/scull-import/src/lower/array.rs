@@ -5,6 +5,20 @@ use scull_ir::{DType, Dim, ListOp, Op, Result, Shape, Tensor, ValueId, ensure};
 use super::Builder;
 use super::control::outline;
 
+/// What a stand-in for a list holds.
+#[derive(Clone)]
+pub enum Contents {
+    Items(Vec<ValueId>),
+    /// A tensor cut along an axis, in pieces of one size or else in single elements.
+    Pieces {
+        whole: ValueId,
+        axis: usize,
+        size: Option<i64>,
+        count: Dim,
+    },
+    List(ValueId),
+}
+
 impl Builder {
     pub fn array_length(&self, array: ValueId) -> Dim {
         self.graph[array].shape[0]

@@ -20,22 +20,26 @@ impl Builder {
         let rows = self.move_axis(x, axis, 0)?;
         let rows = self.as_matrix(rows, 1)?;
         let rows = if self.dtype(rows) == DType::Bool { self.cast(rows, DType::U8)? } else { rows };
-        let (order, places) = (self.row_order(rows)?, self.counting(DType::I64, self.shape(rows)[0])?);
+        let order = self.row_order(rows)?;
         let (sorted, shift) = (self.gather(rows, order, 0)?, [(Dim::ONE, Dim::Fixed(-1)), (Dim::ZERO, Dim::ZERO)]);
         let previous = self.pad(sorted, &shift, PadMode::Constant(0.0))?;
         let differs = term(self.not_equal(sorted, previous)?) & term(previous).equals(previous);
         let differs = self.compute(differs)?;
+        let Distinct { firsts, inverse, counts } = self.runs(differs)?;
+        let (firsts, inverse) = (self.gather(order, firsts, 0)?, self.scatter_rows(inverse, order, inverse, None)?);
+        Ok(Distinct { firsts, inverse, counts })
+    }
+
+    /// The runs of equal rows in a matrix, from whether each element differs from the one above it.
+    pub fn runs(&mut self, differs: ValueId) -> Result<Distinct> {
+        let places = self.counting(DType::I64, self.shape(differs)[0])?;
         let begins = term(self.reduce(ReduceKind::Max, differs, &[1], false)?) | term(places).equals(0.0);
         let begins = self.compute(begins)?;
-        let (steps, starts) = (self.cast(begins, DType::I64)?, self.true_positions(begins)?);
-        let groups = self.cumulative_sum(steps, 0, false, false)?;
-        let groups = self.affine(groups, 1.0, -1.0)?;
-        let (zeros, one) = (self.binary_with(Binary::Mul, starts, 0.0)?, self.scalar(DType::I64, 1.0)?);
-        Ok(Distinct {
-            firsts: self.gather(order, starts, 0)?,
-            inverse: self.scatter_rows(groups, order, groups, None)?,
-            counts: self.scatter_rows(zeros, groups, one, Some(Binary::Add))?,
-        })
+        let (steps, firsts) = (self.cast(begins, DType::I64)?, self.true_positions(begins)?);
+        let ends = self.cumulative_sum(steps, 0, false, false)?;
+        let inverse = self.affine(ends, 1.0, -1.0)?;
+        let (zeros, one) = (self.binary_with(Binary::Mul, firsts, 0.0)?, self.scalar(DType::I64, 1.0)?);
+        Ok(Distinct { firsts, inverse, counts: self.scatter_rows(zeros, inverse, one, Some(Binary::Add))? })
     }
 
     /// The positions of a vector's elements, least first. Ties keep their order.

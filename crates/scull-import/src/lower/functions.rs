@@ -1,8 +1,8 @@
 //! Elementwise functions that the IR lacks, spelled so that they keep their digits near zero.
 
-use std::f64::consts::LN_2;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, PI};
 
-use scull_ir::Unary::{Abs, Atan, Exp, Log, Neg, Sign, Sqrt};
+use scull_ir::Unary::{Abs, Atan, Erf, Exp, Log, Neg, Sign, Sqrt};
 use scull_ir::{Binary, DType, Dim, Result, ValueId, ensure};
 
 use super::{Builder, Term, fixed, term};
@@ -93,6 +93,21 @@ impl Builder {
         let excess = self.compute(term(below).apply(Sqrt) * (term(x) + 1.0).apply(Sqrt) + below)?;
         let near = self.log_one_plus(excess)?;
         self.compute(by_magnitude(x, HUGE, near, term(x).apply(Log) + LN_2))
+    }
+
+    /// Winitzki's estimate, which is within 0.2%, and then Newton's steps in f64.
+    pub fn inverse_erf(&mut self, x: ValueId) -> Result<ValueId> {
+        const SHAPE: f64 = 0.147;
+        let level = self.compute(term(x).cast(DType::F64).apply(Abs))?;
+        let logarithm = self.compute(((term(1.0) - level) * (term(1.0) + level)).apply(Log))?;
+        let middle = self.compute(term(logarithm) * 0.5 + 2.0 / (PI * SHAPE))?;
+        let square = (term(middle) * middle - term(logarithm) / SHAPE).apply(Sqrt) - middle;
+        let mut y = self.compute(square.apply(Abs).apply(Sqrt))?;
+        for _ in 0..4 {
+            let excess = term(y).apply(Erf) - level;
+            y = self.compute(term(y) - excess * (term(y) * y).apply(Exp) / FRAC_2_SQRT_PI)?;
+        }
+        self.compute(term(level).equals(1.0).select(f64::INFINITY, y).cast(self.dtype(x)) * term(x).apply(Sign))
     }
 
     pub fn complement(&mut self, x: ValueId) -> Result<ValueId> {

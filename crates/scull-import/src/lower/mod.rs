@@ -8,6 +8,7 @@ mod control;
 mod determinant;
 mod distinct;
 mod einsum;
+mod fourier;
 mod functions;
 mod grid;
 mod halves;
@@ -30,6 +31,7 @@ use std::collections::HashMap;
 use scull_ir::{Binary, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
 use scull_ir::{Limit, ensure, error};
 
+pub use array::Contents;
 pub use attention::{Reach, Scoring, Stage};
 pub use distinct::Distinct;
 pub use index::Bounds;
@@ -50,6 +52,7 @@ pub struct Builder {
     symbolic: HashMap<ValueId, Vec<Dim>>,
     /// The f32 values that the model declares as f16 or bf16, with that type.
     halves: HashMap<ValueId, DType>,
+    pub contents: HashMap<ValueId, Contents>,
     depth: usize,
     /// How many were read and added, together. A loop's body can be lowered more than once.
     nodes: usize,

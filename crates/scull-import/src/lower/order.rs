@@ -42,6 +42,22 @@ impl Builder {
         self.accumulate(Binary::Add, x, axis, exclusive, reverse)
     }
 
+    /// Each trip doubles how far back every element has looked.
+    pub fn running_log_sum_exp(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let (one, length) = (self.scalar(DType::I64, 1.0)?, self.number(DType::I64, self.shape(x)[axis])?);
+        let first = self.binary(Binary::Less, one, length)?;
+        let results = self.repeat(first, &[one, x], &[], &mut |b, carried, _| {
+            let (distance, sums, length) = (carried[0], carried[1], b.shape(carried[1])[axis]);
+            let (places, length) = (b.counting(DType::I64, length)?, b.number(DType::I64, length)?);
+            let (sources, early) =
+                (b.binary(Binary::Sub, places, distance)?, b.binary(Binary::Less, places, distance)?);
+            let (earlier, early) = (b.gather(sums, sources, axis)?, b.align(early, axis, b.rank(sums))?);
+            let (joined, distance) = (b.log_add_exp(sums, earlier)?, b.affine(distance, 2.0, 0.0)?);
+            Ok(vec![b.binary(Binary::Less, distance, length)?, distance, b.select(early, sums, joined)?])
+        })?;
+        self.reshape(results[1], self.shape(x))
+    }
+
     /// The reverse of a `Gather` along axis 0: `updates` broadcasts to the indices' shape and then a row's.
     pub fn scatter_rows(
         &mut self,

@@ -5,7 +5,7 @@ use scull_ir::Binary::{Add, And, Equal, Less, LessOrEqual, Mul, Or};
 use scull_ir::{DType, Dim, ReduceKind, Relation, Result, Shape, Unary, ValueId, bail, ensure};
 
 use super::spatial::Geometry;
-use super::{Builder, Layout, Window};
+use super::{Builder, Layout, Window, term};
 
 impl Builder {
     /// The i64 cells `[windows, taps]` along one axis.
@@ -52,7 +52,30 @@ impl Builder {
     pub fn peak_positions(&mut self, x: ValueId, peaks: ValueId, kernel: &[i64], window: &Window) -> Result<ValueId> {
         let (sizes, shape) = (self.spatial_sizes(x, Layout::ChannelsFirst)?, self.shape(peaks));
         let geometry = self.geometry(window, &sizes, kernel)?;
-        let [positions, inside] = self.tap_positions(&sizes, &shape[2..], &super::fixed(kernel), &geometry)?;
+        let taps = self.tap_positions(&sizes, &shape[2..], &super::fixed(kernel), &geometry)?;
+        self.first_peaks(x, peaks, taps)
+    }
+
+    /// The same for an adaptive pool. A window that is narrower than the widest repeats its last cell.
+    pub fn adaptive_peak_positions(&mut self, x: ValueId, peaks: ValueId) -> Result<ValueId> {
+        let (sizes, shape) = (self.spatial_sizes(x, Layout::ChannelsFirst)?, self.shape(peaks));
+        let (axes, mut positions) = (sizes.len(), self.scalar(DType::I64, 0.0)?);
+        for (axis, (&size, &count)) in sizes.iter().zip(&shape[2..]).enumerate() {
+            let even = self.graph.dims.ceil_div(size, count);
+            let widest = self.graph.dims.add(even, Dim::ONE);
+            let taps = self.positions(DType::I64, widest, axis, 2 * axes)?;
+            let windows = self.positions(DType::I64, count, axes + axis, 2 * axes)?;
+            let last = ((term(windows) + 1.0) * size - 1.0) / count;
+            let cells = self.compute((term(windows) * size / count + taps).min(last))?;
+            positions = self.offset(positions, size, cells)?;
+        }
+        let taps = [self.as_matrix(positions, axes)?, self.scalar(DType::Bool, 1.0)?];
+        self.first_peaks(x, peaks, taps)
+    }
+
+    /// Takes what [`Self::tap_positions`] gives.
+    fn first_peaks(&mut self, x: ValueId, peaks: ValueId, [positions, inside]: [ValueId; 2]) -> Result<ValueId> {
+        let shape = self.shape(peaks);
         let (planes, peaks) = (self.flatten(x, 2, shape.len())?, self.flatten(peaks, 2, shape.len())?);
         let (values, peaks) = (self.gather(planes, positions, 2)?, self.unsqueeze(peaks, &[2])?);
         let (equal, ordinary) = (self.binary(Equal, values, peaks)?, self.binary(Equal, values, values)?);

@@ -98,7 +98,7 @@ fn flex_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
         let ([input], [_]) = (&graph.inputs[..], &graph.outputs[..]) else {
             bail!(Model, "a modifier must have one input and one output");
         };
-        let mut scope = super::control::outer_scope(c)?;
+        let mut scope = super::control::outer_scope(b, c)?;
         scope.insert(&input.name, Ok(scores));
         let changed = b.deeper(|b| c.importer.lower_graph(b, graph, scope))?[0];
         b.expand(changed, b.shape(scores))

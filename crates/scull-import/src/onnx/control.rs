@@ -1,33 +1,22 @@
 //! `If`, `Loop` and `Scan`.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap};
 
-use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, Tensor, ValueId, bail, ensure};
 
 use super::Lowering::Many;
+use super::order::free_names;
+use super::sequence::built;
 use super::{Call, Scope, Table, look_up, proto};
 use crate::lower::{self, Builder};
 
 pub const OPERATORS: Table = &[("If", Many(branch)), ("Loop", Many(repeat)), ("Scan", Many(scan))];
 
-/// The names that a graph reads and does not define.
-fn free_names(graph: &proto::Graph) -> BTreeSet<&str> {
-    let mut defined: HashSet<&str> = graph.inputs.iter().map(|input| &*input.name).collect();
-    defined.extend(graph.weight_names().chain([""]));
-    let mut free = BTreeSet::new();
-    for node in &graph.nodes {
-        let reads = node.inputs.iter().map(String::as_str).chain(node.graphs().flat_map(free_names));
-        free.extend(reads.filter(|name| !defined.contains(name)));
-        defined.extend(node.outputs.iter().map(String::as_str));
-    }
-    free.extend(graph.outputs.iter().map(|output| &*output.name).filter(|name| !defined.contains(name)));
-    free
-}
-
 /// The outer names and values that a node's graphs read.
-fn captures<'a>(c: &Call<'a>) -> Result<(Vec<&'a str>, Vec<ValueId>)> {
+fn captures<'a>(b: &mut Builder, c: &Call<'a>) -> Result<(Vec<&'a str>, Vec<ValueId>)> {
     let names: BTreeSet<&str> = c.node.graphs().flat_map(free_names).collect();
-    let values = names.iter().map(|name| look_up(c.scope, name)).collect::<Result<_>>()?;
+    let values = names.iter().map(|name| built(b, look_up(c.scope, name)?)).collect::<Result<_>>()?;
     Ok((names.into_iter().collect(), values))
 }
 
@@ -36,8 +25,8 @@ fn scope_of<'a>(names: &[&'a str], values: &[ValueId]) -> Scope<'a> {
 }
 
 /// What a node's graphs see, if they are lowered into the node's own graph.
-pub(super) fn outer_scope<'a>(c: &Call<'a>) -> Result<Scope<'a>> {
-    captures(c).map(|(names, values)| scope_of(&names, &values))
+pub(super) fn outer_scope<'a>(b: &mut Builder, c: &Call<'a>) -> Result<Scope<'a>> {
+    captures(b, c).map(|(names, values)| scope_of(&names, &values))
 }
 
 /// PyTorch writes `squeeze` of an open size as a branch on whether it is 1. A rank cannot change, so it must be.
@@ -49,20 +38,36 @@ fn may_squeeze(graphs: [&proto::Graph; 2]) -> bool {
 }
 
 fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let (graphs, (names, captured)) = ([c.graph("then_branch")?, c.graph("else_branch")?], captures(c)?);
+    let (graphs, (names, captured)) = ([c.graph("then_branch")?, c.graph("else_branch")?], captures(b, c)?);
     if let (true, Some(&[truth @ Dim::Expr(_)])) = (may_squeeze(graphs), b.elements(c.input(0)?).as_deref()) {
         b.graph.require(truth, Relation::Equal, Dim::ONE, "the condition of a squeeze and the only one supported")?;
         return b.deeper(|b| c.importer.lower_graph(b, graphs[0], scope_of(&names, &captured)));
     }
-    b.branch(c.input(0)?, &captured, &mut |b, index, captured| {
-        c.importer.lower_graph(b, graphs[index], scope_of(&names, captured))
-    })
+    // The greatest rank of each result that is one element in both branches.
+    let (mut ranks, is_raised) = (HashMap::new(), Cell::new(false));
+    let attempt = |b: &mut Builder, ranks: &mut HashMap<usize, Option<usize>>| {
+        b.branch(c.input(0)?, &captured, &mut |b, index, captured| {
+            let mut results = c.importer.lower_graph(b, graphs[index], scope_of(&names, captured))?;
+            for (position, result) in results.iter_mut().enumerate() {
+                let own = b.shape(*result).iter().all(|&size| size == Dim::ONE).then(|| b.rank(*result));
+                let rank = ranks.entry(position).or_insert(own);
+                let raised = rank.zip(own).map(|(other, own)| other.max(own));
+                is_raised.set(is_raised.get() || raised > *rank);
+                *rank = raised;
+                *result = b.raise_rank(*result, raised.unwrap_or(0))?;
+            }
+            Ok(results)
+        })
+    };
+    // The first branch could not know that the second has the greater rank.
+    attempt(b, &mut ranks).or_else(|error| if is_raised.get() { attempt(b, &mut ranks) } else { Err(error) })
 }
 
 /// The trip count joins the carried values, and its limit the captured ones.
 fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let (body, state, (names, mut captured)) = (c.graph("body")?, c.inputs(2)?, captures(c)?);
+    let (body, state, (names, mut captured)) = (c.graph("body")?, c.inputs(2)?, captures(b, c)?);
     ensure!(body.inputs.len() == state.len() + 2, Model, "the body must take {} inputs", state.len() + 2);
+    let state = state.into_iter().map(|value| built(b, value)).collect::<Result<Vec<_>>>()?;
     let collected = body.outputs.len().saturating_sub(state.len() + 1);
     let limit = match c.optional(0) {
         Some(limit) => b.reshape(limit, Shape::new())?,
@@ -77,24 +82,44 @@ fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     };
     let trips = b.scalar(DType::I64, 0.0)?;
     let first = proceeds(b, trips, limit, c.optional(1))?;
-    let carried = [&[trips], &state[..]].concat();
-    let results = b.repeat_collecting(first, (&carried, collected), &captured, &mut |b, carried, captured| {
-        let mut scope = scope_of(&names, captured);
-        let arguments = [&[carried[0], b.scalar(DType::Bool, 1.0)?], &carried[1..]].concat();
-        scope.extend(body.inputs.iter().map(|input| &*input.name).zip(arguments.into_iter().map(Ok)));
-        let [condition, ref state @ ..] = c.importer.lower_graph(b, body, scope)?[..] else {
-            bail!(Model, "the body gives no condition");
-        };
-        let trips = b.binary_with(Binary::Add, carried[0], 1.0)?;
-        // A loop that was given no condition ignores its body's.
-        let next = proceeds(b, trips, captured[names.len()], c.optional(1).map(|_| condition))?;
-        Ok([&[next, trips], state].concat())
+    let attempt = |b: &mut Builder, state: &[ValueId], next: &mut Vec<(DType, Shape)>| {
+        let carried = [&[trips], state].concat();
+        b.repeat_collecting(first, (&carried, collected), &captured, &mut |b, carried, captured| {
+            let mut scope = scope_of(&names, captured);
+            let arguments = [&[carried[0], b.scalar(DType::Bool, 1.0)?], &carried[1..]].concat();
+            scope.extend(body.inputs.iter().map(|input| &*input.name).zip(arguments.into_iter().map(Ok)));
+            let [condition, ref state @ ..] = c.importer.lower_graph(b, body, scope)?[..] else {
+                bail!(Model, "the body gives no condition");
+            };
+            *next = state.iter().map(|&value| (b.dtype(value), b.shape(value))).collect();
+            let trips = b.binary_with(Binary::Add, carried[0], 1.0)?;
+            // A loop that was given no condition ignores its body's.
+            let proceeds = proceeds(b, trips, captured[names.len()], c.optional(1).map(|_| condition))?;
+            Ok([&[proceeds, trips], state].concat())
+        })
+    };
+    let mut next = Vec::new();
+    let results = attempt(b, &state, &mut next).or_else(|error| {
+        let fitted = state.iter().zip(&next).map(|(&value, next)| at_rank_of(b, value, next));
+        let fitted = fitted.collect::<Result<Vec<_>>>()?;
+        if fitted.len() < state.len() || fitted == state { Err(error) } else { attempt(b, &fitted, &mut next) }
     })?;
     Ok(results[1..].to_vec())
 }
 
+/// A loop's first state at the rank that a trip gives it, if it is one element or an empty sequence.
+fn at_rank_of(b: &mut Builder, first: ValueId, (dtype, next): &(DType, Shape)) -> Result<ValueId> {
+    let own = b.shape(first);
+    if own.iter().all(|&size| size == Dim::ONE) {
+        return b.reshape(first, vec![Dim::ONE; next.len()]);
+    }
+    let ([Dim::ZERO, Dim::ZERO], [_, Dim::ZERO, element @ ..]) = (&own[..], &next[..]) else { return Ok(first) };
+    let sizes: Vec<usize> = [0, 0].into_iter().chain(element.iter().map(|size| size.size().unwrap_or(0))).collect();
+    b.constant(Tensor::zeros(*dtype, &sizes)?)
+}
+
 fn scan(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let (names, captured) = captures(c)?;
+    let (names, captured) = captures(b, c)?;
     if c.opset >= 9 {
         return scan_one(b, c, &c.inputs(0)?, (&names, &captured));
     }

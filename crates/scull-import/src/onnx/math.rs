@@ -55,7 +55,7 @@ pub const OPERATORS: Table = &[
     ("LessOrEqual", One(|b, c| binary(b, c, Binary::LessOrEqual))),
     ("Log", One(|b, c| b.logarithm(c.input(0)?))),
     ("Log1p", One(|b, c| b.log_one_plus(c.input(0)?))),
-    ("LogCumSumExp", One(running_log_sum_exp)),
+    ("LogCumSumExp", One(|b, c| b.running_log_sum_exp(c.input(0)?, c.axis(b, 0)?))),
     ("Max", One(|b, c| variadic(b, c, Binary::Max))),
     ("Mean", One(mean)),
     ("Min", One(|b, c| variadic(b, c, Binary::Min))),
@@ -265,20 +265,4 @@ fn accumulate(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
     let columns = b.reshape(x, sizes.to_vec())?;
     let totals = b.accumulate(function, columns, 1, exclusive, reverse)?;
     b.reshape(totals, b.shape(x))
-}
-
-/// Each trip doubles how far back every element has looked.
-fn running_log_sum_exp(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, axis) = (c.input(0)?, c.axis(b, 0)?);
-    let (one, length) = (b.scalar(DType::I64, 1.0)?, b.number(DType::I64, b.shape(x)[axis])?);
-    let first = b.binary(Binary::Less, one, length)?;
-    let results = b.repeat(first, &[one, x], &[], &mut |b, carried, _| {
-        let (distance, sums, length) = (carried[0], carried[1], b.shape(carried[1])[axis]);
-        let (places, length) = (b.counting(DType::I64, length)?, b.number(DType::I64, length)?);
-        let (sources, early) = (b.binary(Binary::Sub, places, distance)?, b.binary(Binary::Less, places, distance)?);
-        let (earlier, early) = (b.gather(sums, sources, axis)?, b.align(early, axis, b.rank(sums))?);
-        let (joined, distance) = (b.log_add_exp(sums, earlier)?, b.affine(distance, 2.0, 0.0)?);
-        Ok(vec![b.binary(Binary::Less, distance, length)?, distance, b.select(early, sums, joined)?])
-    })?;
-    b.reshape(results[1], b.shape(x))
 }

@@ -1,9 +1,11 @@
 //! The ONNX importer.
 
 mod attention;
+mod blocks;
 mod boxes;
 mod call;
 mod control;
+mod early;
 mod function;
 mod fused;
 mod fused_attention;
@@ -11,6 +13,7 @@ mod index;
 mod loss;
 mod math;
 mod network;
+mod order;
 mod outline;
 mod packing;
 pub mod proto;
@@ -18,6 +21,7 @@ mod quantized;
 mod random;
 mod recurrent;
 mod resize;
+mod sequence;
 mod shape;
 mod signal;
 mod sparse;
@@ -25,22 +29,23 @@ mod spatial;
 mod tensor;
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use prost::Message;
 use scull_ir::fork::Lazy;
-use scull_ir::{Graph, Result, Tensor, ValueId, bail, ensure, error};
+use scull_ir::{DType, Graph, Result, Tensor, ValueId, bail, ensure, error};
 
 use crate::files::{Content, Files};
 use crate::lower::{Builder, refuse_operators};
+use crate::{Notes, Survey};
 use call::Call;
 use function::Functions;
 
-/// Earlier opsets broadcast by other rules.
-const OLDEST_OPSET: i64 = 7;
 /// Stands for the opset of a model that uses only other domains.
 const NO_OPSET: i64 = 0;
+/// The domains of the operators that ONNX Runtime writes for the processor that it runs on.
+const LAYOUT_DOMAINS: [&str; 2] = ["com.microsoft.nchwc", "com.ms.internal.nhwc"];
 
 #[derive(Clone, Copy)]
 enum Lowering {
@@ -54,8 +59,10 @@ type Table = &'static [(&'static str, Lowering)];
 static OPERATORS: Lazy<HashMap<&str, Lowering>> = Lazy::new(|| {
     let tables = [
         attention::OPERATORS,
+        blocks::OPERATORS,
         boxes::OPERATORS,
         control::OPERATORS,
+        early::OPERATORS,
         fused::OPERATORS,
         fused_attention::OPERATORS,
         index::OPERATORS,
@@ -67,6 +74,7 @@ static OPERATORS: Lazy<HashMap<&str, Lowering>> = Lazy::new(|| {
         random::OPERATORS,
         recurrent::OPERATORS,
         resize::OPERATORS,
+        sequence::OPERATORS,
         shape::OPERATORS,
         signal::OPERATORS,
         spatial::OPERATORS,
@@ -85,40 +93,85 @@ struct Importer<'a> {
     /// The functions that are being inlined, outermost first.
     callers: Vec<&'a proto::Function>,
     sparse: HashMap<&'a str, &'a proto::SparseTensor>,
+    four_bit: &'a HashSet<&'a str>,
 }
 
 pub fn operator_names() -> Vec<&'static str> {
     OPERATORS.keys().copied().collect()
 }
 
-pub fn import(files: &Files, metadata: &mut BTreeMap<String, String>) -> Result<Graph> {
+fn decode(files: &Files) -> Result<proto::Model> {
     let bytes = outline::read(&files.graph)?;
     files.record(&bytes);
-    let model = proto::Model::decode(bytes).map_err(|cause| crate::sniff::damaged("ONNX model", cause))?;
-    let Some(graph) = &model.graph else { bail!(Model, "the ONNX model is truncated or damaged: it has no graph") };
-    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    metadata.extend(model.metadata.iter().map(|property| (text(&property.key), text(&property.value))));
+    proto::Model::decode(bytes).map_err(|cause| crate::sniff::damaged("ONNX model", cause))
+}
+
+fn main_graph(model: &proto::Model) -> Result<&proto::Graph> {
+    model.graph.as_ref().ok_or_else(|| error!(Model, "the ONNX model is truncated or damaged: it has no graph"))
+}
+
+/// Old files list their weights among the inputs too.
+fn fed_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
+    let weights: HashSet<&str> = graph.weight_names().collect();
+    graph.inputs.iter().filter(move |input| !weights.contains(&*input.name))
+}
+
+pub fn survey(files: &Files) -> Result<Survey> {
+    let (model, mut survey) = (decode(files)?, Survey::default());
+    let (graph, functions) = (main_graph(&model)?, Functions::new(&model));
+    for node in functions.reachable_nodes(graph).into_iter().rev() {
+        survey.add_node(&full_name(node), node.outputs.first().map_or("", String::as_str), lowering(node).is_some());
+    }
+    fed_inputs(graph).for_each(|input| survey.add_input(&input.name, declaration(input).ok()));
+    Ok(survey)
+}
+
+pub fn import(files: &Files, notes: &mut Notes) -> Result<Graph> {
+    let model = decode(files)?;
+    let graph = main_graph(&model)?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    notes.metadata.extend(model.metadata.iter().map(|property| (text(&property.key), text(&property.value))));
+    for port in fed_inputs(graph).chain(&graph.outputs) {
+        let sizes = port.tensor_type().and_then(|declared| declared.shape.as_ref()).map_or(&[][..], |own| &own.sizes);
+        let name = |size: &proto::Size| (!size.name.is_empty()).then(|| text(&size.name));
+        notes.axis_names.insert(port.name.clone(), sizes.iter().map(name).collect());
+    }
     let functions = Functions::new(&model);
-    let unsupported = functions.reachable_nodes(graph).into_iter().filter(|node| lowering(node).is_none());
+    let nodes = functions.reachable_nodes(graph);
+    if let Some(domain) = LAYOUT_DOMAINS.iter().find(|domain| nodes.iter().any(|node| node.domain == **domain)) {
+        bail!(Unsupported, "ONNX Runtime saved this model in one processor's layout ({domain}): use the original");
+    }
+    let unsupported = nodes.iter().filter(|node| lowering(node).is_none());
     refuse_operators(unsupported.map(|node| full_name(node).into()).collect())?;
     ensure!(!model.opsets.is_empty(), Model, "the ONNX model is truncated or damaged: it names no opset");
     let opset = standard_opset(&model.opsets)?.unwrap_or(NO_OPSET);
     ensure!(!graph.outputs.is_empty(), Model, "the model has no outputs");
+    refuse_sequence_outputs(graph)?;
+    let four_bit = &blocks::four_bit(graph, &nodes)?;
 
     let (mut builder, mut scope) = (Builder::default(), Scope::new());
-    // Old files list their weights among the inputs too.
-    let weights: std::collections::HashSet<&str> = graph.weight_names().collect();
-    for input in graph.inputs.iter().filter(|input| !weights.contains(&*input.name)) {
-        scope.insert(&input.name, Ok(declare_input(&mut builder, input)?));
+    for input in fed_inputs(graph) {
+        let (dtype, sizes) = declaration(input)?;
+        scope.insert(&input.name, Ok(builder.input(&input.name, dtype, &sizes)?));
     }
     let importer =
-        Importer { opset, files, functions: &functions, callers: Vec::new(), sparse: sparse::by_name(graph) };
+        Importer { opset, files, functions: &functions, callers: Vec::new(), sparse: sparse::by_name(graph), four_bit };
     let results = importer.lower_graph(&mut builder, graph, scope)?;
     for (output, value) in graph.outputs.iter().zip(results) {
         let declared = output.tensor_type().and_then(|declared| tensor::dtype(declared.element.into()).ok());
         builder.output(&output.name, value, declared)?;
     }
     Ok(builder.finish())
+}
+
+fn refuse_sequence_outputs(graph: &proto::Graph) -> Result<()> {
+    let makers = graph.nodes.iter().filter(|node| sequence::gives_sequence(&node.op_type));
+    let sequences: HashSet<&String> = makers.flat_map(|node| &node.outputs).collect();
+    for proto::ValueInfo { name, r#type } in &graph.outputs {
+        let is_sequence = sequences.contains(name) || r#type.as_ref().is_some_and(|own| own.sequence.is_some());
+        ensure!(!is_sequence, Unsupported, "output '{name}' is a sequence, and only tensors can be outputs");
+    }
+    Ok(())
 }
 
 /// The external data files that a model names, each once.
@@ -149,7 +202,7 @@ fn standard_opset(opsets: &[proto::Opset]) -> Result<Option<i64>> {
     let Some(opset) = opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) else {
         return Ok(None);
     };
-    ensure!(opset >= OLDEST_OPSET, Unsupported, "opset {opset} is not supported: the oldest is {OLDEST_OPSET}");
+    ensure!(opset > NO_OPSET, Model, "{opset} is not an opset");
     Ok(Some(opset))
 }
 
@@ -165,12 +218,13 @@ fn lowering(node: &proto::Node) -> Option<Lowering> {
     OPERATORS.get(&*full_name(node)).copied()
 }
 
-fn declare_input(builder: &mut Builder, input: &proto::ValueInfo) -> Result<ValueId> {
+/// The type and the sizes, with -1 for those that are open.
+fn declaration(input: &proto::ValueInfo) -> Result<(DType, Vec<i64>)> {
     let name = &input.name;
     let Some(declared) = input.tensor_type() else { bail!(Unsupported, "input '{name}' is not a tensor") };
     let Some(shape) = &declared.shape else { bail!(Unsupported, "input '{name}' has no declared rank") };
     let dtype = tensor::dtype(declared.element.into()).map_err(|error| error.at(format_args!("input '{name}'")))?;
-    builder.input(name, dtype, &shape.sizes.iter().map(|size| size.value.unwrap_or(-1)).collect::<Vec<_>>())
+    Ok((dtype, shape.sizes.iter().map(|size| size.value.unwrap_or(-1)).collect()))
 }
 
 fn look_up(scope: &Scope, name: &str) -> Result<ValueId> {
@@ -184,10 +238,10 @@ impl Importer<'_> {
             scope.insert(stored.name(), Ok(b.node("initializer", stored.name(), |b| stored.dense(b, self.files))?));
         }
         for stored in &graph.initializers {
-            let value = b.node("initializer", &stored.name, |b| b.constant(stored.load(self.files)?))?;
+            let value = b.node("initializer", &stored.name, |b| b.constant(stored.load_initializer(self.files)?))?;
             scope.insert(&stored.name, Ok(value));
         }
-        for node in &graph.nodes {
+        for node in order::sorted(graph) {
             let first = node.outputs.first().map_or("", String::as_str);
             let results = b.node(&node.op_type, first, |b| self.lower_node(b, node, &scope))?;
             for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
@@ -196,11 +250,11 @@ impl Importer<'_> {
                 scope.insert(name, result.inspect(|&value| b.label(value, name)));
             }
         }
-        graph.outputs.iter().map(|output| look_up(&scope, &output.name)).collect()
+        graph.outputs.iter().map(|output| sequence::built(b, look_up(&scope, &output.name)?)).collect()
     }
 
     fn lower_node(&self, b: &mut Builder, node: &proto::Node, scope: &Scope) -> Result<Vec<ValueId>> {
-        let call = Call::new(self, node, scope)?;
+        let call = early::modernised(b, Call::new(self, node, scope)?)?;
         let results = match (self.functions.called_by(node), lowering(node)) {
             (Some(function), _) => function::inline(b, &call, function)?,
             _ if self.opset == NO_OPSET && is_standard(&node.domain) => bail!(Model, "the model names no opset for it"),

@@ -3,7 +3,7 @@
 use scull_ir::{Binary, DType, Dim, NormKind, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::{Many, One};
-use super::{Call, Table, sparse};
+use super::{Call, Table, early, sparse};
 use crate::lower::{self, Builder};
 
 pub const OPERATORS: Table = &[
@@ -20,7 +20,7 @@ pub const OPERATORS: Table = &[
     ("LogSoftmax", One(|b, c| softmax(b, c, Builder::log_softmax))),
     ("LpNormalization", One(unit_vectors)),
     ("MatMul", One(|b, c| sparse::product(b, c, [false; 2]))),
-    ("MeanVarianceNormalization", One(standardise)),
+    ("MeanVarianceNormalization", One(|b, c| if c.opset < 9 { early::standardise(b, c) } else { standardise(b, c) })),
     ("RMSNormalization", Many(|b, c| layer_norm(b, c, NormKind::Rms))),
     ("Softmax", One(|b, c| softmax(b, c, Builder::softmax))),
 ];

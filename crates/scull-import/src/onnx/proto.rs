@@ -190,6 +190,8 @@ pub struct Type {
     /// Absent for sequences, maps and optionals.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(bytes = "vec", optional, tag = "4")]
+    pub sequence: Option<Vec<u8>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -210,6 +212,8 @@ pub struct Shape {
 pub struct Size {
     #[prost(int64, optional, tag = "1")]
     pub value: Option<i64>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub name: Vec<u8>,
 }
 
 impl Graph {

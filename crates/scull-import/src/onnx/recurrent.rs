@@ -5,13 +5,29 @@ use scull_ir::{Binary, Cell, Dim, Recurrent, Result, Unary, ValueId, bail, ensur
 use super::Lowering::Many;
 use super::call::unsupported;
 use super::{Call, Table, math};
-use crate::lower::{Builder, Layer};
+use crate::lower::{Builder, Layer, Quantization};
 
 pub const OPERATORS: Table = &[
     ("GRU", Many(|b, c| layer(b, c, Cell::Gru { reset_after: c.flag("linear_before_reset", false)? }))),
     ("LSTM", Many(|b, c| c.expect_int("input_forget", 0).and_then(|()| layer(b, c, Cell::Lstm)))),
     ("RNN", Many(|b, c| layer(b, c, Cell::Simple))),
+    ("com.microsoft.DynamicQuantizeLSTM", Many(quantized_lstm)),
 ];
+
+/// The weights are transposed, with a scale for each direction or each gate. The inputs and states stay floats.
+fn quantized_lstm(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let mut inputs: Vec<_> = (0..8).map(|index| c.optional(index)).collect();
+    for (index, first) in [(1, 8), (2, 10)] {
+        let [scale, zero] = [first, first + 1].map(|parameter| {
+            let rows = b.align(c.input(parameter)?, 0, 2)?;
+            b.unsqueeze(rows, &[1])
+        });
+        let weights = b.dequantize(c.input(index)?, Quantization { scale: scale?, zero: Some(zero?), axis: 0 })?;
+        inputs[index] = Some(b.transpose(weights, &[0, 2, 1])?);
+    }
+    c.expect_int("input_forget", 0)?;
+    layer(b, &c.with_inputs(inputs), Cell::Lstm)
+}
 
 /// Gives every step's output, and then each part of the last state.
 fn layer(b: &mut Builder, c: &Call, cell: Cell) -> Result<Vec<ValueId>> {

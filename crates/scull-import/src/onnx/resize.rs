@@ -203,7 +203,10 @@ fn resize_image(
     }
     let may_be_kept =
         |axis: usize| targets[axis].1.is_none() && targets[axis].0.fixed().and(shape[axis].fixed()).is_none();
-    if ![0, 1].into_iter().all(|axis| kept(axis) || may_be_kept(axis)) {
+    // Sizes that are data do not show where the channels are. A model fixes their number, if it fixes any.
+    let may_be_channels_last =
+        !kept(1) && may_be_kept(rank - 1) && (shape[1].fixed().is_none() || shape[rank - 1].fixed().is_some());
+    if may_be_channels_last || ![0, 1].into_iter().all(|axis| kept(axis) || may_be_kept(axis)) {
         return Ok(None);
     }
     for axis in [0, 1] {

@@ -22,6 +22,7 @@ pub const OPERATORS: Table = &[
     ("Identity", One(|_, c| c.input(0))),
     ("NonZero", One(|b, c| b.non_zero(c.input(0)?))),
     ("OneHot", One(one_hot)),
+    ("Optional", One(optional)),
     ("OptionalGetElement", One(|_, c| c.input(0))),
     ("OptionalHasElement", One(|b, c| b.scalar(DType::Bool, c.optional(0).is_some().into()))),
     ("Pad", One(pad)),
@@ -63,6 +64,11 @@ fn constant_of_shape(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let value = c.tensor("value")?.map_or_else(|| Tensor::zeros(DType::F32, &[]), Ok)?;
     let (value, shape) = (b.constant(value)?, b.sizes(c.input(0)?)?);
     b.fill(value, shape)
+}
+
+fn optional(_: &mut Builder, c: &Call) -> Result<ValueId> {
+    c.ignore(&["type"]);
+    c.optional(0).ok_or_else(|| scull_ir::error!(Unsupported, "an optional that is empty is not supported"))
 }
 
 fn range(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -178,7 +184,7 @@ fn shape(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.shape_tensor(&sizes[start..end.max(start)], DType::I64)
 }
 
-fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
+pub(super) fn slice(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let x = c.input(0)?;
     let starts = c.sizes(b, "starts", 1)?.ok_or_else(|| missing("starts"))?;
     let ends = c.sizes(b, "ends", 2)?.ok_or_else(|| missing("ends"))?;

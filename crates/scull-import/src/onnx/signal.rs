@@ -2,8 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use scull_ir::Binary::Rem;
-use scull_ir::{DType, Dim, Fourier, Op, Relation, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{DType, Dim, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::One;
 use super::{Call, Table};
@@ -37,22 +36,6 @@ fn window(b: &mut Builder, c: &Call, weights: &[f64]) -> Result<ValueId> {
     as_requested(b, c, sum)
 }
 
-/// Transforms `[.., samples, 1 or 2]`, which is real or complex, to `[.., bins, 2]`, as if zeros filled it to `length`.
-fn transform(b: &mut Builder, x: ValueId, [bins, length]: [Dim; 2], inverse: bool) -> Result<ValueId> {
-    let shape = b.shape(x);
-    let [ref outer @ .., samples, parts] = shape[..] else { bail!(Model, "expected a signal of rank 2 or more") };
-    let rows = b.graph.dims.product(outer);
-    let rows = b.reshape(x, vec![rows, samples, parts])?;
-    let spectra = b.add(Op::Fourier(Fourier { length, bins, inverse }), &[rows])?;
-    b.reshape(spectra, [outer, &[bins, Dim::Fixed(2)]].concat())
-}
-
-/// How many bins a real signal of this length needs.
-fn one_side(b: &mut Builder, length: Dim) -> Dim {
-    let half = b.graph.dims.floor_div(length, Dim::Fixed(2));
-    b.graph.dims.add(half, Dim::ONE)
-}
-
 fn fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, inverse, onesided) = (c.input(0)?, c.flag("inverse", false)?, c.flag("onesided", false)?);
     let (shape, default) = (b.shape(x), Dim::Fixed(c.int("axis", if c.opset < 20 { 1 } else { -2 })?));
@@ -63,7 +46,7 @@ fn fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let gaps = b.graph.dims.sub(samples, Dim::ONE);
     let natural = if inverse && onesided { b.graph.dims.mul(gaps, Dim::Fixed(2)) } else { samples };
     let length = c.optional(1).map_or(Ok(natural), |length| b.size(length))?;
-    let half = if onesided { one_side(b, length) } else { length };
+    let half = if onesided { b.one_side(length) } else { length };
     let (read, bins) =
         if inverse { (b.graph.dims.min(samples, half), length) } else { (b.graph.dims.min(samples, length), half) };
 
@@ -72,11 +55,11 @@ fn fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let mut signal = b.move_axis(signal, 1, 2)?;
     if inverse {
         // In f64, so that weighing the bins neither rounds them nor loses the smallest.
-        let (wide, weights) = (b.cast(signal, DType::F64)?, inverse_weights(b, read, length, onesided)?);
+        let (wide, weights) = (b.cast(signal, DType::F64)?, b.inverse_weights(read, length, onesided)?);
         signal = b.scale_and_shift(wide, 2, [Some(weights), None])?;
     }
     let (spectrum, parts) =
-        (transform(b, signal, [bins, length], inverse)?, Dim::Fixed(2 - i64::from(inverse && onesided)));
+        (b.transform(signal, [bins, length], inverse)?, Dim::Fixed(2 - i64::from(inverse && onesided)));
     let spectrum = b.take_range(spectrum, 3, Dim::ZERO, parts)?;
     let spectrum = b.move_axis(spectrum, 2, 1)?;
     let named = b.per_axis(&[axis], &[Dim::ONE], sizes.len(), Dim::ZERO)?;
@@ -84,12 +67,6 @@ fn fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
         named.into_iter().zip(sizes).map(|(named, &size)| b.choose(named, bins, size)).chain([parts]).collect();
     let spectrum = b.reshape(spectrum, output)?;
     b.cast(spectrum, b.dtype(x))
-}
-
-/// One over the length. On one side of a spectrum, a bin that is not its own mirror image counts twice.
-fn inverse_weights(b: &mut Builder, bins: Dim, length: Dim, onesided: bool) -> Result<ValueId> {
-    let bins = b.counting(DType::F64, bins)?;
-    b.compute(((term(bins) * 2.0).with(Rem, length).min(f64::from(onesided)) + 1.0) / length)
 }
 
 fn short_time_fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -106,8 +83,8 @@ fn short_time_fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let cells = b.window_cells([frames, length], [step, Dim::ONE], Dim::ZERO)?;
     let frames = b.gather(signal, cells, 1)?;
     let frames = b.scale_and_shift(frames, 2, [c.optional(2), None])?;
-    let bins = if c.flag("onesided", true)? { one_side(b, length) } else { length };
-    transform(b, frames, [bins, length], false)
+    let bins = if c.flag("onesided", true)? { b.one_side(length) } else { length };
+    b.transform(frames, [bins, length], false)
 }
 
 /// Triangles between bins that are evenly spaced in mels.
@@ -117,7 +94,7 @@ fn mel_weights(b: &mut Builder, c: &Call) -> Result<ValueId> {
         let ratio = b.compute(term(c.input(index)?).cast(DType::F64) / 700.0)?;
         b.log_one_plus(ratio)
     });
-    let (low, count, bins) = (low?, b.graph.dims.add(bands, Dim::Fixed(2)), one_side(b, length));
+    let (low, count, bins) = (low?, b.graph.dims.add(bands, Dim::Fixed(2)), b.one_side(length));
     let (steps, bins) = (b.counting(DType::F64, count)?, b.counting(DType::F64, bins)?);
     let mels = b.compute((term(high?) - low) / count * steps + low)?;
     let (hertz, rate) = (term(b.exp_minus_one(mels)?) * 700.0, term(c.input(2)?).cast(DType::F64));

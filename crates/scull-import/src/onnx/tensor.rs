@@ -27,7 +27,36 @@ pub fn dtype(code: i64) -> Result<DType> {
     })
 }
 
+const UINT4: i32 = 21;
+const INT4: i32 = 22;
+
+/// The numbers of so many bits in some bytes, the least significant first.
+pub fn levels(bytes: &[u8], bits: u32) -> impl Iterator<Item = u8> {
+    bytes
+        .iter()
+        .flat_map(move |byte| (0..8 / bits).map(move |place| (byte >> (place * bits)) & (u8::MAX >> (8 - bits))))
+}
+
 impl proto::Tensor {
+    pub fn is_4_bit(&self) -> bool {
+        matches!(self.data_type, UINT4 | INT4)
+    }
+
+    /// As [`Self::load`], with a byte for each 4-bit element.
+    pub fn load_initializer(&self, files: &Files) -> Result<Tensor> {
+        if !self.is_4_bit() {
+            return self.load(files);
+        }
+        let shape = files::stored_shape(&self.dims)?;
+        let count = files::stored_size(DType::U8, &shape)?;
+        let packed = Self { dims: vec![count.div_ceil(2) as i64], data_type: 2, ..self.clone() }.load(files)?;
+        let levels = levels(packed.bytes(), 4).take(count);
+        match self.data_type {
+            UINT4 => Tensor::from_slice(&shape, &levels.collect::<Vec<u8>>()),
+            _ => Tensor::from_slice(&shape, &levels.map(|level| (level << 4) as i8 >> 4).collect::<Vec<i8>>()),
+        }
+    }
+
     fn external(&self, key: &str) -> Option<&str> {
         self.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
     }

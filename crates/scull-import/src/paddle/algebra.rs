@@ -1,9 +1,10 @@
 //! Products, linear systems and diagonals.
 
-use scull_ir::{Binary, DType, Dim, PadMode, ReduceKind, Result, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, PadMode, ReduceKind, Relation, Result, ValueId, bail, ensure};
 
+use super::call::unsupported;
 use super::{Call, Operator, one};
-use crate::lower::{self, Builder, term};
+use crate::lower::{self, Builder, Term, term};
 
 pub const OPERATORS: &[Operator] = &[
     one("matmul matmul_v2 bmm mv", "matmul bmm mv", "X Y", matmul),
@@ -16,6 +17,14 @@ pub const OPERATORS: &[Operator] = &[
         let product = matmul(b, c)?;
         b.binary(Binary::Add, product, c.input("Bias")?)
     }),
+    one("fc", "fc", "Input W Bias", fully_connected),
+    one("bilinear_tensor_product", "bilinear", "X Y Weight Bias", |b, c| {
+        let y = b.einsum("bi,oij,bj->bo", &[c.x()?, c.input("Weight")?, c.input("Y")?])?;
+        c.optional("Bias").map_or(Ok(y), |bias| b.binary(Binary::Add, y, bias))
+    }),
+    one("cross", "cross", "X Y", cross),
+    one("kron", "kron", "X Y", kronecker),
+    one("determinant", "det", "Input", |b, c| b.determinant(c.x()?)),
     one("dot", "dot", "X Y", |b, c| {
         let products = b.binary(Binary::Mul, c.x()?, c.input("Y")?)?;
         b.reduce(ReduceKind::Sum, products, &[lower::axis(-1, b.rank(products))?], false)
@@ -27,6 +36,13 @@ pub const OPERATORS: &[Operator] = &[
     one("eye", "eye", "num_rows num_columns", eye),
     one("diag_v2", "diag", "X", diag),
     one("diagonal", "diagonal", "Input", |b, c| diagonal(b, c, [c.axis(b, "axis1", 0)?, c.axis(b, "axis2", 1)?])),
+    one("diag_embed", "diag_embed", "Input", embed_diagonals),
+    one("trace", "trace", "Input", |b, c| {
+        let elements = diagonal(b, c, [c.axis(b, "axis1", 0)?, c.axis(b, "axis2", 1)?])?;
+        b.reduce(ReduceKind::Sum, elements, &[b.rank(elements) - 1], false)
+    }),
+    one("tril_indices", "tril_indices", "", |b, c| triangle_indices(b, c, false)).giving("out"),
+    one("triu_indices", "triu_indices", "", |b, c| triangle_indices(b, c, true)).giving("out"),
     one("tril_triu", "", "", |b, c| triangle(b, c, !c.flag("lower", false)?)),
     one("", "tril", "X", |b, c| triangle(b, c, false)),
     one("", "triu", "X", |b, c| triangle(b, c, true)),
@@ -47,6 +63,57 @@ fn flattening_matmul(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (left, right) = (b.as_matrix(x, x_split)?, b.as_matrix(y, y_split)?);
     let product = b.matmul(left, right)?;
     b.reshape(product, [&b.shape(x)[..x_split], &b.shape(y)[y_split..]].concat())
+}
+
+/// What Paddle's optimiser makes of a product, a bias and a ReLU. It may pad the weights by 4 each way.
+fn fully_connected(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, split) = (c.x()?, lower::count(c.int("in_num_col_dims", 1)?)?);
+    let padding = (Dim::ZERO, Dim::Fixed(if c.flag("padding_weights", false)? { -4 } else { 0 }));
+    let (rows, weights) = (b.as_matrix(x, split)?, b.pad(c.input("W")?, &[padding; 2], PadMode::Constant(0.0))?);
+    let mut y = b.matmul(rows, weights)?;
+    if let Some(bias) = c.optional("Bias") {
+        y = b.flatten(bias, 0, b.rank(bias)).and_then(|bias| b.binary(Binary::Add, y, bias))?;
+    }
+    y = match c.text("activation_type", "")? {
+        "" => y,
+        "relu" => b.relu(y)?,
+        other => return Err(unsupported("activation_type", other)),
+    };
+    b.reshape(y, [&b.shape(x)[..split], &b.shape(y)[1..]].concat())
+}
+
+/// Axis 9 stands for the first of size 3.
+fn cross(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, y) = (c.x()?, c.input("Y")?);
+    let mut shape = b.shape(x);
+    let axis = match (c.int("axis dim", 9)?, shape.iter().position(|&size| size == Dim::Fixed(3))) {
+        (9, Some(first)) => first,
+        (9, None) => bail!(Unsupported, "no axis is declared with size 3"),
+        (axis, _) => lower::axis(axis, shape.len())?,
+    };
+    b.graph.require(shape[axis], Relation::Equal, Dim::Fixed(3), "the lengths of crossed vectors")?;
+    shape.truncate(axis);
+    if c.int("axis dim", 9)? == 9 {
+        for size in shape {
+            let is_three = b.is_equal(size, Dim::Fixed(3));
+            b.graph.require(is_three, Relation::Equal, Dim::ZERO, "whether an open axis has size 3, and no")?;
+        }
+    }
+    let [next, after] = [[1, 2, 0], [2, 0, 1]].map(|order| b.shape_tensor(&lower::fixed(&order), DType::I64));
+    let mut product = |first, second| Ok(term(b.gather(x, first, axis)?) * b.gather(y, second, axis)?);
+    let (next, after) = (next?, after?);
+    let [forwards, backwards]: [Result<Term>; 2] = [product(next, after), product(after, next)];
+    b.compute(forwards? - backwards?)
+}
+
+fn kronecker(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let rank = b.rank(c.x()?).max(b.rank(c.input("Y")?));
+    let (x, y) = (b.raise_rank(c.x()?, rank)?, b.raise_rank(c.input("Y")?, rank)?);
+    let shape = b.shape(x).into_iter().zip(b.shape(y)).map(|(outer, inner)| b.graph.dims.mul(outer, inner)).collect();
+    let every_other = |first| (0..rank as i64).map(|axis| 2 * axis + first).collect::<Vec<_>>();
+    let (outer, inner) = (b.unsqueeze(x, &every_other(1))?, b.unsqueeze(y, &every_other(0))?);
+    let products = b.binary(Binary::Mul, outer, inner)?;
+    b.reshape(products, shape)
 }
 
 /// A right side with one axis fewer than the matrices is vectors.
@@ -78,17 +145,41 @@ fn eye(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 /// Takes a matrix's diagonal, or makes a vector into one.
 fn diag(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, offset) = (c.x()?, c.int("offset", 0)?);
-    let length = match b.shape(x)[..] {
-        [length] => length,
-        [_, _] => return diagonal(b, c, [0, 1]),
+    match b.rank(c.x()?) {
+        1 => on_diagonals(b, c),
+        2 => diagonal(b, c, [0, 1]),
         _ => bail!(Model, "expected a vector or a matrix"),
-    };
+    }
+}
+
+/// Makes each vector along the last axis the diagonal of a matrix.
+fn on_diagonals(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, offset, last) = (c.x()?, c.int("offset", 0)?, lower::axis(-1, b.rank(c.x()?))?);
+    let (length, mut pads) = (b.shape(x)[last], vec![(Dim::ZERO, Dim::ZERO); last + 1]);
     let side = b.graph.dims.add(length, Dim::Fixed(offset.saturating_abs()));
-    let (before, after) = (Dim::Fixed(offset.max(0)), Dim::Fixed(offset.saturating_neg().max(0)));
-    let row = b.pad(x, &[(before, after)], PadMode::Constant(0.0))?;
-    let on_diagonal = term(b.diagonals(side, side)?).equals(offset as f64);
-    b.compute(on_diagonal.select(row, c.float("padding_value", 0.0)?))
+    pads[last] = (Dim::Fixed(offset.max(0)), Dim::Fixed(offset.saturating_neg().max(0)));
+    let rows = b.pad(x, &pads, PadMode::Constant(0.0))?;
+    let (rows, on_diagonal) = (b.unsqueeze(rows, &[-2])?, term(b.diagonals(side, side)?).equals(offset as f64));
+    b.compute(on_diagonal.select(rows, c.float("padding_value", 0.0)?))
+}
+
+fn embed_diagonals(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let matrices = on_diagonals(b, c)?;
+    let rank = b.rank(matrices);
+    let own = lower::axes(&[c.int("dim1", -2)?, c.int("dim2", -1)?], rank)?;
+    let source = |axis| match own.iter().position(|&own| own == axis) {
+        Some(which) => rank - 2 + which,
+        None => axis - own.iter().filter(|&&own| own < axis).count(),
+    };
+    b.transpose(matrices, &(0..rank).map(source).collect::<Vec<_>>())
+}
+
+fn triangle_indices(b: &mut Builder, c: &Call, upper: bool) -> Result<ValueId> {
+    let (rows, columns) = (c.size(b, "row rows")?, c.size(b, "col cols")?);
+    let (diagonals, offset) = (b.diagonals(rows, columns)?, c.float("offset", 0.0)?);
+    let inside = b.compute(if upper { term(diagonals).at_least(offset) } else { term(offset).at_least(diagonals) })?;
+    let coordinates = b.non_zero(inside)?;
+    b.cast(coordinates, c.dtype("dtype")?.unwrap_or(DType::I64))
 }
 
 /// The diagonal becomes the last axis.

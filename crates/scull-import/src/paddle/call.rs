@@ -30,13 +30,14 @@ const FUSIONS: [&str; 15] = [
 ];
 
 /// Versions differ in widths, and in whether a number is alone or in a list, so those are not kept.
+#[derive(Clone)]
 pub enum Attribute<'a> {
     Ints(Vec<i64>),
     Floats(Vec<f64>),
     Text(&'a str),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Call<'a> {
     /// Each slot holds a tensor or a list of them. An empty one is absent.
     pub operands: Vec<(&'a str, Vec<ValueId>)>,

@@ -10,9 +10,11 @@ pub const OPERATORS: &[Operator] = &[
     several("top_k top_k_v2", "topk", "X K", "Out Indices", |b, c| {
         let (count, largest) = (c.size(b, "K k")?, c.flag("largest", true)?);
         sorted(b, c, Some(count), largest)
-    }),
-    several("argsort", "argsort", "X", "Out Indices", |b, c| sorted(b, c, None, c.flag("descending", false)?)),
-    several("kthvalue", "kthvalue", "X", "Out Indices", kth_value),
+    })
+    .taking_scalars(),
+    several("argsort", "argsort", "X", "Out Indices", |b, c| sorted(b, c, None, c.flag("descending", false)?))
+        .taking_scalars(),
+    several("kthvalue", "kthvalue", "X", "Out Indices", kth_value).taking_scalars(),
     several("unique", "", "", "Out Indices Index Counts", |b, c| match c.flag("is_sorted", false)? {
         true => unique(b, c),
         false => Err(unsupported("is_sorted", false)),

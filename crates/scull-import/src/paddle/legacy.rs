@@ -12,6 +12,7 @@ use super::offsets::{self, Offsets};
 use super::parameters::Declarations;
 use super::variable::{Kind, Variable};
 use super::{Index, Operator, Parameters, control, proto};
+use crate::Survey;
 use crate::lower::{Builder, refuse_operators};
 
 static OPERATORS: Lazy<Index> = Lazy::new(|| Index::new(|operator| operator.legacy));
@@ -33,6 +34,22 @@ pub fn operator_names() -> Vec<&'static str> {
 
 fn is_port(node: &proto::Node) -> bool {
     matches!(&*node.operator, "feed" | "fetch")
+}
+
+pub fn survey(bytes: &[u8]) -> Result<Survey> {
+    let program = proto::Program::decode(bytes).map_err(|cause| crate::sniff::damaged("Paddle graph", cause))?;
+    let mut survey = Survey::default();
+    for node in program.blocks.iter().flat_map(|block| &block.nodes).filter(|node| !is_port(node)) {
+        let (name, operator) = (&*node.operator, OPERATORS.get(&node.operator));
+        let first = node.outputs.iter().flat_map(|slot| &slot.variables).next().map_or("", String::as_str);
+        survey.add_node(name, first, operator.is_some() || name == SELECT || CONTROL.contains(&name));
+    }
+    if let Some(block) = program.blocks.first() {
+        let declared = block.variables.iter().filter_map(|own| Some((&*own.name, own.dense()?))).collect();
+        let importer = Importer { blocks: &[], effects: Vec::new(), declared };
+        ports(block, "feed").into_iter().for_each(|name| survey.add_input(name, importer.declared(name).ok()));
+    }
+    Ok(survey)
 }
 
 pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {

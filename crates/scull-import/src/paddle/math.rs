@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use scull_ir::{Binary, DType, ReduceKind, Result, Unary, ValueId};
+use scull_ir::{Binary, DType, Op, ReduceKind, Result, Unary, ValueId};
 
 use super::call::{missing, unsupported};
 use super::{Call, Operator, one};
@@ -14,6 +14,10 @@ const STRAIGHT: f64 = 20.0;
 pub const OPERATORS: &[Operator] = &[
     one("abs", "abs", "X", |b, c| b.unary(Unary::Abs, c.x()?)),
     one("acos", "acos", "X", |b, c| b.arc_cosine(c.x()?)),
+    one("acosh", "acosh", "X", |b, c| b.area_cosine(c.x()?)),
+    one("asinh", "asinh", "X", |b, c| b.area_sine(c.x()?)),
+    one("atanh", "atanh", "X", |b, c| b.odd_part(Builder::log_one_plus, c.x()?)),
+    one("erfinv", "erfinv", "X", |b, c| b.inverse_erf(c.x()?)),
     one("asin", "asin", "X", |b, c| b.arc_sine(c.x()?)),
     one("atan", "atan", "X", |b, c| b.unary(Unary::Atan, c.x()?)),
     one("ceil", "ceil", "X", |b, c| b.round(Unary::Ceil, c.x()?)),
@@ -64,6 +68,7 @@ pub const OPERATORS: &[Operator] = &[
     one("prelu", "prelu", "X Alpha", parametric_relu),
     one("relu", "relu", "X", |b, c| b.relu(c.x()?)),
     one("relu6", "relu6", "X", |b, c| clamp(b, c, 0.0, 6.0)),
+    one("rrelu", "rrelu", "X", randomised_relu),
     one("selu", "selu", "X", selu),
     one("sigmoid", "sigmoid", "X", |b, c| b.unary(Unary::Sigmoid, c.x()?)),
     one("softplus", "softplus", "X", softplus),
@@ -91,6 +96,16 @@ pub const OPERATORS: &[Operator] = &[
     one("elementwise_floordiv", "floor_divide", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.floor_div(x, y))),
     one("elementwise_fmax", "fmax", "X Y", |b, c| ignoring_nan(b, c, Binary::Max)),
     one("elementwise_fmin", "fmin", "X Y", |b, c| ignoring_nan(b, c, Binary::Min)),
+    one("elementwise_heaviside", "heaviside", "X Y", |b, c| {
+        let (x, y) = pair(b, c)?;
+        b.compute(term(x).equals(0.0).select(y, term(x).above(0.0).cast(b.dtype(x))))
+    }),
+    one("isclose", "isclose", "Input Other Rtol Atol", is_close),
+    one("allclose", "allclose", "Input Other Rtol Atol", |b, c| {
+        is_close(b, c).and_then(|x| reduce(b, c, ReduceKind::Min, x))
+    }),
+    one("", "bitwise_left_shift", "X Y", |b, c| b.shift_bits(c.x()?, c.input("Y")?, true)),
+    one("", "bitwise_right_shift", "X Y", shift_right),
     one("atan2", "atan2", "X1 X2", angle),
     one("lerp", "lerp", "X Y Weight", |b, c| b.compute((term(c.input("Y")?) - c.x()?) * c.input("Weight")? + c.x()?)),
     one("equal", "equal", "X Y", |b, c| binary(b, c, Binary::Equal)),
@@ -126,18 +141,25 @@ pub const OPERATORS: &[Operator] = &[
     one("equal_all", "equal_all", "X Y", |b, c| {
         binary(b, c, Binary::Equal).and_then(|x| reduce(b, c, ReduceKind::Min, x))
     }),
-    one("p_norm frobenius_norm", "p_norm frobenius_norm", "X dim", vector_norm),
+    one("p_norm frobenius_norm", "p_norm frobenius_norm", "X dim", |b, c| {
+        norm_of(b, c.x()?, c.float("porder", 2.0)?, &reduced_axes(b, c)?, keeps_axes(c)?)
+    }),
+    one("dist", "dist", "X Y", |b, c| {
+        let differences = binary(b, c, Binary::Sub)?;
+        norm_of(b, differences, c.float("p", 2.0)?, &(0..b.rank(differences)).collect::<Vec<_>>(), false)
+    }),
     one("norm", "norm", "X", |b, c| {
         let squares = b.binary(Binary::Mul, c.x()?, c.x()?)?;
         let sums = term(b.reduce(ReduceKind::Sum, squares, &[c.axis(b, "axis", 1)?], true)?);
         b.compute(term(c.x()?) / (sums + c.float("epsilon", 1e-10)?).apply(Unary::Sqrt))
     }),
-    one("arg_max", "argmax", "X axis", |b, c| arg_reduce(b, c, true)),
-    one("arg_min", "argmin", "X axis", |b, c| arg_reduce(b, c, false)),
-    one("cumsum", "cumsum", "X axis", cumulative_sum),
+    one("arg_max", "argmax", "X axis", |b, c| arg_reduce(b, c, true)).taking_scalars(),
+    one("arg_min", "argmin", "X axis", |b, c| arg_reduce(b, c, false)).taking_scalars(),
+    one("cumsum", "cumsum", "X axis", cumulative_sum).taking_scalars(),
     one("cumprod", "cumprod", "X", |b, c| {
         b.accumulate(Binary::Mul, c.x()?, c.axis(b, "dim", -1)?, c.flag("exclusive", false)?, c.flag("reverse", false)?)
-    }),
+    })
+    .taking_scalars(),
 ];
 
 /// As a float.
@@ -305,12 +327,63 @@ fn pair(b: &mut Builder, c: &Call) -> Result<(ValueId, ValueId)> {
 
 fn binary(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
     let (x, y) = pair(b, c)?;
-    b.binary(function, x, y)
+    apply(b, function, x, y)
 }
 
 fn mirrored(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
     let (x, y) = pair(b, c)?;
-    b.binary(function, y, x)
+    apply(b, function, y, x)
+}
+
+/// Masks count as 0 and 1, and a result that is not 0 is true.
+fn apply(b: &mut Builder, function: Binary, x: ValueId, y: ValueId) -> Result<ValueId> {
+    match function {
+        _ if b.dtype(x) != DType::Bool => b.binary(function, x, y),
+        Binary::Add | Binary::Max => b.binary(Binary::Or, x, y),
+        Binary::Mul | Binary::Min => b.binary(Binary::And, x, y),
+        Binary::Equal | Binary::And => b.binary(function, x, y),
+        _ => b.compute(term(x).cast(DType::I32).with(function, term(y).cast(DType::I32)).cast(DType::Bool)),
+    }
+}
+
+/// The legacy format keeps the tolerances as text.
+fn is_close(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let [relative, absolute] = [("Rtol rtol", "1e-5"), ("Atol atol", "1e-8")].map(|(names, default)| {
+        if c.optional(names).is_some() {
+            return c.scalar(b, names, DType::F64)?.ok_or_else(|| missing(names));
+        }
+        let text = c.text(names, default)?;
+        b.scalar(DType::F64, text.parse().map_err(|_| unsupported(names, text))?)
+    });
+    let (x, y) = (b.cast(c.x()?, DType::F64)?, b.cast(c.input("Other")?, DType::F64)?);
+    let bound = term(y).apply(Unary::Abs) * relative? + absolute?;
+    let close = term(x).equals(y) | bound.at_least((term(x) - y).apply(Unary::Abs));
+    let both_nan = term(x).apply(Unary::IsNan) & term(y).apply(Unary::IsNan);
+    b.compute(if c.flag("equal_nan", false)? { close | both_nan } else { close })
+}
+
+/// A logical shift fills with zeros, as that of an unsigned number does.
+fn shift_right(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, amounts) = (c.x()?, c.input("Y")?);
+    let mut unsigned = [DType::U8, DType::U16, DType::U32, DType::U64].into_iter();
+    let (dtype, is_arithmetic) = (b.dtype(x), c.flag("is_arithmetic", true)?);
+    match unsigned.find(|own| own.size() == dtype.size()).filter(|&own| own != dtype && !is_arithmetic) {
+        Some(unsigned) if dtype.is_integer() => {
+            let bits = b.add(Op::BitCast(unsigned), &[x])?;
+            let shifted = b.shift_bits(bits, amounts, false)?;
+            b.add(Op::BitCast(dtype), &[shifted])
+        }
+        _ => b.shift_bits(x, amounts, false),
+    }
+}
+
+/// Outside training, the slope is the middle of its range.
+fn randomised_relu(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    if !c.flag("is_test", false)? {
+        return Err(unsupported("is_test", false));
+    }
+    let slope = (c.float("lower", 0.125)? + c.float("upper", 1.0 / 3.0)?) / 2.0;
+    b.unary(Unary::LeakyRelu { slope: slope as f32 }, c.x()?)
 }
 
 fn truths(b: &mut Builder, c: &Call) -> Result<(ValueId, ValueId)> {
@@ -338,21 +411,22 @@ fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
     reduce(b, c, ReduceKind::Sum, x)
 }
 
-fn vector_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (kind, terms, order) = match c.float("porder", 2.0)? {
-        order @ (1.0 | 2.0) => return b.vector_norm(c.x()?, order, &reduced_axes(b, c)?, keeps_axes(c)?),
-        f64::INFINITY => (ReduceKind::Max, magnitude(b, c)?, 1.0),
-        f64::NEG_INFINITY => (ReduceKind::Min, magnitude(b, c)?, 1.0),
-        0.0 => (ReduceKind::Sum, magnitude(b, c)?.apply(Unary::Sign), 1.0),
-        order => (ReduceKind::Sum, magnitude(b, c)?.with(Binary::Pow, order), order),
+fn norm_of(b: &mut Builder, x: ValueId, order: f64, axes: &[usize], keep: bool) -> Result<ValueId> {
+    let magnitude = term(x).cast(if b.dtype(x).is_float() { b.dtype(x) } else { DType::F32 }).apply(Unary::Abs);
+    let (kind, terms, order) = match order {
+        1.0 | 2.0 => return b.vector_norm(x, order, axes, keep),
+        f64::INFINITY => (ReduceKind::Max, magnitude, 1.0),
+        f64::NEG_INFINITY => (ReduceKind::Min, magnitude, 1.0),
+        0.0 => (ReduceKind::Sum, magnitude.apply(Unary::Sign), 1.0),
+        _ => (ReduceKind::Sum, magnitude.with(Binary::Pow, order), order),
     };
     let terms = b.compute(terms)?;
-    let total = reduce(b, c, kind, terms)?;
+    let total = b.reduce(kind, terms, axes, keep)?;
     if order == 1.0 { Ok(total) } else { b.binary_with(Binary::Pow, total, 1.0 / order) }
 }
 
 /// The operand and the axis, after the flattening that the node may ask for.
-fn along_axis(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> {
+pub(super) fn along_axis(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> {
     let x = c.x()?;
     if c.flag("flatten", false)? { Ok((b.flatten(x, 0, b.rank(x))?, 0)) } else { Ok((x, c.axis(b, "axis", -1)?)) }
 }

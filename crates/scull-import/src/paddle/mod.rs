@@ -21,18 +21,20 @@ mod regions;
 mod resize;
 mod sequence;
 mod shape;
+mod signal;
+mod statistics;
 mod subscript;
 mod suppression;
 mod variable;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use scull_ir::{Result, ValueId, error};
+use scull_ir::{Dim, Result, ValueId, error};
 
 use crate::lower::Builder;
 use call::Call;
 pub use parameters::Parameters;
-use variable::Variable;
+use variable::{Kind, Variable};
 
 /// Lists of names are separated by spaces.
 struct Operator {
@@ -46,6 +48,8 @@ struct Operator {
     lowering: Lowering,
     /// Whether it uses [`Call::offsets`].
     reads_offsets: bool,
+    /// Whether it works along an axis, and takes a scalar for a vector of one element.
+    takes_scalars: bool,
 }
 
 enum Lowering {
@@ -65,7 +69,15 @@ const fn one(
     operands: &'static str,
     lower: fn(&mut Builder, &Call) -> Result<ValueId>,
 ) -> Operator {
-    Operator { legacy, pir, operands, results: "Out", lowering: Lowering::One(lower), reads_offsets: false }
+    Operator {
+        legacy,
+        pir,
+        operands,
+        results: "Out",
+        lowering: Lowering::One(lower),
+        reads_offsets: false,
+        takes_scalars: false,
+    }
 }
 
 const fn list(
@@ -74,7 +86,15 @@ const fn list(
     operands: &'static str,
     lower: fn(&mut Builder, &Call) -> Result<Vec<ValueId>>,
 ) -> Operator {
-    Operator { legacy, pir, operands, results: "Out", lowering: Lowering::List(lower), reads_offsets: false }
+    Operator {
+        legacy,
+        pir,
+        operands,
+        results: "Out",
+        lowering: Lowering::List(lower),
+        reads_offsets: false,
+        takes_scalars: false,
+    }
 }
 
 const fn several(
@@ -84,7 +104,15 @@ const fn several(
     results: &'static str,
     lower: fn(&mut Builder, &Call) -> Result<Slots>,
 ) -> Operator {
-    Operator { legacy, pir, operands, results, lowering: Lowering::Several(lower), reads_offsets: false }
+    Operator {
+        legacy,
+        pir,
+        operands,
+        results,
+        lowering: Lowering::Several(lower),
+        reads_offsets: false,
+        takes_scalars: false,
+    }
 }
 
 const fn whole(
@@ -94,7 +122,15 @@ const fn whole(
     results: &'static str,
     lower: fn(&mut Builder, &Call) -> Result<Vec<Variable>>,
 ) -> Operator {
-    Operator { legacy, pir, operands, results, lowering: Lowering::Whole(lower), reads_offsets: false }
+    Operator {
+        legacy,
+        pir,
+        operands,
+        results,
+        lowering: Lowering::Whole(lower),
+        reads_offsets: false,
+        takes_scalars: false,
+    }
 }
 
 impl Operator {
@@ -106,8 +142,21 @@ impl Operator {
         Self { reads_offsets: true, ..self }
     }
 
+    const fn taking_scalars(self) -> Self {
+        Self { takes_scalars: true, ..self }
+    }
+
     fn lower(&self, b: &mut Builder, call: &Call) -> Result<Vec<Variable>> {
         call.refuse_fusions()?;
+        if let Some(x) = call.optional("X").filter(|&x| self.takes_scalars && b.rank(x) == 0) {
+            let mut on_vector = call.clone();
+            on_vector.operands.insert(0, ("X", vec![b.raise_rank(x, 1)?]));
+            // Running totals of a flattened tensor stay a vector.
+            let shape =
+                vec![Dim::ONE; usize::from(call.flag("flatten", false)? && call.attribute("reverse").is_some())];
+            let results = self.lower(b, &on_vector)?;
+            return results.iter().map(|result| Ok(b.reshape(result.tensor()?, shape.clone())?.into())).collect();
+        }
         match self.lowering {
             Lowering::One(lower) => Ok(vec![lower(b, call)?.into()]),
             Lowering::List(lower) => Ok(vec![lower(b, call)?.into()]),
@@ -137,6 +186,8 @@ const TABLES: &[&[Operator]] = &[
     regions::OPERATORS,
     resize::OPERATORS,
     sequence::OPERATORS,
+    signal::OPERATORS,
+    statistics::OPERATORS,
     subscript::OPERATORS,
     suppression::OPERATORS,
 ];
@@ -145,25 +196,35 @@ const TABLES: &[&[Operator]] = &[
 struct Index {
     tensors: HashMap<&'static str, &'static Operator>,
     arrays: HashMap<&'static str, &'static Operator>,
+    complex: HashMap<&'static str, &'static Operator>,
 }
 
 impl Index {
     fn new(names: fn(&Operator) -> &'static str) -> Self {
         let named = |operator| names(operator).split_whitespace().map(move |name| (name, operator));
         let tensors = TABLES.iter().copied().flatten().flat_map(named).collect();
-        Self { tensors, arrays: arrays::OPERATORS.iter().flat_map(named).collect() }
+        let [arrays, complex] = [arrays::OPERATORS, signal::ON_COMPLEX].map(|own| own.iter().flat_map(named).collect());
+        Self { tensors, arrays, complex }
     }
 
     fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.tensors.keys().chain(self.arrays.keys().filter(|name| !self.tensors.contains_key(*name))).copied()
+        let all = [&self.tensors, &self.arrays, &self.complex].into_iter().flat_map(HashMap::keys);
+        all.copied().collect::<BTreeSet<_>>().into_iter()
     }
 
     fn get(&self, name: &str) -> Option<&'static Operator> {
-        self.tensors.get(name).or(self.arrays.get(name)).copied()
+        self.tensors.get(name).or(self.arrays.get(name)).or(self.complex.get(name)).copied()
     }
 
-    /// Some names stand for one operator on tensors and another on arrays.
+    /// Some names stand for one operator on tensors and another on arrays or complex numbers.
     fn for_call(&self, name: &str, call: &Call) -> Result<&'static Operator> {
+        if call.variables.iter().any(|(_, variable)| variable.kind == Kind::Complex) {
+            return self
+                .complex
+                .get(name)
+                .copied()
+                .ok_or_else(|| error!(Unsupported, "it cannot take complex numbers"));
+        }
         let found = if call.array().is_ok() { self.arrays.get(name).copied() } else { self.get(name) };
         found.ok_or_else(|| error!(Unsupported, "it cannot take a tensor array"))
     }

@@ -16,6 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     )
     .giving("Output"),
     one("pool2d pool3d", "pool2d pool3d", "X ksize", pool),
+    one("", "lp_pool2d", "X", norm_pool),
     several(
         "max_pool2d_with_index max_pool3d_with_index",
         "max_pool2d_with_index max_pool3d_with_index",
@@ -39,8 +40,9 @@ pub const OPERATORS: &[Operator] = &[
     one("layer_norm", "layer_norm", "X Scale Bias", layer_norm).giving("Y"),
     one("instance_norm", "instance_norm", "X Scale Bias", instance_norm).giving("Y"),
     one("group_norm", "group_norm", "X Scale Bias", group_norm).giving("Y"),
-    one("softmax", "softmax", "X", |b, c| b.softmax(c.x()?, c.axis(b, "axis", -1)?)),
-    one("log_softmax", "log_softmax", "X", |b, c| b.log_softmax(c.x()?, c.axis(b, "axis", -1)?)),
+    one("softmax", "softmax", "X", |b, c| b.softmax(c.x()?, c.axis(b, "axis", -1)?)).taking_scalars(),
+    one("log_softmax", "log_softmax", "X", |b, c| b.log_softmax(c.x()?, c.axis(b, "axis", -1)?)).taking_scalars(),
+    one("print", "print", "In", |_, c| c.input("In")),
     one("dropout", "dropout", "X Seed dropout_prob", dropout),
 ];
 
@@ -106,13 +108,23 @@ fn pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.pool(c.x()?, (kind, divisor), &kernel, &window(b, c)?, rounding)
 }
 
-/// An adaptive or global pool's indices are not computed.
+/// Unlike ONNX's, it takes the powers of the elements, not of their magnitudes.
+fn norm_pool(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (kernel, order) = (c.constants(b, "kernel_size")?, c.float("norm_type", 2.0)?);
+    let rounding = if c.flag("ceil_mode", false)? { Rounding::Keep } else { Rounding::Drop };
+    let (powers, window) = (b.binary_with(Binary::Pow, c.x()?, order)?, window(b, c)?);
+    let means = b.pool(powers, (PoolKind::Average, Divisor::Whole), &kernel, &window, rounding)?;
+    let sums = b.affine(means, kernel.iter().map(|&taps| taps as f64).product(), 0.0)?;
+    b.binary_with(Binary::Pow, sums, 1.0 / order)
+}
+
 fn pool_with_indices(b: &mut Builder, c: &Call) -> Result<Slots> {
     let peaks = pool(b, c)?;
-    if c.flag("adaptive", false)? || c.flag("global_pooling", false)? {
-        return Ok(vec![vec![peaks]]);
-    }
-    let positions = b.peak_positions(c.x()?, peaks, &c.constants(b, "ksize kernel_size")?, &window(b, c)?)?;
+    let positions = if c.flag("adaptive", false)? || c.flag("global_pooling", false)? {
+        b.adaptive_peak_positions(c.x()?, peaks)?
+    } else {
+        b.peak_positions(c.x()?, peaks, &c.constants(b, "ksize kernel_size")?, &window(b, c)?)?
+    };
     Ok(vec![vec![peaks], vec![b.cast(positions, DType::I32)?]])
 }
 

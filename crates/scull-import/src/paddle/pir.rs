@@ -7,8 +7,9 @@ use scull_ir::{DType, Graph, Result, ValueId, bail, ensure, error};
 
 use super::call::Call;
 use super::json::{self, Block, Named, Node};
-use super::variable::Variable;
+use super::variable::{Kind, Variable};
 use super::{Index, Operator, Parameters, control};
+use crate::Survey;
 use crate::lower::{self, Builder, refuse_operators};
 
 static OPERATORS: Lazy<Index> = Lazy::new(|| Index::new(|operator| operator.pir));
@@ -50,14 +51,32 @@ fn attribute_call<'a>(attributes: &'a [Named]) -> Call<'a> {
     Call { attributes, ..Call::default() }
 }
 
-pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
-    let (block, version) = json::parse_program(bytes)?;
-    let mut unsupported = Vec::new();
+fn is_supported(node: &Node) -> bool {
+    operator(node).is_some() || STRUCTURE.contains(&&*node.kind)
+}
+
+pub fn survey(bytes: &[u8]) -> Result<Survey> {
+    let (block, mut survey) = (json::parse_program(bytes)?.0, Survey::default());
     block.visit(&mut |node| {
-        if operator(node).is_none() && !STRUCTURE.contains(&&*node.kind) {
-            unsupported.push(short_name(node).into());
+        if !STRUCTURE.contains(&&*node.kind) || matches!(&*node.kind, "1.if" | "1.select_input" | "1.while") {
+            let first = node.results().ok().and_then(|results| results.first().map(|result| result.id));
+            survey.add_node(short_name(node), &format!("%{}", first.unwrap_or(0)), is_supported(node));
         }
     });
+    for (name, node) in ports(&block, &["1.data", "1.feed"])? {
+        survey.add_input(&name, declaration(node).ok().map(|(_, dtype, sizes)| (dtype, sizes)));
+    }
+    Ok(survey)
+}
+
+pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
+    let (block, version) = json::parse_program(bytes)?;
+    let (mut unsupported, mut is_onednn) = (Vec::new(), false);
+    block.visit(&mut |node| {
+        is_onednn |= node.kind.starts_with("onednn_op.");
+        unsupported.extend((!is_supported(node)).then(|| short_name(node).into()));
+    });
+    ensure!(!is_onednn, Unsupported, "Paddle saved this model in one processor's layout (oneDNN): use the original");
     refuse_operators(unsupported)?;
     let outputs = ports(&block, &["1.fetch"])?;
     ensure!(!outputs.is_empty(), Model, "the graph has no outputs: it was not saved for inference");
@@ -290,6 +309,7 @@ fn lower_node(b: &mut Builder, node: &Node, operands: Vec<Variable>, version: u6
         return Ok(vec![control::select(b, mask.tensor()?, choices)?]);
     }
     ensure!(!operands.iter().any(Variable::is_array), Unsupported, "a list cannot hold a tensor array");
+    ensure!(operands.iter().all(|own| own.kind != Kind::Complex), Unsupported, "a list cannot hold complex numbers");
     let tensors = operands.iter().flat_map(Variable::tensors).copied();
     Ok(match &*node.kind {
         "0.combine" => vec![tensors.collect::<Vec<_>>().into()],

@@ -1,6 +1,6 @@
 //! Resizing. Paddle 3.3 changed its arithmetic, so a file gets that of the release that wrote it.
 
-use scull_ir::{DType, Dim, Mapping, Result, Sampling, ValueId, ensure};
+use scull_ir::{DType, Dim, Mapping, Relation, Result, Sampling, Unary, ValueId, ensure};
 
 use super::call::unsupported;
 use super::{Call, Operator, one};
@@ -25,6 +25,12 @@ pub const OPERATORS: &[Operator] = &[
 
 /// An axis's output size, and the step between source positions if a scale gives it.
 type Target = (Dim, Option<f32>);
+
+/// The same, with the step as an f64 scalar.
+type Computed = (Dim, Option<ValueId>);
+
+/// The mapping of each spatial axis.
+type Mappings<'a> = &'a dyn Fn(usize) -> Mapping;
 
 /// The first version of these operators takes positions from the rounded size even when it has a scale, and so lacks
 /// `scale_places`.
@@ -62,35 +68,59 @@ fn require_method(c: &Call, ending: &'static str) -> Result<()> {
     if method.ends_with(ending) { Ok(()) } else { Err(unsupported("interp_method", method)) }
 }
 
+/// `None` unless the scales are data.
+fn computed_targets(b: &mut Builder, c: &Call, scale_places: bool) -> Result<Option<Vec<Computed>>> {
+    let is_data = |&scales: &ValueId| b.graph[scales].constant.is_none() && c.list("SizeTensor OutSize").is_empty();
+    let Some(scales) = c.optional("Scale").filter(is_data) else { return Ok(None) };
+    let (input, scales) = (b.spatial_sizes(c.x()?, c.layout()?)?, b.cast(scales, DType::F64)?);
+    let scales = b.flatten(scales, 0, b.rank(scales)).and_then(|all| b.expand(all, vec![input.len().into()]))?;
+    let exact = term(b.tensor_of(DType::F64, &[input.len()], input.clone())?) * scales;
+    let scaled = if c.is_since_3_3 { b.compute(exact)? } else { b.as_single(exact)? };
+    let (sizes, steps) = (b.unary(Unary::Floor, scaled)?, b.as_single(term(1.0) / scales)?);
+    let (sizes, has_steps) = (b.sizes(sizes)?, scale_places && !c.flag("align_corners", true)?);
+    let target = |(axis, size): (usize, Dim)| {
+        b.graph.require(size, Relation::AtLeast, Dim::ONE, "a scaled size")?;
+        Ok((size, has_steps.then(|| b.pick(steps, 0, axis.into())).transpose()?))
+    };
+    sizes.into_iter().enumerate().map(target).collect::<Result<_>>().map(Some)
+}
+
+/// By the IR's operator, unless the scales are data.
+fn resize(b: &mut Builder, c: &Call, scale_places: bool, sampling: Sampling, mapping: Mappings) -> Result<ValueId> {
+    if let Some(targets) = computed_targets(b, c, scale_places)? {
+        let filter = Filter { sampling, cubic: None, antialias: false, exclude_outside: false };
+        return resample_computed(b, c, &targets, mapping, filter);
+    }
+    let targets = targets(b, c, scale_places)?;
+    b.resize(c.x()?, c.layout()?, (sampling, (0..targets.len()).map(mapping).collect()), &targets)
+}
+
 fn nearest(b: &mut Builder, c: &Call, scale_places: bool) -> Result<ValueId> {
     require_method(c, "nearest")?;
-    let targets = targets(b, c, scale_places)?;
     let (sampling, mapping) = match c.flag("align_corners", true)? {
         true => (Sampling::Round, Mapping::CornerSteps),
         false => (Sampling::Floor, Mapping::Steps),
     };
-    b.resize(c.x()?, c.layout()?, (sampling, vec![mapping; targets.len()]), &targets)
+    resize(b, c, scale_places, sampling, &|_| mapping)
 }
 
 fn linear(b: &mut Builder, c: &Call, scale_places: bool) -> Result<ValueId> {
     require_method(c, "linear")?;
-    let targets = targets(b, c, scale_places)?;
-    let (axes, corners, is_centred) = (targets.len(), c.flag("align_corners", true)?, c.int("align_mode", 1)? == 0);
-    let mapping = |axis| match (corners, is_centred) {
+    let axes = b.spatial_sizes(c.x()?, c.layout()?)?.len();
+    let (corners, is_centred) = (c.flag("align_corners", true)?, c.int("align_mode", 1)? == 0);
+    resize(b, c, scale_places, Sampling::Linear, &|axis| match (corners, is_centred) {
         (true, _) => Mapping::CornerSteps,
         (_, false) => Mapping::Steps,
         _ if c.is_since_3_3 => Mapping::HalfSteps { fused: axis == 0 && axes < 3, or_zero: axes == 2 },
         _ => Mapping::HalfSteps { fused: false, or_zero: true },
-    };
-    b.resize(c.x()?, c.layout()?, (Sampling::Linear, (0..axes).map(mapping).collect()), &targets)
+    })
 }
 
 fn cubic(b: &mut Builder, c: &Call, scale_places: bool) -> Result<ValueId> {
     require_method(c, "cubic")?;
     let filter = Filter { sampling: Sampling::Linear, cubic: Some(-0.75), antialias: false, exclude_outside: false };
     let centred = Mapping::HalfSteps { fused: true, or_zero: false };
-    let targets = targets(b, c, scale_places)?;
-    resample(b, c, &targets, if c.flag("align_corners", true)? { Mapping::Steps } else { centred }, filter)
+    resample(b, c, scale_places, if c.flag("align_corners", true)? { Mapping::Steps } else { centred }, filter)
 }
 
 /// `align_corners` changes its steps, but they still start half a step in.
@@ -101,20 +131,39 @@ fn antialiased(b: &mut Builder, c: &Call) -> Result<ValueId> {
         other => return Err(unsupported("interp_method", other)),
     };
     let filter = Filter { sampling: Sampling::Linear, cubic, antialias: true, exclude_outside: true };
-    let targets = targets(b, c, true)?;
-    resample(b, c, &targets, Mapping::HalfSteps { fused: false, or_zero: false }, filter)
+    resample(b, c, true, Mapping::HalfSteps { fused: false, or_zero: false }, filter)
 }
 
-fn resample(b: &mut Builder, c: &Call, targets: &[Target], mapping: Mapping, filter: Filter) -> Result<ValueId> {
+fn resample(b: &mut Builder, c: &Call, scale_places: bool, mapping: Mapping, filter: Filter) -> Result<ValueId> {
+    let targets = match computed_targets(b, c, scale_places)? {
+        Some(targets) => targets,
+        None => {
+            let known = targets(b, c, scale_places)?;
+            let target =
+                |(size, step): Target| Ok((size, step.map(|step| b.scalar(DType::F64, step.into())).transpose()?));
+            known.into_iter().map(target).collect::<Result<_>>()?
+        }
+    };
+    resample_computed(b, c, &targets, &|_| mapping, filter)
+}
+
+fn resample_computed(
+    b: &mut Builder,
+    c: &Call,
+    targets: &[Computed],
+    mapping: Mappings,
+    filter: Filter,
+) -> Result<ValueId> {
     let (mut y, first) = (c.x()?, if c.layout()? == Layout::ChannelsFirst { 2 } else { 1 });
-    ensure!(b.dtype(y).is_float(), Unsupported, "this filter is not supported on {}", b.dtype(y));
+    let is_possible = b.dtype(y).is_float() || filter.sampling != Sampling::Linear;
+    ensure!(is_possible, Unsupported, "this filter is not supported on {}", b.dtype(y));
     let (input, corners) = (b.spatial_sizes(y, c.layout()?)?, c.flag("align_corners", true)?);
     let copied = b.are_equal(&input, &targets.iter().map(|target| target.0).collect::<Vec<_>>());
     for (axis, (&size, &(output, step))) in (first..).zip(input.iter().zip(targets)) {
         let [from, to] = [size, output].map(|cells| b.graph.dims.sub(cells, usize::from(corners).into()));
         let to = b.graph.dims.max(to, Dim::ONE);
         let mut factor = match step {
-            Some(step) => b.scalar(DType::F64, step.into())?,
+            Some(step) => step,
             None => b.single_ratio(from, to)?,
         };
         if corners || !filter.antialias {
@@ -123,7 +172,14 @@ fn resample(b: &mut Builder, c: &Call, targets: &[Target], mapping: Mapping, fil
         }
         y = b.resample(
             y,
-            Resampling { axis, output, factor, copied, all_copied: copied, placement: Placement::Mapped(mapping) },
+            Resampling {
+                axis,
+                output,
+                factor,
+                copied,
+                all_copied: copied,
+                placement: Placement::Mapped(mapping(axis - first)),
+            },
             filter,
         )?;
     }

@@ -18,6 +18,8 @@ pub enum Kind {
     Sequences { longest: Option<Dim> },
     /// One of the IR's lists, or none until the first write shows what its elements are.
     Array,
+    /// The real parts, then the imaginary ones.
+    Complex,
 }
 
 impl From<Vec<ValueId>> for Variable {
@@ -57,7 +59,7 @@ impl Variable {
         match self.kind {
             Kind::Tensors => &self.values,
             Kind::Sequences { .. } => &self.values[..1],
-            Kind::Array => &[],
+            Kind::Array | Kind::Complex => &[],
         }
     }
 
@@ -65,6 +67,7 @@ impl Variable {
         match self.tensors() {
             &[value] => Ok(value),
             _ if self.is_array() => bail!(Unsupported, "expected a tensor, found a tensor array"),
+            _ if self.kind == Kind::Complex => bail!(Unsupported, "it is complex: take its parts, or use as_real"),
             values => bail!(Model, "expected one tensor, found {}", values.len()),
         }
     }

@@ -90,9 +90,10 @@ pub fn onnx_model(case: &Value, sizing: Sizing) -> onnx::Model {
     for (name, value) in members(&case["inputs"]) {
         // A list of sizes must have a known length.
         let (element, _, sizes) = declared(&tensor(value), if value.is_array() { Sizing::Fixed } else { sizing });
-        let sizes = sizes.into_iter().map(|size| onnx::Size { value: (size >= 0).then_some(size) }).collect();
+        let sizes =
+            sizes.into_iter().map(|size| onnx::Size { value: (size >= 0).then_some(size), name: Vec::new() }).collect();
         let tensor = Some(onnx::TensorType { element, shape: Some(onnx::Shape { sizes }) });
-        graph.inputs.push(onnx::ValueInfo { name: name.clone(), r#type: Some(onnx::Type { tensor }) });
+        graph.inputs.push(onnx::ValueInfo { name: name.clone(), r#type: Some(onnx::Type { tensor, sequence: None }) });
     }
     for (name, value) in members(&case["constants"]) {
         let tensor = tensor(value);
@@ -129,7 +130,7 @@ fn onnx_graph(graph: &Value) -> onnx::Graph {
         }
     };
     let tensor = graph["output_type"].as_i64().map(|element| onnx::TensorType { element: element as i32, shape: None });
-    let port = |name| onnx::ValueInfo { name, r#type: Some(onnx::Type { tensor: tensor.clone() }) };
+    let port = |name| onnx::ValueInfo { name, r#type: Some(onnx::Type { tensor: tensor.clone(), sequence: None }) };
     let [inputs, outputs] = ["inputs", "outputs"].map(|key| names(&graph[key]).into_iter().map(port).collect());
     onnx::Graph { nodes: items(&graph["nodes"]).iter().map(node).collect(), inputs, outputs, ..Default::default() }
 }

@@ -122,6 +122,19 @@ fn random_operators_have_their_distributions_and_repeat_only_with_a_seed() {
 }
 
 #[test]
+fn a_sequence_that_is_known_at_load_needs_no_host_step() {
+    let case = json!({
+        "opset": 17, "inputs": {"x": [1.0, 2.0, 3.0, 4.0]}, "constants": {"two": 2, "last": -1}, "outputs": "y",
+        "nodes": [["SplitToSequence", "x two", "s", {}], ["SequenceAt", "s last", "a", {}],
+            ["SequenceEmpty", "", "e", {}], ["SequenceInsert", "e a", "f", {}], ["SequenceInsert", "f x", "g", {}],
+            ["ConcatFromSequence", "g", "y", {"axis": 0}]],
+    });
+    let graph = load(&encode::onnx_model(&case, Sizing::Dynamic)).unwrap();
+    assert!(graph.nodes().iter().all(|node| !node.op.is_host_step()));
+    assert_eq!(run(&graph, &case), [[3.0, 4.0, 1.0, 2.0, 3.0, 4.0]]);
+}
+
+#[test]
 fn a_loop_of_no_trips_collects_nothing() {
     let body = json!({"inputs": "i c", "nodes": [["Neg", "x", "e", {}]], "outputs": "c e"});
     let nodes = json!([["Loop", "n -", "y", {"body": body}], ["Shape", "y", "s", {}]]);

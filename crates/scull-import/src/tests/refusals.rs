@@ -23,12 +23,12 @@ fn onnx(nodes: Value) -> Files {
 #[test]
 fn all_unsupported_operators_are_listed_once() {
     let nested = json!({"nodes": [["TfIdfVectorizer", "x", "d", {}]], "outputs": "d"});
-    let nodes = json!([["SequenceAt", "x", "a", {}], ["com.example.Relu", "a", "b", {}], ["SequenceAt", "b", "c", {}],
+    let nodes = json!([["StringSplit", "x", "a", {}], ["com.example.Relu", "a", "b", {}], ["StringSplit", "b", "c", {}],
         ["If", "yes", "y", {"then_branch": nested, "else_branch": nested}]]);
     assert_refused(
         &onnx(nodes),
         ErrorKind::Unsupported,
-        "unsupported operators: SequenceAt, TfIdfVectorizer, com.example.Relu",
+        "unsupported operators: StringSplit, TfIdfVectorizer, com.example.Relu",
     );
     let case = json!({
         "outputs": "y", "legacy": [["warpctc", {}, {}, {}], ["adam", {}, {}, {}], ["warpctc", {}, {}, {}]],
@@ -50,6 +50,28 @@ fn unsupported_attributes_and_results_are_named() {
     let mut fused = case("four paddings");
     fused["legacy"][0][3]["fuse_activation"] = json!("relu");
     assert_refused(&encode::legacy(&fused, Sizing::Fixed), ErrorKind::Unsupported, "conv2d 'a': a fused neighbour");
+}
+
+#[test]
+fn what_only_another_runtime_can_give_or_read_is_explained() {
+    let refused = |nodes, message| assert_refused(&onnx(nodes), ErrorKind::Unsupported, message);
+    refused(json!([["SequenceConstruct", "x", "y", {}]]), "output 'y' is a sequence");
+    refused(json!([["com.microsoft.nchwc.Conv", "x", "y", {}]]), "one processor's layout");
+    let mut files = encode::pir(&case("four paddings"), Sizing::Fixed);
+    files.graph = String::from_utf8(files.graph).unwrap().replace("1.conv2d", "onednn_op.conv2d").into();
+    assert_refused(&files, ErrorKind::Unsupported, "one processor's layout (oneDNN): use the original");
+    let ort = Files { name: "", graph: b"\x14\0\0\0ORTM".into(), params: None };
+    assert_refused(&ort, ErrorKind::Model, "use the original .onnx");
+}
+
+#[test]
+fn a_4_bit_tensor_is_never_taken_for_bytes() {
+    let nodes = json!([["QuantizeLinear", "x x zero", "y", {}]]);
+    let case = json!({"opset": 21, "inputs": {"x": [1.0]}, "constants": {"zero": 0}, "nodes": nodes, "outputs": "y"});
+    let mut model = encode::onnx_model(&case, Sizing::Fixed);
+    model.graph.as_mut().unwrap().initializers[0].data_type = 22;
+    let files = Files { name: "", graph: model.encode_to_vec(), params: None };
+    assert_refused(&files, ErrorKind::Unsupported, "'zero' has 4 bits");
 }
 
 #[test]
@@ -79,6 +101,7 @@ fn inconsistent_models_name_the_node() {
     let refused = |nodes, message| assert_refused(&onnx(nodes), ErrorKind::Model, message);
     refused(json!([["Softmax", "x", "y", {"axis": 4}]]), "Softmax 'y': axis 4 is outside a tensor of rank 4");
     refused(json!([["Relu", "later", "y", {}]]), "Relu 'y': 'later' is read before anything defines it");
+    refused(json!([["Relu", "y", "a", {}], ["Neg", "a", "y", {}]]), "is read before anything defines it");
     refused(
         json!([["ConstantOfShape", "huge", "y", {}]]),
         "ConstantOfShape 'y': a tensor of shape [1099511627776, 1099511627776] is too large",

@@ -3,15 +3,18 @@
 
 mod comparison;
 
+use std::path::Path;
+
 pub use comparison::{Comparison, Divergence};
 pub use scull_compile::arena::Packing;
 pub use scull_compile::backend::{Peaks, StepTime, Work};
 use scull_compile::passes::optimise_for;
 use scull_compile::{Execution, Request};
 pub use scull_compile::{Fallback, Summary};
+pub use scull_import::Survey;
 use scull_ir::error;
 
-use crate::{Bindings, Context, Error, Model, Result};
+use crate::{Bindings, Context, Error, Model, Options, Result};
 
 /// A model before and after compilation.
 #[derive(Clone, Debug)]
@@ -19,10 +22,18 @@ use crate::{Bindings, Context, Error, Model, Result};
 pub struct Inspection {
     /// The kind of file.
     pub format: &'static str,
+    /// What the file holds, under its own names.
+    pub survey: Survey,
     /// The name of each operator as it was imported, in order.
     pub operators: Vec<String>,
     /// `None` for the reference interpreter.
     pub compiled: Option<Summary>,
+}
+
+/// Reads a model's graph without loading it, and so works on one that is refused.
+pub fn survey(path: impl AsRef<Path>, options: &Options) -> Result<Survey> {
+    let mut downloads = Vec::new();
+    crate::model::locate(path.as_ref(), options.params.as_deref(), &mut downloads)?.survey()
 }
 
 const INSPECTING: &str = "inspecting the model";
@@ -42,6 +53,7 @@ impl Model {
         Ok(Inspection {
             format: self.loaded.source.format(),
             operators: self.loaded.import_again(INSPECTING)?.nodes().iter().map(|node| node.op.name()).collect(),
+            survey: self.loaded.source.survey()?,
             compiled: self.loaded.compiled().map(|compiled| compiled.program.summary().clone()),
         })
     }
