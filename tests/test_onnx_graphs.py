@@ -90,6 +90,13 @@ CASES = [
         outputs="y s",
     ),
     case(
+        "a state whose fixed size changes",
+        """y = Loop(three, yes, start) <body = b (int64 i, bool c, s) => (d, t) {
+            m = ReduceSum(s) t = Add(m, row) d = Identity(c) }>""",
+        {},
+        WHOLE | {"start": x(2), "row": x(5)},
+    ),
+    case(
         "a sum that starts as a scalar",
         """y = Loop(three, yes, start) <body = b (int64 i, bool c, s) => (d, t) {
             t = Add(s, x) d = Identity(c) }>""",

@@ -92,7 +92,9 @@ fn declared(given: &[Type], outputs: &[Shape]) -> Result<Vec<Type>> {
 fn loop_results(body: &Body, arguments: &[Type], outputs: &[Shape], carried: usize) -> Result<Vec<Type>> {
     let mut given = results_of(body, arguments)?;
     let [(DType::Bool, _), given @ ..] = &mut given[..] else { bail!(Model, "a loop gives no condition") };
-    let is_kept = given.get(..carried).is_some_and(|next| are_alike(next, &arguments[..carried]));
+    // The next trip must take them. The first may have had other sizes.
+    let taken: Vec<Type> = body.0.inputs.iter().take(carried).map(|port| body.0.type_of(port.value)).collect();
+    let is_kept = given.get(..carried).is_some_and(|next| are_alike(next, &taken));
     ensure!(is_kept, Model, "a loop changes a carried type or rank");
     for ((_, shape), stacked) in given.iter_mut().zip(outputs).skip(carried) {
         shape.insert(0, stacked.first().copied().unwrap_or(Dim::ZERO));
