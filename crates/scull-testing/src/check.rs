@@ -225,7 +225,7 @@ mod tests {
     }
 
     #[test]
-    #[should_panic(expected = "26 of 26 cases fail on a faulty device in f32")]
+    #[should_panic(expected = "40 of 40 cases fail on a faulty device in f32")]
     fn a_family_goes_on_after_a_failure() {
         check_family("softmax", 0..2, &Faulty::WritesNothing, Precision::F32, &[]);
     }
