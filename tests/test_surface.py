@@ -67,7 +67,8 @@ def parameters(thing):
     except (TypeError, ValueError):
         return ""
     bare = [item.replace(annotation=item.empty) for item in signature.parameters.values()]
-    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def description(member):
