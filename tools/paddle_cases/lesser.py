@@ -162,3 +162,9 @@ def scales_that_are_data(g: Draw) -> Value:
     scales = g.floats([2], 0.4, 3, fixed=True)
     corners = mode != "nearest" and g.flag()
     return functional.interpolate(x, None, scales, mode, corners, g.number(0, 1))
+
+
+@case("pir", draws=4)
+def antialiased(g: Draw) -> Value:
+    x, mode = g.floats([2, 3, 12, 9], fixed=[1]), g.turn("bilinear", "bicubic")
+    return functional.interpolate(x, g.numbers(2, 2, 15), mode=mode, antialias=True)

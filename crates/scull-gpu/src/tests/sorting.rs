@@ -77,6 +77,9 @@ fn many_runs_merge_stably() {
         assert_eq!(launches(count, [x.shape()[0], x.shape()[1]])[1].0, Template::MergePairs);
         check(&Case { feeds: vec![vec![x.clone()]], ..sort(x.dtype(), descending, count) }, &backend);
     }
+    let few = filled(DType::F32, &[2, 3 * 2048 + 5], &mut tied);
+    assert_eq!(launches(None, [2, few.shape()[1]])[1].0, Template::Merge);
+    check(&Case { feeds: vec![vec![few]], ..sort(DType::F32, false, None) }, &backend);
 }
 
 /// A profile repeats each pass on whatever the later ones have left.

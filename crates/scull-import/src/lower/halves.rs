@@ -18,7 +18,7 @@ impl Builder {
         self.halves.get(&value).copied().unwrap_or(self.dtype(value))
     }
 
-    /// An operator's float results have the type of its first float input, unless it is a cast.
+    /// An operator's float results have the type of its first float input, unless it states their types.
     pub fn inherit_half(&mut self, mut inputs: impl Iterator<Item = ValueId>, results: &[ValueId]) {
         let first = (!self.halves.is_empty()).then(|| inputs.find(|&input| self.dtype(input).is_float())).flatten();
         let Some(&half) = first.and_then(|input| self.halves.get(&input)) else { return };
@@ -26,8 +26,11 @@ impl Builder {
             .extend(results.iter().filter(|&&result| self.graph[result].dtype == DType::F32).map(|&id| (id, half)));
     }
 
-    /// The model's own cast.
+    /// The model's own cast. One to the type that a value has does nothing.
     pub fn cast_as_declared(&mut self, x: ValueId, dtype: DType) -> Result<ValueId> {
+        if self.declared_type(x) == dtype {
+            return Ok(x);
+        }
         let value = self.cast(x, computed_type(dtype))?;
         let rounding = match dtype {
             DType::F16 => Unary::RoundToF16,

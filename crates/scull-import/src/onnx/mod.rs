@@ -263,9 +263,15 @@ impl Importer<'_> {
             (_, None) => bail!(Unsupported, "the operator is not supported"),
         };
         call.refuse_unread_attributes()?;
-        if !matches!(&*node.op_type, "Cast" | "CastLike") {
-            b.inherit_half(node.inputs.iter().filter_map(|name| look_up(scope, name).ok()), &results);
-        }
+        let inherited = match &*node.op_type {
+            "Cast" | "CastLike" | "If" | "Loop" | "Scan" => 0,
+            _ if self.functions.called_by(node).is_some() => 0,
+            _ if node.attributes.iter().any(|own| own.name.ends_with("dtype")) => 0,
+            // Their statistics are f32.
+            name if name.ends_with("LayerNormalization") => results.len().min(1),
+            _ => results.len(),
+        };
+        b.inherit_half(node.inputs.iter().filter_map(|name| look_up(scope, name).ok()), &results[..inherited]);
         Ok(results)
     }
 }

@@ -84,10 +84,10 @@ fn nodes_and_results_carry_the_models_names() {
 
 #[test]
 fn half_models_compute_in_f32_between_their_declared_types() {
-    // 300 * 300 is past the largest f16.
+    // 300 * 300 is past the largest f16, and a cast from f16 to f16 does nothing.
     let case = json!({
         "opset": 13, "inputs": {"x": {"f16": [300.0]}}, "constants": {"k": {"f16": [300.0]}}, "outputs": "y",
-        "nodes": [["Mul", "x k", "a", {}], ["Div", "a k", "y", {}]], "output_type": 10,
+        "nodes": [["Mul", "x k", "p", {}], ["Cast", "p", "a", {"to": 10}], ["Div", "a k", "y", {}]], "output_type": 10,
     });
     let graph = import(&encode::onnx(&case, Sizing::Dynamic)).unwrap();
     let x = Tensor::from_f64(DType::F16, &[1], &[300.0]).unwrap();
