@@ -1,7 +1,7 @@
 """Writes a small model for each use of an operator in the tests, as seeds for scripts/fuzz.
 
 The Paddle models are cut out of those that record_operators.py wrote, one for each output. The ONNX
-ones are those of tests/test_onnx_operators.py, and the node tests that the onnx package builds.
+ones are those of the ONNX tests in tests/, and the node tests that the onnx package builds.
 """
 
 import argparse
@@ -147,7 +147,8 @@ def onnx_models() -> Iterator[bytes]:
     from onnx.backend.test.case.node import collect_testcases
 
     sys.path.append(str(REPOSITORY / "tests"))
-    own = importlib.import_module("test_onnx_operators").CASES
+    modules = map(importlib.import_module, ("test_onnx_operators", "test_onnx_graphs"))
+    own = [case for module in modules for case in module.CASES]
     models = [(case.values[0], list(case.values[2].values())) for case in own]
     models += [(case.model, case.data_sets[0][0]) for case in collect_testcases()]
     for model, inputs in models:

@@ -117,7 +117,7 @@ def test_outputs_are_the_callers_own(make_model, weights):
     [
         ({}, "'x' is missing"),
         ({"x": X, "z": X}, "no input 'z'"),
-        ({"x": X.astype(np.float64)}, "f64"),
+        ({"x": X.astype(np.float64)}, "must be float32, found float64"),
         ({"x": X.astype(np.complex64)}, "complex64"),
         ({"x": None}, "object"),
         ({"x": [[1], [1, 2]]}, "cannot be read as an array"),

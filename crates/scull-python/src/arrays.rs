@@ -108,6 +108,9 @@ pub fn to_tensor(name: &str, value: &Bound<'_, PyAny>, expected: Option<DType>) 
     let Some(dtype) = element_type(&descriptor, expected).filter(|_| is_dense(&array)) else {
         return Err(raised(error!(Input, "input '{name}' holds {descriptor}, which no model takes")));
     };
+    if let Some(expected) = expected.filter(|&expected| expected != dtype) {
+        return Err(raised(error!(Input, "input '{name}' must be {}, found {descriptor}", name_of(expected))));
+    }
     let elements = Elements { _array: Some(array.clone().unbind()), data: Elements::of(&array, dtype) };
     Tensor::from_owner(dtype, array.shape(), elements).map_err(|error| raised(error.at(format_args!("input '{name}'"))))
 }
