@@ -168,3 +168,16 @@ def scales_that_are_data(g: Draw) -> Value:
 def antialiased(g: Draw) -> Value:
     x, mode = g.floats([2, 3, 12, 9], fixed=[1]), g.turn("bilinear", "bicubic")
     return functional.interpolate(x, g.numbers(2, 2, 15), mode=mode, antialias=True)
+
+
+@case("pir", draws=6)
+def axes_that_are_data(g: Draw) -> Value:
+    x, keep = g.floats(g.numbers(3, 2, 4)), g.flag()
+    listed, one = g.sizes(g.axes(3), "int64"), g.sizes([g.axis(3)], "int64")
+    return [
+        [getattr(paddle, name)(x, listed, keepdim=keep) for name in ("sum", "max", "min", "prod")],
+        each(paddle, "argmax argmin", x, one, keep),
+        paddle.cumsum(x, one),
+        paddle.unsqueeze(x, g.sizes([g.axis(4), g.axis(5)], "int64")),
+        paddle.squeeze(g.floats([3, 1, 2, 1]), g.sizes([g.pick(1, -1)], "int64")),
+    ]

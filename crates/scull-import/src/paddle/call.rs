@@ -251,6 +251,11 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// As [`Call::sizes`], for integers that only a run knows. `None` for any others.
+    pub fn computed(&self, b: &mut Builder, names: &str) -> Result<Option<Vec<Dim>>> {
+        if self.constants(b, names).is_ok() { Ok(None) } else { self.sizes(b, names) }
+    }
+
     pub fn constant(&self, b: &Builder, names: &str, default: i64) -> Result<i64> {
         Ok(single(Some(self.constants(b, names)?), names)?.unwrap_or(default))
     }

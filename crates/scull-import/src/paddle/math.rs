@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use scull_ir::{Binary, DType, Op, ReduceKind, Result, Unary, ValueId};
+use scull_ir::{Binary, DType, Dim, Op, ReduceKind, Result, Unary, ValueId};
 
 use super::call::{missing, unsupported};
 use super::{Call, Operator, one};
@@ -401,7 +401,13 @@ fn reduced_axes(b: &Builder, c: &Call) -> Result<Vec<usize>> {
 }
 
 fn reduce(b: &mut Builder, c: &Call, kind: ReduceKind, x: ValueId) -> Result<ValueId> {
-    b.reduce(kind, x, &reduced_axes(b, c)?, keeps_axes(c)?)
+    match c.computed(b, "dim axis")? {
+        Some(listed) if (1..b.rank(x)).contains(&listed.len()) => {
+            b.reduce_listed(x, &listed, keeps_axes(c)?, &|b, x, axes| b.reduce(kind, x, axes, true))
+        }
+        Some(_) => b.reduce(kind, x, &(0..b.rank(x)).collect::<Vec<_>>(), keeps_axes(c)?),
+        None => b.reduce(kind, x, &reduced_axes(b, c)?, keeps_axes(c)?),
+    }
 }
 
 fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -431,14 +437,37 @@ pub(super) fn along_axis(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> 
     if c.flag("flatten", false)? { Ok((b.flatten(x, 0, b.rank(x))?, 0)) } else { Ok((x, c.axis(b, "axis", -1)?)) }
 }
 
+/// The operand as `[before, along, after]`, and the axis, if the axis is data.
+fn around_computed(b: &mut Builder, c: &Call) -> Result<Option<(ValueId, Dim)>> {
+    let (Some(&[axis]), false) = (c.computed(b, "axis")?.as_deref(), c.flag("flatten", false)?) else {
+        return Ok(None);
+    };
+    let sizes = b.around_listed(&b.shape(c.x()?), axis)?;
+    Ok(Some((b.reshape(c.x()?, sizes.to_vec())?, axis)))
+}
+
 fn arg_reduce(b: &mut Builder, c: &Call, largest: bool) -> Result<ValueId> {
-    let ((x, axis), keep) = (along_axis(b, c)?, keeps_axes(c)?);
-    let index = b.arg_reduce(x, largest, axis, keep)?;
-    let index = if keep { b.raise_rank(index, b.rank(c.x()?))? } else { index };
+    let (shape, keep) = (b.shape(c.x()?), keeps_axes(c)?);
+    let index = if let Some((x, axis)) = around_computed(b, c)? {
+        let (index, named) =
+            (b.arg_reduce(x, largest, 1, true)?, b.per_axis(&[axis], &[Dim::ONE], shape.len(), Dim::ZERO)?);
+        let kept = named.into_iter().zip(shape).map(|(named, size)| b.choose(named, Dim::ONE, size)).collect();
+        let index = b.reshape(index, kept)?;
+        if keep { index } else { b.squeeze_listed(index, &[axis])? }
+    } else {
+        let (x, axis) = along_axis(b, c)?;
+        let index = b.arg_reduce(x, largest, axis, keep)?;
+        if keep { b.raise_rank(index, shape.len())? } else { index }
+    };
     b.cast(index, c.dtype("dtype")?.unwrap_or(DType::I64))
 }
 
 fn cumulative_sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (exclusive, reverse) = (c.flag("exclusive", false)?, c.flag("reverse", false)?);
+    if let Some((x, _)) = around_computed(b, c)? {
+        let sums = b.cumulative_sum(x, 1, exclusive, reverse)?;
+        return b.reshape(sums, b.shape(c.x()?));
+    }
     let (x, axis) = along_axis(b, c)?;
-    b.cumulative_sum(x, axis, c.flag("exclusive", false)?, c.flag("reverse", false)?)
+    b.cumulative_sum(x, axis, exclusive, reverse)
 }

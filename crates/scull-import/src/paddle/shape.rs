@@ -149,6 +149,9 @@ fn reshape(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 /// A listed axis stays if its size is known not to be 1. Paddle plans the rest of the graph on the same rule.
 fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    if let Some(listed) = c.computed(b, "axes")? {
+        return if listed.is_empty() { b.squeeze_ones(c.x()?) } else { b.squeeze_listed(c.x()?, &listed) };
+    }
     let (x, listed) = (c.x()?, c.constants(b, "axes")?);
     let shape = b.shape(x);
     if listed.is_empty() || shape.is_empty() {
@@ -161,9 +164,11 @@ fn squeeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 /// Each position counts in the result of the insertions before it.
 fn unsqueeze(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let mut shape = b.shape(c.x()?);
-    for position in c.constants(b, "AxesTensorList AxesTensor axes")?.into_iter().take(scull_ir::Limit::Rank.get() + 1)
-    {
+    let (names, mut shape) = ("AxesTensorList AxesTensor axes", b.shape(c.x()?));
+    if let Some(listed) = c.computed(b, names)? {
+        return listed.into_iter().try_fold(c.x()?, |x, position| b.unsqueeze_listed(x, &[position]));
+    }
+    for position in c.constants(b, names)?.into_iter().take(scull_ir::Limit::Rank.get() + 1) {
         shape.insert(lower::axis(position, shape.len() + 1)?, Dim::ONE);
     }
     b.reshape(c.x()?, shape)
