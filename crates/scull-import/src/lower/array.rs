@@ -29,16 +29,18 @@ impl Builder {
         self.shape_from(&outline(&self.graph[array].shape[2..]), "element")
     }
 
+    /// For elements of this shape.
+    pub fn empty_array(&mut self, dtype: DType, element: &[Dim]) -> Result<ValueId> {
+        let sizes: Vec<usize> = [0, 0].into_iter().chain(element.iter().map(|size| size.size().unwrap_or(0))).collect();
+        Ok(self.graph.constant(Tensor::zeros(dtype, &sizes)?))
+    }
+
     /// Writing past the end lengthens the array.
     pub fn array_write(&mut self, array: Option<ValueId>, index: Dim, x: ValueId) -> Result<ValueId> {
         let own = self.shape(x);
         let array = match array.filter(|&array| self.array_length(array) != Dim::ZERO) {
             Some(array) => array,
-            None => {
-                let sizes = own.iter().map(|size| size.size().unwrap_or(0));
-                let empty = Tensor::zeros(self.dtype(x), &[0, 0].into_iter().chain(sizes).collect::<Vec<_>>());
-                self.graph.constant(empty?)
-            }
+            None => self.empty_array(self.dtype(x), &own)?,
         };
         ensure!(self.rank(array) == own.len() + 2, Unsupported, "an array's elements must have one type and rank");
         let shared = self.graph[array].shape[2..].iter().zip(&own).map(|(all, own)| own.fixed().filter(|_| all == own));

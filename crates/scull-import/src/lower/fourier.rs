@@ -1,7 +1,7 @@
 //! Fourier transforms.
 
 use scull_ir::Binary::Rem;
-use scull_ir::{DType, Dim, Fourier, Op, Result, ValueId, bail};
+use scull_ir::{DType, Dim, Fourier, Op, Relation, Result, ValueId, bail};
 
 use super::{Builder, term};
 
@@ -14,6 +14,17 @@ impl Builder {
         let rows = self.reshape(x, vec![rows, samples, parts])?;
         let spectra = self.add(Op::Fourier(Fourier { length, bins, inverse }), &[rows])?;
         self.reshape(spectra, [outer, &[bins, Dim::Fixed(2)]].concat())
+    }
+
+    /// Replaces an axis by `[frames, length]`: every window that fits, a positive `step` apart.
+    pub fn frames(&mut self, x: ValueId, axis: usize, length: Dim, step: Dim) -> Result<ValueId> {
+        let samples = self.shape(x)[axis];
+        self.graph.require(samples, Relation::AtLeast, length, "the signal's length")?;
+        let spare = self.graph.dims.sub(samples, length);
+        let steps = self.graph.dims.floor_div(spare, step);
+        let frames = self.graph.dims.add(steps, Dim::ONE);
+        let cells = self.window_cells([frames, length], [step, Dim::ONE], Dim::ZERO)?;
+        self.gather(x, cells, axis)
     }
 
     /// How many bins a real signal of this length needs.

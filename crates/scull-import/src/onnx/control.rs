@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 
-use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, Tensor, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, ValueId, bail, ensure};
 
 use super::Lowering::Many;
 use super::order::free_names;
@@ -114,8 +114,7 @@ fn at_rank_of(b: &mut Builder, first: ValueId, (dtype, next): &(DType, Shape)) -
         return b.reshape(first, vec![Dim::ONE; next.len()]);
     }
     let ([Dim::ZERO, Dim::ZERO], [_, Dim::ZERO, element @ ..]) = (&own[..], &next[..]) else { return Ok(first) };
-    let sizes: Vec<usize> = [0, 0].into_iter().chain(element.iter().map(|size| size.size().unwrap_or(0))).collect();
-    b.constant(Tensor::zeros(*dtype, &sizes)?)
+    b.empty_array(*dtype, element)
 }
 
 fn scan(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {

@@ -1,10 +1,10 @@
 //! Opsets before 7, and the experimental operators of that time, which ONNX Runtime still runs.
 
-use scull_ir::{Binary, Dim, ReduceKind, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{Dim, NormKind, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::One;
 use super::call::missing;
-use super::{Call, Table, shape};
+use super::{Call, Table, network, shape};
 use crate::lower::{self, Builder, term};
 
 pub const OPERATORS: Table = &[
@@ -77,12 +77,7 @@ fn crop(b: &mut Builder, c: &Call) -> Result<ValueId> {
 pub(super) fn standardise(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, across) = (c.input(0)?, c.flag("across_channels", false)?);
     let axes: Vec<usize> = (0..b.rank(x)).filter(|&axis| across || axis != 1).collect();
-    let mean = b.reduce(ReduceKind::Mean, x, &axes, true)?;
-    let centred = b.binary(Binary::Sub, x, mean)?;
-    if !c.flag("normalize_variance", true)? {
-        return Ok(centred);
-    }
-    let squares = b.binary(Binary::Mul, centred, centred)?;
-    let variance = b.reduce(ReduceKind::Mean, squares, &axes, true)?;
-    b.compute(term(centred) / term(variance).apply(Unary::Sqrt))
+    let [mean, variance] = network::moments(b, NormKind::Layer, x, &axes)?;
+    let centred = term(x) - mean;
+    b.compute(if c.flag("normalize_variance", true)? { centred / term(variance).apply(Unary::Sqrt) } else { centred })
 }

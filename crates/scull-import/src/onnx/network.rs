@@ -92,7 +92,7 @@ fn batch_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 /// The mean over the axes, and that of the squared distances from it. An RMS norm takes its mean as 0.
-fn moments(b: &mut Builder, kind: NormKind, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2]> {
+pub(super) fn moments(b: &mut Builder, kind: NormKind, x: ValueId, axes: &[usize]) -> Result<[ValueId; 2]> {
     let mean =
         if kind == NormKind::Layer { b.reduce(ReduceKind::Mean, x, axes, true)? } else { b.scalar(b.dtype(x), 0.0)? };
     let centred = b.binary(Binary::Sub, x, mean)?;

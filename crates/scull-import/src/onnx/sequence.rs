@@ -1,6 +1,6 @@
 //! Sequences inside a graph. One whose contents are known at load is an empty stand-in, until a use needs the IR's list.
 
-use scull_ir::{Binary, DType, Dim, Relation, Result, Tensor, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Relation, Result, ValueId, bail, ensure};
 
 use super::Lowering::One;
 use super::{Call, Table};
@@ -41,7 +41,7 @@ fn items(b: &Builder, sequence: ValueId) -> Option<Vec<ValueId>> {
 }
 
 fn stand_in(b: &mut Builder, dtype: DType, contents: Contents) -> Result<ValueId> {
-    let value = b.constant(Tensor::zeros(dtype, &[0, 0])?)?;
+    let value = b.empty_array(dtype, &[])?;
     b.contents.insert(value, contents);
     Ok(value)
 }
@@ -56,14 +56,14 @@ pub fn built(b: &mut Builder, value: ValueId) -> Result<ValueId> {
         None => return Ok(value),
         Some(Contents::List(list)) => list,
         Some(Contents::Items(items)) => {
-            let empty = b.constant(Tensor::zeros(b.dtype(value), &[0, 0])?)?;
+            let empty = b.empty_array(b.dtype(value), &[])?;
             let mut items = items.into_iter().enumerate();
             items.try_fold(empty, |list, (index, item)| b.array_write(Some(list), index.into(), item))?
         }
         Some(Contents::Pieces { whole, axis, size, count }) => {
-            let mut sizes: Vec<usize> = b.shape(whole).iter().map(|size| size.size().unwrap_or(0)).collect();
-            sizes.splice(axis..=axis, size.map(|size| usize::from(size == 1)));
-            let empty = b.constant(Tensor::zeros(b.dtype(whole), &[&[0, 0], &sizes[..]].concat())?)?;
+            let mut element = b.shape(whole);
+            element.splice(axis..=axis, size.map(|size| usize::from(size == 1).into()));
+            let empty = b.empty_array(b.dtype(whole), &element)?;
             append_each(b, empty, [Dim::ZERO, count], whole, &|b, whole, index| piece(b, whole, axis, size, index))?
         }
     };

@@ -76,12 +76,8 @@ fn short_time_fourier(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let natural = c.optional(2).and_then(|window| b.shape(window).first().copied()).unwrap_or(samples);
     let length = c.optional(3).map_or(Ok(natural), |length| b.size(length))?;
     b.graph.require(step, Relation::AtLeast, Dim::ONE, "the frame step")?;
-    b.graph.require(samples, Relation::AtLeast, length, "the signal's length")?;
-    let (spare, step) = (b.graph.dims.sub(samples, length), b.graph.dims.max(step, Dim::ONE));
-    let steps = b.graph.dims.floor_div(spare, step);
-    let frames = b.graph.dims.add(steps, Dim::ONE);
-    let cells = b.window_cells([frames, length], [step, Dim::ONE], Dim::ZERO)?;
-    let frames = b.gather(signal, cells, 1)?;
+    let step = b.graph.dims.max(step, Dim::ONE);
+    let frames = b.frames(signal, 1, length, step)?;
     let frames = b.scale_and_shift(frames, 2, [c.optional(2), None])?;
     let bins = if c.flag("onesided", true)? { b.one_side(length) } else { length };
     b.transform(frames, [bins, length], false)

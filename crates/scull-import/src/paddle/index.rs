@@ -66,11 +66,15 @@ fn kth_value(b: &mut Builder, c: &Call) -> Result<Slots> {
     least.into_iter().map(last).map(|last| Ok(vec![last?])).collect()
 }
 
+/// The operand and the axis whose slices are compared. Without an axis they are its elements.
+pub(super) fn compared_slices(b: &mut Builder, c: &Call) -> Result<(ValueId, usize)> {
+    let (x, is_flat) = (c.x()?, c.constants(b, "axis")?.is_empty());
+    Ok(if is_flat { (b.flatten(x, 0, b.rank(x))?, 0) } else { (x, c.axis(b, "axis", 0)?) })
+}
+
 /// The distinct values in order, where each first occurs, which one each element is, and how often each occurs.
 fn unique(b: &mut Builder, c: &Call) -> Result<Slots> {
-    let (x, dtype) = (c.x()?, c.dtype("dtype")?.unwrap_or(DType::I64));
-    let is_flat = c.constants(b, "axis")?.is_empty();
-    let (x, axis) = if is_flat { (b.flatten(x, 0, b.rank(x))?, 0) } else { (x, c.axis(b, "axis", 0)?) };
+    let ((x, axis), dtype) = (compared_slices(b, c)?, c.dtype("dtype")?.unwrap_or(DType::I64));
     let Distinct { firsts, inverse, counts } = b.distinct(x, axis)?;
     let mut results = vec![vec![b.gather(x, firsts, axis)?]];
     for integers in [firsts, inverse, counts] {

@@ -27,8 +27,8 @@ pub const OPERATORS: &[Operator] = &[
     one("exp", "exp", "X", |b, c| b.unary(Unary::Exp, c.x()?)),
     one("expm1", "expm1", "X", |b, c| b.exp_minus_one(c.x()?)),
     one("floor", "floor", "X", |b, c| b.round(Unary::Floor, c.x()?)),
-    one("isfinite_v2", "isfinite", "X", |b, c| b.compute(magnitude(b, c)?.below(f64::INFINITY))),
-    one("isinf_v2", "isinf", "X", |b, c| b.compute(magnitude(b, c)?.equals(f64::INFINITY))),
+    one("isfinite_v2", "isfinite", "X", |b, c| b.compute(magnitude(b, c.x()?).below(f64::INFINITY))),
+    one("isinf_v2", "isinf", "X", |b, c| b.compute(magnitude(b, c.x()?).equals(f64::INFINITY))),
     one("isnan_v2", "isnan", "X", |b, c| b.unary(Unary::IsNan, c.x()?)),
     one("log", "log", "X", |b, c| b.unary(Unary::Log, c.x()?)),
     one("log10", "log10", "X", |b, c| logarithm(b, c, 10.0)),
@@ -58,7 +58,7 @@ pub const OPERATORS: &[Operator] = &[
     one("elu", "elu", "X", |b, c| b.exponential_relu(c.x()?, c.float("alpha", 1.0)?, 1.0)),
     one("gelu", "gelu", "X", gelu),
     one("hard_shrink", "hardshrink", "X", |b, c| {
-        b.compute(magnitude(b, c)?.above(c.float("threshold", 0.5)?).select(c.x()?, 0.0))
+        b.compute(magnitude(b, c.x()?).above(c.float("threshold", 0.5)?).select(c.x()?, 0.0))
     }),
     one("hard_sigmoid", "hardsigmoid", "X", hard_sigmoid),
     one("hard_swish", "hardswish", "X", |b, c| b.unary(Unary::HardSwish, c.x()?)),
@@ -163,9 +163,9 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// As a float.
-fn magnitude(b: &Builder, c: &Call) -> Result<Term> {
-    let own = b.dtype(c.x()?);
-    Ok(term(c.x()?).cast(if own.is_float() { own } else { DType::F32 }).apply(Unary::Abs))
+fn magnitude(b: &Builder, x: ValueId) -> Term {
+    let own = b.dtype(x);
+    term(x).cast(if own.is_float() { own } else { DType::F32 }).apply(Unary::Abs)
 }
 
 /// Exact at powers of the base, where models round it down to choose a pyramid's level.
@@ -418,7 +418,7 @@ fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn norm_of(b: &mut Builder, x: ValueId, order: f64, axes: &[usize], keep: bool) -> Result<ValueId> {
-    let magnitude = term(x).cast(if b.dtype(x).is_float() { b.dtype(x) } else { DType::F32 }).apply(Unary::Abs);
+    let magnitude = magnitude(b, x);
     let (kind, terms, order) = match order {
         1.0 | 2.0 => return b.vector_norm(x, order, axes, keep),
         f64::INFINITY => (ReduceKind::Max, magnitude, 1.0),

@@ -97,13 +97,7 @@ fn apart(b: &mut Builder, pairs: ValueId) -> Result<Complex> {
 fn frame(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, axis, length, hop) = (c.x()?, c.axis(b, "axis", -1)?, c.size(b, "frame_length")?, c.int("hop_length", 1)?);
     ensure!(hop > 0, Model, "hop_length must be positive");
-    let (samples, hop) = (b.shape(x)[axis], Dim::Fixed(hop));
-    b.graph.require(samples, Relation::AtLeast, length, "the signal's length")?;
-    let spare = b.graph.dims.sub(samples, length);
-    let steps = b.graph.dims.floor_div(spare, hop);
-    let frames = b.graph.dims.add(steps, Dim::ONE);
-    let cells = b.window_cells([frames, length], [hop, Dim::ONE], Dim::ZERO)?;
-    let frames = b.gather(x, cells, axis)?;
+    let frames = b.frames(x, axis, length, Dim::Fixed(hop))?;
     b.matrix_transposed(frames, c.int("axis", -1)? != 0)
 }
 

@@ -2,6 +2,7 @@
 
 use scull_ir::{Binary, DType, Dim, Op, PadMode, ReduceKind, Relation, Result, ValueId, ensure};
 
+use super::index::compared_slices;
 use super::math::along_axis;
 use super::{Call, Operator, Slots, one, several};
 use crate::lower::{Builder, term};
@@ -67,9 +68,7 @@ fn mode(b: &mut Builder, c: &Call) -> Result<Slots> {
 
 /// The first slice of each run, which run each slice is in, and each run's length.
 fn unique_consecutive(b: &mut Builder, c: &Call) -> Result<Slots> {
-    let (x, dtype) = (c.x()?, c.dtype("dtype")?.unwrap_or(DType::I64));
-    let is_flat = c.constants(b, "axis")?.is_empty();
-    let (x, axis) = if is_flat { (b.flatten(x, 0, b.rank(x))?, 0) } else { (x, c.axis(b, "axis", 0)?) };
+    let ((x, axis), dtype) = (compared_slices(b, c)?, c.dtype("dtype")?.unwrap_or(DType::I64));
     let rows = b.move_axis(x, axis, 0)?;
     let rows = b.as_matrix(rows, 1)?;
     let previous = delayed(b, rows, 0, 0.0)?;
