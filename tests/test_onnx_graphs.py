@@ -176,6 +176,16 @@ CASES = [
         WHOLE,
         outputs="y a",
     ),
+    case(
+        "mapped",
+        """s = SplitToSequence<axis = 1>(x, three) t, n = SequenceMap(s, x) <body = b
+            (float[?,?] p, float[?,?] w) => (float[?,?] u, int64[2] k) {
+            m = ReduceMax(w) v = Mul(p, m) u = Add(v, half) k = Shape(p) }>
+        y = ConcatFromSequence<axis = 1>(t) z = ConcatFromSequence<axis = 0>(n)""",
+        {"x": x(2, 7)},
+        WHOLE | {"half": np.float32(0.5)},
+        outputs="y z",
+    ),
     case("optional", "o = Optional(x) e = OptionalGetElement(o) y = Neg(e)", {"x": x(3)}),
     case(
         "experimental operators",
@@ -249,3 +259,16 @@ def test_a_quantised_lstm_is_the_float_one_on_its_weights(per_gate, run):
     np.testing.assert_allclose(found, peer(plain, inputs)[0], rtol=1e-4, atol=1e-5, strict=True)
     # The peer also rounds the inputs and states to 8 bits.
     np.testing.assert_allclose(found, peer(model, inputs)[0], atol=2e-2)
+
+
+def test_the_exported_phase_of_a_spectrum_is_atan2(run):
+    nodes = """s = STFT(x, step, "", step) re = Gather<axis = 3>(s, zero) im = Gather<axis = 3>(s, one)
+        q = Div(im, re) a = Atan(q) up = Greater(im, nothing) p = Add(a, pi) m = Sub(a, pi)
+        t = Where(up, p, m) left = Less(re, nothing) y = Where(left, t, a)"""
+    frames = np.array([[-1, -1, -1, -1], [0, 0, 0, 0], [1, 2, -3, 5]], np.float32)
+    numbers = WHOLE | {"step": 4, "nothing": np.float32(0), "pi": np.float32(np.pi)}
+    inputs = {"x": frames.reshape(1, 12, 1)}
+    model = build(nodes, inputs, numbers)
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 1
+    (found,) = run(model, inputs)
+    np.testing.assert_allclose(found[0], np.angle(np.fft.rfft(frames) + 0j), atol=1e-6)

@@ -3,12 +3,14 @@
 Run it with the `exporters` environment's Python. A model that is already there is kept. BERT and
 GPT-2 go through PyTorch's tracing exporter and the other two through `torch.export`, since each
 spells attention and shape arithmetic in its own way. The two `-fused` models are what ONNX
-Runtime's optimisers make of MiniLM and of the Piper voice, which must have been fetched.
+Runtime's optimisers make of MiniLM and of the Piper voice, which must have been fetched. The
+`-4bit` ones are what its quantiser makes.
 """
 
 import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import onnx
 import onnxruntime
 import torch
 import transformers
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
 
 from tools.harness.cache import models_folder, staged
@@ -158,13 +161,45 @@ def fused_piper(path: Path) -> None:
     expect_operators(path, "FusedConv FusedMatMul Gelu")
 
 
-EXPORTS = {
+def in_four_bits(name: str, path: Path) -> None:
+    """The quantiser takes only `MatMul`, so GPT-2's `Gemm`s are first split."""
+    model = onnx.load(exported(name))
+    nodes = []
+    for node in model.graph.node:
+        if node.op_type == "Gemm":
+            product = f"{node.output[0]}.product"
+            nodes += [onnx.helper.make_node("MatMul", node.input[:2], [product], product)]
+            nodes += [onnx.helper.make_node("Add", [product, node.input[2]], node.output)]
+        else:
+            nodes += [node]
+    model.graph.CopyFrom(onnx.GraphProto(node=nodes, **fields(model.graph)))
+    quantiser = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=name == "gpt2")
+    quantiser.process()
+    path.write_bytes(quantiser.model.model.SerializeToString())
+    expect_operators(path, "MatMulNBits")
+
+
+def fields(graph: onnx.GraphProto) -> dict[str, Any]:
+    return {field.name: value for field, value in graph.ListFields() if field.name != "node"}
+
+
+def exported(name: str) -> Path:
+    path = models_folder() / f"{name}-onnx" / "model.onnx"
+    if not path.exists():
+        with torch.no_grad(), staged(path) as unfinished:
+            EXPORTS[name](unfinished)
+    return path
+
+
+EXPORTS: dict[str, Callable[[Path], None]] = {
     "bert-base": bert,
     "vit": vit,
     "detr": detr,
     "gpt2": gpt2,
     "minilm-fused": fused_minilm,
     "piper-fused": fused_piper,
+    "minilm-4bit": partial(in_four_bits, "minilm"),
+    "gpt2-4bit": partial(in_four_bits, "gpt2"),
 }
 
 
@@ -172,11 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=EXPORTS, default=list(EXPORTS))
     for name in parser.parse_args().models:
-        path = models_folder() / f"{name}-onnx" / "model.onnx"
-        if not path.exists():
-            with torch.no_grad(), staged(path) as partial:
-                EXPORTS[name](partial)
-        print(path)
+        print(exported(name))
 
 
 if __name__ == "__main__":

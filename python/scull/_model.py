@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +19,11 @@ FlagValue = bool | int | float | str | os.PathLike[str]
 
 
 class TensorInfo(NamedTuple):
-    """One of a model's inputs or outputs. A size that varies is `None`."""
+    """One of a model's inputs or outputs. A size that varies is `None`, as is an unknown rank."""
 
     name: str
     dtype: str
-    shape: tuple[int | None, ...]
+    shape: tuple[int | None, ...] | None
 
 
 def _count(threads: int) -> int:
@@ -92,6 +92,7 @@ class Model:
     `hf://OWNER/REPO/PATH`, or the bytes of a model file. `params` gives a Paddle model's
     parameters, in the same form, if they are not beside the graph. `flags` override `FLAGS_*`
     variables. `prepare` and `reduce` go by the name or position of an input or output.
+    `outputs` names those to compute, if not all are needed.
     A copy shares the loaded model. A pickle holds these arguments and loads the model again, which
     fails if its files have changed.
     """
@@ -109,11 +110,13 @@ class Model:
         flags: Mapping[str, FlagValue] | None = None,
         prepare: Mapping[str, Preparation] | Mapping[int, Preparation] | None = None,
         reduce: Mapping[str, Reduction] | Mapping[int, Reduction] | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
+        chosen = [outputs] if isinstance(outputs, str) else None if outputs is None else [*outputs]
         graph = _content_or_path(path)
         weights = None if params is None else _content_or_path(params)
         settings = native_settings(device, precision, threads, flags)
-        steps = [*(prepare or {}).items()], [*(reduce or {}).items()]
+        steps = [*(prepare or {}).items()], [*(reduce or {}).items()], chosen
         if isinstance(graph, str) and not isinstance(weights, bytes):
             self._native = _native.Model.load(graph, weights, settings, steps)
         elif isinstance(graph, bytes) and not isinstance(weights, str):
@@ -129,17 +132,30 @@ class Model:
             "flags": dict(flags or {}),
             "prepare": dict(steps[0]),
             "reduce": dict(steps[1]),
+            "outputs": chosen,
         }
+
+    def _described(self, ports: list[tuple[str, str, list[int | None]]]) -> list[TensorInfo]:
+        unranked = self._native.unranked()
+        return [
+            TensorInfo(name, dtype, None if name in unranked else (*shape,))
+            for name, dtype, shape in ports
+        ]
 
     @property
     def inputs(self) -> list[TensorInfo]:
         """The inputs. A run needs them all, but for the `.lod` offsets of a single sequence."""
-        return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.inputs()]
+        return self._described(self._native.inputs())
+
+    @property
+    def optional_inputs(self) -> list[TensorInfo]:
+        """Those that a run may give too: ONNX's optionals, and initializers to override."""
+        return self._described(self._native.optional_inputs())
 
     @property
     def outputs(self) -> list[TensorInfo]:
         """The outputs, in the order that a run gives them."""
-        return [TensorInfo(name, dtype, (*shape,)) for name, dtype, shape in self._native.outputs()]
+        return self._described(self._native.outputs())
 
     @property
     def gpu(self) -> _native.Gpu | None:

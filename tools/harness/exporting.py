@@ -16,10 +16,17 @@ PIR_WRITER, LEGACY_WRITER = "peers", "paddle-2"
 CALIBRATION = "calibration.npy"
 
 
-def run_paddle(environment: str, job: str, models: Iterable[tuple[str, Path]]) -> None:
+def packages_of(environment: str) -> Path:
+    return next(ensure_environment(environment).parents[1].glob("lib/python*/site-packages"))
+
+
+def run_paddle(
+    environment: str, job: str, models: Iterable[tuple[str, Path]], *packages: Path
+) -> None:
     command = [str(ensure_environment(environment)), "-m", "tools.paddle_networks", job]
     command += [f"{name}={path}" for name, path in models]
-    variables = os.environ | {"PYTHONPATH": str(REPOSITORY), "GLOG_minloglevel": "2"}
+    folders = os.pathsep.join(map(str, [REPOSITORY, *packages]))
+    variables = os.environ | {"PYTHONPATH": folders, "GLOG_minloglevel": "2"}
     if subprocess.run(command, env=variables, check=False).returncode != 0:
         sys.exit(f"error: Paddle's {job} job failed in the {environment} environment")
 

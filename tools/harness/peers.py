@@ -105,6 +105,19 @@ def translate_to_pir(legacy: Path, pir: Path) -> None:
     paddle.base.core.serialize_pir_program(paddle.pir.translate_to_pir(program.desc), str(pir))
 
 
+def save_optimised(model: Path, folder: Path) -> None:
+    """Has Paddle write what its own passes make of a model, as `_optimized`."""
+    from paddle import inference
+
+    folder.mkdir(parents=True, exist_ok=True)
+    config = inference.Config(str(model), str(model.with_suffix(".pdiparams")))
+    config.disable_mkldnn()
+    config.disable_glog_info()
+    config.enable_save_optim_model(True)
+    config.set_optim_cache_dir(str(folder))
+    inference.create_predictor(config)
+
+
 def plain_peer(graph_file: Path) -> tuple[str, Runner]:
     """The format's own runtime with its optimisations off, and its name."""
     if graph_file.suffix == ".onnx":

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.harness.peers import translate_to_pir
-from tools.paddle_networks import layers, sequences, vision, weights
+from tools.harness.peers import save_optimised, translate_to_pir
+from tools.paddle_networks import layers, published, sequences, vision, weights
+
+JOBS = ["layers", "optimise", "published", "sequences", "translate", "vision", "weights"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["layers", "sequences", "vision", "weights", "translate"])
+    parser.add_argument("job", choices=JOBS)
     parser.add_argument("models", nargs="+", metavar="NAME=PATH")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -20,6 +22,10 @@ def main() -> None:
         match arguments.job:
             case "layers":
                 layers.export(name, Path(path))
+            case "optimise":
+                save_optimised(Path(name), Path(path))
+            case "published":
+                published.export(name, Path(path))
             case "sequences":
                 sequences.export(name, Path(path))
             case "vision":

@@ -97,7 +97,7 @@ impl InputArgs {
         }
         let (given, mut missing) = (feed.0.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>(), Vec::new());
         for input in model.inputs().iter().filter(|input| !given.contains(&input.name)) {
-            match input.shape.iter().copied().collect::<Option<Vec<usize>>>() {
+            match input.shape.iter().copied().collect::<Option<Vec<usize>>>().filter(|_| !input.has_any_rank) {
                 Some(shape) => feed.0.push((input.name.clone(), made_up(input, &shape)?)),
                 None => missing.push(format!("'{}' is {}", input.name, describe(input))),
             }
@@ -126,7 +126,7 @@ pub fn read_files(model: &Model, arguments: &[String]) -> Result<Feed> {
 
 /// Both a name and a path may hold `=`, so the model's own names decide where one ends.
 fn split_argument<'a>(model: &'a Model, argument: &'a str) -> Result<(&'a TensorInfo, &'a str)> {
-    let is_input = |name: &str| model.inputs().iter().any(|input| input.name == name);
+    let is_input = |name: &str| find_input(model, Some(name)).is_ok();
     let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], &argument[at + 1..]));
     let guess = || argument.split_once('=').filter(|_| !Path::new(argument).is_file());
     let split = splits.rfind(|(name, _)| is_input(name)).or_else(guess);
@@ -153,7 +153,7 @@ fn find_input<'a>(model: &'a Model, name: Option<&str>) -> Result<&'a TensorInfo
         (None, [only]) => Ok(only),
         (None, _) => bail!(Input, "say which input is meant, with NAME=: the model takes {}", names()),
         (Some(name), inputs) => {
-            let found = inputs.iter().find(|input| input.name == name);
+            let found = inputs.iter().chain(model.optional_inputs()).find(|input| input.name == name);
             found.ok_or_else(|| error!(Input, "the model has no input '{name}': it takes {}", names()))
         }
     }
@@ -175,6 +175,9 @@ fn made_up(input: &TensorInfo, shape: &[usize]) -> Result<Tensor> {
 
 /// A type and shape, such as `f32 [batch, 3, 48, ?]`.
 pub fn describe(info: &TensorInfo) -> String {
+    if info.has_any_rank {
+        return format!("{} of any rank", info.dtype);
+    }
     let size = |(size, name): (&Option<usize>, &Option<String>)| size.map(|size| size.to_string()).or(name.clone());
     let sizes: Vec<String> =
         info.shape.iter().zip(&info.axis_names).map(|axis| size(axis).unwrap_or("?".into())).collect();

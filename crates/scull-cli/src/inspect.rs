@@ -55,7 +55,8 @@ impl Inspect {
             let ports = |ports: &[TensorInfo]| -> Value {
                 ports
                     .iter()
-                    .map(|TensorInfo { name, dtype, shape, axis_names, .. }| {
+                    .map(|TensorInfo { name, dtype, shape, axis_names, has_any_rank, .. }| {
+                        let shape = (!has_any_rank).then_some(shape);
                         json!({"name": name, "dtype": dtype.to_string(), "shape": shape, "axis_names": axis_names})
                     })
                     .collect()
@@ -67,6 +68,7 @@ impl Inspect {
                 "device": model.device_description(),
                 "precision": self.model.runtime.precision.to_string(),
                 "inputs": ports(model.inputs()),
+                "optional_inputs": ports(model.optional_inputs()),
                 "outputs": ports(model.outputs()),
                 "metadata": model.metadata(),
                 "operators": survey.operators,
@@ -88,6 +90,9 @@ impl Inspect {
         let ports =
             |ports: &[TensorInfo]| ports.iter().map(|port| format!("{}: {}", port.name, describe(port))).collect();
         section("Inputs".into(), ports(model.inputs()));
+        if !model.optional_inputs().is_empty() {
+            section("Optional inputs".into(), ports(model.optional_inputs()));
+        }
         section("Outputs".into(), ports(model.outputs()));
         if !model.metadata().is_empty() {
             section("Metadata".into(), model.metadata().iter().map(property).collect());
@@ -125,7 +130,7 @@ impl Inspect {
         section(lines, "Inputs".into(), survey.inputs.clone());
         section(lines, operators_title(&survey), counts(&survey.operators));
         if !survey.unsupported.is_empty() {
-            section(lines, "Nodes whose operators are not supported".into(), survey.unsupported);
+            section(lines, "Nodes that are not supported".into(), survey.unsupported);
         }
     }
 }

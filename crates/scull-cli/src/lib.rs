@@ -62,6 +62,9 @@ struct ModelArgs {
     /// A Paddle model's parameters, if they are not beside the graph
     #[arg(long, value_name = "FILE")]
     params: Option<PathBuf>,
+    /// Compute this output alone; repeat for more
+    #[arg(long = "only", value_name = "OUTPUT")]
+    outputs: Vec<String>,
     #[command(flatten)]
     runtime: RuntimeArgs,
 }
@@ -93,6 +96,7 @@ impl ModelArgs {
 
     /// `options` holds a command's own defaults.
     fn load_with(&self, options: Options) -> Result<Model> {
+        let options = if self.outputs.is_empty() { options } else { options.outputs(&self.outputs) };
         Model::load(&self.model, &self.params.iter().fold(self.runtime.applied_to(options), Options::params))
     }
 }

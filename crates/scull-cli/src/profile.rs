@@ -63,8 +63,9 @@ impl Profile {
         lines.push(format!("{device}: peaks of {peak_gflops:.0} GFLOP/s and {peak_gbps:.0} GB/s"));
         lines.push(format!("{:>9} {:>6} {:>9} {:>7} {:>9}  step", "µs", "share", "GFLOP/s", "GB/s", "floor µs"));
         for Row { step, microseconds, gflops, gbps, floor_microseconds } in rows {
+            let trips = if step.trips > 1 { format!(", {} times", step.trips) } else { String::new() };
             let (share, name) =
-                (100.0 * microseconds / total, printable(&format!("{}  <- {}", step.name, step.origin)));
+                (100.0 * microseconds / total, printable(&format!("{}{trips}  <- {}", step.name, step.origin)));
             lines.push(format!(
                 "{microseconds:>9.1} {share:>5.1}% {gflops:>9.1} {gbps:>7.1} {floor_microseconds:>9.1}  {name}"
             ));
@@ -99,6 +100,7 @@ impl<'a> Row<'a> {
         json!({
             "name": self.step.name,
             "node": self.step.origin,
+            "trips": self.step.trips,
             "us": self.microseconds,
             "gflops": self.gflops,
             "gbps": self.gbps,

@@ -191,6 +191,8 @@ pub struct StepTime {
     pub time: Duration,
     /// The least that it must do.
     pub work: Work,
+    /// How often it ran, which is more than once in a loop. The time and the work are of all of them.
+    pub trips: usize,
 }
 
 /// The least that a step must do.

@@ -66,7 +66,7 @@ fn keeps_items_apart(graph: &Graph, dims: &mut Dims, node: &Node, inputs: &[Opti
             only_first && axis == 0
         }
         Op::QuantizedProduct(_) => only_first && axis == 0 && result.len() > 1,
-        Op::MatMul if shape(1).len() == 2 => only_first && axis + 1 < result.len(),
+        Op::MatMul | Op::BlockMatMul(_) if shape(1).len() == 2 => only_first && axis + 1 < result.len(),
         Op::MatMul => is_aligned && (axis + 2 < result.len() || (only_first && axis + 2 == result.len())),
         Op::Attention(_) => is_aligned && axis == 0,
         Op::Norm { .. } | Op::Softmax | Op::SoftmaxPeak | Op::ArgSort { .. } | Op::Accumulate(_) => {

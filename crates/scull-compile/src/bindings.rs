@@ -87,6 +87,12 @@ impl<'a> Targets<'a> {
         check_fit(&self.ports[output], &target, dtype, shape).map(|()| Some(target))
     }
 
+    /// Gives them back after a run that ended before its last segment.
+    pub(crate) fn unwritten(self) -> Vec<Option<Tensor>> {
+        let tensor = |slot| if let Slot::Direct(target) | Slot::Copied(target) = slot { Some(target) } else { None };
+        self.slots.into_iter().map(tensor).collect()
+    }
+
     /// An output without a target goes to the device if `on_device`, and otherwise to the host.
     pub fn deliver(self, mut outputs: Vec<Tensor>, on_device: bool) -> Result<Vec<Tensor>> {
         let Self { slots, ports, remote } = self;

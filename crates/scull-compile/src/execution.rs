@@ -4,16 +4,18 @@
 //! a loop collects or a list holds, in a node that the backend refused, or as an output that the caller wants in host memory.
 
 use std::borrow::Cow;
+use std::mem::replace;
 use std::sync::Arc;
 use std::time::Instant;
 
-use scull_ir::{Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error, interrupt};
+use scull_ir::{Doubt, Graph, Node, Op, Recycler, Result, Sizes, Tensor, ValueId, ensure, error, interrupt};
 
 use crate::arena::Packing;
 use crate::backend::{Call, Executable, Remote, Runner, StepTime, Usage, Work, Workspace};
 use crate::bindings::{Targets, download, upload};
 use crate::pieces;
 use crate::program::{Compiled, Program, Segment, Stage};
+use crate::trips::Trips;
 
 /// One caller's state: a runner for every segment, and what they share.
 pub struct Execution {
@@ -22,8 +24,12 @@ pub struct Execution {
     frames: Vec<Frame>,
     /// The frame that served the latest run.
     latest: usize,
+    /// The other programs that it ran lately, the oldest first.
+    parked: Vec<(Program, Vec<Frame>)>,
     workspace: Arc<dyn Workspace>,
 }
+
+const MAX_PARKED: usize = 8;
 
 /// How to run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +48,7 @@ struct Frame {
     states: Vec<State>,
     values: Values,
     broke_an_assumption: bool,
+    doubts: Vec<Doubt>,
 }
 
 struct Values {
@@ -98,7 +105,7 @@ impl Program {
     /// As `start`, in a workspace of the same backend with settings of its own.
     pub fn start_in(&self, workspace: Arc<dyn Workspace>) -> Result<Execution> {
         let frames = vec![self.frame(&self.0.usual, &workspace)?];
-        Ok(Execution { program: self.clone(), frames, latest: 0, workspace })
+        Ok(Execution { program: self.clone(), frames, latest: 0, parked: Vec::new(), workspace })
     }
 
     fn frame(&self, compiled: &Arc<Compiled>, workspace: &Arc<dyn Workspace>) -> Result<Frame> {
@@ -109,28 +116,50 @@ impl Program {
 impl Execution {
     /// Takes the inputs and gives the outputs in the graph's order. The outputs are in host memory.
     pub fn run(&mut self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.run_as(inputs, Vec::new(), Request::default())
+        self.run_as(inputs, &mut Vec::new(), Request::default())
     }
 
     /// Runs, and finishes all the tuning that these shapes would get by repeating.
     pub fn tune(&mut self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.run_as(inputs, Vec::new(), Request { tune: true, ..Request::default() })
+        self.run_as(inputs, &mut Vec::new(), Request { tune: true, ..Request::default() })
     }
 
-    /// `targets` is empty, or has for each output the caller's tensor that it is to be written to, if any.
+    /// `targets` is empty, or has for each output the caller's tensor that it is to be written to, if any. They are
+    /// taken, unless the run ends in [doubts](Self::take_doubts).
     pub fn run_as(
         &mut self,
         inputs: &[&Tensor],
-        targets: Vec<Option<Tensor>>,
+        targets: &mut Vec<Option<Tensor>>,
         request: Request,
     ) -> Result<Vec<Tensor>> {
         self.execute(inputs, targets, request, None)
     }
 
-    /// The typical time of each step over `runs` repetitions. A host step, with all that it nests, is one step.
+    /// The [doubts](Sizes::doubts) after a failed run.
+    pub fn take_doubts(&mut self) -> Vec<Doubt> {
+        std::mem::take(&mut self.frames[self.latest].doubts)
+    }
+
+    /// Goes on with another program of the same backend, in the same workspace.
+    pub fn switch_to(&mut self, program: &Program) -> Result<()> {
+        let is_it = |own: &Program| Arc::ptr_eq(&own.0, &program.0);
+        if is_it(&self.program) {
+            return Ok(());
+        }
+        let frames = match self.parked.iter().position(|(own, _)| is_it(own)) {
+            Some(place) => self.parked.remove(place).1,
+            None => vec![program.frame(&program.0.usual, &self.workspace)?],
+        };
+        self.parked.drain(..(self.parked.len() + 1).saturating_sub(MAX_PARKED));
+        self.parked.push((replace(&mut self.program, program.clone()), replace(&mut self.frames, frames)));
+        self.latest = 0;
+        Ok(())
+    }
+
+    /// The typical time of each step over `runs` repetitions. A step in a loop has the time of all its trips.
     pub fn profile(&mut self, inputs: &[&Tensor], runs: usize) -> Result<Vec<StepTime>> {
         let mut times = Vec::new();
-        self.execute(inputs, Vec::new(), Request::default(), Some((runs, &mut times)))?;
+        self.execute(inputs, &mut Vec::new(), Request::default(), Some((runs, &mut times)))?;
         Ok(times)
     }
 
@@ -154,7 +183,8 @@ impl Execution {
     /// The bytes of arena and scratch memory held now.
     pub fn arena_bytes(&self) -> usize {
         let mut bytes = self.workspace.bytes();
-        self.frames.iter().for_each(|frame| frame.visit_usage(&mut |usage| bytes += usage.own_bytes));
+        let frames = self.parked.iter().flat_map(|(_, frames)| frames).chain(&self.frames);
+        frames.for_each(|frame| frame.visit_usage(&mut |usage| bytes += usage.own_bytes));
         bytes
     }
 
@@ -171,14 +201,14 @@ impl Execution {
     fn execute(
         &mut self,
         inputs: &[&Tensor],
-        targets: Vec<Option<Tensor>>,
+        given: &mut Vec<Option<Tensor>>,
         request: Request,
         profile: Profile,
     ) -> Result<Vec<Tensor>> {
-        let Self { program, frames, latest, workspace } = self;
+        let Self { program, frames, latest, workspace, .. } = self;
         let remote = workspace.remote();
-        let may_cut = !(request.whole || request.on_device) && targets.is_empty() && profile.is_none();
-        let mut targets = Targets::new(targets, &program.0.usual.graph.outputs, inputs, remote)?;
+        let may_cut = !(request.whole || request.on_device) && given.is_empty() && profile.is_none();
+        let mut targets = Targets::new(std::mem::take(given), &program.0.usual.graph.outputs, inputs, remote)?;
         let on_device = targets.on_device();
         remote.map_or(Ok(()), |remote| remote.begin(inputs, &on_device, !request.on_device))?;
         *latest = 0;
@@ -201,7 +231,13 @@ impl Execution {
                 frames[1].run(inputs, &mut pass)
             });
         }
-        let outputs = outputs.and_then(|outputs| targets.deliver(outputs, request.on_device));
+        let outputs = match outputs {
+            Ok(outputs) => targets.deliver(outputs, request.on_device),
+            Err(error) => {
+                *given = targets.unwritten();
+                Err(error)
+            }
+        };
         let Some(remote) = remote else { return outputs };
         let written: Vec<&Tensor> = on_device.iter().chain(outputs.iter().flatten()).collect();
         let finished = remote.finish(inputs, &written);
@@ -259,7 +295,7 @@ impl Frame {
         }
         let (sizes, slots) = (Sizes::new(&graph.dims), vec![None; graph.value_count()]);
         let values = Values { sizes, evaluated_for: None, slots, uses };
-        Ok(Self { compiled: compiled.clone(), states, values, broke_an_assumption: false })
+        Ok(Self { compiled: compiled.clone(), states, values, broke_an_assumption: false, doubts: Vec::new() })
     }
 
     fn use_of_input(&self, index: usize) -> Option<Use> {
@@ -277,9 +313,11 @@ impl Frame {
 
     fn run(&mut self, inputs: &[&Tensor], pass: &mut Pass) -> Result<Vec<Tensor>> {
         self.broke_an_assumption = false;
+        self.doubts.clear();
         let outputs = self.run_stages(inputs, pass);
         if outputs.is_err() {
             self.broke_an_assumption |= self.values.sizes.breaks_an_assumption(&self.compiled.graph.dims);
+            self.doubts.extend(self.values.sizes.doubts(&self.compiled.graph.dims));
             self.values.evaluated_for = None;
             self.values.slots.fill(None);
         }
@@ -287,7 +325,7 @@ impl Frame {
     }
 
     fn run_stages(&mut self, inputs: &[&Tensor], pass: &mut Pass) -> Result<Vec<Tensor>> {
-        let Self { compiled, states, values, broke_an_assumption } = self;
+        let Self { compiled, states, values, broke_an_assumption, doubts } = self;
         let graph = &compiled.graph;
         interrupt::poll()?;
         values.evaluate_sizes(graph, inputs)?;
@@ -303,6 +341,7 @@ impl Frame {
                     let node = &graph.nodes()[*node];
                     let outputs = values.run_on_host(graph, node, bodies, inputs, pass);
                     *broke_an_assumption |= outputs.is_err() && bodies.iter().any(|body| body.broke_an_assumption);
+                    bodies.iter_mut().for_each(|body| doubts.append(&mut body.doubts));
                     (&node.outputs, outputs?)
                 }
                 _ => unreachable!("states mirror stages"),
@@ -419,13 +458,19 @@ impl Values {
         };
         let fetched = node.reads().enumerate().map(fetch).collect::<Result<Vec<_>>>()?;
         let reads: Vec<&Tensor> = fetched.iter().map(|tensor| &**tensor).collect();
+        let mut nested = Trips::default();
         let outputs = if bodies.is_empty() {
             scull_reference::evaluate(graph, node, &reads, &mut self.sizes)?
         } else {
             let (request, remote) = (Request { on_device: true, ..pass.request }, pass.remote);
+            let runs = pass.profile.as_ref().map(|&(runs, _)| runs);
             let mut run_body = |body: usize, inputs: &[&Tensor]| {
-                let mut results =
-                    bodies[body].run(inputs, &mut Pass { request, remote, profile: None, targets: None })?;
+                let (mut trip, started) = (Vec::new(), runs.map(|_| Instant::now()));
+                let profile = runs.map(|runs| (runs, &mut trip));
+                let mut results = bodies[body].run(inputs, &mut Pass { request, remote, profile, targets: None })?;
+                if let Some(started) = started {
+                    nested.add(trip, started.elapsed());
+                }
                 for (index, result) in results.iter_mut().enumerate() {
                     let is_needed = result.device_memory().is_some() && host_reads_result(&node.op, index);
                     if let Some(remote) = remote.filter(|_| is_needed) {
@@ -438,7 +483,9 @@ impl Values {
         };
         if let Some(((_, times), start)) = pass.profile.as_mut().zip(start) {
             let (name, origin) = (format!("{} on the host", node.op.name()), node.origin.to_string());
-            times.push(StepTime { name, origin, time: start.elapsed(), work: Work::default() });
+            let time = start.elapsed().saturating_sub(nested.elapsed);
+            times.push(StepTime { name, origin, time, work: Work::default(), trips: 1 });
+            times.append(&mut nested.steps);
         }
         if node.op.is_host_step() {
             self.evaluated_for = None;

@@ -12,6 +12,7 @@ mod pieces;
 mod program;
 pub mod schedule;
 pub mod storage;
+mod trips;
 pub mod tuning;
 pub mod weights;
 

@@ -264,7 +264,7 @@ impl Storage {
 /// Whether a node is one of the products that a narrow type speeds up.
 fn is_a_layer(graph: &Graph, node: &Node) -> bool {
     match node.op {
-        Op::Attention(_) | Op::Recurrent(_) => true,
+        Op::Attention(_) | Op::Recurrent(_) | Op::BlockMatMul(_) => true,
         Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul => match &graph[node.inputs[1]].constant {
             Some(weights) => weights.len() > FEW_WEIGHTS || are_trained(&node.op, weights),
             None => {

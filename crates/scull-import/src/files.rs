@@ -1,12 +1,12 @@
 //! Reads a model's files into memory of its own. None is mapped: whatever happens to a file later, the model stays as it was.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufReader, Read, Seek};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -31,32 +31,43 @@ pub enum Content {
 
 #[derive(Debug)]
 pub struct OpenFile {
-    reader: Mutex<BufReader<File>>,
+    /// Read by position, since a forked child shares its offset.
+    file: File,
     path: PathBuf,
     /// Its length and date when it was opened.
     stamp: (u64, Option<SystemTime>),
 }
 
-fn stamp(file: &File) -> std::io::Result<(u64, Option<SystemTime>)> {
+fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
     file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, bytes: &mut [u8], start: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, start)
+}
+
+#[cfg(windows)]
+fn read_at(file: &File, bytes: &mut [u8], start: u64) -> io::Result<()> {
+    let mut filled = 0;
+    while filled < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut bytes[filled..], start + filled as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => filled += count,
+        }
+    }
+    Ok(())
 }
 
 impl OpenFile {
     fn fill(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
-        let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
-        let read = reader.stream_position().and_then(|position| {
-            // A short step keeps what is buffered.
-            reader.seek_relative(start as i64 - position as i64)?;
-            reader.read_exact(bytes)
-        });
-        drop(reader);
-        read.or_else(|cause| {
+        read_at(&self.file, bytes, start as u64).or_else(|cause| {
             self.check_unchanged().and(Err(error!(Model, "cannot read '{}': {cause}", self.path.display())))
         })
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        let now = stamp(self.reader.lock().unwrap_or_else(PoisonError::into_inner).get_ref());
+        let now = stamp(&self.file);
         ensure!(now.is_ok_and(|now| now == self.stamp), Model, "'{}' was written to while in use", self.path.display());
         Ok(())
     }
@@ -75,7 +86,14 @@ impl Content {
         let file = File::open(path).map_err(failed)?;
         let stamp = stamp(&file).map_err(failed)?;
         Limit::FileBytes.check(stamp.0 as usize).map_err(|error| error.at(name.display()))?;
-        Ok(Self::File(Arc::new(OpenFile { reader: Mutex::new(BufReader::new(file)), path: name.into(), stamp })))
+        Ok(Self::File(Arc::new(OpenFile { file, path: name.into(), stamp })))
+    }
+
+    /// Only a file that is not shared yet takes the name.
+    pub fn rename(&mut self, name: &Path) {
+        if let Self::File(file) = self {
+            Arc::get_mut(file).into_iter().for_each(|file| file.path = name.into());
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -101,6 +119,20 @@ impl Content {
         }
     }
 
+    /// A large file is copied to one without a name, which takes no memory, if the system has room for that.
+    pub fn private_copy(&self) -> Result<Self> {
+        let Self::File(original) = self else { return Ok(self.clone()) };
+        let on_disk = || {
+            let mut file = tempfile::tempfile().ok()?;
+            let mut pieces = (0..self.len()).step_by(PIECE).map(|start| self.read(start..start + PIECE).ok());
+            pieces.try_for_each(|piece| file.write_all(&piece?).ok())?;
+            Some(Self::File(Arc::new(OpenFile { stamp: stamp(&file).ok()?, file, path: original.path.clone() })))
+        };
+        let copy = (self.len() > PIECE).then(on_disk).flatten();
+        let copy = copy.map_or_else(|| self.read(0..usize::MAX).map(Self::Memory), Ok)?;
+        self.check_unchanged().map(|()| copy)
+    }
+
     /// Enough of the start to tell what kind of file it is.
     pub fn head(&self) -> Result<Bytes> {
         self.read(0..4096)
@@ -120,7 +152,7 @@ impl Content {
     }
 }
 
-fn cannot_open(path: &Path, cause: std::io::Error) -> Error {
+fn cannot_open(path: &Path, cause: io::Error) -> Error {
     error!(Model, "cannot open '{}': {cause}", path.display())
 }
 
@@ -149,20 +181,28 @@ pub fn open_companion(graph: &Path, path: &Path) -> Result<Content> {
 pub struct Files {
     pub graph: Content,
     path: Option<PathBuf>,
+    copies: BTreeMap<String, Content>,
     named: RefCell<HashMap<String, Content>>,
+    /// Also of those that were closed again.
+    names: RefCell<BTreeSet<String>>,
     digest: RefCell<XxHash3_128>,
 }
 
 impl Files {
     /// `path` is where the graph's file is, if it has one.
     pub fn new(graph: Content, path: Option<PathBuf>) -> Self {
-        Self { graph, path, named: RefCell::default(), digest: RefCell::default() }
+        let (copies, named, names, digest) = Default::default();
+        Self { graph, path, copies, named, names, digest }
+    }
+
+    pub fn with_copies(self, copies: BTreeMap<String, Content>) -> Self {
+        Self { copies, ..self }
     }
 
     pub fn open(&self, name: &str) -> Result<Content> {
         ensure!(is_contained(name), Model, "the path '{name}' must be relative and must not contain '..'");
         let mut named = self.named.borrow_mut();
-        if let Some(content) = named.get(name) {
+        if let Some(content) = self.copies.get(name).or(named.get(name)) {
             return Ok(content.clone());
         }
         let Some(graph) = &self.path else { bail!(Model, "its data is in '{name}', so it must be loaded from a path") };
@@ -171,6 +211,7 @@ impl Files {
         if named.len() == MOST_OPEN {
             named.drain().try_for_each(|(_, earlier)| earlier.check_unchanged())?;
         }
+        self.names.borrow_mut().insert(name.into());
         Ok(named.entry(name.into()).or_insert(content).clone())
     }
 
@@ -193,10 +234,10 @@ impl Files {
         Ok(tensor)
     }
 
-    /// The digest of all that was read.
-    pub fn finish(self) -> Result<u128> {
+    /// The digest of all that was read, and the names of the other files.
+    pub fn finish(self) -> Result<(u128, BTreeSet<String>)> {
         self.named.borrow().values().chain([&self.graph]).try_for_each(Content::check_unchanged)?;
-        Ok(self.digest.borrow().finish_128())
+        Ok((self.digest.borrow().finish_128(), self.names.take()))
     }
 }
 

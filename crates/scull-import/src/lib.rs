@@ -11,13 +11,15 @@ mod source;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod variant;
 
 use bytes::Bytes;
 use scull_ir::{Result, Tensor};
 
 use sniff::Format;
-pub use source::{Imported, Notes, Source, companion_files};
+pub use source::{Imported, Notes, Openings, OptionalInput, Source, companion_files};
 pub use survey::Survey;
+pub use variant::Variant;
 
 /// Reads a serialised `TensorProto`, as in the `.pb` files of ONNX's test data.
 pub fn read_onnx_tensor(bytes: impl Into<Bytes>) -> Result<Tensor> {

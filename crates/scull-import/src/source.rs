@@ -1,14 +1,17 @@
 //! Finding a model's files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use bytes::Bytes;
-use scull_ir::{Error, ErrorKind, Graph, Limit, Result, bail, ensure, error};
+use scull_ir::{DType, Error, ErrorKind, Graph, Guess, Limit, Result, bail, ensure, error};
 
 use crate::files::{Content, Files, folder_of, is_contained, open_companion};
+use crate::lower::Builder;
 use crate::sniff::{self, Format};
-use crate::{Survey, onnx, paddle};
+use crate::variant::Guesses;
+use crate::{Survey, Variant, onnx, paddle};
 
 /// Paddle 1.x's name for a graph. Its parameters are in `__params__`, or else in a file each.
 const OLD_GRAPH: &str = "__model__";
@@ -21,6 +24,8 @@ pub struct Source {
     params: Option<Content>,
     /// Where the graph's file is, if it has one.
     path: Option<PathBuf>,
+    /// Stand for the files that the graph names.
+    copies: BTreeMap<String, Content>,
 }
 
 pub struct Imported {
@@ -28,6 +33,35 @@ pub struct Imported {
     /// Of all that was read, which tells whether two imports were of the same model.
     pub digest: u128,
     pub notes: Notes,
+    pub variant: Variant,
+    pub open: Openings,
+    /// The files that the graph named.
+    pub(crate) named: BTreeSet<String>,
+}
+
+/// How a file's other graphs may differ from one that was imported.
+#[derive(Clone, Default)]
+pub struct Openings {
+    /// The inputs, optional or not, that declare no rank.
+    pub unranked: Vec<String>,
+    pub optional: Vec<OptionalInput>,
+    /// In the order that they were made, each with the next most likely number.
+    pub guesses: Vec<(Guess, i64)>,
+}
+
+/// One of an optional type, or one that has a default.
+#[derive(Clone)]
+pub struct OptionalInput {
+    pub name: String,
+    pub dtype: DType,
+    /// Negative where they are open.
+    pub sizes: Option<Vec<i64>>,
+}
+
+impl Openings {
+    pub fn is_empty(&self) -> bool {
+        self.unranked.is_empty() && self.optional.is_empty() && self.guesses.is_empty()
+    }
 }
 
 /// What a file tells its reader beside the graph. Paddle's formats tell nothing.
@@ -46,13 +80,14 @@ impl Source {
         let format = sniff::graph_format(&graph.head()?).map_err(|error| graph.blame(error))?;
         let beside = || (format != Format::Onnx).then(|| parameters_beside(&path)).flatten();
         let params = params.map(Content::open).or_else(|| Some(open_companion(&path, &beside()?))).transpose()?;
-        Self { format, graph, params, path: Some(path) }.checked()
+        Self { format, graph, params, path: Some(path), copies: BTreeMap::new() }.checked()
     }
 
     pub fn from_bytes(graph: Bytes, params: Option<Bytes>) -> Result<Self> {
         params.iter().chain([&graph]).try_for_each(|bytes| Limit::FileBytes.check(bytes.len()))?;
         let format = sniff::graph_format(&graph)?;
-        Self { format, graph: Content::Memory(graph), params: params.map(Content::Memory), path: None }.checked()
+        let (graph, params) = (Content::Memory(graph), params.map(Content::Memory));
+        Self { format, graph, params, path: None, copies: BTreeMap::new() }.checked()
     }
 
     fn checked(self) -> Result<Self> {
@@ -69,22 +104,58 @@ impl Source {
         self.format.name()
     }
 
+    /// Has messages call the graph's file by the address that it came from.
+    pub fn shown_as(mut self, name: &Path) -> Self {
+        self.graph.rename(name);
+        self
+    }
+
     /// Reads no weights.
     pub fn survey(&self) -> Result<Survey> {
         match self.format {
-            Format::Onnx => onnx::survey(&Files::new(self.graph.clone(), self.path.clone())),
+            Format::Onnx => onnx::survey(&self.files()),
             Format::PaddleLegacy => paddle::legacy::survey(&self.graph.read(0..usize::MAX)?),
             Format::PaddlePir => paddle::pir::survey(&self.graph.read(0..usize::MAX)?),
         }
+    }
+
+    /// As [`Source::survey`], and goes through the graph to find the nodes whose attributes or types are refused too.
+    pub fn survey_faults(&self) -> Result<Survey> {
+        let mut survey = self.survey()?;
+        let guesses = Rc::new(Guesses { faults: Some(Default::default()), ..Guesses::default() });
+        _ = self.lower(&Variant::default(), guesses.clone(), &mut Openings::default());
+        for fault in guesses.faults.iter().flat_map(|faults| faults.take()) {
+            if !survey.unsupported.iter().any(|known| fault.starts_with(known.as_str())) {
+                survey.unsupported.push(fault);
+            }
+        }
+        Ok(survey)
     }
 
     pub fn import(&self) -> Result<Graph> {
         self.import_whole().map(|imported| imported.graph)
     }
 
-    pub fn import_whole(&self) -> Result<Imported> {
-        let mut notes = Notes::default();
-        let files = Files::new(self.graph.clone(), self.path.clone());
+    /// A source that later imports can count on, whatever happens to the files that gave `imported`.
+    pub fn private_copy(&self, imported: &Imported) -> Result<Self> {
+        let (files, params) = (self.files(), self.params.as_ref().map(Content::private_copy).transpose()?);
+        let copy = |name: &String| Ok((name.clone(), files.open(name)?.private_copy()?));
+        let copies = imported.named.iter().map(copy).collect::<Result<_>>()?;
+        Ok(Self { graph: self.graph.private_copy()?, params, copies, ..self.clone() })
+    }
+
+    fn files(&self) -> Files {
+        Files::new(self.graph.clone(), self.path.clone()).with_copies(self.copies.clone())
+    }
+
+    /// Fills `open` even if it fails.
+    pub(crate) fn attempt(&self, variant: &Variant, open: &mut Openings) -> Result<Imported> {
+        self.lower(variant, Rc::new(Guesses { known: variant.known.clone(), ..Guesses::default() }), open)
+    }
+
+    fn lower(&self, variant: &Variant, guesses: Rc<Guesses>, open: &mut Openings) -> Result<Imported> {
+        let (mut notes, files) = (Notes::default(), self.files());
+        let builder = Builder::guessing(guesses.clone());
         let params = match (&self.params, &self.path) {
             (Some(content), _) => paddle::Parameters::Combined(&files, content),
             (None, Some(path)) if path.ends_with(OLD_GRAPH) => paddle::Parameters::Separate(&files),
@@ -93,16 +164,18 @@ impl Source {
         };
         let whole = || self.graph.read(0..usize::MAX).inspect(|bytes| files.record(bytes));
         let imported = match self.format {
-            Format::Onnx => onnx::import(&files, &mut notes),
-            Format::PaddleLegacy => whole().and_then(|bytes| paddle::legacy::import(&bytes, &params)),
-            Format::PaddlePir => whole().and_then(|bytes| paddle::pir::import(&bytes, &params)),
+            Format::Onnx => onnx::import(builder, &files, variant, (&mut notes, open)),
+            Format::PaddleLegacy => whole().and_then(|bytes| paddle::legacy::import(builder, &bytes, &params)),
+            Format::PaddlePir => whole().and_then(|bytes| paddle::pir::import(builder, &bytes, &params)),
         };
+        open.guesses = guesses.made.take();
         // A file that was written to explains whatever else went wrong.
         self.params.iter().try_for_each(Content::check_unchanged)?;
-        let digest = files.finish()?;
+        let (digest, named) = files.finish()?;
         // Tensors blame their caller's input for a wrong length or index, and here the caller is the model.
         let of_model = |error: Error| if error.kind() == ErrorKind::Input { error!(Model, "{error}") } else { error };
-        Ok(Imported { graph: imported.map_err(|error| self.graph.blame(of_model(error)))?, digest, notes })
+        let graph = imported.map_err(|error| self.graph.blame(of_model(error)))?;
+        Ok(Imported { graph, digest, notes, variant: variant.clone(), open: open.clone(), named })
     }
 }
 

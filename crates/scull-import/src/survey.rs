@@ -12,7 +12,7 @@ pub struct Survey {
     pub inputs: Vec<String>,
     /// How often each occurs, inside branches, loops and functions too.
     pub operators: BTreeMap<String, usize>,
-    /// The nodes whose operators Scull lacks.
+    /// The nodes that Scull cannot run, with the reason unless it lacks the whole operator.
     pub unsupported: Vec<String>,
 }
 

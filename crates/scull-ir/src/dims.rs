@@ -123,7 +123,13 @@ pub enum Relation {
     AssumedEqual,
     /// The left size equals the right one or is 1.
     BroadcastsTo,
+    /// The two are equal, unless the model must be imported again with the left size as this guess.
+    Guessed(Guess),
 }
+
+/// Names a place where a rank or an attribute depends on a number that only a run knows, and the importer assumed one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Guess(pub u64);
 
 /// A condition on the input shapes.
 #[derive(Clone, Debug)]
@@ -140,7 +146,7 @@ pub struct Check {
 impl Relation {
     pub fn holds(self, left: i64, right: i64) -> bool {
         match self {
-            Self::Equal | Self::AssumedEqual => left == right,
+            Self::Equal | Self::AssumedEqual | Self::Guessed(_) => left == right,
             Self::AtLeast => left >= right,
             Self::BroadcastsTo => left == right || left == 1,
         }
@@ -378,6 +384,34 @@ impl Dims {
         }
         symbols.sort();
         symbols
+    }
+
+    /// Adds some sizes to a set, with all that they are computed from.
+    pub(crate) fn reach(&self, sizes: impl IntoIterator<Item = Dim>, reached: &mut HashSet<Dim>) {
+        let mut pending = Vec::from_iter(sizes);
+        while let Some(size) = pending.pop() {
+            if let Some(id) = size.id().filter(|_| reached.insert(size)) {
+                pending.extend(self.exprs[id.0 as usize].operands().into_iter().map(Dim::Expr));
+            }
+        }
+    }
+
+    /// The sizes that the importer's guesses are about.
+    pub(crate) fn guessed(&self) -> impl Iterator<Item = Dim> {
+        self.checks.iter().filter(|check| matches!(check.relation, Relation::Guessed(_))).map(|check| check.left)
+    }
+
+    /// Makes a guess's check fail, and forgets those after it. Gives whether there is such a guess.
+    pub(crate) fn stop_at(&mut self, guess: Guess) -> bool {
+        let Some(place) = self.checks.iter().position(|check| check.relation == Relation::Guessed(guess)) else {
+            return false;
+        };
+        self.checks[place].right = Dim::Fixed(i64::MIN);
+        for check in &mut self.checks[place + 1..] {
+            self.checked.remove(&(check.left, check.relation, check.right));
+            (check.left, check.relation, check.right) = (Dim::ONE, Relation::Equal, Dim::ONE);
+        }
+        true
     }
 
     pub(crate) fn is_undefined(&self, dim: Dim) -> bool {

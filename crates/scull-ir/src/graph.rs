@@ -1,9 +1,10 @@
 //! The graph: values in single-assignment form, and nodes in the order they run.
 
+use std::collections::HashSet;
 use std::ops::Index;
 use std::sync::Arc;
 
-use crate::{Body, Chain, Check, DType, Dim, Dims, Limit, Op, Relation, Result, Shape, Sizes, Tensor};
+use crate::{Body, Chain, Check, DType, Dim, Dims, Guess, Limit, Op, Relation, Result, Shape, Sizes, Tensor};
 use crate::{bail, ensure, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -69,6 +70,8 @@ pub struct Graph {
     pub outputs: Vec<Port>,
     /// Given to the nodes, checks and errors that follow, such as `conv2d 'conv2d_3.tmp_0'`.
     pub origin: Arc<str>,
+    /// Whether another graph reads some of its large constants too.
+    pub shares_weights: bool,
     values: Vec<Value>,
     nodes: Vec<Node>,
 }
@@ -84,7 +87,7 @@ impl Index<ValueId> for Graph {
 impl Graph {
     /// An empty graph that takes this one's sizes and checks over.
     pub fn successor(&mut self) -> Self {
-        Self { dims: std::mem::take(&mut self.dims), ..Self::default() }
+        Self { dims: std::mem::take(&mut self.dims), shares_weights: self.shares_weights, ..Self::default() }
     }
 
     pub fn nodes(&self) -> &[Node] {
@@ -110,6 +113,11 @@ impl Graph {
     /// Takes a constant's data out of the graph, once no live node will read it again.
     pub fn release(&mut self, value: ValueId) -> Option<Tensor> {
         self.values[value.index()].constant.take()
+    }
+
+    /// The tensor must equal the constant's own.
+    pub fn replace_constant(&mut self, value: ValueId, tensor: Tensor) {
+        self.values[value.index()].constant = Some(tensor);
     }
 
     /// The graphs nested in the nodes. What replaces one must have the same ports.
@@ -236,12 +244,41 @@ impl Graph {
 
     /// Drops the nodes and constant data that no output needs. Value ids stay as they are.
     pub fn remove_dead_nodes(&mut self) {
+        self.remove_nodes(None);
+    }
+
+    /// Also drops the host steps that bind no size which is needed. Checks on such sizes are then never made.
+    pub fn remove_dead_nodes_and_steps(&mut self) {
+        let mut sizes = HashSet::new();
+        self.dims.reach(self.dims.guessed(), &mut sizes);
+        self.remove_nodes(Some(sizes));
+    }
+
+    /// Leaves only what decides a guess. Every run then fails there, and so [tells](Sizes::doubts) its true value.
+    pub fn stop_at(&mut self, guess: Guess) -> Result<()> {
+        if self.dims.stop_at(guess) {
+            let nothing = self.scalar(DType::F32, 0.0)?;
+            self.outputs.iter_mut().for_each(|port| port.value = nothing);
+            self.remove_dead_nodes_and_steps();
+        }
+        Ok(())
+    }
+
+    fn remove_nodes(&mut self, mut sizes: Option<HashSet<Dim>>) {
         let mut needed = vec![false; self.values.len()];
         self.outputs.iter().for_each(|port| needed[port.value.index()] = true);
         let mut kept = Vec::new();
         for node in std::mem::take(&mut self.nodes).into_iter().rev() {
             // A host step may bind symbols that later shapes use, even when nothing reads its outputs.
-            if node.op.is_host_step() || node.outputs.iter().any(|output| needed[output.index()]) {
+            let own = || {
+                let read = if let Op::ReadSizes(symbols) = &node.op { &symbols[..] } else { &[] };
+                node.outputs.iter().flat_map(|&output| &self[output].shape).chain(read).copied()
+            };
+            let binds = |sizes: &HashSet<Dim>| own().any(|size| sizes.contains(&size));
+            if (node.op.is_host_step() && sizes.as_ref().is_none_or(binds))
+                || node.outputs.iter().any(|output| needed[output.index()])
+            {
+                sizes.iter_mut().for_each(|sizes| self.dims.reach(own().chain(node.op.parameters()), sizes));
                 node.reads().for_each(|value| needed[value.index()] = true);
                 kept.push(node);
             }

@@ -1,5 +1,6 @@
 //! Tensors, symbolic sizes, the operator set and the graph. Internal to Scull, with no stable API.
 
+mod blocks;
 mod build;
 mod chain;
 mod dims;
@@ -19,8 +20,9 @@ mod sizes;
 mod storage;
 mod tensor;
 
+pub use blocks::Blocks;
 pub use chain::{Chain, Term};
-pub use dims::{Check, Dim, Dims, Equalities, ExprId, Relation, Shape};
+pub use dims::{Check, Dim, Dims, Equalities, ExprId, Guess, Relation, Shape};
 pub use dtype::{DType, Element, Precision};
 pub use error::{Error, ErrorKind, Result, printable};
 pub use graph::{Graph, Label, Node, Port, Value, ValueId};
@@ -29,6 +31,6 @@ pub use list::List;
 pub use op::*;
 pub use picture::{Channel, CropResize};
 pub use quantized::{QuantizedProduct, Store};
-pub use sizes::Sizes;
+pub use sizes::{Doubt, Sizes};
 pub use storage::{Buffer, DeviceMemory, Recycler};
 pub use tensor::{Tensor, TensorId, dense_strides};

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use crate::{CropResize, DType, Dim, Graph, QuantizedProduct, Shape, Store};
+use crate::{Blocks, CropResize, DType, Dim, Graph, QuantizedProduct, Shape, Store};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -38,6 +38,8 @@ pub enum Op {
     ConvTranspose(Conv),
     /// `(a [.., M, K], b [K, N])`, or `b [.., K, N]` of `a`'s rank with broadcast leading axes.
     MatMul,
+    /// `(f32 a [.., depth], constant u8 weights [N, bytes])`. Gives `[.., N]`.
+    BlockMatMul(Blocks),
     /// Only passes make it, for a backend that asks.
     QuantizedProduct(QuantizedProduct),
     /// `(q [B, Sq, H, D], k [B, Sk, H, D], v [B, Sk, H, Dv])` and optionally an additive mask that broadcasts to
@@ -88,7 +90,7 @@ pub enum Op {
     /// with each tag, of ending with it, and then of going from each tag to it. Gives the i64 tags `[T, B]` of the best
     /// paths, and 0 past a length, which is clamped to `0..=T`. Ties go to the lowest tag.
     Viterbi,
-    /// `(boxes [B, M, 4], scores [B, C, M], f64 [score threshold, overlap threshold])`. Gives for each class the i64
+    /// `(boxes [B, M, 4 or 2 * corners], scores [B, C, M], f64 [score threshold, overlap threshold])`. Gives for each class the i64
     /// indices `[B, C, count]` of the boxes that survive, best first, and then -1.
     Nms(Nms),
     /// `(x [N, H, W, C], regions [R, 4], i64 images [R])`. Gives `[R, height, width, C]`. An image's index is read as in
@@ -452,6 +454,9 @@ impl Cell {
 /// Greedy non-max suppression of boxes `left, top, right, bottom`. The best `candidates` boxes whose scores are above
 /// the score threshold are taken in order, ties by index. One is dropped if its intersection over union with a kept box
 /// is above the overlap threshold. Boxes that are apart or inside out have no overlap.
+///
+/// In place of a box there may be the `x, y` of each corner of a polygon that does not cross itself. Polygons have no
+/// margin, and none overlaps that has no area.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Nms {
     pub candidates: Dim,
@@ -472,6 +477,10 @@ pub struct RegionPool {
     pub width: usize,
     /// Along each axis of a cell. Zero stands for the cell's extent, rounded up. A cell with no samples gives zero.
     pub samples: usize,
+}
+
+impl Nms {
+    pub const MAX_CORNERS: usize = 16;
 }
 
 impl RegionPool {
@@ -569,6 +578,7 @@ impl Op {
                 | Self::Conv(_)
                 | Self::ConvTranspose(_)
                 | Self::MatMul
+                | Self::BlockMatMul(_)
                 | Self::QuantizedProduct(QuantizedProduct { store: Store::Float | Store::Quantized { .. }, .. })
                 | Self::Norm { .. }
                 | Self::Resize(_)
@@ -625,7 +635,7 @@ impl Op {
             Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) => Vec::new(),
             Self::Quantize | Self::Dequantize | Self::Lookup | Self::MatMul | Self::Attention(_) => Vec::new(),
             Self::Norm { .. } | Self::Softmax | Self::Reduce { .. } | Self::ArgReduce { .. } => Vec::new(),
-            Self::SoftmaxPeak => Vec::new(),
+            Self::SoftmaxPeak | Self::BlockMatMul(_) => Vec::new(),
             Self::Accumulate(_) | Self::Recurrent(_) | Self::Viterbi | Self::RegionPool(_) => Vec::new(),
             Self::Solve | Self::Cholesky | Self::SparseMatMul | Self::Transpose(_) | Self::Concat { .. } => Vec::new(),
             Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) => Vec::new(),

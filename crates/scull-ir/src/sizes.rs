@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::dims::Expr;
-use crate::{Check, Dim, Dims, ExprId, Relation, Result, bail, error};
+use crate::{Check, Dim, Dims, ExprId, Guess, Relation, Result, bail, error};
 
 /// A value for every expression of one [`Dims`] table whose symbols are bound.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +21,14 @@ enum Missing {
     Unbound,
     /// The arithmetic overflowed or divided by zero.
     Undefined,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Doubt {
+    /// With the true value.
+    Wrong(Guess, i64),
+    /// It comes before the failure, and data has yet to decide it. With the value that was assumed.
+    Undecided(Guess, i64),
 }
 
 /// A check that fails, with its two sides unless one is undefined.
@@ -116,6 +124,21 @@ impl Sizes {
         matches!(self.first_failure(dims), Some((Check { relation: Relation::AssumedEqual, .. }, _)))
     }
 
+    /// The guesses that may explain why [`Sizes::evaluate`] failed.
+    pub fn doubts(&self, dims: &Dims) -> Vec<Doubt> {
+        let Some(first) = dims.checks.iter().position(|check| self.failure(check).is_some()) else { return Vec::new() };
+        let doubt = |check: &Check| match (check.relation, self.try_get(check.left), check.right.fixed()?) {
+            (Relation::Guessed(guess), None, assumed) => Some(Doubt::Undecided(guess, assumed)),
+            (Relation::Guessed(guess), Some(found), assumed) if found != assumed => Some(Doubt::Wrong(guess, found)),
+            _ => None,
+        };
+        let (before, from) = dims.checks.split_at(first);
+        match doubt(&from[0]) {
+            Some(_) => from.iter().filter_map(doubt).filter(|doubt| matches!(doubt, Doubt::Wrong(..))).collect(),
+            None => Vec::from_iter(before.iter().rev().find_map(doubt)),
+        }
+    }
+
     fn first_failure<'a>(&self, dims: &'a Dims) -> Option<Failure<'a>> {
         dims.checks.iter().find_map(|check| self.failure(check))
     }
@@ -166,6 +189,7 @@ impl Check {
     pub(crate) fn failure(&self, left: i64, right: i64) -> String {
         match self.relation {
             Relation::AtLeast => format!("{} must be at least {right}, found {left}", self.subject),
+            Relation::Guessed(_) => format!("{} changes from one trip of a loop to the next", self.subject),
             _ => format!("{} do not match: {left} and {right}", self.subject),
         }
     }

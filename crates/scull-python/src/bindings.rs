@@ -89,7 +89,7 @@ impl Loaded {
     }
 
     fn on_host(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<scull::Tensor> {
-        let expected = declared(self.model.inputs(), name);
+        let expected = declared(self.model.inputs(), name).or_else(|| declared(self.model.optional_inputs(), name));
         // Beside a GPU, the copy that makes an array dense can also be the one into pinned memory.
         let strided =
             value.cast::<PyUntypedArray>().ok().filter(|array| self.intake.is_some() && !array.is_c_contiguous());

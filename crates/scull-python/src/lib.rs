@@ -30,6 +30,7 @@ fn raised(error: scull::Error) -> PyErr {
 /// Comes before a model or a GPU is opened.
 fn begin_use() {
     scull_cli::log_to_stderr(0);
+    scull::hosting::hold_warnings();
     fork::note_use();
 }
 
@@ -57,6 +58,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     paddle::register(module)?;
     ocr::register(module)?;
     module.py().import("atexit")?.call_method1("register", (wrap_pyfunction!(pending::end_runs, module)?,))?;
+    module.py().import("atexit")?.call_method1("register", (wrap_pyfunction!(signals::warn, module)?,))?;
     module.add("OFFSETS_SUFFIX", scull::OFFSETS_SUFFIX)?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::ThreadPool>()?;

@@ -82,6 +82,16 @@ impl Model {
         self.loaded.model.inputs().iter().map(port).collect()
     }
 
+    fn optional_inputs(&self) -> Vec<Port> {
+        self.loaded.model.optional_inputs().iter().map(port).collect()
+    }
+
+    fn unranked(&self) -> Vec<String> {
+        let model = &self.loaded.model;
+        let ports = model.inputs().iter().chain(model.optional_inputs()).chain(model.outputs());
+        ports.filter(|port| port.has_any_rank).map(|port| port.name.clone()).collect()
+    }
+
     fn outputs(&self) -> Vec<Port> {
         self.loaded.model.outputs().iter().map(port).collect()
     }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use scull::{Options, Preparation, Reduction, Selector};
 
 #[derive(FromPyObject)]
-pub struct Processing(Vec<(Key, Prepared)>, Vec<(Key, Reduced)>);
+pub struct Processing(Vec<(Key, Prepared)>, Vec<(Key, Reduced)>, Option<Vec<String>>);
 
 #[derive(FromPyObject)]
 enum Key {
@@ -57,6 +57,7 @@ impl From<Prepared> for Preparation {
 
 impl Processing {
     pub fn added_to(self, options: Options) -> Options {
+        let options = self.2.into_iter().fold(options, Options::outputs);
         let options = self.0.into_iter().fold(options, |options, (input, steps)| options.prepare(input, steps.into()));
         self.1.into_iter().fold(options, |options, (output, reduced)| match reduced {
             Reduced::Threshold { value } => options.reduce(output, Reduction::Threshold(value)),

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use scull::hosting::{self, error};
 
@@ -25,7 +26,17 @@ pub fn interruptibly<T: Send>(py: Python<'_>, work: impl FnOnce() -> scull::Resu
     IS_MAIN.set(Some((generation, is_main)));
     let is_signalled = || call_back(|py| py.check_signals()).is_err();
     let outcome = py.detach(|| if is_main { hosting::watching(is_signalled, work) } else { work() });
-    RAISED.take().map_or_else(|| outcome.map_err(raised), Err)
+    let outcome = RAISED.take().map_or_else(|| outcome.map_err(raised), Err);
+    let warned = warn(py);
+    outcome.and_then(|outcome| warned.map(|()| outcome))
+}
+
+/// Hands Python the warnings of this call, and of work in the background since the last.
+#[pyfunction]
+pub fn warn(py: Python<'_>) -> PyResult<()> {
+    hosting::take_warnings().into_iter().try_for_each(|message| {
+        py.import("warnings")?.call_method1("warn", (message, py.get_type::<PyRuntimeWarning>(), 2)).map(drop)
+    })
 }
 
 /// Calls Python from within [`interruptibly`], which raises any exception in the end.

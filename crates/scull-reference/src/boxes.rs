@@ -8,11 +8,11 @@ use crate::position::{coordinates, count};
 
 pub(crate) fn suppress(inputs: &[&Tensor], suppress: &Nms, candidates: usize, shape: &[usize]) -> Result<Tensor> {
     let (boxes, scores, thresholds) = (load::<f64>(inputs[0])?, load::<f64>(inputs[1])?, inputs[2].as_slice::<f64>()?);
-    let length = inputs[0].shape()[1];
+    let [length, width] = [1, 2].map(|axis| inputs[0].shape()[axis]);
     let mut indices = reserve(count(shape))?;
     for row in 0..shape[0] * shape[1] {
         let scores = &scores[row * length..][..length];
-        let corners = |index: usize| &boxes[(row / shape[1] * length + index) * 4..][..4];
+        let corners = |index: usize| &boxes[(row / shape[1] * length + index) * width..][..width];
         let mut order = collect(length, (0..length).filter(|&index| scores[index] > thresholds[0]))?;
         order.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
         let (mut kept, mut threshold) = (Vec::new(), thresholds[1]);
@@ -29,7 +29,35 @@ pub(crate) fn suppress(inputs: &[&Tensor], suppress: &Nms, candidates: usize, sh
     Tensor::from_slice(shape, &indices)
 }
 
+/// Above or below zero, by the direction of the corners.
+fn signed_area(corners: &[[f64; 2]]) -> f64 {
+    corners.iter().zip(corners.iter().cycle().skip(1)).map(|(p, q)| p[0] * q[1] - q[0] * p[1]).sum::<f64>() / 2.0
+}
+
+/// `b` is a signed sum of triangles, and `a` is clipped to each of them.
+fn polygon_overlap(a: &[[f64; 2]], b: &[[f64; 2]]) -> f64 {
+    let clipped = |edge: &[[f64; 2]]| {
+        let (triangle, mut left) = ([b[0], edge[0], edge[1]], a.to_vec());
+        let sign = signed_area(&triangle).signum() * f64::from(signed_area(&triangle) != 0.0);
+        for (&from, &to) in triangle.iter().zip(triangle.iter().cycle().skip(1)) {
+            let corners = std::mem::take(&mut left);
+            for (&p, &q) in corners.iter().zip(corners.iter().cycle().skip(1)) {
+                let [here, there] = [p, q].map(|corner| sign * signed_area(&[from, to, corner]));
+                left.extend((here >= 0.0).then_some(p));
+                let crossing = [0, 1].map(|axis| p[axis] + (q[axis] - p[axis]) * here / (here - there));
+                left.extend(((here < 0.0) != (there < 0.0)).then_some(crossing));
+            }
+        }
+        sign * signed_area(&left)
+    };
+    let (common, areas) = (b[1..].windows(2).map(clipped).sum::<f64>().abs(), [a, b].map(|own| signed_area(own).abs()));
+    if areas.contains(&0.0) { 0.0 } else { common / (areas[0] + areas[1] - common) }
+}
+
 fn overlap(a: &[f64], b: &[f64], margin: f64) -> f64 {
+    if a.len() > 4 {
+        return polygon_overlap(a.as_chunks().0, b.as_chunks().0);
+    }
     let area = |corners: &[f64]| (corners[2] - corners[0] + margin) * (corners[3] - corners[1] + margin);
     let common = [a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])];
     if common[2] < common[0] || common[3] < common[1] {

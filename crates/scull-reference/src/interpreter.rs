@@ -1,6 +1,6 @@
 //! Walks a graph, and hands each node to the function that computes it.
 
-use scull_ir::{DType, Dim, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error, interrupt};
+use scull_ir::{DType, Dim, Doubt, Graph, Node, Op, Result, Sizes, Tensor, ValueId, bail, ensure, error, interrupt};
 
 use crate::number::{Number, collect};
 use crate::{
@@ -18,9 +18,26 @@ pub fn run_observed(
     inputs: &[&Tensor],
     observe: &mut dyn FnMut(ValueId, &Tensor),
 ) -> Result<Vec<Tensor>> {
+    walk(graph, inputs, observe, &mut Vec::new())
+}
+
+/// As [`run`]. After a failure, `doubts` has its [doubts](Sizes::doubts).
+pub fn run_guessed(graph: &Graph, inputs: &[&Tensor], doubts: &mut Vec<Doubt>) -> Result<Vec<Tensor>> {
+    walk(graph, inputs, &mut |_, _| {}, doubts)
+}
+
+fn walk(
+    graph: &Graph,
+    inputs: &[&Tensor],
+    observe: &mut dyn FnMut(ValueId, &Tensor),
+    doubts: &mut Vec<Doubt>,
+) -> Result<Vec<Tensor>> {
+    let settle = |sizes: &mut Sizes, doubts: &mut Vec<Doubt>| {
+        sizes.evaluate(&graph.dims).inspect_err(|_| *doubts = sizes.doubts(&graph.dims))
+    };
     let mut sizes = Sizes::new(&graph.dims);
     graph.bind_inputs(inputs, &mut sizes)?;
-    sizes.evaluate(&graph.dims)?;
+    settle(&mut sizes, doubts)?;
 
     let mut uses_left = graph.use_counts();
     let mut live: Vec<Option<Tensor>> = vec![None; graph.value_count()];
@@ -30,9 +47,9 @@ pub fn run_observed(
     for node in graph.nodes() {
         interrupt::poll()?;
         let reads = node.reads().map(|value| tensor_of(graph, &live, value, &node.origin));
-        let results = evaluate(graph, node, &reads.collect::<Result<Vec<_>>>()?, &mut sizes)?;
+        let results = step(graph, node, &reads.collect::<Result<Vec<_>>>()?, &mut sizes, doubts)?;
         if node.op.is_host_step() {
-            sizes.evaluate(&graph.dims)?;
+            settle(&mut sizes, doubts)?;
         }
         for value in node.reads() {
             uses_left[value.index()] -= 1;
@@ -54,11 +71,23 @@ fn tensor_of<'a>(graph: &'a Graph, live: &'a [Option<Tensor>], value: ValueId, r
 /// The results of one node, given tensors in the order of [`Node::reads`] and evaluated sizes. A host step binds its
 /// symbols in `sizes`; call [`Sizes::evaluate`] afterwards.
 pub fn evaluate(graph: &Graph, node: &Node, reads: &[&Tensor], sizes: &mut Sizes) -> Result<Vec<Tensor>> {
+    step(graph, node, reads, sizes, &mut Vec::new())
+}
+
+fn step(
+    graph: &Graph,
+    node: &Node,
+    reads: &[&Tensor],
+    sizes: &mut Sizes,
+    doubts: &mut Vec<Doubt>,
+) -> Result<Vec<Tensor>> {
     check_reads(graph, node, reads, sizes).map_err(|error| error.at(&node.origin))?;
     let results = match &node.op {
         Op::If { .. } | Op::While { .. } => {
             let bodies = node.op.bodies();
-            return control::control_flow(graph, node, reads, sizes, &mut |body, inputs| run(&bodies[body].0, inputs));
+            return control::control_flow(graph, node, reads, sizes, &mut |body, inputs| {
+                run_guessed(&bodies[body].0, inputs, doubts)
+            });
         }
         Op::List(step) => {
             let results = list::step(step, reads, sizes).map_err(|error| error.at(&node.origin))?;
@@ -137,6 +166,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Conv(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), false, shape),
         Op::ConvTranspose(conv) => product::conv(inputs[0], inputs[1], conv, &pads(), true, shape),
         Op::MatMul => product::matmul::<T>(inputs[0], inputs[1], shape),
+        Op::BlockMatMul(blocks) => quantized::block_product(inputs[0], inputs[1], blocks, shape),
         Op::QuantizedProduct(product) => quantized::product(inputs, product, &pads(), shape),
         Op::Attention(attention) => product::attention(inputs, *attention, shape),
         Op::Pool(pool) => image::pool::<T>(inputs[0], pool, &pads(), shape),

@@ -25,4 +25,4 @@ mod reduce;
 mod sequence;
 
 pub use control::{RunBody, control_flow};
-pub use interpreter::{evaluate, fold, run, run_observed};
+pub use interpreter::{evaluate, fold, run, run_guessed, run_observed};

@@ -1,6 +1,6 @@
 //! Quantising, dequantising, and products of quantised tensors.
 
-use scull_ir::{DType, QuantizedProduct, Result, Store, Tensor};
+use scull_ir::{Blocks, DType, QuantizedProduct, Result, Store, Tensor};
 
 use crate::number::{Number, collect, load};
 use crate::position::{broadcast, count};
@@ -61,6 +61,19 @@ pub(crate) fn product(
     let scale = inputs[2].to_f64()[0];
     values.iter_mut().zip(settings.scales.iter().cycle()).for_each(|(sum, &own)| *sum *= scale * f64::from(own));
     f64::store(DType::F32, shape, &values)
+}
+
+pub(crate) fn block_product(x: &Tensor, weights: &Tensor, blocks: &Blocks, shape: &[usize]) -> Result<Tensor> {
+    let (columns, rows) = (weights.shape()[0], x.len() / blocks.depth);
+    let weight = |index: usize| {
+        let (row, k) = (&weights.bytes()[index % columns * blocks.row_bytes()..], index / columns);
+        let level = (row[k * blocks.bits / 8] >> (k * blocks.bits % 8)) & (u8::MAX >> (8 - blocks.bits));
+        let [scale, zero] = blocks.parameters(row, k / blocks.size);
+        f64::from((f32::from(level) - zero) * scale)
+    };
+    let count = blocks.depth * columns;
+    let weights = f64::store(DType::F32, &[blocks.depth, columns], &collect(count, (0..count).map(weight))?)?;
+    product::matmul::<f64>(&x.reshaped(&[rows, blocks.depth])?, &weights, &[rows, columns])?.reshaped(shape)
 }
 
 /// What a product stores of its epilogue's result.

@@ -1,6 +1,7 @@
 //! What one run reads, and where it writes.
 
 use scull_compile::Request;
+use scull_import::Variant;
 use scull_ir::{bail, ensure, error};
 
 use crate::loaded::Loaded;
@@ -101,6 +102,8 @@ pub(crate) struct Bound {
     /// Empty if the caller owns no output.
     pub targets: Vec<Option<scull_ir::Tensor>>,
     pub request: Request,
+    /// What the inputs tell of the graph that is needed.
+    pub variant: Variant,
 }
 
 impl<'a> Bindings<'a> {
@@ -158,7 +161,7 @@ impl<'a> Bindings<'a> {
     /// An input whose offsets are left out is one sequence.
     pub(crate) fn bind(self, model: &Loaded) -> Result<Bound> {
         let position = |name: &str| model.positions.get(name).copied();
-        let mut inputs = vec![None; model.inputs.len()];
+        let mut inputs = vec![None; model.inputs.len() + model.optional_inputs.len()];
         for (name, tensor) in self.inputs {
             let Some(index) = position(name) else {
                 bail!(Input, "the model has no input '{name}': it takes {}", names(&model.inputs));
@@ -181,7 +184,21 @@ impl<'a> Bindings<'a> {
             ensure!(targets[index].replace(tensor.into_inner()).is_none(), Input, "output '{name}' is given twice");
         }
         let request = Request { on_device: self.request.on_device && !self.wants_host, ..self.request };
-        Ok(Bound { inputs: inputs.into_iter().flatten().collect(), targets, request })
+        let mut variant = Variant::default();
+        if let Some(variants) = &model.variants {
+            variant.ranks.clone_from(&variants.usual.ranks);
+            for (index, (info, tensor)) in model.inputs.iter().chain(&model.optional_inputs).zip(&inputs).enumerate() {
+                match tensor {
+                    Some(tensor) if info.has_any_rank => {
+                        _ = variant.ranks.insert(info.name.clone(), tensor.shape().len())
+                    }
+                    Some(_) => {}
+                    None => _ = variant.ranks.remove(&info.name),
+                }
+                variant.given.extend((index >= model.inputs.len() && tensor.is_some()).then(|| info.name.clone()));
+            }
+        }
+        Ok(Bound { inputs: inputs.into_iter().flatten().collect(), targets, request, variant })
     }
 }
 

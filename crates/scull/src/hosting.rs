@@ -5,4 +5,4 @@ pub use scull_ir::fork::{Brief, Lazy, Turns, generation};
 pub use scull_ir::interrupt::{poll, watching};
 pub use scull_ir::{Limit, bail, dense_strides, ensure, error, printable};
 
-pub use crate::logging::log_to_stderr;
+pub use crate::logging::{hold_warnings, log_to_stderr, take_warnings};

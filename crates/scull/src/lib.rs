@@ -19,6 +19,7 @@ mod processing;
 mod queue;
 mod tensor;
 mod threads;
+mod variants;
 
 pub use bindings::{Bindings, OFFSETS_SUFFIX, Value};
 pub use context::Context;

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use scull_compile::bindings::Targets;
 use scull_compile::{Backend, Execution, Program};
 use scull_cpu::Subnormals;
-use scull_import::{Imported, Notes, Source};
+use scull_import::{Imported, Notes, Source, Variant};
 use scull_ir::fork::Brief;
-use scull_ir::{Graph, Port, ensure};
+use scull_ir::{Doubt, ErrorKind, Graph, Port, Tensor, ensure, error};
 use tempfile::TempDir;
 
 use crate::bindings::Bound;
 use crate::gpu::{Gpu, OnGpu, Settings};
 use crate::options::Opened;
 use crate::processing::Processing;
+use crate::variants::{Kept, Variants};
 use crate::{Result, TensorInfo, Value};
 
 pub(crate) struct Loaded {
@@ -26,8 +27,10 @@ pub(crate) struct Loaded {
     engine: Engine,
     gpu: Option<OnGpu>,
     pub inputs: Vec<TensorInfo>,
-    /// Each input's index, by its name.
+    /// Each input's index, by its name. The optional ones count on from the others.
     pub positions: HashMap<String, usize>,
+    pub optional_inputs: Vec<TensorInfo>,
+    pub variants: Option<Variants>,
     pub outputs: Vec<TensorInfo>,
     /// The file's own inputs and outputs, if they differ.
     pub unprocessed: Option<[Vec<TensorInfo>; 2]>,
@@ -38,13 +41,14 @@ pub(crate) struct Loaded {
 }
 
 enum Engine {
-    Reference(Box<Graph>),
+    Reference(Arc<Graph>, Kept<Arc<Graph>>),
     Compiled(Arc<Compiled>),
 }
 
 pub(crate) struct Compiled {
     pub backend: Box<dyn Backend>,
     pub program: Program,
+    variants: Kept<Program>,
 }
 
 /// Whether a run whose outputs stay on a device returns only once they are computed.
@@ -61,14 +65,28 @@ fn describe(graph: &Graph) -> [Vec<TensorInfo>; 2] {
         dtype: graph[*value].dtype,
         shape: graph[*value].shape.iter().map(|size| size.size()).collect(),
         axis_names: vec![None; graph.rank(*value)],
+        has_any_rank: false,
     };
     [&graph.inputs, &graph.outputs].map(|ports| ports.iter().map(info).collect())
+}
+
+fn with_advice(error: crate::Error) -> crate::Error {
+    const ADVICE: &str =
+        "`scull inspect` lists every node at fault; export the model without them, or unfused and unoptimised";
+    let has_its_own = error.to_string().contains(": use the ");
+    if error.kind() == ErrorKind::Unsupported && !has_its_own {
+        error!(Unsupported, "{error} ({ADVICE})")
+    } else {
+        error
+    }
 }
 
 impl Loaded {
     pub fn new(source: Source, Opened { backend, gpu, processing }: Opened, _downloads: Vec<TempDir>) -> Result<Self> {
         let _mode = Subnormals::kept();
-        let Imported { mut graph, digest, notes: Notes { metadata, axis_names } } = source.import_whole()?;
+        let imported = source.import_whole().map_err(with_advice)?;
+        let variants = Variants::of(&source, &imported)?;
+        let Imported { mut graph, digest, notes: Notes { metadata, axis_names }, variant, .. } = imported;
         let mut own = describe(&graph);
         processing.apply(&mut graph)?;
         let mut ports = describe(&graph);
@@ -80,11 +98,21 @@ impl Loaded {
                 port.axis_names.clone_from(names);
             }
         }
-        let ([inputs, outputs], unprocessed) = (ports, (!processing.is_empty()).then_some(own));
-        let positions = graph.inputs.iter().enumerate().rev().map(|(index, port)| (port.name.clone(), index)).collect();
+        let ([mut inputs, mut outputs], unprocessed) = (ports, (!processing.is_empty()).then_some(own));
+        inputs.retain(|input| !variant.given.contains(&input.name));
+        // Nothing is known of the outputs' shapes while an input's rank is a mere trial.
+        let unranked = inputs
+            .iter_mut()
+            .filter(|input| variant.ranks.contains_key(&input.name) && !prepared.contains(&input.name));
+        for port in unranked.chain(outputs.iter_mut().filter(|_| !variant.ranks.is_empty())) {
+            (port.shape, port.axis_names, port.has_any_rank) = (Vec::new(), Vec::new(), true);
+        }
+        let optional_inputs = variants.as_ref().map(Variants::optional_inputs).unwrap_or_default();
+        let names = inputs.iter().chain(&optional_inputs).map(|input| input.name.clone());
+        let positions = names.zip(0..).collect();
         let engine = match backend {
             Some(backend) => Engine::Compiled(Compiled::new(graph, backend)?),
-            None => Engine::Reference(graph.into()),
+            None => Engine::Reference(graph.into(), Kept::new()),
         };
         let idle = Brief::default();
         Ok(Self {
@@ -96,6 +124,8 @@ impl Loaded {
             gpu,
             inputs,
             positions,
+            optional_inputs,
+            variants,
             outputs,
             unprocessed,
             idle,
@@ -124,13 +154,29 @@ impl Loaded {
         self.processing.apply(&mut graph).map(|()| graph)
     }
 
+    /// The reference interpreter's outputs, and the graph that gave them.
+    pub fn interpret(&self, bound: &Bound, purpose: &str) -> Result<(Graph, Vec<Tensor>)> {
+        let inputs = Vec::from_iter(&bound.inputs);
+        let run = |graph: Graph, doubts: &mut Vec<Doubt>| {
+            scull_reference::run_guessed(&graph, &inputs, doubts).map(|outputs| (graph, outputs))
+        };
+        match &self.variants {
+            Some(all) => all.search(&bound.variant, &mut |own, doubts| run(all.graph(own, &self.processing)?, doubts)),
+            None => run(self.import_again(purpose)?, &mut Vec::new()),
+        }
+    }
+
     /// Working memory for one run at a time. The reference interpreter needs none.
     pub fn start(&self, settings: &Settings) -> Result<Option<Execution>> {
-        let start = |usual: &Arc<Compiled>| match &self.gpu {
-            Some(on_gpu) => on_gpu.start(self, usual, settings),
+        let start = |usual| match &self.gpu {
+            Some(on_gpu) => on_gpu.start(&self.compiled_for(usual, settings)?.program, settings),
             None => usual.program.start(),
         };
         self.compiled().map(start).transpose()
+    }
+
+    fn compiled_for(&self, usual: &Arc<Compiled>, settings: &Settings) -> Result<Arc<Compiled>> {
+        self.gpu.as_ref().map_or(Ok(usual.clone()), |on_gpu| on_gpu.compiled_for(self, usual, settings))
     }
 
     /// Runs in `kept`, which is started if it is empty.
@@ -138,7 +184,7 @@ impl Loaded {
         &self,
         kept: &mut Option<Execution>,
         settings: &Settings,
-        Bound { mut inputs, targets, request }: Bound,
+        Bound { mut inputs, mut targets, request, variant }: Bound,
         until: Until,
     ) -> Result<Vec<Value>> {
         if let Some(gpu) = self.gpu().filter(|_| request.on_device) {
@@ -147,15 +193,36 @@ impl Loaded {
         let inputs = Vec::from_iter(&inputs);
         // It is out of its place meanwhile, so that a panic discards it.
         let outputs = match (kept.take().map_or_else(|| self.start(settings), |kept| Ok(Some(kept)))?, &self.engine) {
-            (Some(mut execution), _) => {
-                let outputs = execution.run_as(&inputs, targets, request);
+            (Some(mut execution), Engine::Compiled(usual)) => {
+                let outputs = match &self.variants {
+                    None => execution.run_as(&inputs, &mut targets, request),
+                    Some(all) => all.search(&variant, &mut |own, doubts| {
+                        execution.switch_to(&self.compiled_for(usual, settings)?.program_of(
+                            all,
+                            own,
+                            &self.processing,
+                        )?)?;
+                        execution
+                            .run_as(&inputs, &mut targets, request)
+                            .inspect_err(|_| *doubts = execution.take_doubts())
+                    }),
+                };
                 let waited =
                     if request.on_device && until == Until::Computed { execution.synchronize() } else { Ok(()) };
                 *kept = Some(execution);
                 outputs.and_then(|outputs| waited.map(|()| outputs))?
             }
-            (None, Engine::Reference(graph)) => Targets::new(targets, &graph.outputs, &inputs, None)?
-                .deliver(scull_reference::run(graph, &inputs)?, false)?,
+            (_, Engine::Reference(usual, others)) => {
+                let targets = Targets::new(targets, &usual.outputs, &inputs, None)?;
+                let outputs = match &self.variants {
+                    None => scull_reference::run(usual, &inputs),
+                    Some(all) => all.search(&variant, &mut |own, doubts| {
+                        let graph = others.get(own, || all.graph(own, &self.processing).map(Arc::new))?;
+                        scull_reference::run_guessed(&graph, &inputs, doubts)
+                    }),
+                };
+                targets.deliver(outputs?, false)?
+            }
             (None, Engine::Compiled(_)) => unreachable!("a compiled model has working memory"),
         };
         Ok(outputs.into_iter().map(Value::wrap).collect())
@@ -184,6 +251,16 @@ impl Compiled {
             let origin = scull_ir::printable(&fallback.origin);
             tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
         }
-        Ok(Arc::new(Self { backend, program }))
+        Ok(Arc::new(Self { backend, program, variants: Kept::new() }))
+    }
+
+    fn program_of(&self, all: &Variants, variant: &Variant, processing: &Processing) -> Result<Program> {
+        if *variant == all.usual {
+            return Ok(self.program.clone());
+        }
+        self.variants.get(variant, || {
+            let _mode = Subnormals::kept();
+            Program::compile(all.graph(variant, processing)?, &*self.backend)
+        })
     }
 }

@@ -1,10 +1,13 @@
-//! A log on standard error. It takes no lock, since a child could be forked while another thread writes a line.
+//! A log on standard error. It takes no lock on it, since a child could be forked while another thread writes a line.
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::sync::Once;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use scull_ir::{fork, printable};
+use scull_ir::fork::{self, Brief};
+use scull_ir::printable;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
@@ -18,6 +21,27 @@ pub fn log_to_stderr(level: Level, prefix: &'static str) {
     if !STARTED.is_completed() {
         fork::undivided(|| STARTED.call_once(start));
     }
+}
+
+/// Warnings that wait for [`take_warnings`], once [`hold_warnings`] was called.
+static HELD: Brief<Option<Vec<String>>> = Brief::new(None);
+static HAS_HELD: AtomicBool = AtomicBool::new(false);
+
+/// Any more go to standard error.
+const MAX_HELD: usize = 256;
+
+/// Keeps warnings out of the log, for a language that has its own way to show them.
+pub fn hold_warnings() {
+    HELD.lock().get_or_insert_default();
+}
+
+/// Those that were held since the last call, from any thread.
+pub fn take_warnings() -> Vec<String> {
+    if !HAS_HELD.load(Relaxed) {
+        return Vec::new();
+    }
+    HAS_HELD.store(false, Relaxed);
+    HELD.lock().as_mut().map(std::mem::take).unwrap_or_default()
 }
 
 struct Log {
@@ -46,11 +70,18 @@ impl Subscriber for Log {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut text = format!("{:>5}{}", event.metadata().level().as_str(), self.prefix);
+        let (level, mut text) = (*event.metadata().level(), String::new());
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
             "message" => _ = write!(text, " {value:?}"),
             name => _ = write!(text, " {name}={value:?}"),
         });
+        if level == Level::WARN
+            && let Some(held) = HELD.lock().as_mut().filter(|held| held.len() < MAX_HELD)
+        {
+            held.push(printable(text.trim_start()));
+            return HAS_HELD.store(true, Relaxed);
+        }
+        let text = format!("{:>5}{}{text}", level.as_str(), self.prefix);
         let lines: String = text.lines().map(|line| printable(line) + "\n").collect();
         // A log on a full disk must not stop a run.
         _ = stderr().and_then(|mut stderr| stderr.write_all(lines.as_bytes()));

@@ -38,6 +38,8 @@ pub struct TensorInfo {
     pub shape: Vec<Option<usize>>,
     /// What an ONNX file calls each axis, such as `batch`.
     pub axis_names: Vec<Option<String>>,
+    /// Whether even the number of axes is unknown, so that `shape` is empty.
+    pub has_any_rank: bool,
 }
 
 impl Model {
@@ -71,6 +73,11 @@ impl Model {
         &self.loaded.inputs
     }
 
+    /// Those that a run may give too: ONNX's inputs of an optional type, and those with an initializer as their default.
+    pub fn optional_inputs(&self) -> &[TensorInfo] {
+        &self.loaded.optional_inputs
+    }
+
     /// The outputs, in the order that a run gives them.
     pub fn outputs(&self) -> &[TensorInfo] {
         &self.loaded.outputs
@@ -99,7 +106,10 @@ impl Model {
     /// Whether the compiler has shown that each item of the outputs' first axis depends on that item of the inputs
     /// alone, so that batches may be split or joined.
     pub fn has_independent_items(&self) -> bool {
-        self.loaded.compiled().is_some_and(|compiled| compiled.program.summary().has_independent_items)
+        // A rank may depend on the number of items.
+        let is_plain =
+            self.loaded.variants.as_ref().is_none_or(|all| all.open.guesses.is_empty() && all.open.unranked.is_empty());
+        is_plain && self.loaded.compiled().is_some_and(|compiled| compiled.program.summary().has_independent_items)
     }
 
     /// Queues a run and returns at once, unless [`MAX_IN_FLIGHT`](crate::MAX_IN_FLIGHT) are unfinished: then it waits
@@ -175,8 +185,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[cfg(feature = "hub")]
 pub(crate) fn locate(path: &Path, params: Option<&Path>, downloads: &mut Vec<TempDir>) -> Result<Source> {
-    let (path, params) = crate::hub::localise(path, params, downloads)?;
-    Source::locate(&path, params.as_deref())
+    let (local, params) = crate::hub::localise(path, params, downloads)?;
+    Source::locate(&local, params.as_deref()).map(|source| if local == path { source } else { source.shown_as(path) })
 }
 
 #[cfg(not(feature = "hub"))]

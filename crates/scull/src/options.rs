@@ -129,6 +129,13 @@ impl Options {
         self
     }
 
+    /// Has the model give these outputs alone, in this order, and skip the work that only others need. A name may also be
+    /// that of a float tensor on the way to an output.
+    pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.processing.outputs = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
     /// Has the model reduce one of its outputs, on its device.
     pub fn reduce(mut self, output: impl Into<Selector>, reduction: Reduction) -> Self {
         self.processing.reductions.push((output.into(), reduction));

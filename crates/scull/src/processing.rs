@@ -252,11 +252,12 @@ fn softmax_peak(graph: &mut Graph, scores: ValueId) -> Result<[ValueId; 2]> {
 pub(crate) struct Processing {
     pub preparations: Vec<(Selector, Preparation)>,
     pub reductions: Vec<(Selector, Reduction)>,
+    pub outputs: Option<Vec<String>>,
 }
 
 impl Processing {
     pub fn is_empty(&self) -> bool {
-        self.preparations.is_empty() && self.reductions.is_empty()
+        self.preparations.is_empty() && self.reductions.is_empty() && self.outputs.is_none()
     }
 
     /// The names of those among a file's inputs that are prepared.
@@ -269,6 +270,7 @@ impl Processing {
     }
 
     pub fn apply(&self, graph: &mut Graph) -> Result<()> {
+        self.outputs.iter().try_for_each(|names| choose_outputs(graph, names))?;
         for (index, preparation) in located(&self.preparations, &graph.inputs, "input")? {
             let port = graph.inputs[index].clone();
             graph.origin = format!("the preparation of '{}'", port.name).into();
@@ -286,6 +288,25 @@ impl Processing {
     }
 }
 
+fn choose_outputs(graph: &mut Graph, names: &[String]) -> Result<()> {
+    ensure!(!names.is_empty(), Option, "at least one output must be chosen");
+    let own = std::mem::take(&mut graph.outputs);
+    for name in names {
+        ensure!(graph.outputs.iter().all(|port| port.name != *name), Option, "output '{name}' is chosen twice");
+        let is_it = |&value: &ValueId| graph[value].label.as_ref().is_some_and(|label| *label.name == **name);
+        let inner = || graph.nodes().iter().flat_map(|node| node.outputs.iter().copied()).rfind(is_it);
+        let value = own.iter().find(|port| port.name == *name).map(|port| port.value).or_else(inner);
+        let value = value.ok_or_else(|| error!(Option, "the model has no output '{name}': it has {}", listed(&own)))?;
+        graph.add_output(name, value);
+    }
+    graph.remove_dead_nodes_and_steps();
+    Ok(())
+}
+
+fn listed(ports: &[Port]) -> String {
+    ports.iter().map(|port| format!("'{}'", port.name)).collect::<Vec<_>>().join(", ")
+}
+
 /// The last first, so that each position still holds when its turn comes.
 fn located<'a, T>(steps: &'a [(Selector, T)], ports: &[Port], kind: &str) -> Result<Vec<(usize, &'a T)>> {
     let mut found = std::collections::BTreeMap::new();
@@ -294,8 +315,8 @@ fn located<'a, T>(steps: &'a [(Selector, T)], ports: &[Port], kind: &str) -> Res
             Selector::Name(name) => ports.iter().position(|port| port.name == *name),
             Selector::Index(index) => Some(*index).filter(|&index| index < ports.len()),
         };
-        let names = || ports.iter().map(|port| format!("'{}'", port.name)).collect::<Vec<_>>().join(", ");
-        let index = index.ok_or_else(|| error!(Option, "the model has no {kind} {selector}: it has {}", names()))?;
+        let index =
+            index.ok_or_else(|| error!(Option, "the model has no {kind} {selector}: it has {}", listed(ports)))?;
         ensure!(found.insert(index, step).is_none(), Option, "{kind} {selector} is processed twice");
     }
     Ok(found.into_iter().rev().collect())
@@ -321,7 +342,7 @@ mod tests {
         let preparation =
             Preparation::new().channels(&[2, 1, 0]).normalize(&[9.0], &[7.0]).crop_and_pad().size_per_run();
         let (preparations, reductions) = (vec![("x".into(), preparation)], vec![(0.into(), Reduction::ArgMax(-1))]);
-        Processing { preparations, reductions }.apply(&mut graph).unwrap();
+        Processing { preparations, reductions, outputs: None }.apply(&mut graph).unwrap();
         graph.verify().unwrap();
         let backend = CpuBackend::new(CpuOptions { threads: Some(1), precision: Precision::F32 }).unwrap();
         let program = Program::compile(graph, &backend).unwrap();

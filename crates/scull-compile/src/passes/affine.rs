@@ -45,6 +45,7 @@ fn peeled(r: &Rewriter, value: ValueId, function: Binary) -> Option<(ValueId, Va
 fn can_be_scaled(r: &Rewriter, op: &Op, inputs: &[ValueId]) -> bool {
     let has_room = |values: &[f32]| values.iter().fold(true, |fits, weight| fits & (weight.abs() < 1e30));
     r.has_trained_weights(op, inputs)
+        && r.may_rewrite(inputs[1])
         && r.graph[inputs[1]].constant.as_ref().is_some_and(|weights| weights.as_slice().is_ok_and(has_room))
 }
 

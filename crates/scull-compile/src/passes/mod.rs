@@ -19,13 +19,13 @@ mod quantized;
 mod reshapes;
 mod rewriter;
 mod sensitivity;
+mod sharing;
 mod simplify;
 #[cfg(test)]
 pub(crate) mod testing;
 
-use std::sync::Arc;
-
-use scull_ir::{Body, Graph, Result};
+use scull_ir::{Graph, Result};
+use sharing::in_bodies;
 
 use crate::Backend;
 
@@ -99,13 +99,6 @@ fn fused(graph: Graph) -> Result<Graph> {
 
 fn with_equal_sizes(graph: Graph) -> Result<Graph> {
     equalities::assume_equal_sizes(in_bodies(graph, with_equal_sizes)?)
-}
-
-fn in_bodies(mut graph: Graph, pass: Pass) -> Result<Graph> {
-    for Body(body) in graph.bodies_mut() {
-        *body = Arc::new(pass(Arc::unwrap_or_clone(std::mem::take(body)))?);
-    }
-    Ok(graph)
 }
 
 fn run(passes: &[(&str, Pass)], mut graph: Graph) -> Result<Graph> {

@@ -48,8 +48,8 @@ fn projection(r: &Rewriter, operand: ValueId) -> Option<Projection> {
     let biased = r.binary_of(flat, Binary::Add);
     let product = biased.map_or(flat, |(product, _)| product);
     let (Op::MatMul, &[source, weights]) = r.made_by(product).filter(|_| r.is_sole(product))? else { return None };
-    let weights =
-        r.graph[weights].constant.clone().filter(|weights| weights.shape().len() == 2 && !weights.is_empty())?;
+    let is_movable = |own: &Tensor| own.shape().len() == 2 && !own.is_empty() && r.may_rewrite(weights);
+    let weights = r.graph[weights].constant.clone().filter(is_movable)?;
     let row = [1, weights.shape()[1]];
     let bias = match biased {
         Some((_, bias)) if r.shape(bias).last() != Some(&Dim::from(row[1])) => return None,

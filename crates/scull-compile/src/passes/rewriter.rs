@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use scull_ir::{Binary, DType, Dim, Graph, Label, Node, Op, Result, Shape, Tensor, Unary, ValueId, error};
 
 use super::sensitivity::find_sensitive;
+use super::sharing::LEAST_BYTES;
 use crate::weights::are_trained;
 
 /// The graph under construction. Rules look backwards from the node in hand, through what was already rebuilt.
@@ -73,6 +74,16 @@ pub(super) fn rewrite_nodes(
             rewriter.count_uses(after, old_uses[before.index()]);
             old[before].label.iter().for_each(|label| rewriter.label(after, label));
             renamed[before.index()] = Some(after);
+        }
+        // A weight that was folded into another goes at once, so that a pass never holds the model twice.
+        let result = original.outputs.first().and_then(|value| renamed[value.index()]);
+        if let Some(result) = result.filter(|&result| rewriter.graph[result].constant.is_some()) {
+            for value in original.reads().filter_map(|value| renamed[value.index()]).filter(|&value| value != result) {
+                let is_large = rewriter.graph[value].constant.as_ref().is_some_and(|own| own.byte_len() >= LEAST_BYTES);
+                if is_large && rewriter.is_sole(value) {
+                    rewriter.graph.release(value);
+                }
+            }
         }
     }
     for port in &old.outputs {
@@ -188,6 +199,12 @@ impl Rewriter {
     /// Whether the one reader that the caller came through is the only one.
     pub fn is_sole(&self, value: ValueId) -> bool {
         self.uses(value) <= 1
+    }
+
+    /// Whether a constant may be replaced by another without a large one being held twice.
+    pub fn may_rewrite(&self, weights: ValueId) -> bool {
+        let is_small = self.graph[weights].constant.as_ref().is_some_and(|own| own.byte_len() < LEAST_BYTES);
+        is_small || (self.is_sole(weights) && !self.graph.shares_weights)
     }
 
     /// Whether every axis that `value` broadcasts along has size 1 in `other` too.

@@ -65,7 +65,7 @@ enum Form {
 
 fn input_form(op: &Op, index: usize, ranks: &[usize]) -> Form {
     match op {
-        Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) if index == 0 => Form::Rows,
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) | Op::BlockMatMul(_) if index == 0 => Form::Rows,
         Op::MatMul if ranks[1] == 2 => Form::Rows,
         Op::Attention(_) if index == 3 => Form::Mask,
         Op::MatMul | Op::Attention(_) => Form::UnitColumns,

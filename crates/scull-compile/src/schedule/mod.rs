@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | `Copy` | any strides, negative and zero too | any positive strides |
 //! | `Conv`, `ConvTranspose` | rows; weights dense | rows |
-//! | `QuantizedProduct` | rows; the others dense | rows |
+//! | `QuantizedProduct`, `BlockMatMul` | rows; the others dense | rows |
 //! | `MatMul`, `b` of rank 2 | both rows | rows |
 //! | `MatMul`, batched | unit stride on the last axis; a broadcast axis has size `Fixed(1)` or stride 0 | rows |
 //! | `Attention` | unit stride on the last axis; the mask's may be 0, and broadcast axes are as in `MatMul` | dense |
@@ -196,7 +196,7 @@ impl Step {
         let flops = match &self.action {
             Action::Op(Op::Conv(_) | Op::QuantizedProduct(_)) => 2.0 * outputs * count(&input(1)[1..]),
             Action::Op(Op::ConvTranspose(_)) => 2.0 * count(&input(0)[..input(0).len() - 1]) * count(input(1)),
-            Action::Op(Op::MatMul) => 2.0 * outputs * last(input(0)),
+            Action::Op(Op::MatMul | Op::BlockMatMul(_)) => 2.0 * outputs * last(input(0)),
             Action::Op(Op::Attention(_)) => 2.0 * (count(input(0)) + outputs) * count(&input(1)[1..2]),
             Action::Op(Op::Reduce { .. }) => count(input(0)),
             _ => outputs * self.epilogue.function_names().len() as f64,

@@ -2,6 +2,7 @@
 //! instruction set's compiled copies.
 
 mod activation;
+pub(crate) mod blocks;
 pub(crate) mod depthwise;
 pub(crate) mod elementwise;
 pub(crate) mod int8;
@@ -20,7 +21,7 @@ pub(crate) mod winograd;
 
 pub(crate) use activation::Activation;
 pub(crate) use rows::Rows;
-use scull_ir::{DType, NormKind, ReduceKind};
+use scull_ir::{Blocks, DType, NormKind, ReduceKind};
 pub use sets::InstructionSet;
 
 use crate::kernels::product::Destination;
@@ -45,6 +46,8 @@ pub(crate) struct Kernels {
     pub stretch: unsafe fn(Rows, &[window::Position], usize, Rows),
     pub row_by_rows: unsafe fn(*const f32, Rows, [usize; 2], &Destination),
     pub row_by_columns: unsafe fn(*const f32, Rows, [usize; 2], *mut f32),
+    pub row_by_blocks: unsafe fn(*const f32, &Blocks, *const f32, usize, &Destination),
+    pub unpack_blocks: unsafe fn(&Blocks, *const f32, [Rows; blocks::GROUP]),
     pub copy_rows: unsafe fn(Rows, Rows, usize, usize),
     pub transform_input: unsafe fn(&[[*const f32; 6]; 6], usize, Rows),
     pub transform_weights: unsafe fn(Rows, usize, Rows),
@@ -67,7 +70,7 @@ macro_rules! kernel_table {
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
-            use scull_ir::{DType, NormKind, ReduceKind};
+            use scull_ir::{Blocks, DType, NormKind, ReduceKind};
             use $crate::kernels::*;
             use $crate::kernels::product::Destination;
 
@@ -108,6 +111,8 @@ macro_rules! kernel_table {
                 window::stretch(line: Rows, positions: &[window::Position], channels: usize, output: Rows) -> ();
                 unpacked::row_by_rows(row: *const f32, matrix: Rows, size: [usize; 2], to: &Destination) -> ();
                 unpacked::row_by_columns(row: *const f32, matrix: Rows, size: [usize; 2], to: *mut f32) -> ();
+                blocks::row_by_blocks(row: *const f32, form: &Blocks, group: *const f32, columns: usize, to: &Destination) -> ();
+                blocks::unpack_blocks(form: &Blocks, group: *const f32, targets: [Rows; blocks::GROUP]) -> ();
                 window::copy_rows(from: Rows, to: Rows, rows: usize, columns: usize) -> ();
                 winograd::transform_input(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) -> ();
                 winograd::transform_weights(weights: Rows, count: usize, output: Rows) -> ();

@@ -1,6 +1,7 @@
 //! The operators: what each does once at load, and the tasks that it makes for a shape.
 
 mod attention;
+mod blocks;
 mod checked;
 mod computed;
 mod conv;
@@ -58,7 +59,7 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::Unary(function) => Number::has_unary(*function),
         Op::Pool(pool) => pool.kind == PoolKind::Max && dtype.is_byte(),
         Op::Binary(_) | Op::Select | Op::Cast(_) | Op::BitCast(_) | Op::Map(_) => true,
-        Op::Quantize | Op::Dequantize | Op::QuantizedProduct(_) | Op::Lookup => true,
+        Op::Quantize | Op::Dequantize | Op::QuantizedProduct(_) | Op::Lookup | Op::BlockMatMul(_) => true,
         Op::MatMul | Op::Reduce { .. } | Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Accumulate(_) => true,
         Op::Pad { .. } | Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) => true,
         Op::Viterbi | Op::Nms(_) | Op::RegionPool(_) | Op::Noise { .. } | Op::Iota(_) | Op::Sizes(_) => true,
@@ -130,9 +131,10 @@ impl Prepared {
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
                 Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
                 Packed::Transposed(filters) => Box::new(transposed::Transposed::new(site, conv, filters)),
-                Packed::Integers(_) => unreachable!("only an integer product packs integers"),
+                Packed::Integers(_) | Packed::Blocks(_) => unreachable!("these are for other products"),
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
+            (Op::BlockMatMul(_), Some(Packed::Blocks(filters))) => Box::new(blocks::BlockMatMul::new(site, filters)),
             (Op::Conv(conv), None) => Box::new(computed::Convolution::new(site, conv)),
             (Op::MatMul, _) if site.step.output.dtype != DType::F32 => Box::new(exact::Fold::product(site)),
             (Op::Reduce { kind, first, end }, _) => Box::new(exact::Fold::reduce(site, *kind, *first..*end)),

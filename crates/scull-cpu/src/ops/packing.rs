@@ -6,7 +6,7 @@ use scull_compile::schedule::{Action, Step};
 use scull_compile::weights::are_trained;
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
-use super::{Prepared, conv, depthwise, guard, narrowed, quantized, sample, strassen, transposed, winograd};
+use super::{Prepared, blocks, conv, depthwise, guard, narrowed, quantized, sample, strassen, transposed, winograd};
 use crate::system::memory::WeightStore;
 use crate::task::Machine;
 use crate::task::epilogue::{Form, Fusing};
@@ -14,7 +14,7 @@ use crate::task::epilogue::{Form, Fusing};
 /// Whether the step's second input is packed at load, if it is a constant.
 pub(crate) fn packs_weights(step: &Step) -> bool {
     match step.action {
-        Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_)) => true,
+        Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) | Op::BlockMatMul(_)) => true,
         Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2 && step.output.dtype == DType::F32,
         _ => false,
     }
@@ -31,6 +31,7 @@ pub(super) enum Packed {
     /// For a depthwise convolution with no kernel of its own.
     Channelwise(Arc<sample::Filters>),
     Transposed(Arc<transposed::Filters>),
+    Blocks(Arc<blocks::Filters>),
     Integers(quantized::Filters),
 }
 
@@ -70,7 +71,7 @@ impl<'a> Packer<'a> {
                 .extend(earlier.is_none().then(|| (unpadded, Default::default(), Packed::Integers(filters.clone()))));
             return Ok(Prepared { form: form.into(), packed: Some(Packed::Integers(filters)) });
         }
-        let is_trained = are_trained(op, &self.weights);
+        let is_trained = matches!(op, Op::BlockMatMul(_)) || are_trained(op, &self.weights);
         let mut form = Form::new(step, operands, if is_trained { self.fusing(op) } else { Fusing::Nothing });
         form.flushes = self.flushes && is_trained;
         let holds_bias = matches!(op, Op::ConvTranspose(_)) || matches!(op, Op::Conv(conv) if self.is_depthwise(conv));
@@ -111,6 +112,9 @@ impl<'a> Packer<'a> {
                 return Ok(Packed::Depthwise(depthwise::Filters::new(weights, bias, kernels, store)?.into()));
             }
             Op::Conv(conv) => conv,
+            Op::BlockMatMul(form) => {
+                return Ok(Packed::Blocks(blocks::Filters::new(*form, weights, kernels, store)?.into()));
+            }
             Op::ConvTranspose(conv) => {
                 return Ok(Packed::Transposed(transposed::Filters::new(conv, weights, bias, kernels, store)?.into()));
             }

@@ -220,7 +220,7 @@ impl Runner for CpuRunner {
             let mut times: Vec<Duration> = samples.iter().map(|sample| sample[index]).collect();
             times.sort();
             let (name, origin) = (self.describe(index), step.origin.to_string());
-            StepTime { name, origin, time: times[(times.len() - 1) / 2], work: step.work(call.sizes) }
+            StepTime { name, origin, time: times[(times.len() - 1) / 2], work: step.work(call.sizes), trips: 1 }
         };
         Ok(self.loaded.schedule.steps.iter().enumerate().map(report).collect())
     }

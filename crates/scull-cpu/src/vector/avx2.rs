@@ -78,6 +78,10 @@ impl Vector for Avx2 {
         fn low_bits_to_exponent(self) -> Self {
             Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
         }
+        fn field(self, mask: u32) -> Self {
+            Self(_mm256_cvtepi32_ps(_mm256_and_si256(_mm256_castps_si256(self.0), _mm256_set1_epi32(mask as i32))))
+        }
+        fn upper_bits(self) -> Self { Self(_mm256_castsi256_ps(_mm256_srli_epi32::<16>(_mm256_castps_si256(self.0)))) }
         fn less(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0) }
         fn equal(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0) }
         fn select(mask: __m256, yes: Self, no: Self) -> Self { Self(_mm256_blendv_ps(no.0, yes.0, mask)) }

@@ -52,6 +52,10 @@ impl Vector for Avx512 {
         fn low_bits_to_exponent(self) -> Self {
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
         }
+        fn field(self, mask: u32) -> Self {
+            Self(_mm512_cvtepi32_ps(_mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(mask as i32))))
+        }
+        fn upper_bits(self) -> Self { Self(_mm512_castsi512_ps(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)))) }
         fn less(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
         fn equal(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
         fn select(mask: __mmask16, yes: Self, no: Self) -> Self { Self(_mm512_mask_blend_ps(mask, no.0, yes.0)) }

@@ -58,6 +58,10 @@ pub(crate) trait Vector:
     fn sqrt(self) -> Self;
     /// Moves the lowest nine bits of each lane to its sign and exponent.
     fn low_bits_to_exponent(self) -> Self;
+    /// Reads each lane as 32 bits, and gives the whole number that a mask below 2^24 leaves of them.
+    fn field(self, mask: u32) -> Self;
+    /// Moves the upper half of each lane's bits down.
+    fn upper_bits(self) -> Self;
     fn less(self, other: Self) -> Self::Mask;
     fn equal(self, other: Self) -> Self::Mask;
     fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;

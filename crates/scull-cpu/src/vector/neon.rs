@@ -48,6 +48,8 @@ impl Vector for Neon {
         fn low_bits_to_exponent(self) -> Self {
             Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))))
         }
+        fn field(self, mask: u32) -> Self { Self(vcvtq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self.0), vdupq_n_u32(mask)))) }
+        fn upper_bits(self) -> Self { Self(vreinterpretq_f32_u32(vshrq_n_u32::<16>(vreinterpretq_u32_f32(self.0)))) }
         fn less(self, other: Self) -> uint32x4_t { vcltq_f32(self.0, other.0) }
         fn equal(self, other: Self) -> uint32x4_t { vceqq_f32(self.0, other.0) }
         fn select(mask: uint32x4_t, yes: Self, no: Self) -> Self { Self(vbslq_f32(mask, yes.0, no.0)) }

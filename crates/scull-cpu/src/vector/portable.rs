@@ -115,6 +115,16 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn field(self, mask: u32) -> Self {
+        Self(self.0.map(|lane| (lane.to_bits() & mask) as i32 as f32))
+    }
+
+    #[inline(always)]
+    fn upper_bits(self) -> Self {
+        Self(self.0.map(|lane| f32::from_bits(lane.to_bits() >> 16)))
+    }
+
+    #[inline(always)]
     fn less(self, other: Self) -> [bool; 4] {
         from_fn(|lane| self.0[lane] < other.0[lane])
     }

@@ -12,10 +12,15 @@ impl Lowering<'_> {
         let (scores, output) = (self.matrix(&step.inputs[1]), self.matrix(&step.output));
         let candidates = self.size(nms.candidates).min(&scores.columns);
         let order = self.sorted(&scores, &Key::Score, &candidates);
-        let kept = self.buffer(DType::F32, &(&scores.rows * candidates.min(&output.columns)) * 4, Home::Arena);
+        let width = step.inputs[0].columns().fixed().unwrap_or(4);
+        let kept = self.buffer(DType::F32, &(&scores.rows * candidates.min(&output.columns)) * width, Home::Arena);
         let mut kernel = Kernel::new(Template::Nms, 256);
-        kernel.blocks = scores.rows;
-        kernel.shared_memory(SharedMemory::default().for_lanes(kernel.threads).region("Boxes", 16, kernel.threads));
+        kernel.define("WIDTH", width).blocks = scores.rows;
+        kernel.shared_memory(SharedMemory::default().for_lanes(kernel.threads).region(
+            "Boxes",
+            4 * width,
+            kernel.threads,
+        ));
         kernel.input("boxes", &self.address(&step.inputs[0])).input("scores", &scores.address);
         kernel.input("thresholds", &self.address(&step.inputs[2])).input("order", &order);
         kernel.output("kept", &kept).output("out", &output.address).divisor("classes", self.size(step.output.shape[1]));

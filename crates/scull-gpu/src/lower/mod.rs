@@ -2,6 +2,7 @@
 
 mod algebra;
 mod attention;
+mod blocks;
 mod boxes;
 mod convolution;
 mod epilogue;
@@ -64,6 +65,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         | Op::Conv(_)
         | Op::ConvTranspose(_)
         | Op::MatMul
+        | Op::BlockMatMul(_)
         | Op::Attention(_)
         | Op::Pool(_)
         | Op::AdaptivePool { .. }
@@ -156,6 +158,7 @@ impl Lowering<'_> {
             Op::Conv(conv) => self.convolution(step, conv, false),
             Op::ConvTranspose(conv) => self.convolution(step, conv, true),
             Op::MatMul => self.matmul(step),
+            Op::BlockMatMul(blocks) => self.block_matmul(step, blocks),
             Op::Attention(attention) => self.attention(step, attention),
             Op::Pool(pool) => self.pool(step, pool.kind, Some(pool)),
             Op::AdaptivePool { kind, .. } => self.pool(step, *kind, None),

@@ -49,6 +49,8 @@ templates! {
     Accumulate = "accumulate",
     AttentionEfficient = "attention_efficient" after "attention.cuh",
     AttentionFlash = "attention_flash" after "attention.cuh",
+    BlocksGemv = "blocks_gemv" after "blocks.cuh",
+    BlocksUnpack = "blocks_unpack" after "blocks.cuh",
     Cholesky = "cholesky",
     Copy = "copy",
     CropResize = "crop_resize",

@@ -257,7 +257,7 @@ impl Runner for GpuRunner {
             let kernel = launches[0].taken_by().or(bound.name.split(' ').next());
             let name = format!("{name} [{}]", kernel.unwrap_or_default());
             let time = Duration::from_secs_f64(f64::from(microseconds) * 1e-6);
-            times.push(StepTime { name, origin: task.step.origin.to_string(), time, work });
+            times.push(StepTime { name, origin: task.step.origin.to_string(), time, work, trips: 1 });
         }
         // Repeated out of order, a gather reads whatever later steps left in place of its indices, and the outputs
         // that later segments read are spoilt.

@@ -17,9 +17,21 @@ pub enum Contents {
         count: Dim,
     },
     List(ValueId),
+    /// An optional that is empty.
+    Absent,
 }
 
 impl Builder {
+    pub fn absent(&mut self) -> Result<ValueId> {
+        let value = self.empty_array(DType::F32, &[])?;
+        self.contents.insert(value, Contents::Absent);
+        Ok(value)
+    }
+
+    pub fn is_absent(&self, value: ValueId) -> bool {
+        matches!(self.contents.get(&value), Some(Contents::Absent))
+    }
+
     pub fn array_length(&self, array: ValueId) -> Dim {
         self.graph[array].shape[0]
     }

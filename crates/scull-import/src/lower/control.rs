@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use scull_ir::{Body, DType, Dim, Limit, Op, Port, Result, Shape, ValueId, bail, ensure};
 
-use super::Builder;
+use super::{Builder, Contents};
 
 /// The fixed sizes of a value that crosses into or out of a nested graph.
 type Outline = Vec<Option<i64>>;
@@ -108,6 +108,7 @@ impl Builder {
         captured: &[ValueId],
         lower: Lowering,
     ) -> Result<Vec<ValueId>> {
+        ensure!(!carried.iter().any(|&value| self.is_absent(value)), Unsupported, "a loop carries an empty optional");
         let mut outlines: Vec<Outline> = carried.iter().map(|&value| outline(&self.shape(value))).collect();
         // A size is taken as fixed until the body is seen to change it.
         let (body, kept) = loop {
@@ -130,7 +131,12 @@ impl Builder {
 
     fn nested(&mut self, inputs: &[(DType, Outline)], captured: &[ValueId], lower: Lowering) -> Result<Body> {
         Limit::Nesting.check(self.depth + 1)?;
-        let mut inner = Self { depth: self.depth + 1, nodes: self.nodes, ..Self::default() };
+        let mut inner = Self {
+            depth: self.depth + 1,
+            nodes: self.nodes,
+            place: self.place,
+            ..Self::guessing(self.guesses.clone())
+        };
         inner.graph.origin = self.graph.origin.clone();
         let own = inputs.iter().map(|(dtype, outline)| inner.argument(*dtype, outline)).collect::<Result<Vec<_>>>()?;
         let capture = |&value: &ValueId| match &self.graph[value].constant {
@@ -141,10 +147,13 @@ impl Builder {
         inner
             .halves
             .extend(captured.iter().zip(&inside).filter_map(|(outer, &own)| Some((own, *self.halves.get(outer)?))));
+        let absent = captured.iter().zip(&inside).filter(|(outer, _)| self.is_absent(**outer));
+        inner.contents.extend(absent.map(|(_, &own)| (own, Contents::Absent)));
         let results = lower(&mut inner, &own, &inside);
         // An attempt that fails may be made again, and counts too.
         self.nodes = inner.nodes;
         for (index, value) in results?.into_iter().enumerate() {
+            ensure!(!inner.is_absent(value), Unsupported, "whether an optional is empty depends on data");
             inner.graph.add_output(&format!("result{index}"), value);
         }
         Ok(Body(Arc::new(inner.finish())))

@@ -27,15 +27,19 @@ mod term;
 mod windows;
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::rc::Rc;
 
 use scull_ir::{Binary, DType, Dim, Error, Graph, Label, Op, Result, Shape, Tensor, Unary, ValueId};
-use scull_ir::{Limit, ensure, error};
+use scull_ir::{Guess, Limit, Relation, ensure, error};
+
+use crate::variant::Guesses;
 
 pub use array::Contents;
 pub use attention::{Reach, Scoring, Stage};
 pub use distinct::Distinct;
 pub use index::Bounds;
-pub use quantized::Quantization;
+pub use quantized::{Blocked, Quantization};
 pub use recurrent::Layer;
 pub use resample::{Filter, Placement, Resampling};
 pub use spatial::{Divisor, Layout, Padding, Rounding, TransposedSize, Window};
@@ -53,9 +57,15 @@ pub struct Builder {
     /// The f32 values that the model declares as f16 or bf16, with that type.
     halves: HashMap<ValueId, DType>,
     pub contents: HashMap<ValueId, Contents>,
+    /// What each value that is dequantised in blocks was made of.
+    pub blocked: HashMap<ValueId, Blocked>,
     depth: usize,
     /// How many were read and added, together. A loop's body can be lowered more than once.
     nodes: usize,
+    guesses: Rc<Guesses>,
+    /// A hash of the names of the model's node and of those around it, which is the same in every import. Its
+    /// guesses count on from there.
+    place: u64,
 }
 
 /// The type that a model's type is computed in. Narrowing is the precision policy's choice, not the file's.
@@ -106,6 +116,40 @@ pub fn refuse_operators(mut names: Vec<String>) -> Result<()> {
 }
 
 impl Builder {
+    pub fn guessing(guesses: Rc<Guesses>) -> Self {
+        Self { guesses, ..Self::default() }
+    }
+
+    /// Takes a number to be the first of the `likely` ones, unless a run has shown otherwise.
+    pub fn guess(&mut self, number: Dim, likely: [i64; 2], subject: &'static str) -> Result<i64> {
+        if let Some(fixed) = number.fixed() {
+            return Ok(fixed);
+        }
+        self.place = self.place.wrapping_add(1);
+        let guess = Guess(self.place);
+        let (known, mut made) = (self.guesses.known.get(&guess).copied(), self.guesses.made.borrow_mut());
+        if known.is_none() && made.last() != Some(&(guess, likely[1])) {
+            made.push((guess, likely[1]));
+        }
+        let assumed = known.unwrap_or(likely[0]);
+        self.graph.require(number, Relation::Guessed(guess), Dim::Fixed(assumed), subject).map(|()| assumed)
+    }
+
+    pub fn lists_faults(&self) -> bool {
+        self.guesses.faults.is_some()
+    }
+
+    /// Gives the error back, unless faults are listed. Then `stand_in` takes the place of the node's results, which may
+    /// make later nodes inconsistent, so only what is unsupported counts.
+    pub fn tolerate(&self, error: Error, stand_in: Option<ValueId>) -> Result<ValueId> {
+        let Some(faults) = &self.guesses.faults else { return Err(error) };
+        let (origin, text) = (&*self.graph.origin, error.to_string());
+        if error.kind() == scull_ir::ErrorKind::Unsupported {
+            faults.borrow_mut().push(if text.starts_with(origin) { text } else { format!("{origin}: {text}") });
+        }
+        stand_in.ok_or(error)
+    }
+
     pub fn finish(mut self) -> Graph {
         self.graph.remove_dead_nodes();
         self.graph
@@ -116,7 +160,11 @@ impl Builder {
         self.count_node()?;
         let origin: std::sync::Arc<str> = format!("{operator} '{name}'").into();
         self.graph.origin = origin.clone();
-        lower(self).map_err(|error| {
+        let around = self.place;
+        self.place = BuildHasherDefault::<DefaultHasher>::new().hash_one((around, &origin));
+        let lowered = lower(self);
+        self.place = around;
+        lowered.map_err(|error| {
             let escaped = Error::new(error.kind(), &origin).to_string();
             if error.to_string().starts_with(&escaped) { error } else { error.at(origin) }
         })
@@ -166,6 +214,15 @@ impl Builder {
 
     pub fn scalar(&mut self, dtype: DType, number: f64) -> Result<ValueId> {
         self.graph.scalar(dtype, number)
+    }
+
+    /// Standard normal values, or uniform ones between 0 and 1. With a seed, every run gives the same.
+    pub fn noise(&mut self, seed: Option<i64>, normal: bool, shape: Shape, dtype: DType) -> Result<ValueId> {
+        let seed = match seed {
+            Some(seed) => self.constant(Tensor::from_slice(&[1], &[seed])?)?,
+            None => self.add(Op::Seed, &[])?,
+        };
+        self.add(Op::Noise { normal, shape }, &[seed]).and_then(|values| self.cast(values, dtype))
     }
 
     pub fn shape(&self, value: ValueId) -> Shape {

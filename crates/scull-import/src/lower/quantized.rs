@@ -14,6 +14,15 @@ pub struct Quantization {
     pub axis: i64,
 }
 
+#[derive(Clone, Copy)]
+pub struct Blocked {
+    pub levels: ValueId,
+    pub by: Quantization,
+    /// Of a block.
+    pub size: usize,
+    pub bits: usize,
+}
+
 impl Builder {
     /// `dtype` is the result's, unless a zero point says it.
     pub fn quantize(&mut self, x: ValueId, mut by: Quantization, dtype: DType) -> Result<ValueId> {

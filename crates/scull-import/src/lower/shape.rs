@@ -67,14 +67,14 @@ impl Builder {
         self.reshape(x, shape)
     }
 
-    /// Drops every axis of size 1. A rank cannot change at run time, so a dynamic size must not be 1.
+    /// Drops every axis of size 1.
     pub fn squeeze_ones(&mut self, x: ValueId) -> Result<ValueId> {
-        let mut shape = self.shape(x);
-        for &size in shape.iter().filter(|size| size.fixed().is_none()) {
-            self.graph.require(size, Relation::AtLeast, Dim::Fixed(2), "a dynamic size that a squeeze keeps")?;
+        let mut ones = Vec::new();
+        for (axis, size) in self.shape(x).into_iter().enumerate() {
+            let is_one = self.is_equal(size, Dim::ONE);
+            ones.extend((self.guess(is_one, [0, 1], "its result's rank")? == 1).then_some(axis));
         }
-        shape.retain(|&size| size != Dim::ONE);
-        self.reshape(x, shape)
+        self.squeeze(x, &ones)
     }
 
     /// Inserts axes of size 1 at these positions of the result.

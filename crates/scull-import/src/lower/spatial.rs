@@ -1,11 +1,12 @@
 //! Convolution, pooling and resizing. The IR's are channels-last, so each is wrapped in transposes that later cancel.
 
 use scull_ir::{
-    Conv, DType, Dim, Mapping, Op, Pool, PoolKind, ReduceKind, Relation, Resize, Result, Sampling, Shape, ValueId,
+    Conv, DType, Dim, Mapping, Op, PadMode, Pool, PoolKind, ReduceKind, Relation, Resize, Result, Sampling, Shape,
+    ValueId,
 };
 use scull_ir::{bail, ensure};
 
-use super::Builder;
+use super::{Bounds, Builder};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
@@ -144,8 +145,58 @@ impl Builder {
         }
     }
 
+    /// `likely` is the first guess at the first two sizes.
+    fn with_fixed_shape(&mut self, weight: ValueId, likely: [i64; 2]) -> Result<ValueId> {
+        let mut shape = self.shape(weight);
+        for (size, likely) in shape.iter_mut().zip(likely.into_iter().chain(std::iter::repeat(1))) {
+            *size = Dim::Fixed(self.guess(*size, [likely, 3], "the shape of its weights")?);
+        }
+        self.reshape(weight, shape)
+    }
+
+    /// For filters whose number changes from run to run, as where a detector makes one for each object.
+    fn conv_by_product(&mut self, x: ValueId, weight: ValueId, window: &Window) -> Result<ValueId> {
+        const MAX_TAPS: usize = 1024;
+        let (sizes, shape) = (self.spatial_sizes(x, window.layout)?, self.shape(weight));
+        ensure!(shape.len() == sizes.len() + 2, Model, "expected weights of rank {}", sizes.len() + 2);
+        let taps = shape[2..].iter().map(|&size| self.guess(size, [1, 3], "the shape of its weights"));
+        let taps = taps.collect::<Result<Vec<_>>>()?;
+        let Geometry { strides, dilations, reach, pads } = self.geometry(window, &sizes, &taps)?;
+        let count = taps.iter().fold(1usize, |count, &own| count.saturating_mul(own as usize));
+        ensure!(count <= MAX_TAPS, Unsupported, "a varying number of filters may have at most {MAX_TAPS} taps");
+        let (channels, last, none) = (window.layout.channel_axis(shape.len()), shape.len() - 1, (Dim::ZERO, Dim::ZERO));
+        let x = self.move_axis(x, channels, last)?;
+        let mut parts = vec![self.pad(x, &[&[none], &pads[..], &[none]].concat(), PadMode::Constant(0.0))?];
+        for (axis, &length) in self.shape(parts[0])[1..last].iter().enumerate() {
+            self.graph.require(length, Relation::AtLeast, reach[axis], "the padded image's size")?;
+            let dims = &mut self.graph.dims;
+            let beyond = dims.sub(length, reach[axis]);
+            let bounds = (0..taps[axis] as usize).map(|tap| {
+                let start = tap * dilations[axis];
+                Bounds {
+                    axis: axis + 1,
+                    start: start.into(),
+                    end: dims.add(beyond, (start + 1).into()),
+                    step: strides[axis] as i64,
+                }
+            });
+            let bounds: Vec<Bounds> = bounds.collect();
+            let pairs = parts.iter().flat_map(|&part| bounds.iter().map(move |&bounds| (part, bounds)));
+            parts = pairs.map(|(part, bounds)| self.slice(part, &[bounds])).collect::<Result<_>>()?;
+        }
+        let (patches, weight) = (self.concat(&parts, -1)?, self.move_axis(weight, 1, last)?);
+        let weight = self.as_matrix(weight, 1).and_then(|rows| self.transpose(rows, &[1, 0]))?;
+        let y = self.matmul(patches, weight)?;
+        self.move_axis(y, last, channels)
+    }
+
     /// The weights are `[out, in / groups, kernel..]`.
     pub fn conv(&mut self, x: ValueId, weight: ValueId, window: &Window, groups: i64) -> Result<ValueId> {
+        if groups == 1 && self.shape(weight).first().is_some_and(|filters| filters.fixed().is_none()) {
+            return self.conv_by_product(x, weight, window);
+        }
+        let channels = self.shape(x).get(window.layout.channel_axis(self.rank(x).max(1))).and_then(|size| size.fixed());
+        let weight = self.with_fixed_shape(weight, [groups, channels.unwrap_or(groups) / groups.max(1)])?;
         let (sizes, filter) = (self.spatial_sizes(x, window.layout)?, self.filter_sizes(weight)?);
         let Geometry { strides, dilations, pads, .. } = self.geometry(window, &sizes, &filter[2..])?;
         let conv = Conv { strides, dilations, pads, groups: counts(&[groups], 1, "group count")?[0] };
@@ -162,6 +213,8 @@ impl Builder {
         groups: i64,
         size: &TransposedSize,
     ) -> Result<ValueId> {
+        let channels = self.shape(x).get(window.layout.channel_axis(self.rank(x).max(1))).and_then(|size| size.fixed());
+        let weight = self.with_fixed_shape(weight, [channels.unwrap_or(groups), 1])?;
         let (sizes, filter) = (self.spatial_sizes(x, window.layout)?, self.filter_sizes(weight)?);
         let Geometry { strides, dilations, reach, mut pads } = self.geometry(window, &sizes, &filter[2..])?;
         let given = match size {

@@ -4,7 +4,7 @@
 //! selections are arithmetic too, and never need the host to read a tensor.
 
 use scull_ir::{Binary, DType, Dim, Dims, Graph, Node, Op, ReduceKind, Relation, Result, Tensor, Unary, ValueId};
-use scull_ir::{bail, ensure, error};
+use scull_ir::{bail, ensure};
 
 use super::Builder;
 
@@ -61,16 +61,37 @@ impl Builder {
         }
     }
 
-    /// The elements of an operand that must be known at load. `role` names it in the error.
-    pub fn integers(&self, value: ValueId, role: &str) -> Result<Vec<i64>> {
-        let integers = self.elements(value).and_then(|elements| super::known(&elements));
-        integers.ok_or_else(|| error!(Unsupported, "'{role}' must be constant"))
+    /// The elements of an operand that the graph's form depends on. Those that only a run knows are guessed, and `likely`
+    /// gives the first guess for each position.
+    pub fn integers(&mut self, value: ValueId, likely: fn(i64) -> i64) -> Result<Vec<i64>> {
+        let guess = |b: &mut Self, (number, place)| b.guess(number, [likely(place), likely(place) + 1], "an attribute");
+        self.sizes(value)?.into_iter().zip(0..).map(|entry| guess(self, entry)).collect()
     }
 
-    /// As [`Builder::integers`].
-    pub fn floats(&self, value: ValueId, role: &str) -> Result<Vec<f64>> {
-        let tensor = self.graph[value].constant.as_ref().filter(|tensor| tensor.len() <= MAX_INTEGERS);
-        tensor.map(Tensor::to_f64).ok_or_else(|| error!(Unsupported, "'{role}' must be constant"))
+    /// As [`Builder::integers`]. The first guess is 1.
+    pub fn floats(&mut self, value: ValueId) -> Result<Vec<f64>> {
+        if let Some(numbers) = self.constant_floats(value) {
+            return Ok(numbers);
+        }
+        let bits = self.cast(value, DType::F64).and_then(|wide| self.add(Op::BitCast(DType::I64), &[wide]))?;
+        let bits = self.integers(bits, |_| 1f64.to_bits() as i64)?;
+        Ok(bits.into_iter().map(|bits| f64::from_bits(bits as u64)).collect())
+    }
+
+    fn constant_floats(&self, value: ValueId) -> Option<Vec<f64>> {
+        self.graph[value].constant.as_ref().filter(|tensor| tensor.len() <= MAX_INTEGERS).map(Tensor::to_f64)
+    }
+
+    /// The tensor of a value that a few steps make of constants, whatever its size.
+    pub fn evaluated(&self, value: ValueId) -> Option<Tensor> {
+        self.evaluated_within(value, &mut 32)
+    }
+
+    fn evaluated_within(&self, value: ValueId, steps: &mut usize) -> Option<Tensor> {
+        let Some(node) = self.graph.producer(value) else { return self.graph[value].constant.clone() };
+        *steps = steps.checked_sub(1).filter(|_| !node.op.is_host_step())?;
+        let reads = node.reads().map(|read| self.evaluated_within(read, steps)).collect::<Option<Vec<_>>>()?;
+        scull_reference::evaluate(&self.graph, node, &Vec::from_iter(&reads), &mut Default::default()).ok()?.pop()
     }
 
     /// A tensor with these elements, for use as data.
@@ -185,7 +206,7 @@ impl Builder {
         let (Op::Binary(function), &[a, b]) = (ratio.op.clone(), &ratio.inputs[..]) else { return None };
         let (a, b) = if function == Binary::Mul && self.graph[a].constant.is_some() { (b, a) } else { (a, b) };
         let sizes = self.spread(a, &self.elements(a)?, shape);
-        let factors = self.spread(b, &self.floats(b, "factor").ok()?, shape);
+        let factors = self.spread(b, &self.constant_floats(b)?, shape);
         let (up, single) = (rounding.op == Op::Unary(Unary::Ceil), self.dtype(a) == DType::F32);
         let dims = &mut self.graph.dims;
         let round = |(size, factor): (Dim, f64)| match function {

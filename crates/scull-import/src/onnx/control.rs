@@ -1,9 +1,9 @@
 //! `If`, `Loop` and `Scan`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 
-use scull_ir::{Binary, DType, Dim, Relation, Result, Shape, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Result, Shape, ValueId, bail, ensure};
 
 use super::Lowering::Many;
 use super::order::free_names;
@@ -14,13 +14,13 @@ use crate::lower::{self, Builder};
 pub const OPERATORS: Table = &[("If", Many(branch)), ("Loop", Many(repeat)), ("Scan", Many(scan))];
 
 /// The outer names and values that a node's graphs read.
-fn captures<'a>(b: &mut Builder, c: &Call<'a>) -> Result<(Vec<&'a str>, Vec<ValueId>)> {
+pub(super) fn captures<'a>(b: &mut Builder, c: &Call<'a>) -> Result<(Vec<&'a str>, Vec<ValueId>)> {
     let names: BTreeSet<&str> = c.node.graphs().flat_map(free_names).collect();
     let values = names.iter().map(|name| built(b, look_up(c.scope, name)?)).collect::<Result<_>>()?;
     Ok((names.into_iter().collect(), values))
 }
 
-fn scope_of<'a>(names: &[&'a str], values: &[ValueId]) -> Scope<'a> {
+pub(super) fn scope_of<'a>(names: &[&'a str], values: &[ValueId]) -> Scope<'a> {
     names.iter().copied().zip(values.iter().copied().map(Ok)).collect()
 }
 
@@ -29,7 +29,7 @@ pub(super) fn outer_scope<'a>(b: &mut Builder, c: &Call<'a>) -> Result<Scope<'a>
     captures(b, c).map(|(names, values)| scope_of(&names, &values))
 }
 
-/// PyTorch writes `squeeze` of an open size as a branch on whether it is 1. A rank cannot change, so it must be.
+/// PyTorch writes `squeeze` of an open size as a branch on whether it is 1, which it nearly always is.
 fn may_squeeze(graphs: [&proto::Graph; 2]) -> bool {
     let only = |graph: &proto::Graph, operator: &str| {
         graph.nodes.iter().map(|node| &*node.op_type).filter(|&name| name != "Constant").eq([operator])
@@ -39,10 +39,16 @@ fn may_squeeze(graphs: [&proto::Graph; 2]) -> bool {
 
 fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let (graphs, (names, captured)) = ([c.graph("then_branch")?, c.graph("else_branch")?], captures(b, c)?);
-    if let (true, Some(&[truth @ Dim::Expr(_)])) = (may_squeeze(graphs), b.elements(c.input(0)?).as_deref()) {
-        b.graph.require(truth, Relation::Equal, Dim::ONE, "the condition of a squeeze and the only one supported")?;
-        return b.deeper(|b| c.importer.lower_graph(b, graphs[0], scope_of(&names, &captured)));
+    // A rank is fixed, so only one branch can be in the graph.
+    let guessed = |b: &mut Builder| {
+        let truth = b.size(c.input(0)?)?;
+        let graph = graphs[usize::from(b.guess(truth, [1, 0], "its result's rank")? == 0)];
+        b.deeper(|b| c.importer.lower_graph(b, graph, scope_of(&names, &captured)))
+    };
+    if may_squeeze(graphs) && b.elements(c.input(0)?).is_some() {
+        return guessed(b);
     }
+    let forms = RefCell::new([None, None]);
     // The greatest rank of each result that is one element in both branches.
     let (mut ranks, is_raised) = (HashMap::new(), Cell::new(false));
     let attempt = |b: &mut Builder, ranks: &mut HashMap<usize, Option<usize>>| {
@@ -56,11 +62,19 @@ fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
                 *rank = raised;
                 *result = b.raise_rank(*result, raised.unwrap_or(0))?;
             }
+            let form = |&result: &ValueId| (!b.is_absent(result)).then(|| b.rank(result));
+            forms.borrow_mut()[index] = Some(results.iter().map(form).collect::<Vec<_>>());
             Ok(results)
         })
     };
     // The first branch could not know that the second has the greater rank.
-    attempt(b, &mut ranks).or_else(|error| if is_raised.get() { attempt(b, &mut ranks) } else { Err(error) })
+    let results =
+        attempt(b, &mut ranks).or_else(|error| if is_raised.get() { attempt(b, &mut ranks) } else { Err(error) });
+    results.or_else(|error| match forms.take() {
+        [Some(first), Some(second)] if first.len() == second.len() && first != second => guessed(b),
+        [Some(first), _] if first.contains(&None) => guessed(b),
+        _ => Err(error),
+    })
 }
 
 /// The trip count joins the carried values, and its limit the captured ones.
@@ -98,13 +112,19 @@ fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
             Ok([&[proceeds, trips], state].concat())
         })
     };
+    Ok(repeat_fitted(b, &state, &attempt)?[1..].to_vec())
+}
+
+/// Lowers a loop from its first state, and notes the type and shape that a trip gives each part of that.
+type Attempt<'a> = &'a dyn Fn(&mut Builder, &[ValueId], &mut Vec<(DType, Shape)>) -> Result<Vec<ValueId>>;
+
+pub(super) fn repeat_fitted(b: &mut Builder, state: &[ValueId], attempt: Attempt) -> Result<Vec<ValueId>> {
     let mut next = Vec::new();
-    let results = attempt(b, &state, &mut next).or_else(|error| {
+    attempt(b, state, &mut next).or_else(|error| {
         let fitted = state.iter().zip(&next).map(|(&value, next)| at_rank_of(b, value, next));
         let fitted = fitted.collect::<Result<Vec<_>>>()?;
         if fitted.len() < state.len() || fitted == state { Err(error) } else { attempt(b, &fitted, &mut next) }
-    })?;
-    Ok(results[1..].to_vec())
+    })
 }
 
 /// A loop's first state at the rank that a trip gives it, if it is one element or an empty sequence.

@@ -96,7 +96,13 @@ pub const OPERATORS: Table = &[
     ("Tan", One(|b, c| b.tangent(c.input(0)?))),
     ("Tanh", One(|b, c| unary(b, c, Unary::Tanh))),
     ("ThresholdedRelu", One(|b, c| b.threshold(c.input(0)?, c.float("alpha", 1.0)?, 0.0))),
-    ("Where", One(|b, c| b.select(c.input(0)?, c.input(1)?, c.input(2)?))),
+    (
+        "Where",
+        One(|b, c| {
+            let operands = [c.input(0)?, c.input(1)?, c.input(2)?];
+            super::signal::phase(b, operands).unwrap_or_else(|| b.select(operands[0], operands[1], operands[2]))
+        }),
+    ),
     ("Xor", One(|b, c| b.not_equal(c.input(0)?, c.input(1)?))),
 ];
 

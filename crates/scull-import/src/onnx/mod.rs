@@ -10,6 +10,7 @@ mod function;
 mod fused;
 mod fused_attention;
 mod index;
+mod inputs;
 mod loss;
 mod math;
 mod network;
@@ -34,13 +35,14 @@ use std::collections::{HashMap, HashSet};
 use bytes::Bytes;
 use prost::Message;
 use scull_ir::fork::Lazy;
-use scull_ir::{DType, Graph, Result, Tensor, ValueId, bail, ensure, error};
+use scull_ir::{Graph, Result, Tensor, ValueId, bail, ensure, error};
 
 use crate::files::{Content, Files};
 use crate::lower::{Builder, refuse_operators};
-use crate::{Notes, Survey};
+use crate::{Notes, Openings, Survey, Variant};
 use call::Call;
 use function::Functions;
+use inputs::{declaration, fed_inputs};
 
 /// Stands for the opset of a model that uses only other domains.
 const NO_OPSET: i64 = 0;
@@ -110,23 +112,24 @@ fn main_graph(model: &proto::Model) -> Result<&proto::Graph> {
     model.graph.as_ref().ok_or_else(|| error!(Model, "the ONNX model is truncated or damaged: it has no graph"))
 }
 
-/// Old files list their weights among the inputs too.
-fn fed_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
-    let weights: HashSet<&str> = graph.weight_names().collect();
-    graph.inputs.iter().filter(move |input| !weights.contains(&*input.name))
-}
-
 pub fn survey(files: &Files) -> Result<Survey> {
     let (model, mut survey) = (decode(files)?, Survey::default());
     let (graph, functions) = (main_graph(&model)?, Functions::new(&model));
     for node in functions.reachable_nodes(graph).into_iter().rev() {
         survey.add_node(&full_name(node), node.outputs.first().map_or("", String::as_str), lowering(node).is_some());
     }
-    fed_inputs(graph).for_each(|input| survey.add_input(&input.name, declaration(input).ok()));
+    fed_inputs(graph).for_each(|input| {
+        survey.add_input(&input.name, declaration(input).ok().and_then(|(dtype, sizes)| Some((dtype, sizes?))))
+    });
     Ok(survey)
 }
 
-pub fn import(files: &Files, notes: &mut Notes) -> Result<Graph> {
+pub fn import(
+    mut builder: Builder,
+    files: &Files,
+    variant: &Variant,
+    (notes, open): (&mut Notes, &mut Openings),
+) -> Result<Graph> {
     let model = decode(files)?;
     let graph = main_graph(&model)?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -141,7 +144,7 @@ pub fn import(files: &Files, notes: &mut Notes) -> Result<Graph> {
     if let Some(domain) = LAYOUT_DOMAINS.iter().find(|domain| nodes.iter().any(|node| node.domain == **domain)) {
         bail!(Unsupported, "ONNX Runtime saved this model in one processor's layout ({domain}): use the original");
     }
-    let unsupported = nodes.iter().filter(|node| lowering(node).is_none());
+    let unsupported = nodes.iter().filter(|node| lowering(node).is_none() && !builder.lists_faults());
     refuse_operators(unsupported.map(|node| full_name(node).into()).collect())?;
     ensure!(!model.opsets.is_empty(), Model, "the ONNX model is truncated or damaged: it names no opset");
     let opset = standard_opset(&model.opsets)?.unwrap_or(NO_OPSET);
@@ -149,16 +152,13 @@ pub fn import(files: &Files, notes: &mut Notes) -> Result<Graph> {
     refuse_sequence_outputs(graph)?;
     let four_bit = &blocks::four_bit(graph, &nodes)?;
 
-    let (mut builder, mut scope) = (Builder::default(), Scope::new());
-    for input in fed_inputs(graph) {
-        let (dtype, sizes) = declaration(input)?;
-        scope.insert(&input.name, Ok(builder.input(&input.name, dtype, &sizes)?));
-    }
+    let scope = inputs::add(&mut builder, &model, graph, variant, open)?;
     let importer =
         Importer { opset, files, functions: &functions, callers: Vec::new(), sparse: sparse::by_name(graph), four_bit };
     let results = importer.lower_graph(&mut builder, graph, scope)?;
     for (output, value) in graph.outputs.iter().zip(results) {
         let declared = output.tensor_type().and_then(|declared| tensor::dtype(declared.element.into()).ok());
+        ensure!(!builder.is_absent(value), Model, "output '{}' is an empty optional", output.name);
         builder.output(&output.name, value, declared)?;
     }
     Ok(builder.finish())
@@ -218,15 +218,6 @@ fn lowering(node: &proto::Node) -> Option<Lowering> {
     OPERATORS.get(&*full_name(node)).copied()
 }
 
-/// The type and the sizes, with -1 for those that are open.
-fn declaration(input: &proto::ValueInfo) -> Result<(DType, Vec<i64>)> {
-    let name = &input.name;
-    let Some(declared) = input.tensor_type() else { bail!(Unsupported, "input '{name}' is not a tensor") };
-    let Some(shape) = &declared.shape else { bail!(Unsupported, "input '{name}' has no declared rank") };
-    let dtype = tensor::dtype(declared.element.into()).map_err(|error| error.at(format_args!("input '{name}'")))?;
-    Ok((dtype, shape.sizes.iter().map(|size| size.value.unwrap_or(-1)).collect()))
-}
-
 fn look_up(scope: &Scope, name: &str) -> Result<ValueId> {
     scope.get(name).cloned().unwrap_or_else(|| Err(error!(Model, "'{name}' is read before anything defines it")))
 }
@@ -237,13 +228,20 @@ impl Importer<'_> {
         for stored in &graph.sparse_initializers {
             scope.insert(stored.name(), Ok(b.node("initializer", stored.name(), |b| stored.dense(b, self.files))?));
         }
+        let is_given = |name: &str| graph.inputs.iter().any(|input| input.name == name);
         for stored in &graph.initializers {
+            if scope.contains_key(&*stored.name) && is_given(&stored.name) {
+                continue;
+            }
             let value = b.node("initializer", &stored.name, |b| b.constant(stored.load_initializer(self.files)?))?;
             scope.insert(&stored.name, Ok(value));
         }
         for node in order::sorted(graph) {
             let first = node.outputs.first().map_or("", String::as_str);
-            let results = b.node(&node.op_type, first, |b| self.lower_node(b, node, &scope))?;
+            let results = b.node(&node.op_type, first, |b| self.lower_node(b, node, &scope)).or_else(|error| {
+                let stand_in = node.inputs.iter().find_map(|name| look_up(&scope, name).ok());
+                b.tolerate(error, stand_in).map(|value| vec![value; node.outputs.len()])
+            })?;
             for (index, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
                 let missing = || error!(Unsupported, "output {index} of {} '{first}' is not supported", node.op_type);
                 let result = results.get(index).copied().ok_or_else(missing);

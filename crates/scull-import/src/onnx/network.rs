@@ -19,7 +19,10 @@ pub const OPERATORS: Table = &[
     ("LayerNormalization", Many(|b, c| layer_norm(b, c, NormKind::Layer))),
     ("LogSoftmax", One(|b, c| softmax(b, c, Builder::log_softmax))),
     ("LpNormalization", One(unit_vectors)),
-    ("MatMul", One(|b, c| sparse::product(b, c, [false; 2]))),
+    (
+        "MatMul",
+        One(|b, c| super::blocks::dequantized_product(b, c)?.map_or_else(|| sparse::product(b, c, [false; 2]), Ok)),
+    ),
     ("MeanVarianceNormalization", One(|b, c| if c.opset < 9 { early::standardise(b, c) } else { standardise(b, c) })),
     ("RMSNormalization", Many(|b, c| layer_norm(b, c, NormKind::Rms))),
     ("Softmax", One(|b, c| softmax(b, c, Builder::softmax))),

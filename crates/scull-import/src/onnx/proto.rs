@@ -192,6 +192,14 @@ pub struct Type {
     pub tensor: Option<TensorType>,
     #[prost(bytes = "vec", optional, tag = "4")]
     pub sequence: Option<Vec<u8>>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional: Option<Box<OptionalType>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct OptionalType {
+    #[prost(message, optional, tag = "1")]
+    pub element: Option<Type>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -251,7 +259,13 @@ impl Node {
 }
 
 impl ValueInfo {
+    /// Inside an optional too.
     pub fn tensor_type(&self) -> Option<&TensorType> {
-        self.r#type.as_ref()?.tensor.as_ref()
+        let own = self.r#type.as_ref()?;
+        own.optional.as_ref().map_or(Some(own), |optional| optional.element.as_ref())?.tensor.as_ref()
+    }
+
+    pub fn is_optional(&self) -> bool {
+        self.r#type.as_ref().is_some_and(|own| own.optional.is_some())
     }
 }

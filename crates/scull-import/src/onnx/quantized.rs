@@ -85,7 +85,13 @@ fn dequantize_linear(b: &mut Builder, c: &Call) -> Result<ValueId> {
     if let Some(dtype) = optional_type(c, "output_dtype")?.filter(|&dtype| lower::computed_type(dtype) != DType::F32) {
         return Err(unsupported("output_dtype", dtype));
     }
-    conversion(b, c, Builder::dequantize)
+    let result = conversion(b, c, Builder::dequantize)?;
+    if let Ok(size @ 1..) = usize::try_from(c.int("block_size", 0)?) {
+        let bits = if c.importer.four_bit.contains(&*c.node.inputs[0]) { 4 } else { 8 };
+        let by = parameters(c, 1, 2, c.int("axis", 1)?)?;
+        b.blocked.insert(result, lower::Blocked { levels: c.input(0)?, by, size, bits });
+    }
+    Ok(result)
 }
 
 fn dynamic_quantize_linear(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {

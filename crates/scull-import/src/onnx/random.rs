@@ -1,6 +1,6 @@
 //! Random numbers. They are Scull's own: a seed fixes them, but not to any other runtime's.
 
-use scull_ir::{Binary, DType, Dim, Op, Result, Shape, Tensor, Unary, ValueId, bail};
+use scull_ir::{Binary, DType, Dim, Result, Shape, Unary, ValueId, bail};
 
 use super::Lowering::One;
 use super::call::missing;
@@ -24,14 +24,8 @@ fn like(b: &Builder, c: &Call) -> Result<(DType, Shape)> {
     c.input(0).map(|x| (b.dtype(x), b.shape(x)))
 }
 
-/// Standard normal values, or uniform ones between 0 and 1. With a seed, every run gives the same.
 fn noise(b: &mut Builder, c: &Call, normal: bool, shape: Shape, dtype: DType) -> Result<ValueId> {
-    let seed = match c.optional_float("seed")? {
-        Some(seed) => b.constant(Tensor::from_slice(&[1], &[seed.to_bits() as i64])?)?,
-        None => b.add(Op::Seed, &[])?,
-    };
-    let values = b.add(Op::Noise { normal, shape }, &[seed])?;
-    b.cast(values, dtype)
+    b.noise(c.optional_float("seed")?.map(|seed| seed.to_bits() as i64), normal, shape, dtype)
 }
 
 fn draw(b: &mut Builder, c: &Call, normal: bool, (dtype, shape): (DType, Shape)) -> Result<ValueId> {

@@ -87,7 +87,7 @@ fn filter(c: &Call) -> Result<Filter> {
 
 fn by_scales(b: &mut Builder, x: ValueId, axes: &[usize], scales: ValueId) -> Result<Request> {
     if b.graph[scales].constant.is_some() {
-        return b.floats(scales, "scales").map(Request::Scales);
+        return b.floats(scales).map(Request::Scales);
     }
     let scales = b.reshape(scales, vec![axes.len().into()])?;
     let scales = b.cast(scales, DType::F64)?;

@@ -2,7 +2,8 @@
 
 use scull_ir::{Binary, DType, Dim, Relation, Result, ValueId, bail, ensure};
 
-use super::Lowering::One;
+use super::Lowering::{Many, One};
+use super::control::{captures, repeat_fitted, scope_of};
 use super::{Call, Table};
 use crate::lower::{self, Builder, Contents};
 
@@ -14,6 +15,7 @@ pub const OPERATORS: Table = &[
     ("SequenceErase", One(erase)),
     ("SequenceInsert", One(insert)),
     ("SequenceLength", One(|b, c| sequence(b, c).and_then(|(_, length)| b.number(DType::I64, length)))),
+    ("SequenceMap", Many(map)),
     ("SplitToSequence", One(split)),
 ];
 
@@ -21,7 +23,8 @@ pub const OPERATORS: Table = &[
 const MAX_ITEMS: usize = 256;
 
 pub fn gives_sequence(operator: &str) -> bool {
-    matches!(operator, "SequenceConstruct" | "SequenceEmpty" | "SequenceErase" | "SequenceInsert" | "SplitToSequence")
+    let action = operator.strip_prefix("Sequence");
+    operator == "SplitToSequence" || matches!(action, Some("Construct" | "Empty" | "Erase" | "Insert" | "Map"))
 }
 
 /// The first input, and its length.
@@ -32,7 +35,7 @@ fn sequence(b: &Builder, c: &Call) -> Result<(ValueId, Dim)> {
         (Some(&Contents::Pieces { count, .. }), _) => (value, count),
         (Some(&Contents::List(list)), _) => (list, b.array_length(list)),
         (None, &[length, Dim::ZERO, ..]) => (value, length),
-        (None, _) => bail!(Model, "expected a sequence, found a tensor"),
+        (None | Some(Contents::Absent), _) => bail!(Model, "expected a sequence, found a tensor"),
     })
 }
 
@@ -53,7 +56,7 @@ fn construct(b: &mut Builder, dtype: DType, items: Vec<ValueId>) -> Result<Value
 /// The list that a stand-in stands for. Any other value is itself.
 pub fn built(b: &mut Builder, value: ValueId) -> Result<ValueId> {
     let list = match b.contents.get(&value).cloned() {
-        None => return Ok(value),
+        None | Some(Contents::Absent) => return Ok(value),
         Some(Contents::List(list)) => list,
         Some(Contents::Items(items)) => {
             let empty = b.empty_array(b.dtype(value), &[])?;
@@ -168,7 +171,7 @@ fn split(b: &mut Builder, c: &Call) -> Result<ValueId> {
             let parts = b.split(whole, axis, &lengths)?;
             return construct(b, b.dtype(whole), parts);
         }
-        Some(size) => b.integers(size, "split")?.first().copied(),
+        Some(size) => b.integers(size, |_| 1)?.first().copied(),
         None => keeps.then_some(1),
     };
     ensure!(size.is_none_or(|size| size > 0), Model, "the pieces' size must be positive");
@@ -190,4 +193,39 @@ fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let axis = lower::axis(axis, b.rank(list) - 2 + usize::from(stacks))?;
     let [joined, _] = b.array_join(list, (!stacks).then_some(axis))?;
     if stacks { b.move_axis(joined, 0, axis) } else { Ok(joined) }
+}
+
+/// Inputs that are not sequences go whole to every call of the body.
+fn map(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    let (body, inputs, (names, captured), (_, length)) =
+        (c.graph("body")?, c.inputs(0)?, captures(b, c)?, sequence(b, c)?);
+    ensure!(body.inputs.len() == inputs.len(), Model, "the body must take {} inputs", inputs.len());
+    let is_list = |b: &Builder, value| b.contents.contains_key(&value) || b.shape(value).get(1) == Some(&Dim::ZERO);
+    let are_lists: Vec<bool> = inputs.iter().map(|&value| is_list(b, value)).collect();
+    let mut outer = inputs.iter().map(|&value| built(b, value)).collect::<Result<Vec<_>>>()?;
+    for (&list, _) in outer.iter().zip(&are_lists).filter(|(_, is_list)| **is_list) {
+        b.graph.require(b.array_length(list), Relation::Equal, length, "the lengths of mapped sequences")?;
+    }
+    let (start, end) = (b.number(DType::I64, Dim::ZERO)?, b.number(DType::I64, length)?);
+    outer.extend([&captured[..], &[end]].concat());
+    let first = b.binary(Binary::Less, start, end)?;
+    let empty = body.outputs.iter().map(|_| b.empty_array(DType::F32, &[])).collect::<Result<Vec<_>>>()?;
+    let results = repeat_fitted(b, &empty, &|b, lists, next_forms| {
+        b.repeat(first, &[&[start], lists].concat(), &outer, &mut |b, carried, outer| {
+            let (index, next) = (b.size(carried[0])?, b.affine(carried[0], 1.0, 1.0)?);
+            let mut scope = scope_of(&names, &outer[inputs.len()..]);
+            for ((input, &whole), &is_list) in body.inputs.iter().zip(outer).zip(&are_lists) {
+                scope.insert(&input.name, Ok(if is_list { b.array_read(whole, index)? } else { whole }));
+            }
+            let mut results = vec![b.binary(Binary::Less, next, outer[outer.len() - 1])?, next];
+            let items = c.importer.lower_graph(b, body, scope)?;
+            let form = |&item: &ValueId| (b.dtype(item), [vec![Dim::ZERO; 2], b.shape(item)].concat());
+            *next_forms = items.iter().map(form).collect();
+            for (item, &list) in items.into_iter().zip(&carried[1..]) {
+                results.push(b.array_write(Some(list), b.array_length(list), item)?);
+            }
+            Ok(results)
+        })
+    })?;
+    Ok(results[1..].to_vec())
 }

@@ -23,8 +23,8 @@ pub const OPERATORS: Table = &[
     ("NonZero", One(|b, c| b.non_zero(c.input(0)?))),
     ("OneHot", One(one_hot)),
     ("Optional", One(optional)),
-    ("OptionalGetElement", One(|_, c| c.input(0))),
-    ("OptionalHasElement", One(|b, c| b.scalar(DType::Bool, c.optional(0).is_some().into()))),
+    ("OptionalGetElement", One(element)),
+    ("OptionalHasElement", One(|b, c| b.scalar(DType::Bool, c.optional(0).is_some_and(|x| !b.is_absent(x)).into()))),
     ("Pad", One(pad)),
     ("Range", One(range)),
     ("Reshape", One(reshape)),
@@ -66,9 +66,13 @@ fn constant_of_shape(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.fill(value, shape)
 }
 
-fn optional(_: &mut Builder, c: &Call) -> Result<ValueId> {
+fn optional(b: &mut Builder, c: &Call) -> Result<ValueId> {
     c.ignore(&["type"]);
-    c.optional(0).ok_or_else(|| scull_ir::error!(Unsupported, "an optional that is empty is not supported"))
+    c.optional(0).map_or_else(|| b.absent(), Ok)
+}
+
+fn element(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    c.optional(0).filter(|&x| !b.is_absent(x)).ok_or_else(|| scull_ir::error!(Model, "the optional is empty"))
 }
 
 fn range(b: &mut Builder, c: &Call) -> Result<ValueId> {

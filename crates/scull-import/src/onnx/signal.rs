@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use scull_ir::{DType, Dim, Relation, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, Node, Op, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::One;
 use super::{Call, Table};
@@ -102,4 +102,32 @@ fn mel_weights(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let falling = (term(peaks) - bins) / (term(right?) - peaks).max(1.0) + 1.0;
     let weights = b.compute(rising.min(falling).max(0.0))?;
     as_requested(b, c, weights)
+}
+
+/// PyTorch exports `atan2` as `Where(x < 0, Where(y > 0, a + pi, a - pi), a)` with `a = Atan(y / x)`, which turns the wrong way
+/// at `y = 0` and gives NaN at the origin. The phases of a spectrum get there only by exact sums, which other runtimes' rounding
+/// hides. So those get the function that was meant.
+pub fn phase(b: &mut Builder, [is_left, turned, near]: [ValueId; 3]) -> Option<Result<ValueId>> {
+    let made = |value, op: Op| b.graph.producer(value).filter(|node| node.op == op).map(|node| node.inputs.clone());
+    let is_zero = |value| b.graph.scalar_value(value) == Some(0.0);
+    let source = |value| {
+        let is_passed = |node: &Node| {
+            matches!(
+                node.op,
+                Op::Gather { .. } | Op::Slice(_) | Op::Reshape(_) | Op::Transpose(_) | Op::Expand(_) | Op::Cast(_)
+            )
+        };
+        std::iter::successors(Some(value), |&own| {
+            b.graph.producer(own).filter(|node| is_passed(node)).map(|node| node.inputs[0])
+        })
+        .take(16)
+        .last()
+    };
+    let ratio = made(made(near, Op::Unary(Unary::Atan))?[0], Op::Binary(Binary::Div))?;
+    let (left, halves) = (made(is_left, Op::Binary(Binary::Less))?, made(turned, Op::Select)?);
+    let (upper, spectrum) = (made(halves[0], Op::Binary(Binary::Less))?, b.graph.producer(source(ratio[0])?)?);
+    let is_atan2 = [upper[1], left[0]] == ratio[..] && is_zero(upper[0]) && is_zero(left[1]);
+    let angle = term(is_left)
+        .select(term(ratio[0]).below(0.0).select(halves[2], halves[1]), term(ratio[0]).equals(0.0).select(0.0, near));
+    (is_atan2 && matches!(spectrum.op, Op::Fourier(_))).then(|| b.compute(angle))
 }

@@ -44,7 +44,9 @@ fn window_over(c: &Call, axes: usize) -> Result<Window> {
 
 fn weight(b: &Builder, c: &Call) -> Result<ValueId> {
     let weight = c.input(1)?;
-    let kernel = b.filter_sizes(weight)?.split_off(2);
+    let Some(kernel) = b.shape(weight).get(2..).and_then(crate::lower::known) else {
+        return c.ints("kernel_shape").map(|_| weight);
+    };
     let stated = c.ints("kernel_shape")?.unwrap_or_else(|| kernel.clone());
     ensure!(stated == kernel, Model, "kernel_shape is {stated:?}, but the weights have {kernel:?}");
     Ok(weight)

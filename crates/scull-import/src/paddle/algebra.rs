@@ -9,7 +9,7 @@ use crate::lower::{self, Builder, Term, term};
 pub const OPERATORS: &[Operator] = &[
     one("matmul matmul_v2 bmm mv", "matmul bmm mv", "X Y", matmul),
     one("mul", "", "", flattening_matmul),
-    one("addmm", "addmm", "Input X Y", |b, c| {
+    one("addmm", "addmm baddbmm", "Input X Y", |b, c| {
         let product = term(b.matmul(c.input("X")?, c.input("Y")?)?) * c.float("Alpha alpha", 1.0)?;
         b.compute(product + term(c.input("Input")?) * c.float("Beta beta", 1.0)?)
     }),
@@ -35,10 +35,10 @@ pub const OPERATORS: &[Operator] = &[
     one("cholesky", "cholesky", "X", cholesky),
     one("eye", "eye", "num_rows num_columns", eye),
     one("diag_v2", "diag", "X", diag),
-    one("diagonal", "diagonal", "Input", |b, c| diagonal(b, c, [c.axis(b, "axis1", 0)?, c.axis(b, "axis2", 1)?])),
+    one("diagonal", "diagonal", "Input", diagonal),
     one("diag_embed", "diag_embed", "Input", embed_diagonals),
     one("trace", "trace", "Input", |b, c| {
-        let elements = diagonal(b, c, [c.axis(b, "axis1", 0)?, c.axis(b, "axis2", 1)?])?;
+        let elements = diagonal(b, c)?;
         b.reduce(ReduceKind::Sum, elements, &[b.rank(elements) - 1], false)
     }),
     one("tril_indices", "tril_indices", "", |b, c| triangle_indices(b, c, false)).giving("out"),
@@ -147,7 +147,7 @@ fn eye(b: &mut Builder, c: &Call) -> Result<ValueId> {
 fn diag(b: &mut Builder, c: &Call) -> Result<ValueId> {
     match b.rank(c.x()?) {
         1 => on_diagonals(b, c),
-        2 => diagonal(b, c, [0, 1]),
+        2 => diagonal(b, c),
         _ => bail!(Model, "expected a vector or a matrix"),
     }
 }
@@ -183,7 +183,8 @@ fn triangle_indices(b: &mut Builder, c: &Call, upper: bool) -> Result<ValueId> {
 }
 
 /// The diagonal becomes the last axis.
-fn diagonal(b: &mut Builder, c: &Call, axes: [usize; 2]) -> Result<ValueId> {
+fn diagonal(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let axes = [c.axis(b, "axis1", 0)?, c.axis(b, "axis2", 1)?];
     let (x, offset) = (c.x()?, c.int("offset", 0)?);
     let (rank, [rows, columns]) = (b.rank(x), axes.map(|axis| b.shape(x)[axis]));
     let order: Vec<usize> = (0..rank).filter(|axis| !axes.contains(axis)).chain(axes).collect();

@@ -243,25 +243,28 @@ impl<'a> Call<'a> {
         single(self.sizes(b, names)?, names)?.ok_or_else(|| missing(names))
     }
 
-    /// As [`Call::sizes`], for integers that must be known at load. Absent is empty.
-    pub fn constants(&self, b: &Builder, names: &str) -> Result<Vec<i64>> {
-        match self.list(names) {
-            [] => Ok(self.ints(names)?.unwrap_or_default()),
-            parts => Ok(parts.iter().map(|&part| b.integers(part, first(names))).collect::<Result<Vec<_>>>()?.concat()),
+    /// As [`Call::sizes`], for integers that the graph's form depends on. Absent is empty.
+    pub fn constants(&self, b: &mut Builder, names: &str) -> Result<Vec<i64>> {
+        let are_axes = names.to_ascii_lowercase().contains("ax");
+        let mut numbers = Vec::new();
+        for (index, size) in self.sizes(b, names)?.unwrap_or_default().into_iter().enumerate() {
+            let likely = if are_axes { index as i64 } else { 1 };
+            numbers.push(b.guess(size, [likely, likely + 1], "an attribute")?);
         }
+        Ok(numbers)
     }
 
     /// As [`Call::sizes`], for integers that only a run knows. `None` for any others.
     pub fn computed(&self, b: &mut Builder, names: &str) -> Result<Option<Vec<Dim>>> {
-        if self.constants(b, names).is_ok() { Ok(None) } else { self.sizes(b, names) }
+        Ok(self.sizes(b, names)?.filter(|sizes| lower::known(sizes).is_none()))
     }
 
-    pub fn constant(&self, b: &Builder, names: &str, default: i64) -> Result<i64> {
+    pub fn constant(&self, b: &mut Builder, names: &str, default: i64) -> Result<i64> {
         Ok(single(Some(self.constants(b, names)?), names)?.unwrap_or(default))
     }
 
     /// An axis of the main operand.
-    pub fn axis(&self, b: &Builder, names: &str, default: i64) -> Result<usize> {
+    pub fn axis(&self, b: &mut Builder, names: &str, default: i64) -> Result<usize> {
         lower::axis(self.constant(b, names, default)?, b.rank(self.x()?))
     }
 

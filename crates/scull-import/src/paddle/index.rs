@@ -24,13 +24,22 @@ pub const OPERATORS: &[Operator] = &[
     // Gathers.
     one("gather index_select", "gather index_select", "X Index axis", |b, c| {
         let index = index_vector(b, c.input("Index")?)?;
-        b.gather(c.x()?, index, c.axis(b, "Axis axis dim", 0)?)
+        c.axis(b, "Axis axis dim", 0).and_then(|own| b.gather(c.x()?, index, own))
     }),
     one("gather_nd", "gather_nd", "X Index", |b, c| b.gather_nd(c.x()?, c.input("Index")?, 0)),
     one("index_sample", "index_sample", "X Index", |b, c| gather_elements(b, c, 1)),
     one("take_along_axis", "take_along_axis", "Input Index", |b, c| gather_elements(b, c, 0)).giving("Result"),
     one("masked_select", "masked_select", "X Mask", masked_select).giving("Y"),
-    one("lookup_table_v2", "embedding", "Ids W", embedding),
+    one("lookup_table_v2", "embedding embedding_with_scaled_gradient", "Ids W", embedding),
+    one("multiplex", "multiplex", "X Ids", |b, c| {
+        let layers = c.list("X").iter().map(|&x| b.unsqueeze(x, &[1])).collect::<Result<Vec<_>>>()?;
+        b.concat(&layers, 1).and_then(|layers| b.gather_nd(layers, c.input("Ids")?, 1))
+    }),
+    one("shard_index", "shard_index", "X", |b, c| {
+        let size = (c.float("index_num", 1.0)? / c.float("nshards", 1.0)?).ceil();
+        let own = b.affine(c.x()?, 1.0, -size * c.float("shard_id", 0.0)?)?;
+        b.compute((term(own).at_least(0.0) & term(own).below(size)).select(own, c.float("ignore_value", -1.0)?))
+    }),
     // Paddle 1.x takes a column of ids.
     one("lookup_table", "", "", |b, c| {
         let (rows, column) = (embedding(b, c)?, lower::axis(-1, b.rank(c.input("Ids")?))?);
@@ -44,7 +53,8 @@ pub const OPERATORS: &[Operator] = &[
         b.scatter_nd(c.x()?, c.input("Index")?, c.input("Updates")?, Some(Binary::Add))
     }),
     one("index_add", "index_add", "X Index AddValue", |b, c| {
-        b.scatter_along(c.x()?, c.axis(b, "axis", 0)?, [c.input("Index")?, c.input("AddValue")?], Some(Binary::Add))
+        c.axis(b, "axis", 0)
+            .and_then(|own| b.scatter_along(c.x()?, own, [c.input("Index")?, c.input("AddValue")?], Some(Binary::Add)))
     }),
     one("put_along_axis", "put_along_axis", "Input Index Value", put_along_axis).giving("Result"),
     one("index_put", "index_put", "x indices value", index_put).giving("out"),
@@ -98,7 +108,8 @@ fn index_vector(b: &mut Builder, index: ValueId) -> Result<ValueId> {
 }
 
 fn gather_elements(b: &mut Builder, c: &Call, default_axis: i64) -> Result<ValueId> {
-    b.add(Op::GatherElements { axis: c.axis(b, "Axis axis", default_axis)? }, &[c.x()?, c.input("Index")?])
+    c.axis(b, "Axis axis", default_axis)
+        .and_then(|own| b.add(Op::GatherElements { axis: own }, &[c.x()?, c.input("Index")?]))
 }
 
 fn masked_select(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -52,11 +52,20 @@ pub fn survey(bytes: &[u8]) -> Result<Survey> {
     Ok(survey)
 }
 
-pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
+pub fn import(mut b: Builder, bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
     let program = proto::Program::decode(bytes).map_err(|cause| crate::sniff::damaged("Paddle graph", cause))?;
     let Some(block) = program.blocks.first() else { bail!(Model, "the Paddle graph is empty") };
     let nodes = program.blocks.iter().flat_map(|block| &block.nodes).filter(|node| !is_port(node));
     let operators = nodes.map(|node| &*node.operator).filter(|name| *name != SELECT && !CONTROL.contains(name));
+    let is_onednn = |name: &str| {
+        matches!(name, "fused_conv2d" | "fused_conv3d" | "fused_matmul" | "fused_softplus" | "fused_transpose")
+            || name.starts_with("fused_elementwise_")
+    };
+    ensure!(
+        !operators.clone().any(is_onednn),
+        Unsupported,
+        "Paddle saved this model for one processor (oneDNN): use the original"
+    );
     refuse_operators(operators.clone().filter(|name| OPERATORS.get(name).is_none()).map(Into::into).collect())?;
     let has_sequences = operators.filter_map(|name| OPERATORS.get(name)).any(|operator| operator.reads_offsets);
 
@@ -66,7 +75,7 @@ pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
     let outputs = ports(block, "fetch");
     ensure!(!outputs.is_empty(), Model, "the graph has no outputs: it was not saved for inference");
 
-    let (mut b, mut scope) = (Builder::default(), Scope::new());
+    let mut scope = Scope::new();
     let stored: Declarations = stored(block).map(|name| Ok((name, importer.declared(name)?))).collect::<Result<_>>()?;
     for (name, tensor) in parameters.load(&stored)? {
         scope.insert(name, b.node("parameter", name, |b| b.constant(tensor))?.into());

@@ -106,7 +106,19 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("", "bitwise_left_shift", "X Y", |b, c| b.shift_bits(c.x()?, c.input("Y")?, true)),
     one("", "bitwise_right_shift", "X Y", shift_right),
-    one("atan2", "atan2", "X1 X2", angle),
+    one("atan2", "atan2", "X1 X2", |b, c| angle(b, c.input("X1")?, c.input("X2")?)),
+    one("angle", "angle", "X", |b, c| b.scalar(b.dtype(c.x()?), 0.0).and_then(|zero| angle(b, zero, c.x()?))),
+    one("", "trunc_divide", "X Y", |b, c| {
+        let quotient = binary(b, c, Binary::Div)?;
+        let (up, down) = (b.round(Unary::Ceil, quotient)?, b.round(Unary::Floor, quotient)?);
+        b.compute(term(quotient).below(0.0).select(up, down))
+    }),
+    // The reciprocal tells the sign of a zero.
+    one("", "copysign", "X Y", |b, c| {
+        let (size, y) = (b.unary(Unary::Abs, c.x()?)?, c.input("Y")?);
+        let is_negative = term(y).below(0.0) | term(y).apply(Unary::Reciprocal).below(0.0);
+        b.compute(is_negative.select(term(size).apply(Unary::Neg), size))
+    }),
     one("lerp", "lerp", "X Y Weight", |b, c| b.compute((term(c.input("Y")?) - c.x()?) * c.input("Weight")? + c.x()?)),
     one("equal", "equal", "X Y", |b, c| binary(b, c, Binary::Equal)),
     one("not_equal", "not_equal", "X Y", |b, c| pair(b, c).and_then(|(x, y)| b.not_equal(x, y))),
@@ -137,12 +149,14 @@ pub const OPERATORS: &[Operator] = &[
     one("reduce_min reduce_amin", "min amin", "X dim", |b, c| reduce(b, c, ReduceKind::Min, c.x()?)),
     one("reduce_any", "any", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Max, x))),
     one("reduce_all", "all", "X", |b, c| b.cast(c.x()?, DType::Bool).and_then(|x| reduce(b, c, ReduceKind::Min, x))),
-    one("logsumexp", "logsumexp", "X", |b, c| b.log_sum_exp(c.x()?, &reduced_axes(b, c)?, keeps_axes(c)?)),
+    one("logsumexp", "logsumexp", "X", |b, c| {
+        reduced_axes(b, c).and_then(|own| b.log_sum_exp(c.x()?, &own, keeps_axes(c)?))
+    }),
     one("equal_all", "equal_all", "X Y", |b, c| {
         binary(b, c, Binary::Equal).and_then(|x| reduce(b, c, ReduceKind::Min, x))
     }),
     one("p_norm frobenius_norm", "p_norm frobenius_norm", "X dim", |b, c| {
-        norm_of(b, c.x()?, c.float("porder", 2.0)?, &reduced_axes(b, c)?, keeps_axes(c)?)
+        reduced_axes(b, c).and_then(|axes| norm_of(b, c.x()?, c.float("porder", 2.0)?, &axes, keeps_axes(c)?))
     }),
     one("dist", "dist", "X Y", |b, c| {
         let differences = binary(b, c, Binary::Sub)?;
@@ -150,14 +164,17 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("norm", "norm", "X", |b, c| {
         let squares = b.binary(Binary::Mul, c.x()?, c.x()?)?;
-        let sums = term(b.reduce(ReduceKind::Sum, squares, &[c.axis(b, "axis", 1)?], true)?);
+        let axis = c.axis(b, "axis", 1)?;
+        let sums = term(b.reduce(ReduceKind::Sum, squares, &[axis], true)?);
         b.compute(term(c.x()?) / (sums + c.float("epsilon", 1e-10)?).apply(Unary::Sqrt))
     }),
     one("arg_max", "argmax", "X axis", |b, c| arg_reduce(b, c, true)).taking_scalars(),
     one("arg_min", "argmin", "X axis", |b, c| arg_reduce(b, c, false)).taking_scalars(),
     one("cumsum", "cumsum", "X axis", cumulative_sum).taking_scalars(),
     one("cumprod", "cumprod", "X", |b, c| {
-        b.accumulate(Binary::Mul, c.x()?, c.axis(b, "dim", -1)?, c.flag("exclusive", false)?, c.flag("reverse", false)?)
+        c.axis(b, "dim", -1).and_then(|own| {
+            b.accumulate(Binary::Mul, c.x()?, own, c.flag("exclusive", false)?, c.flag("reverse", false)?)
+        })
     })
     .taking_scalars(),
 ];
@@ -212,8 +229,7 @@ fn ignoring_nan(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> 
 }
 
 /// The angle of the point `x, y`, which is 0 at the origin.
-fn angle(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (y, x) = (c.input("X1")?, c.input("X2")?);
+pub fn angle(b: &mut Builder, y: ValueId, x: ValueId) -> Result<ValueId> {
     let slope = term(y).equals(0.0).select(0.0, term(y) / term(x).apply(Unary::Abs));
     let near = b.compute(slope.apply(Unary::Atan))?;
     let far = term(y).below(0.0).select(term(-PI) - near, term(PI) - near);
@@ -394,7 +410,7 @@ fn keeps_axes(c: &Call) -> Result<bool> {
     c.flag("keep_dim keepdim keepdims", false)
 }
 
-fn reduced_axes(b: &Builder, c: &Call) -> Result<Vec<usize>> {
+fn reduced_axes(b: &mut Builder, c: &Call) -> Result<Vec<usize>> {
     let (rank, listed) = (b.rank(c.x()?), c.constants(b, "dim axis")?);
     let everything = listed.is_empty() || rank == 0 || c.flag("reduce_all asvector", false)?;
     if everything { Ok((0..rank).collect()) } else { lower::axes(&listed, rank) }
@@ -406,7 +422,7 @@ fn reduce(b: &mut Builder, c: &Call, kind: ReduceKind, x: ValueId) -> Result<Val
             b.reduce_listed(x, &listed, keeps_axes(c)?, &|b, x, axes| b.reduce(kind, x, axes, true))
         }
         Some(_) => b.reduce(kind, x, &(0..b.rank(x)).collect::<Vec<_>>(), keeps_axes(c)?),
-        None => b.reduce(kind, x, &reduced_axes(b, c)?, keeps_axes(c)?),
+        None => reduced_axes(b, c).and_then(|own| b.reduce(kind, x, &own, keeps_axes(c)?)),
     }
 }
 
@@ -417,7 +433,7 @@ fn sum(b: &mut Builder, c: &Call) -> Result<ValueId> {
     reduce(b, c, ReduceKind::Sum, x)
 }
 
-fn norm_of(b: &mut Builder, x: ValueId, order: f64, axes: &[usize], keep: bool) -> Result<ValueId> {
+pub fn norm_of(b: &mut Builder, x: ValueId, order: f64, axes: &[usize], keep: bool) -> Result<ValueId> {
     let magnitude = magnitude(b, x);
     let (kind, terms, order) = match order {
         1.0 | 2.0 => return b.vector_norm(x, order, axes, keep),

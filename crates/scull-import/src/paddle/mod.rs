@@ -9,19 +9,24 @@ mod control;
 mod index;
 mod json;
 pub mod legacy;
+mod losses;
 mod math;
+mod matrices;
+mod messages;
 mod network;
 mod offsets;
 mod parameters;
 pub mod pir;
 pub mod proto;
 mod quantized;
+mod random;
 mod recurrent;
 mod regions;
 mod resize;
 mod sequence;
 mod shape;
 mod signal;
+mod special;
 mod statistics;
 mod subscript;
 mod suppression;
@@ -147,6 +152,13 @@ impl Operator {
     }
 
     fn lower(&self, b: &mut Builder, call: &Call) -> Result<Vec<Variable>> {
+        self.lower_strictly(b, call).or_else(|error| {
+            let stand_in = b.tolerate(error, call.operands.iter().find_map(|(_, values)| values.first().copied()))?;
+            Ok(self.results.split(' ').map(|_| stand_in.into()).collect())
+        })
+    }
+
+    fn lower_strictly(&self, b: &mut Builder, call: &Call) -> Result<Vec<Variable>> {
         call.refuse_fusions()?;
         if let Some(x) = call.optional("X").filter(|&x| self.takes_scalars && b.rank(x) == 0) {
             let mut on_vector = call.clone();
@@ -188,6 +200,11 @@ const TABLES: &[&[Operator]] = &[
     sequence::OPERATORS,
     signal::OPERATORS,
     statistics::OPERATORS,
+    losses::OPERATORS,
+    matrices::OPERATORS,
+    messages::OPERATORS,
+    random::OPERATORS,
+    special::OPERATORS,
     subscript::OPERATORS,
     suppression::OPERATORS,
 ];

@@ -40,8 +40,10 @@ pub const OPERATORS: &[Operator] = &[
     one("layer_norm", "layer_norm", "X Scale Bias", layer_norm).giving("Y"),
     one("instance_norm", "instance_norm", "X Scale Bias", instance_norm).giving("Y"),
     one("group_norm", "group_norm", "X Scale Bias", group_norm).giving("Y"),
-    one("softmax", "softmax", "X", |b, c| b.softmax(c.x()?, c.axis(b, "axis", -1)?)).taking_scalars(),
-    one("log_softmax", "log_softmax", "X", |b, c| b.log_softmax(c.x()?, c.axis(b, "axis", -1)?)).taking_scalars(),
+    one("softmax", "softmax", "X", |b, c| c.axis(b, "axis", -1).and_then(|own| b.softmax(c.x()?, own)))
+        .taking_scalars(),
+    one("log_softmax", "log_softmax", "X", |b, c| c.axis(b, "axis", -1).and_then(|own| b.log_softmax(c.x()?, own)))
+        .taking_scalars(),
     one("print", "print", "In", |_, c| c.input("In")),
     one("dropout", "dropout", "X Seed dropout_prob", dropout),
 ];
@@ -123,7 +125,7 @@ fn pool_with_indices(b: &mut Builder, c: &Call) -> Result<Slots> {
     let positions = if c.flag("adaptive", false)? || c.flag("global_pooling", false)? {
         b.adaptive_peak_positions(c.x()?, peaks)?
     } else {
-        b.peak_positions(c.x()?, peaks, &c.constants(b, "ksize kernel_size")?, &window(b, c)?)?
+        c.constants(b, "ksize kernel_size").and_then(|own| b.peak_positions(c.x()?, peaks, &own, &window(b, c)?))?
     };
     Ok(vec![vec![peaks], vec![b.cast(positions, DType::I32)?]])
 }
@@ -147,7 +149,7 @@ fn deformable_conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 /// The window of `fold` and `unfold`, whose paddings are top, left, bottom, right.
-fn column_window(b: &Builder, c: &Call) -> Result<(Vec<i64>, Window)> {
+fn column_window(b: &mut Builder, c: &Call) -> Result<(Vec<i64>, Window)> {
     let [top, left, bottom, right] = c.constants(b, "paddings")?[..] else { bail!(Model, "expected 4 paddings") };
     let (strides, dilations) = (c.constants(b, "strides")?, c.constants(b, "dilations")?);
     let padding = Padding::Explicit(vec![(top, bottom), (left, right)]);

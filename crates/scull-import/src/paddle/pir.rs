@@ -69,7 +69,7 @@ pub fn survey(bytes: &[u8]) -> Result<Survey> {
     Ok(survey)
 }
 
-pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
+pub fn import(mut b: Builder, bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
     let (block, version) = json::parse_program(bytes)?;
     let (mut unsupported, mut is_onednn) = (Vec::new(), false);
     block.visit(&mut |node| {
@@ -81,7 +81,6 @@ pub fn import(bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
     let outputs = ports(&block, &["1.fetch"])?;
     ensure!(!outputs.is_empty(), Model, "the graph has no outputs: it was not saved for inference");
 
-    let mut b = Builder::default();
     let mut scope = load_parameters(&mut b, &block, parameters)?;
     for (name, node) in ports(&block, &["1.data", "1.feed"])? {
         let (id, dtype, sizes) = declaration(node).map_err(|error| error.at(format_args!("input '{name}'")))?;

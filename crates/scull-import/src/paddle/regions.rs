@@ -40,6 +40,8 @@ pub const OPERATORS: &[Operator] = &[
         collect,
     ),
     one("roi_align", "roi_align", "X ROIs RoisNum", roi_align).reading_offsets(),
+    one("roi_pool", "roi_pool", "X ROIs RoisNum", |b, c| pool_whole_pixels(b, c, false)).reading_offsets(),
+    one("psroi_pool", "psroi_pool", "X ROIs RoisNum", |b, c| pool_whole_pixels(b, c, true)).reading_offsets(),
 ];
 
 /// For each of `rows`, the run between two offsets that it belongs to, and the number of runs. There is a
@@ -166,6 +168,68 @@ fn collect(b: &mut Builder, c: &Call) -> Result<Slots> {
     Ok(vec![vec![b.gather(boxes, rows, 0)?], vec![count_true(b, members)?]])
 }
 
+fn region_images(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (images, batch) = match row_images(b, c, "ROIs")? {
+        Some(known) => known,
+        None => {
+            (b.scalar(DType::I64, 0.0).and_then(|zero| b.fill(zero, vec![b.shape(c.input("ROIs")?)[0]]))?, Dim::ONE)
+        }
+    };
+    b.graph.require(b.shape(c.x()?)[0], Relation::Equal, batch, "the numbers of images and of lists of regions")?;
+    Ok(images)
+}
+
+/// The greatest pixel of each cell, or with `by_position` the mean of channels that are the cell's own. A loop takes one
+/// region at a time, and reads only the pixels that it covers.
+fn pool_whole_pixels(b: &mut Builder, c: &Call, by_position: bool) -> Result<ValueId> {
+    let ([_, _, height, width], scale) = (b.image_sizes(c.x()?)?, c.float("spatial_scale", 1.0)?);
+    let ([left, top, right, bottom], images) = (corners(b, c.input("ROIs")?)?, region_images(b, c)?);
+    let rounded = |x: ValueId| (term(x).apply(Unary::Abs) + 0.5).apply(Unary::Floor) * term(x).apply(Unary::Sign);
+    let (mut sequences, cells) = (vec![images], [c.int("pooled_height", 1)?, c.int("pooled_width", 1)?]);
+    for ((ends, size), count) in [([top, bottom], height), ([left, right], width)].into_iter().zip(cells) {
+        let [first, last] = ends
+            .map(|end| b.align(end, 0, 2).and_then(|end| b.affine(end, if by_position { 1.0 } else { scale }, 0.0)));
+        let (first, last) = (b.compute(rounded(first?) * if by_position { scale } else { 1.0 })?, rounded(last?) + 1.0);
+        let length = if by_position { (last * scale - first).max(0.1) } else { (last - first).max(1.0) };
+        let (step, places) = (b.compute(length / count as f64)?, b.positions(DType::F32, Dim::Fixed(count), 1, 2)?);
+        for (offset, rounding) in [(0.0, Unary::Floor), (1.0, Unary::Ceil)] {
+            let along = (term(places) + offset) * step;
+            let edge = if by_position { (along + first).apply(rounding) } else { along.apply(rounding) + first };
+            sequences.push(b.compute(edge.max(0.0).min(size).cast(DType::I64))?);
+        }
+    }
+    let results = b.scan((&[], 1), &sequences, &[c.x()?], &mut |b, _, region, x| {
+        let image = b.size(region[0])?;
+        let mut y = b.pick(x[0], 0, image)?;
+        let (mut shape, mut masks) = (b.shape(y), Vec::new());
+        let own = if by_position { lower::fixed(&cells) } else { vec![Dim::ONE; 2] };
+        let each = b.graph.dims.product(&own);
+        let channels = b.graph.dims.floor_div(shape[0], each);
+        shape.splice(..1, [channels, own[0], own[1]]);
+        y = b.reshape(y, shape)?;
+        for (axis, edges) in region[1..].chunks_exact(2).enumerate() {
+            let span =
+                [b.reduce(ReduceKind::Min, edges[0], &[0], true)?, b.reduce(ReduceKind::Max, edges[1], &[0], true)?];
+            let span = b.concat(&span, 0).and_then(|span| b.sizes(span))?;
+            let length = b.graph.dims.sub(span[1], span[0]);
+            y = b.take_range(y, 3 + axis, span[0], length)?;
+            let pixels = b.positions(DType::I64, length, 3 + axis, 5).and_then(|own| b.compute(term(own) + span[0]))?;
+            let (starts, ends) = (b.align(edges[0], 1 + axis, 5)?, b.align(edges[1], 1 + axis, 5)?);
+            masks.push((b.compute(term(pixels).at_least(starts) & term(pixels).below(ends))?, term(ends) - starts));
+        }
+        let (kind, nothing) = if by_position { (ReduceKind::Sum, 0.0) } else { (ReduceKind::Max, f64::NEG_INFINITY) };
+        let mut area = term(1.0);
+        for (axis, (mask, length)) in masks.into_iter().enumerate() {
+            y = b.compute(term(mask).select(y, nothing)).and_then(|y| b.reduce(kind, y, &[3 + axis], true))?;
+            area = length.cast(b.dtype(y)) * area;
+        }
+        let area = b.compute(area)?;
+        let y = b.compute(term(area).above(0.0).select(if by_position { term(y) / area } else { term(y) }, 0.0))?;
+        Ok(vec![b.squeeze(y, &[3, 4])?])
+    })?;
+    Ok(results[0])
+}
+
 fn roi_align(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, boxes) = (b.move_axis(c.x()?, 1, 3)?, c.input("ROIs")?);
     let scaled = b.affine(boxes, c.float("spatial_scale", 1.0)?, 0.0)?;
@@ -174,11 +238,7 @@ fn roi_align(b: &mut Builder, c: &Call) -> Result<ValueId> {
         true => b.affine(scaled, 1.0, -0.5)?,
         false => join(b, [term(first), term(second).max(term(first) + 1.0)])?,
     };
-    let (images, batch) = match row_images(b, c, "ROIs")? {
-        Some(known) => known,
-        None => (b.scalar(DType::I64, 0.0).and_then(|zero| b.fill(zero, vec![b.shape(boxes)[0]]))?, Dim::ONE),
-    };
-    b.graph.require(b.shape(x)[0], Relation::Equal, batch, "the numbers of images and of lists of regions")?;
+    let images = region_images(b, c)?;
     let (height, width) = (lower::count(c.int("pooled_height", 1)?)?, lower::count(c.int("pooled_width", 1)?)?);
     let samples = lower::count(c.int("sampling_ratio", -1)?.max(0))?;
     let pooled = b.add(Op::RegionPool(RegionPool { height, width, samples }), &[x, regions, images])?;

@@ -38,7 +38,7 @@ fn targets(b: &mut Builder, c: &Call, scale_places: bool) -> Result<Vec<Target>>
     let (input, given) = (b.spatial_sizes(c.x()?, c.layout()?)?, c.sizes(b, "SizeTensor OutSize")?);
     let scales = match c.optional("Scale") {
         _ if c.optional("SizeTensor").is_some() => None,
-        Some(scales) if given.is_none() || b.graph[scales].constant.is_some() => Some(b.floats(scales, "Scale")?),
+        Some(scales) if given.is_none() || b.graph[scales].constant.is_some() => Some(b.floats(scales)?),
         _ => c.floats("scale")?,
     };
     let mut targets = Vec::new();

@@ -22,7 +22,8 @@ pub const OPERATORS: &[Operator] = &[
     one("fill_any_like fill_zeros_like fill_any", "full_like fill", "X ValueTensor", full_like),
     one("fill_constant_batch_size_like", "full_batch_size_like", "Input", full_with_batch),
     one("range", "arange", "Start End Step", arange),
-    one("linspace", "linspace", "Start Stop Num", linspace),
+    one("linspace", "linspace", "Start Stop Num", |b, c| linspace(b, c, result_type(c)?)),
+    one("logspace", "logspace", "Start Stop Num Base", logspace),
     one("is_empty", "is_empty", "X", |b, c| {
         b.element_count(c.x()?).and_then(|count| b.compute(term(count).equals(0.0)))
     }),
@@ -129,8 +130,13 @@ fn arange(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.arange(start, end, step)
 }
 
-fn linspace(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (count, dtype) = (c.size(b, "Num")?, result_type(c)?);
+fn logspace(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (exponents, base) = (linspace(b, c, DType::F64)?, b.cast(c.input("Base")?, DType::F64)?);
+    b.compute(term(base).with(scull_ir::Binary::Pow, exponents).cast(result_type(c)?))
+}
+
+fn linspace(b: &mut Builder, c: &Call, dtype: DType) -> Result<ValueId> {
+    let count = c.size(b, "Num")?;
     let wide = if dtype.is_float() { dtype } else { DType::F64 };
     let mut end = |slot| b.cast(c.input(slot)?, dtype).and_then(|end| b.cast(end, wide));
     let (start, stop, steps) = (end("Start")?, end("Stop")?, b.counting(wide, count)?);
@@ -181,7 +187,8 @@ fn flatten(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn transpose(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    b.transpose(c.x()?, &lower::axes(&c.constants(b, "perm axis")?, b.rank(c.x()?))?)
+    let order = c.constants(b, "perm axis")?;
+    b.transpose(c.x()?, &lower::axes(&order, b.rank(c.x()?))?)
 }
 
 /// A size of -1 keeps the input's.
@@ -223,7 +230,7 @@ fn repeat_each(b: &mut Builder, c: &Call) -> Result<ValueId> {
 fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
     // Old graphs were written when scalars were vectors of one element.
     let parts = c.list("X").iter().map(|&part| b.raise_rank(part, 1)).collect::<Result<Vec<_>>>()?;
-    b.concat(&parts, c.constant(b, "AxisTensor axis", 0)?)
+    c.constant(b, "AxisTensor axis", 0).and_then(|own| b.concat(&parts, own))
 }
 
 fn stack(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -271,7 +278,7 @@ fn meshgrid(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
 }
 
 fn flip(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    b.flip(c.x()?, &lower::axes(&c.constants(b, "axis")?, b.rank(c.x()?))?)
+    c.constants(b, "axis").and_then(|own| b.flip(c.x()?, &lower::axes(&own, b.rank(c.x()?))?))
 }
 
 /// With no axes, the elements roll in row-major order.
@@ -337,7 +344,7 @@ fn max_out(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 fn pad_value(b: &mut Builder, c: &Call) -> Result<PadMode> {
     let Some(value) = c.scalar(b, "pad_value value", DType::F64)? else { return Ok(PadMode::Constant(0.0)) };
-    Ok(PadMode::Constant(b.floats(value, "pad_value")?[0]))
+    Ok(PadMode::Constant(b.floats(value)?[0]))
 }
 
 fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {

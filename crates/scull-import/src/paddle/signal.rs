@@ -24,6 +24,7 @@ pub const OPERATORS: &[Operator] = &[
 pub const ON_COMPLEX: &[Operator] = &[
     one("real", "real", "X", |_, c| Ok(operand(c, "X")?[0])),
     one("imag", "imag", "X", |_, c| Ok(operand(c, "X")?[1])),
+    one("angle", "angle", "X", |b, c| operand(c, "X").and_then(|[x, y]| super::math::angle(b, y, x))),
     one("as_real", "as_real", "X", |b, c| together(b, operand(c, "X")?)),
     // In f64, where the squares neither overflow nor vanish.
     one("abs", "abs", "X", |b, c| {
@@ -102,7 +103,7 @@ fn frame(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 /// The last transformed axis comes apart, since it alone may be one-sided.
-fn axes(b: &Builder, c: &Call, x: ValueId) -> Result<(Vec<usize>, usize)> {
+fn axes(b: &mut Builder, c: &Call, x: ValueId) -> Result<(Vec<usize>, usize)> {
     let mut axes = lower::axes(&c.constants(b, "axes")?, b.rank(x))?;
     let last = axes.pop().ok_or_else(|| missing("axes"))?;
     Ok((axes, last))

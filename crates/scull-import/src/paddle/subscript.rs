@@ -94,7 +94,7 @@ fn slice(b: &mut Builder, c: &Call, paddle_2: bool) -> Result<ValueId> {
         }
     }
     let y = b.slice(y, &ranges)?;
-    b.squeeze(y, &lower::axes(&c.constants(b, DROPPED)?, b.rank(y))?)
+    c.constants(b, DROPPED).and_then(|own| b.squeeze(y, &lower::axes(&own, b.rank(y))?))
 }
 
 /// A size of -1 takes the rest of the axis.

@@ -72,7 +72,8 @@ fn operands(b: &mut Builder, c: &Call) -> Result<[ValueId; 2]> {
     let (&[_, _, width], &[_, classes, ..]) = (&b.shape(boxes)[..], &b.shape(scores)[..]) else {
         bail!(Model, "expected boxes of rank 3, and scores of rank 2 or 3");
     };
-    ensure!(width.fixed().is_none_or(|width| width == 4), Unsupported, "polygons are not supported, only boxes");
+    let is_known = |width| matches!(width, 4 | 8 | 16 | 24 | 32);
+    ensure!(width.fixed().is_none_or(is_known), Model, "expected boxes of 4, 8, 16, 24 or 32 numbers");
     if background < 0 {
         return Ok([boxes, scores]);
     }
@@ -119,10 +120,11 @@ fn multiclass(b: &mut Builder, c: &Call) -> Result<[ValueId; 3]> {
 fn first_multiclass(b: &mut Builder, c: &Call) -> Result<Slots> {
     let [rows, _, counts] = multiclass(b, c)?;
     let (count, sentinel, offsets) = (b.shape(rows)[0], b.scalar(DType::F32, -1.0)?, running_offsets(b, counts)?);
-    let (sentinel, batch) = (b.fill(sentinel, vec![Dim::ONE, Dim::Fixed(6)])?, b.shape(counts)[0]);
+    let columns = b.shape(rows)[1];
+    let (sentinel, batch) = (b.fill(sentinel, vec![Dim::ONE, columns])?, b.shape(counts)[0]);
     let dims = &mut b.graph.dims;
     let (found, height) = (dims.min(count, Dim::ONE), dims.max(count, Dim::ONE));
-    let (none, width, sequences) = (dims.sub(Dim::ONE, found), dims.mul(found, Dim::Fixed(6)), dims.mul(found, batch));
+    let (none, width, sequences) = (dims.sub(Dim::ONE, found), dims.mul(found, columns), dims.mul(found, batch));
     let (width, length) = (dims.add(width, none), dims.add(sequences, none));
     let length = dims.add(length, Dim::ONE);
     let rows = b.concat(&[rows, sentinel], 0)?;
@@ -202,7 +204,7 @@ fn step(x: Term) -> Term {
 fn matrix(b: &mut Builder, c: &Call) -> Result<Slots> {
     let [boxes, scores] = operands(b, c)?;
     let [batch, _, total] = b.shape(scores)[..] else { bail!(Model, "expected scores of rank 3") };
-    for (found, expected) in b.shape(boxes).into_iter().zip([batch, total]) {
+    for (found, expected) in b.shape(boxes).into_iter().zip([batch, total, Dim::Fixed(4)]) {
         b.graph.require(found, Relation::Equal, expected, "the sizes of boxes and scores")?;
     }
     let threshold = c.float("score_threshold", 0.0)?;

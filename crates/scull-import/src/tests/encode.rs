@@ -93,7 +93,10 @@ pub fn onnx_model(case: &Value, sizing: Sizing) -> onnx::Model {
         let sizes =
             sizes.into_iter().map(|size| onnx::Size { value: (size >= 0).then_some(size), name: Vec::new() }).collect();
         let tensor = Some(onnx::TensorType { element, shape: Some(onnx::Shape { sizes }) });
-        graph.inputs.push(onnx::ValueInfo { name: name.clone(), r#type: Some(onnx::Type { tensor, sequence: None }) });
+        graph.inputs.push(onnx::ValueInfo {
+            name: name.clone(),
+            r#type: Some(onnx::Type { tensor, sequence: None, optional: None }),
+        });
     }
     for (name, value) in members(&case["constants"]) {
         let tensor = tensor(value);
@@ -130,7 +133,10 @@ fn onnx_graph(graph: &Value) -> onnx::Graph {
         }
     };
     let tensor = graph["output_type"].as_i64().map(|element| onnx::TensorType { element: element as i32, shape: None });
-    let port = |name| onnx::ValueInfo { name, r#type: Some(onnx::Type { tensor: tensor.clone(), sequence: None }) };
+    let port = |name| onnx::ValueInfo {
+        name,
+        r#type: Some(onnx::Type { tensor: tensor.clone(), sequence: None, optional: None }),
+    };
     let [inputs, outputs] = ["inputs", "outputs"].map(|key| names(&graph[key]).into_iter().map(port).collect());
     onnx::Graph { nodes: items(&graph["nodes"]).iter().map(node).collect(), inputs, outputs, ..Default::default() }
 }

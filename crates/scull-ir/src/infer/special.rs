@@ -1,7 +1,9 @@
 //! Inference for the operators of detection, sequences and linear algebra, whose operands have set ranks.
 
 use super::{Type, check_axis, check_ranks, replaced};
-use crate::{Binary, CropResize, DType, Dim, Graph, Node, Op, Recurrent, RegionPool, Relation, Result, Shape, Unary};
+use crate::{
+    Binary, CropResize, DType, Dim, Graph, Nms, Node, Op, Recurrent, RegionPool, Relation, Result, Shape, Unary,
+};
 use crate::{bail, ensure, error};
 
 impl Graph {
@@ -42,7 +44,9 @@ impl Graph {
             }
             (Op::Nms(suppress), [boxes, scores, thresholds]) => {
                 let [batch, classes, count] = sizes(scores, DType::F32)?;
-                self.require_sizes(boxes, DType::F32, [batch, count, Dim::Fixed(4)], "the sizes of boxes and scores")?;
+                let is_polygon = |&width: &usize| width % 2 == 0 && (3..=Nms::MAX_CORNERS).contains(&(width / 2));
+                let width = boxes.1.last().and_then(|width| width.size()).filter(is_polygon).unwrap_or(4);
+                self.require_sizes(boxes, DType::F32, [batch, count, width.into()], "the sizes of boxes and scores")?;
                 self.require_sizes(thresholds, DType::F64, [Dim::Fixed(2)], "the numbers of thresholds")?;
                 self.require(suppress.candidates, Relation::AtLeast, Dim::ZERO, "the number of candidates")?;
                 (DType::I64, vec![batch, classes, suppress.count])
@@ -69,6 +73,13 @@ impl Graph {
                 b.clone()
             }
             (Op::Cholesky, [a]) => self.check_square(a).map(|()| a.clone())?,
+            (Op::BlockMatMul(blocks), [(DType::F32, x), weights]) if blocks.is_valid() && !x.is_empty() => {
+                let [columns, bytes] = sizes(weights, DType::U8)?;
+                ensure!(bytes == blocks.row_bytes().into(), Model, "the block weights have the wrong shape");
+                let last = x.len() - 1;
+                self.require(x[last], Relation::Equal, blocks.depth.into(), "the inner sizes of a matrix product")?;
+                (DType::F32, replaced(x, last, &[columns]))
+            }
             (Op::SparseMatMul, [starts, columns, values, x]) => {
                 let ([_], [entries]) = (sizes(starts, DType::I32)?, sizes(columns, DType::I32)?);
                 self.require_sizes(values, DType::F32, [entries], "the numbers of columns and values")?;

@@ -1,6 +1,6 @@
 //! Matrix products and attention.
 
-use scull_ir::{Binary, DType, ValueId};
+use scull_ir::{Binary, Blocks, DType, Op, ValueId};
 
 use super::Recipe;
 use crate::builder::{Builder, Fill, Size, fixed};
@@ -17,6 +17,7 @@ pub(super) const MATMUL: &[Recipe] = &[
     ("sliced", 2, sliced),
     ("permuted", 3, permuted),
     ("integers", 1, integers),
+    ("block_weights", 8, block_weights),
 ];
 
 pub(super) const ATTENTION: &[Recipe] = &[
@@ -100,6 +101,20 @@ fn permuted(b: &Builder) {
 fn integers(b: &Builder) {
     let x = b.typed_input(DType::I32, &[b.varying(1, 9), fixed(13)], Fill::Whole(-30000, 30000));
     b.output(b.matmul(x, b.typed_constant(DType::I32, &[13, 5], Fill::Whole(-999, 999))));
+}
+
+fn block_weights(b: &Builder) {
+    let (bits, size, depth, columns) =
+        b.in_turn(&[(4, 32, 96, 100), (8, 16, 48, 7), (2, 64, 80, 49), (4, 128, 2400, 26), (4, 16, 16, 1)]);
+    let blocks = Blocks { bits, size, depth, has_zeros: b.variant % 2 == 1 };
+    let numbers = |count: usize, fill| b.tensor(DType::F32, &[count], fill).as_slice::<f32>().unwrap().to_vec();
+    let mut scales = numbers(columns * blocks.count(), Fill::UNIT);
+    scales.iter_mut().for_each(|scale| *scale *= 2.0 / blocks.middle() / (depth as f32).sqrt());
+    let zeros = numbers(if blocks.has_zeros { scales.len() } else { 0 }, Fill::Whole(0, (1 << bits) - 1));
+    let levels = b.tensor(DType::U8, &[columns * blocks.level_bytes()], Fill::Whole(0, 255));
+    let x = b.part(b.input(&[[1, b.between(2..=4), b.between(5..=250)], fixed(depth + 8)]), 1, b.pick(&[0, 1]), depth);
+    let y = b.node(Op::BlockMatMul(blocks), &[x, b.given(blocks.join(levels.bytes(), &scales, &zeros).unwrap())]);
+    b.output(if b.variant < 2 { y } else { b.activated(b.shifted(y, 1)) });
 }
 
 fn operands(b: &Builder, queries: Size, keys: Size, heads: usize, size: usize) -> [ValueId; 3] {

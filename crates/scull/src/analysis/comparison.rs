@@ -35,8 +35,8 @@ impl Model {
     pub fn compare(&self, inputs: &[(&str, &crate::Tensor)], tolerance: f64) -> Result<Comparison> {
         let actual = self.run(inputs)?;
         let bound = Bindings::of(inputs).bind(&self.loaded)?;
-        let (inputs, graph) = (Vec::from_iter(&bound.inputs), self.loaded.import_again("checking the model")?);
-        let expected = scull_reference::run(&graph, &inputs)?;
+        let (inputs, (graph, expected)) =
+            (Vec::from_iter(&bound.inputs), self.loaded.interpret(&bound, "checking the model")?);
         let differences: Vec<f64> = expected.iter().zip(&actual).map(|(a, b)| difference(a, &b.0)).collect();
         let compiled = self.loaded.compiled().filter(|_| differences.iter().any(|&it| it > tolerance));
         let found = compiled.map(|compiled| first_difference(&*compiled.backend, &graph, &inputs, tolerance));

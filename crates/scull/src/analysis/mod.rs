@@ -6,14 +6,15 @@ mod comparison;
 use std::path::Path;
 
 pub use comparison::{Comparison, Divergence};
+use scull_compile::Execution;
 pub use scull_compile::arena::Packing;
 pub use scull_compile::backend::{Peaks, StepTime, Work};
 use scull_compile::passes::optimise_for;
-use scull_compile::{Execution, Request};
 pub use scull_compile::{Fallback, Summary};
 pub use scull_import::Survey;
 use scull_ir::error;
 
+use crate::loaded::Until;
 use crate::{Bindings, Context, Error, Model, Options, Result};
 
 /// A model before and after compilation.
@@ -33,7 +34,7 @@ pub struct Inspection {
 /// Reads a model's graph without loading it, and so works on one that is refused.
 pub fn survey(path: impl AsRef<Path>, options: &Options) -> Result<Survey> {
     let mut downloads = Vec::new();
-    crate::model::locate(path.as_ref(), options.params.as_deref(), &mut downloads)?.survey()
+    crate::model::locate(path.as_ref(), options.params.as_deref(), &mut downloads)?.survey_faults()
 }
 
 const INSPECTING: &str = "inspecting the model";
@@ -76,18 +77,16 @@ impl Model {
 }
 
 impl Context {
-    /// Tunes for these inputs, and gives each step's typical time over `runs` repetitions. A loop or a branch, with all
-    /// that it nests, is one step.
+    /// Tunes for these inputs, and gives each step's typical time over `runs` repetitions. A step in a loop has
+    /// the time of all its trips.
     pub fn profile(&mut self, inputs: Bindings, runs: usize) -> Result<Vec<StepTime>> {
         let loaded = &self.model.loaded;
         self.when_idle(|execution| {
-            if execution.is_none() {
-                *execution = loaded.start(&self.settings)?;
-            }
-            let (execution, bound) = (execution.as_mut().ok_or_else(no_steps)?, inputs.bind(loaded)?);
-            let inputs = Vec::from_iter(&bound.inputs);
-            execution.run_as(&inputs, Vec::new(), Request { tune: true, on_device: false, whole: true })?;
-            execution.profile(&inputs, runs.max(1))
+            loaded.compiled().ok_or_else(no_steps)?;
+            let bound = inputs.tuned().whole().outputs_on_host().bind(loaded)?;
+            let inputs = bound.inputs.clone();
+            loaded.execute(execution, &self.settings, bound, Until::Computed)?;
+            execution.as_mut().ok_or_else(no_steps)?.profile(&Vec::from_iter(&inputs), runs.max(1))
         })
     }
 

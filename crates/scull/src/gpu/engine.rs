@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use scull_compile::backend::own_workspace;
-use scull_compile::{Backend, Execution};
+use scull_compile::{Backend, Execution, Program};
 use scull_gpu::{GpuBackend, GpuOptions, GpuWorkspace, PinnedPool};
 
 use super::fork::libraries;
@@ -57,14 +57,16 @@ impl OnGpu {
         HostMemory(Arc::new(Arc::downgrade(&self.pinned)))
     }
 
-    pub fn start(&self, model: &Loaded, usual: &Arc<Compiled>, settings: &Settings) -> Result<Execution> {
-        let options = settings.applied_to(&self.options);
-        let compiled = if options == self.options { usual.clone() } else { self.variant(model, options)? };
-        let execution = compiled.program.start_in(GpuWorkspace::new(&self.gpu.0, &settings.workspace)?)?;
+    pub fn start(&self, program: &Program, settings: &Settings) -> Result<Execution> {
+        let execution = program.start_in(GpuWorkspace::new(&self.gpu.0, &settings.workspace)?)?;
         use_stream(&execution, settings.stream.as_ref()).map(|()| execution)
     }
 
-    fn variant(&self, model: &Loaded, options: GpuOptions) -> Result<Arc<Compiled>> {
+    pub fn compiled_for(&self, model: &Loaded, usual: &Arc<Compiled>, settings: &Settings) -> Result<Arc<Compiled>> {
+        let options = settings.applied_to(&self.options);
+        if options == self.options {
+            return Ok(usual.clone());
+        }
         let mut variants = lock(&self.variants);
         if let Some((_, known)) = variants.iter().find(|(known, _)| *known == options) {
             return Ok(known.clone());

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use scull_ir::Result;
 
-use super::Site;
 use super::index::checked_index;
 use super::order::{float_key, least};
+use super::{Site, polygons};
 use crate::task::Extent;
 use crate::task::checked::{Checked, Share};
 
@@ -15,6 +15,8 @@ pub(super) struct Nms {
     settings: scull_ir::Nms,
     /// Images, classes and boxes.
     sizes: [usize; 3],
+    /// The numbers of one box or polygon.
+    width: usize,
     candidates: usize,
     count: usize,
 }
@@ -23,11 +25,15 @@ impl Nms {
     pub fn new(site: &Site, settings: scull_ir::Nms) -> Self {
         let (shape, count) = (site.input_shape(1), site.sizes.size(settings.count));
         let candidates = site.sizes.size(settings.candidates).min(shape[2]);
-        Self { settings, sizes: [shape[0], shape[1], shape[2]], candidates, count }
+        Self { settings, sizes: [shape[0], shape[1], shape[2]], width: site.input_shape(0)[2], candidates, count }
     }
 
     /// In f32 and in the order of Paddle and ONNX Runtime, so that boxes at the threshold go the same way.
-    fn overlap(&self, a: [f32; 4], b: [f32; 4]) -> f32 {
+    fn overlap(&self, a: &[f32], b: &[f32]) -> f32 {
+        if a.len() > 4 {
+            return polygons::overlap(a.as_chunks().0, b.as_chunks().0);
+        }
+        let [a, b] = [a, b].map(|own| [own[0], own[1], own[2], own[3]]);
         let margin = self.settings.margin;
         let area = |[left, top, right, bottom]: [f32; 4]| (right - left + margin) * (bottom - top + margin);
         let common = [a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])];
@@ -43,23 +49,25 @@ impl Checked for Nms {
     }
 
     fn scratch_bytes(&self) -> [usize; 2] {
-        [size_of::<[u64; 2]>() * (2 * self.candidates + 1), size_of::<[f32; 4]>().saturating_mul(self.count)]
+        [size_of::<[u64; 2]>() * (2 * self.candidates + 1), (4 * self.width).saturating_mul(self.count)]
     }
 
     fn run(&self, units: Range<usize>, share: Share<'_>) -> Result<()> {
         let Share { inputs: [boxes, scores, thresholds, _], mut output, scratch: [mut room, mut kept] } = share;
-        let (thresholds, room, kept) = (thresholds.all::<f64>(), room.all_mut(), kept.all_mut::<[f32; 4]>());
+        let (thresholds, room, kept) = (thresholds.all::<f64>(), room.all_mut(), kept.all_mut::<f32>());
         let [_, classes, length] = self.sizes;
         for (unit, output) in units.zip(output.all_mut::<i64>().chunks_exact_mut(self.count)) {
-            let (boxes, scores) = (boxes.row::<[f32; 4]>(unit / classes, length), scores.row::<f32>(unit, length));
+            let (boxes, scores) =
+                (boxes.row::<f32>(unit / classes, length * self.width), scores.row::<f32>(unit, length));
             let passing = scores.iter().map(|&score| f64::from(score)).zip(0..).filter(|entry| entry.0 > thresholds[0]);
             let order = least(passing.map(|(score, index)| [!float_key(score), index]), self.candidates, room);
             let (mut found, mut threshold) = (0, thresholds[1] as f32);
             for &[_, index] in order {
-                let corners = boxes[index as usize];
-                let mut overlaps = kept[..found].iter().map(|&other| self.overlap(corners, other));
+                let corners = &boxes[index as usize * self.width..][..self.width];
+                let mut overlaps = kept.chunks_exact(self.width).take(found).map(|other| self.overlap(corners, other));
                 if !overlaps.any(|overlap| overlap > threshold || (overlap.is_nan() && self.settings.drop_degenerate)) {
-                    (kept[found], output[found]) = (corners, index as i64);
+                    kept[found * self.width..][..self.width].copy_from_slice(corners);
+                    output[found] = index as i64;
                     threshold *= if threshold > 0.5 { self.settings.decay } else { 1.0 };
                     found += 1;
                     if found == self.count {

@@ -9,6 +9,7 @@ mod index;
 mod noise;
 mod order;
 mod picture;
+mod polygons;
 
 use scull_ir::{Op, Result, bail};
 
