@@ -96,8 +96,13 @@ def layout() -> Network:
     paddle.pir.Value.transpose = lambda x, perm: transpose(x, [*perm, *range(len(perm), x.ndim)])
     order = {"num_hidden_layers": 1, "intermediate_size": 64, "num_classes": 25}
     classes = {"class_thresholds": [0.5] * 25, "class_order": list(range(25))}
-    sizes = {"decoder_layers": 2, "num_queries": 20, "reading_order_config": order}
+    # It sorts a mask, and Paddle keeps ties in order only among 16 items or fewer.
+    sizes = {"decoder_layers": 2, "num_queries": 16, "reading_order_config": order}
     network = module.PPDocLayoutV2(module.PPDocLayoutV2Config(**classes, **sizes))
+    # Its division in place is lost in a static graph. The published model has constant anchors too.
+    sides = [(side, side) for side in (32, 16, 8)]
+    anchors = [part.numpy() for part in network.model.generate_anchors(sides)]
+    network.model.generate_anchors = lambda *_, **__: [*map(paddle.assign, anchors)]
     inputs = [InputSpec([1, 3, 256, 256], "float32", "image"), *pairs("im_shape", "scale_factor")]
 
     def detect(image: Value, size: Value, scale: Value) -> Value:
@@ -169,7 +174,7 @@ class Exported(paddle.nn.Layer):  # type: ignore[misc]
 
 def export(name: str, folder: Path) -> None:
     network, call, inputs = NETWORKS[name]()
-    seed(network, 2.2 if name == "ppyoloe_r" else 1)
+    seed(network, {"ppyoloe_r": 2.2, "layout": 1.8}.get(name, 1))
     whole = Exported(network, call)
     whole.eval()
     static = paddle.jit.to_static(whole, input_spec=[inputs], full_graph=True)

@@ -21,10 +21,20 @@ from tools.harness.peers import Inputs
 from tools.suites import onnx_models, paddle_trained, quantized
 
 KOKORO_RATE = 24000
-DURATIONS = "/encoder/Round_output_0"
+# Two values magnify rounding noise: durations are rounded, and the excitation's phases come from sums
+# near zero. A millionth more `style` gives ONNX Runtime itself another waveform.
+GENERATOR = "/decoder/decoder/generator"
+# Each has its name and rank as an input, and the value before it that is still well conditioned.
+CUTS = {
+    "/encoder/Round_output_0": ("durations", 2, None),
+    f"{GENERATOR}/Concat_3_output_0": (
+        "excitation",
+        3,
+        f"{GENERATOR}/m_source/l_sin_gen/Transpose_1_output_0",
+    ),
+}
 # The model's own numbers for the phonemes of "The boat is waiting".
 KOKORO_TOKENS = (0, 81, 83, 16, 44, 156, 31, 62, 16, 102, 68, 16, 65, 156, 24, 62, 102, 112, 4, 0)
-# Its phases come from sums near zero, whose signs are rounding noise.
 LEAST_SPECTRAL_COSINE = 0.99
 
 
@@ -59,19 +69,21 @@ def phonemes(_models: Path) -> Inputs:
         "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
         "speed": np.ones(1, np.float32),
         "durations": np.full((1, len(KOKORO_TOKENS)), 3, np.float32),
+        "excitation": np.random.default_rng(1).normal(0, 0.1, (1, 22, 7201)).astype(np.float32),
     }
 
 
-def give_durations(models: Path, wanted: Sequence[Model]) -> None:
-    """The rounded durations become an input, so that both runtimes' sounds are of one length."""
+def cut_at_noise(models: Path, wanted: Sequence[Model]) -> None:
+    """Both become inputs, and what led to them outputs, so that each stage can be compared."""
     import onnx
 
     for path in (models / model.graphs[0] for model in wanted):
         model = onnx.load(path.with_name("published.onnx"))
-        (rounding,) = (node for node in model.graph.node if DURATIONS in node.output)
-        model.graph.output.append(onnx.ValueInfoProto(name=rounding.input[0]))
-        rounding.input[0] = "durations"
-        model.graph.input.append(onnx.helper.make_tensor_value_info("durations", 1, [1, None]))
+        for value, (name, rank, before) in CUTS.items():
+            (node,) = (node for node in model.graph.node if value in node.output)
+            model.graph.output.append(onnx.ValueInfoProto(name=before or node.input[0]))
+            node.CopyFrom(onnx.helper.make_node("Identity", [name], [value]))
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, [None] * rank))
         with staged(path) as partial_file:
             partial_file.write_bytes(model.SerializeToString())
 
@@ -84,7 +96,8 @@ def same_speech(actual: Outputs, expected: Outputs, _precision: str) -> str | No
         speech.spectrogram(sound.ravel(), KOKORO_RATE)[..., :frames].ravel()
         for sound in (actual[0], expected[0])
     )
-    cosines = agreement.least_cosine(ours, theirs), agreement.least_cosine(actual[1], expected[1])
+    pairs = zip([ours, *actual[1:]], [theirs, *expected[1:]], strict=True)
+    cosines = [agreement.least_cosine(one.ravel(), other.ravel()) for one, other in pairs]
     return None if min(cosines) >= LEAST_SPECTRAL_COSINE else f"the cosines are {cosines}"
 
 
@@ -121,11 +134,11 @@ def packaged(
     return Model(name, (graph,), cases, {graph: file}, None, quantized.exact_onnxruntime, judge=judge)
 
 
-def kokoro(name: str, file: str, pinned: str) -> Model:
+def kokoro(name: str, file: str, judge: Judge, pinned: str) -> Model:
     source = HubFile("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}")
     graphs, files = (f"{name}-onnx/model.onnx",), {f"{name}-onnx/published.onnx": (source, pinned)}
     peer = quantized.exact_onnxruntime
-    return Model(name, graphs, {"words": phonemes}, files, give_durations, peer, judge=same_speech)
+    return Model(name, graphs, {"words": phonemes}, files, cut_at_noise, peer, judge=judge)
 
 
 def front_end(file: str) -> WheelMember:
@@ -174,11 +187,11 @@ MODELS = (
         short=partial(sound, 22050),
     ),
     kokoro(
-        "kokoro", "model.onnx", "8fbea51ea711f2af382e88c833d9e288c6dc82ce5e98421ea61c058ce21a34cb"
+        "kokoro", "model.onnx", outputs_fault, "8fbea51ea711f2af382e88c833d9e288c6dc82ce5e98421ea61c058ce21a34cb"
     ),
     kokoro(
         "kokoro-int8",
-        "model_quantized.onnx",
+        "model_quantized.onnx", same_speech,
         "fbae9257e1e05ffc727e951ef9b9c98418e6d79f1c9b6b13bd59f5c9028a1478",
     ),
     *(

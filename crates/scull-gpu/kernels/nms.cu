@@ -29,7 +29,7 @@ struct Edge {
         const double right = smaller(larger(x0, x1), larger(b.x0, b.x1));
         if (!(left < right)) return 0;
         const double f0 = height(left), f1 = height(right), g0 = b.height(left), g1 = b.height(right);
-        const double first = f0 - g0, last = f1 - g1, span = fabs(first) + fabs(last);
+        const double first = f0 - g0, last = f1 - g1, span = op_abs(first) + op_abs(last);
         const double gap = first * last < 0 ? (first * first + last * last) / span : span;
         return ((x0 < x1) == (b.x0 < b.x1) ? 1 : -1) * (right - left) * (f0 + f1 + g0 + g1 - gap) / 4;
     }
@@ -47,7 +47,7 @@ struct Box {
             own += a.x0 * a.y1 - a.x1 * a.y0, theirs += b.x0 * b.y1 - b.x1 * b.y0;
             _Pragma("unroll 1") for (int j = 0; j < WIDTH; j += 2) common += a.under_both(other.edge(j));
         }
-        return own == 0 || theirs == 0 ? 0 : fabs(common) / ((fabs(own) + fabs(theirs)) / 2 - fabs(common));
+        return own == 0 || theirs == 0 ? 0 : op_abs(common) / ((op_abs(own) + op_abs(theirs)) / 2 - op_abs(common));
     }
 };
 #endif

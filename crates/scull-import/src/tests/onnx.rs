@@ -143,7 +143,7 @@ fn a_loop_of_no_trips_collects_nothing() {
 }
 
 #[test]
-fn a_squeeze_behind_a_branch_needs_its_size_to_be_one() {
+fn a_squeeze_behind_a_branch_is_doubted_where_its_size_is_not_one() {
     let branch = |operator, inputs| json!({"nodes": [[operator, inputs, "r", {}]], "outputs": "r"});
     let branches = json!({"then_branch": branch("Squeeze", "x one"), "else_branch": branch("Identity", "x")});
     let case = json!({
@@ -153,7 +153,10 @@ fn a_squeeze_behind_a_branch_needs_its_size_to_be_one() {
     let graph = load(&encode::onnx_model(&case, Sizing::Dynamic)).unwrap();
     let run = |shape: &[usize]| scull_reference::run(&graph, &[&Tensor::zeros(DType::F32, shape).unwrap()]);
     assert_eq!(run(&[2, 1]).unwrap()[0].shape(), [2]);
-    assert!(run(&[2, 3]).unwrap_err().to_string().starts_with("If 'y': the condition of a squeeze"));
+    let mut doubts = Vec::new();
+    let wide = Tensor::zeros(DType::F32, &[2, 3]).unwrap();
+    assert!(scull_reference::run_guessed(&graph, &[&wide], &mut doubts).is_err());
+    assert_eq!(doubts.len(), 1);
 }
 
 #[test]
