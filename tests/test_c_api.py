@@ -246,3 +246,20 @@ def test_every_function_survives_nulls(build, tmp_path):
     source = tmp_path / "nulls.c"
     source.write_text("\n".join([*lines, "}"]))
     assert call(build(source)).stdout == ""
+
+
+def test_cmake_finds_a_prefix_that_was_moved(prefix, contract_model, tmp_path):
+    if not shutil.which("cmake"):
+        pytest.skip("needs cmake")
+    moved = shutil.copytree(prefix, tmp_path / "moved here", symlinks=True)
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(user CXX)
+        find_package(Scull 0.1 REQUIRED)
+        find_package(Threads REQUIRED)
+        add_executable(user "{CRATE}/tests/contract.cc")
+        target_link_libraries(user Scull::scull Threads::Threads)
+    """)
+    call("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={moved}")
+    call("cmake", "--build", tmp_path / "build")
+    assert call(tmp_path / "build/user", contract_model).stdout == "ok\n"

@@ -262,7 +262,8 @@ def test_a_quantised_lstm_is_the_float_one_on_its_weights(per_gate, run):
 
 
 def test_the_exported_phase_of_a_spectrum_is_atan2(run):
-    nodes = """s = STFT(x, step, "", step) re = Gather<axis = 3>(s, zero) im = Gather<axis = 3>(s, one)
+    nodes = """s = STFT(x, step, "", step) re = Gather<axis = 3>(s, zero)
+        im = Gather<axis = 3>(s, one)
         q = Div(im, re) a = Atan(q) up = Greater(im, nothing) p = Add(a, pi) m = Sub(a, pi)
         t = Where(up, p, m) left = Less(re, nothing) y = Where(left, t, a)"""
     frames = np.array([[-1, -1, -1, -1], [0, 0, 0, 0], [1, 2, -3, 5]], np.float32)

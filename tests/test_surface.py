@@ -85,7 +85,8 @@ HANDED_OUT = {"Context", "Info", "MemoryStats", "Pending", "Stream", "Tensor"}
 def python():
     pytest.importorskip("scull", reason="needs the Python package: see docs/testing.md")
     for module in map(
-        import_module, ["scull", "scull.dropin", "scull.gpu", "scull.inference", "scull.ocr"]
+        import_module,
+        ["scull", "scull.dropin", "scull.gpu", "scull.inference", "scull.ocr", "scull.onnxruntime"],
     ):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"

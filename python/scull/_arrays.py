@@ -1,5 +1,7 @@
 """Turns what callers pass into NumPy arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 from scull import _native
 from scull._context import Arrays, Context, as_dict
@@ -14,8 +14,8 @@ from scull._errors import Error
 from scull._pending import Pending
 from scull._processing import Preparation, Reduction
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview
-FlagValue = bool | int | float | str | os.PathLike[str]
+Source = Union[str, "os.PathLike[str]", bytes, bytearray, memoryview]
+FlagValue = Union[bool, int, float, str, "os.PathLike[str]"]
 
 
 class TensorInfo(NamedTuple):
@@ -74,7 +74,7 @@ def native_settings(
 
 def _content_or_path(source: Source) -> bytes | str:
     return (
-        bytes(source) if isinstance(source, bytes | bytearray | memoryview) else os.fspath(source)
+        bytes(source) if isinstance(source, (bytes, bytearray, memoryview)) else os.fspath(source)
     )
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Union
 
 from scull._errors import Error
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Preparation:
     """Makes the input `NAME` take uint8 pictures `[N, height, width, channels]` of any size.
 
@@ -79,4 +80,4 @@ class TopK:
             raise Error(f"k must be a count from 1 up, found {self.k}", "option")
 
 
-Reduction = Threshold | ArgMax | TopK
+Reduction = Union[Threshold, ArgMax, TopK]

@@ -1,5 +1,7 @@
 """GPUs, their streams and their memory, for a program that has GPU work of its own."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from scull._native import Gpu, Stream, Tensor, current_device, devices, from_dlpack, last_error
@@ -17,7 +19,7 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True)
 class Info:
     """What a GPU is and can do. `stream_priorities` has the most urgent and the least."""
 
@@ -39,7 +41,7 @@ class Info:
     cudnn_version: str | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True)
 class MemoryStats:
     """A GPU's pool, in bytes. `available` could still be allocated, and `free` is the driver's.
 

@@ -8,15 +8,18 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, Union
 
 from scull import _native
 from scull._errors import Error
 from scull._model import FlagValue, ThreadPool, native_settings
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 __all__ = ["Page", "Reader", "Settings"]
 
-_Name = str | os.PathLike[str]
+_Name = Union[str, "os.PathLike[str]"]
 _DET, _REC, _PAGE_ORIENTATION, _LINE_ORIENTATION = _native.OCR_MODELS
 
 
@@ -75,9 +78,9 @@ def _chosen(choice: bool | _Name | None, default: str) -> _Name | None:
 
 
 def _as_source(source: Any, bgr: bool) -> Any:
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, (str, os.PathLike)):
         return os.fsdecode(source)
-    if isinstance(source, bytes | bytearray | memoryview):
+    if isinstance(source, (bytes, bytearray, memoryview)):
         return bytes(source)
     if hasattr(source, "read"):
         return bytes(source.read())
@@ -159,7 +162,7 @@ class Reader:
         **settings: Unpack[Settings],
     ) -> Iterator[Page]:
         """As `read`, but gives each page once it is done, and reads only a few ahead."""
-        is_many = isinstance(source, list | tuple | Iterator) and not hasattr(source, "read")
+        is_many = isinstance(source, (list, tuple, Iterator)) and not hasattr(source, "read")
         sources = [_as_source(one, bgr) for one in (source if is_many else [source])]
         return _each(self._native.read(sources, self._settings | settings), on_error)
 

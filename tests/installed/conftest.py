@@ -34,3 +34,10 @@ def client_python():
         pytest.skip("needs the wheel and its clients: run scripts/install-clients")
     assert not (packages / "paddle").exists()
     return python_of("clients")
+
+
+@pytest.fixture
+def paddle_python():
+    if not python_of("peers").exists():
+        pytest.skip("needs Paddle: run scripts/test-full")
+    return python_of("peers")

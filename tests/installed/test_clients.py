@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tools.harness.cache import REPOSITORY
-from tools.harness.clients import client_packages, python_of, rapidocr
+from tools.harness.clients import client_packages, rapidocr
 from tools.harness.ocr_folders import described_folder
 from tools.harness.samples import PAGE_LINES
 
@@ -21,13 +21,6 @@ recognise = TextRecognition(model_name=rec, model_dir=rec, **options)
 (found,), (read,) = detect.predict(sys.argv[1]), recognise.predict("line.png")
 print(json.dumps([found["dt_polys"].tolist(), read["rec_text"]]))
 """
-
-
-@pytest.fixture
-def paddle_python():
-    if not python_of("peers").exists():
-        pytest.skip("needs Paddle: run scripts/test-full")
-    return python_of("peers")
 
 
 @pytest.mark.usefixtures("client_python", "paddle_python")

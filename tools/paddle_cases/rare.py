@@ -37,13 +37,18 @@ def class_losses(g: Draw) -> Value:
 
 @case(draws=2)
 def gamma_functions(g: Draw) -> Value:
-    x = g.input(np.concatenate([g.uniform([30], 0.01, 40), g.uniform([9], 0.1, 0.9) - range(1, 10)]))
+    x = g.input(
+        np.concatenate([g.uniform([30], 0.01, 40), g.uniform([9], 0.1, 0.9) - range(1, 10)])
+    )
     return each(paddle, "lgamma digamma", x.astype("float32"))
 
 
 @case("pir", draws=2)
 def bessel_functions(g: Draw) -> Value:
-    return [each(paddle, "i0 i1", g.floats([30], -5, 5)), each(paddle, "i0e i1e", g.floats([40], -60, 60))]
+    return [
+        each(paddle, "i0 i1", g.floats([30], -5, 5)),
+        each(paddle, "i0e i1e", g.floats([40], -60, 60)),
+    ]
 
 
 @case("pir", draws=2)
@@ -56,8 +61,12 @@ def signs_and_gates(g: Draw) -> Value:
         paddle.gammaln(x.abs()),
         paddle.divide(x * 9, g.floats([3, 8], 1, 2), rounding_mode="trunc"),
         paddle.reduce_as(x, g.floats([1, 8], fixed=True)),
-        paddle.baddbmm(g.floats([2, 3, 5]), g.floats([2, 3, 4]), g.floats([2, 4, 5]), beta=0.5, alpha=2),
-        functional.embedding(g.integers([4], 0, 2, "int64"), g.weight([3, 2]), scale_grad_by_freq=True),
+        paddle.baddbmm(
+            g.floats([2, 3, 5]), g.floats([2, 3, 4]), g.floats([2, 4, 5]), beta=0.5, alpha=2
+        ),
+        functional.embedding(
+            g.integers([4], 0, 2, "int64"), g.weight([3, 2]), scale_grad_by_freq=True
+        ),
     ]
 
 
@@ -151,7 +160,10 @@ def attributes_that_are_data(g: Draw) -> Value:
 @case("pir", draws=6)
 def computed_filters(g: Draw) -> Value:
     taps, groups = g.turn((1, 1), (3, 1), (2, 2))
-    x, filters = g.floats([2, 4, 6, 7], fixed=[1]), g.floats([6, 4 // groups, taps, taps], fixed=[1])
+    x, filters = (
+        g.floats([2, 4, 6, 7], fixed=[1]),
+        g.floats([6, 4 // groups, taps, taps], fixed=[1]),
+    )
     return functional.conv2d(x, filters, None, g.number(1, 2), g.number(0, 1), 1, groups)
 
 
@@ -164,4 +176,6 @@ def polygon_suppression(g: Draw) -> Value:
     inputs = {"BBoxes": g.input(polygons, fixed=[2]), "Scores": g.floats([2, 3, 40], 0, 1)}
     limits = {"nms_top_k": 30, "keep_top_k": -1, "background_label": -1, "normalized": False}
     thresholds = {"score_threshold": 0.2, "nms_threshold": g.real(0.1, 0.5), "nms_eta": 1.0}
-    return g.op("multiclass_nms3", inputs, "Out Index:int32 NmsRoisNum:int32", **limits, **thresholds)
+    return g.op(
+        "multiclass_nms3", inputs, "Out Index:int32 NmsRoisNum:int32", **limits, **thresholds
+    )

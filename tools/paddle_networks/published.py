@@ -1,4 +1,4 @@
-"""PP-StructureV3's and PaddleDetection's networks from their own packages, with seeded weights.
+"""Networks of PP-StructureV3, PaddleDetection and PaddleSeg, with seeded weights.
 
 They are narrower and shallower than the published ones, and have the same operators. PaddleX
 decodes in Python, so the loops that an export holds are written here, around its layers.
@@ -145,7 +145,19 @@ def ppyoloe_r() -> Network:
     return detector(modeling.YOLOv3(backbone, neck, head, post_process=None), "scale_factor")
 
 
-NETWORKS = {own.__name__: own for own in (slanext, formulanet, layout, solov2, ppyoloe_r)}
+def segmenter() -> Network:
+    from paddleseg.models import BiSeNetV2
+
+    network = BiSeNetV2(5)
+
+    def segment(image: Value) -> Value:
+        return network(image)[0].argmax(1, dtype="int32")
+
+    return network, segment, [InputSpec([None, 3, None, None], "float32", "image")]
+
+
+_ALL = slanext, formulanet, layout, solov2, ppyoloe_r, segmenter
+NETWORKS = {own.__name__: own for own in _ALL}
 
 
 def seed(network: Any, gain: float) -> None:
@@ -174,7 +186,7 @@ class Exported(paddle.nn.Layer):  # type: ignore[misc]
 
 def export(name: str, folder: Path) -> None:
     network, call, inputs = NETWORKS[name]()
-    seed(network, {"ppyoloe_r": 2.2, "layout": 1.8}.get(name, 1))
+    seed(network, {"ppyoloe_r": 2.2, "layout": 1.8, "segmenter": 2}.get(name, 1))
     whole = Exported(network, call)
     whole.eval()
     static = paddle.jit.to_static(whole, input_spec=[inputs], full_graph=True)

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +21,8 @@ from tools.harness.peers import Inputs
 from tools.suites import onnx_models, paddle_trained, quantized
 
 KOKORO_RATE = 24000
-# Two values magnify rounding noise: durations are rounded, and the excitation's phases come from sums
-# near zero. A millionth more `style` gives ONNX Runtime itself another waveform.
+# Two values magnify rounding noise: durations are rounded, and the excitation's phases come from
+# sums near zero. A millionth more `style` gives ONNX Runtime itself another waveform.
 GENERATOR = "/decoder/decoder/generator"
 # Each has its name and rank as an input, and the value before it that is still well conditioned.
 CUTS = {
@@ -104,7 +104,7 @@ def same_speech(actual: Outputs, expected: Outputs, _precision: str) -> str | No
 def export_with_optimum(models: Path, _: Sequence[Model]) -> None:
     command = [ensure_environment("exporters"), "-m", "tools.export_decoder", models / "t5-onnx"]
     folders = os.pathsep.join(map(str, [REPOSITORY, packages_of("optimum")]))
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": folders}, check=True)
+    subprocess.run([*map(str, command)], env=os.environ | {"PYTHONPATH": folders}, check=True)
 
 
 def t5_step(cached: bool, models: Path) -> Inputs:
@@ -131,7 +131,9 @@ def packaged(
     **cases: Callable[[Path], Inputs],
 ) -> Model:
     graph = f"{name}-onnx/model.onnx"
-    return Model(name, (graph,), cases, {graph: file}, None, quantized.exact_onnxruntime, judge=judge)
+    return Model(
+        name, (graph,), cases, {graph: file}, None, quantized.exact_onnxruntime, judge=judge
+    )
 
 
 def kokoro(name: str, file: str, judge: Judge, pinned: str) -> Model:
@@ -139,6 +141,16 @@ def kokoro(name: str, file: str, judge: Judge, pinned: str) -> Model:
     graphs, files = (f"{name}-onnx/model.onnx",), {f"{name}-onnx/published.onnx": (source, pinned)}
     peer = quantized.exact_onnxruntime
     return Model(name, graphs, {"words": phonemes}, files, cut_at_noise, peer, judge=judge)
+
+
+def in_four_bits(
+    name: str,
+    cases: Mapping[str, Callable[[Path], Inputs]],
+    files: Mapping[str, tuple[Source, str]],
+) -> Model:
+    return Model(
+        f"{name}-4bit", (f"{name}-4bit-onnx/model.onnx",), cases, files, onnx_models.export
+    )
 
 
 def front_end(file: str) -> WheelMember:
@@ -187,20 +199,19 @@ MODELS = (
         short=partial(sound, 22050),
     ),
     kokoro(
-        "kokoro", "model.onnx", outputs_fault, "8fbea51ea711f2af382e88c833d9e288c6dc82ce5e98421ea61c058ce21a34cb"
+        "kokoro",
+        "model.onnx",
+        outputs_fault,
+        "8fbea51ea711f2af382e88c833d9e288c6dc82ce5e98421ea61c058ce21a34cb",
     ),
     kokoro(
         "kokoro-int8",
-        "model_quantized.onnx", same_speech,
+        "model_quantized.onnx",
+        same_speech,
         "fbae9257e1e05ffc727e951ef9b9c98418e6d79f1c9b6b13bd59f5c9028a1478",
     ),
-    *(
-        Model(name, (f"{name}-onnx/model.onnx",), cases, files, onnx_models.export)
-        for name, cases, files in [
-            ("minilm-4bit", onnx_models.TEXTS, onnx_models.MINILM_FILES),
-            ("gpt2-4bit", {"step": partial(onnx_models.gpt2, (65,), 1)}, onnx_models.GPT2_FILES),
-        ]
-    ),
+    in_four_bits("minilm", onnx_models.TEXTS, onnx_models.MINILM_FILES),
+    in_four_bits("gpt2", {"step": partial(onnx_models.gpt2, (65,), 1)}, onnx_models.GPT2_FILES),
     Model(
         "t5",
         ("t5-onnx/model.onnx",),

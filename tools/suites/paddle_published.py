@@ -52,6 +52,7 @@ MODELS = (
     published("formulanet", PIR_WRITER, Pictures(("page", "text"), 160, 160)),
     published("solov2", LEGACY_WRITER, Pictures(PHOTOS[:1], 128, 160), "im_shape scale_factor"),
     published("ppyoloe_r", LEGACY_WRITER, Pictures(PHOTOS[:2], 128, 192), "scale_factor"),
+    published("segmenter", LEGACY_WRITER, Pictures(PHOTOS[:2], 64, 96)),
     optimised("ppocrv4-rec", LEGACY_WRITER, "pdmodel"),
     optimised("ppocrv4-rec-pir", PIR_WRITER, "json"),
 )

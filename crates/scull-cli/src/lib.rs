@@ -12,13 +12,15 @@ mod npy;
 mod ocr;
 mod profile;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod tune;
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use scull::hosting::printable;
 use scull::{Device, Model, Options, Precision, Result};
 use tracing::Level;
@@ -41,6 +43,9 @@ enum Command {
     /// Read the text of pictures, PDFs and folders of them
     #[cfg(feature = "ocr")]
     Ocr(Box<ocr::Ocr>),
+    /// Serve models over HTTP and gRPC as Triton does, and OCR as PaddleX does
+    #[cfg(feature = "serve")]
+    Serve(Box<serve::Serve>),
     /// Time a model
     Bench(bench::Bench),
     /// Compare a model's results with the reference interpreter's
@@ -127,13 +132,16 @@ pub fn log_to_stderr(verbosity: u8) {
 /// Runs the command and gives its exit code. The first argument is the program's name. Bad usage, `--help` and
 /// `--version` end the process.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    let cli = Cli::parse_from(arguments);
+    let matches = Cli::command().get_matches_from(arguments);
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     log_to_stderr(cli.verbose);
     let mut lines = Vec::new();
     let outcome = match cli.command {
         Command::Run(command) => command.execute(&mut lines),
         #[cfg(feature = "ocr")]
         Command::Ocr(command) => command.execute(),
+        #[cfg(feature = "serve")]
+        Command::Serve(command) => command.execute(matches.subcommand().map_or(&matches, |(_, own)| own)),
         Command::Bench(command) => command.execute(&mut lines),
         Command::Check(command) => command.execute(&mut lines),
         Command::Inspect(command) => command.execute(&mut lines),

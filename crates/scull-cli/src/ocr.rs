@@ -25,21 +25,8 @@ pub struct Ocr {
     /// JPEG, PNG, WebP, BMP, TIFF and PDF files, and folders of them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// The detector: a file, a folder, hf://OWNER/REPO/PATH or the name of one of PaddleOCR's models
-    #[arg(long, value_name = "MODEL", default_value = Models::DET)]
-    det: PathBuf,
-    /// The recogniser, likewise
-    #[arg(long, value_name = "MODEL", default_value = Models::REC)]
-    rec: PathBuf,
-    /// The recogniser's characters, one on each line, if neither inference.yml nor its metadata has them
-    #[arg(long, value_name = "FILE")]
-    alphabet: Option<PathBuf>,
-    /// Turn pages upright first, with PaddleOCR's model or this one
-    #[arg(long, value_name = "MODEL", num_args = 0..=1, require_equals = true, default_missing_value = Models::PAGE_ORIENTATION)]
-    page_orientation: Option<PathBuf>,
-    /// Turn lines that are upside down, with PaddleOCR's model or this one
-    #[arg(long, value_name = "MODEL", num_args = 0..=1, require_equals = true, default_missing_value = Models::LINE_ORIENTATION)]
-    line_orientation: Option<PathBuf>,
+    #[command(flatten)]
+    models: OcrModels,
     /// Print one line of JSON for each page, with PaddleOCR's fields
     #[arg(long)]
     jsonl: bool,
@@ -56,7 +43,32 @@ pub struct Ocr {
 }
 
 #[derive(Args)]
-struct Limits {
+pub struct OcrModels {
+    /// The detector: a file, a folder, hf://OWNER/REPO/PATH or the name of one of PaddleOCR's models
+    #[arg(long, value_name = "MODEL", default_value = Models::DET)]
+    det: PathBuf,
+    /// The recogniser, likewise
+    #[arg(long, value_name = "MODEL", default_value = Models::REC)]
+    rec: PathBuf,
+    /// The recogniser's characters, one on each line, if neither inference.yml nor its metadata has them
+    #[arg(long, value_name = "FILE")]
+    alphabet: Option<PathBuf>,
+    /// Turn pages upright first, with PaddleOCR's model or this one
+    #[arg(long, value_name = "MODEL", num_args = 0..=1, require_equals = true, default_missing_value = Models::PAGE_ORIENTATION)]
+    page_orientation: Option<PathBuf>,
+    /// Turn lines that are upside down, with PaddleOCR's model or this one
+    #[arg(long, value_name = "MODEL", num_args = 0..=1, require_equals = true, default_missing_value = Models::LINE_ORIENTATION)]
+    line_orientation: Option<PathBuf>,
+}
+
+impl From<OcrModels> for Models {
+    fn from(OcrModels { det, rec, alphabet, page_orientation, line_orientation }: OcrModels) -> Self {
+        Self { det, rec, alphabet, page_orientation, line_orientation }
+    }
+}
+
+#[derive(Args)]
+pub struct Limits {
     /// A side of the page as the detector sees it
     #[arg(long, alias = "text_det_limit_side_len", value_name = "PIXELS", default_value_t = Settings::default().text_det_limit_side_len)]
     text_det_limit_side_len: usize,
@@ -87,7 +99,7 @@ struct Limits {
 }
 
 impl Limits {
-    fn settings(&self) -> Settings {
+    pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
         settings.text_det_limit_side_len = self.text_det_limit_side_len;
         settings.text_det_limit_type = self.text_det_limit_type;
@@ -103,14 +115,12 @@ impl Limits {
 
 impl Ocr {
     pub fn execute(self) -> Result<()> {
-        let Self { paths, det, rec, alphabet, page_orientation, line_orientation, jsonl, draw, quiet, runtime, limits } =
-            self;
+        let Self { paths, models, jsonl, draw, quiet, runtime, limits } = self;
         let mut settings = limits.settings();
         settings.keep_pictures = draw.is_some();
         settings.check()?;
         let mut drawings = draw.map(Drawings::new).transpose()?;
-        let models = Models { det, rec, alphabet, page_orientation, line_orientation };
-        let reader = Reader::new(&models, &runtime.applied_to(Options::new()))?;
+        let reader = Reader::new(&models.into(), &runtime.applied_to(Options::new()))?;
         let mut pages = reader.read(paths.into_iter().map(Source::Path).collect(), &settings)?;
         let (mut progress, mut failures) = (Progress::new(&pages, quiet), 0);
         while let Some(page) = pages.next() {

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::Vendor;
+use crate::system::HERE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,12 +46,12 @@ impl Component {
     /// `major` is that of CUDA or ROCm.
     pub(crate) fn file_name(self, major: u32) -> String {
         match self {
-            Self::Driver => "libcuda.so.1".to_owned(),
-            Self::Nvrtc => format!("libnvrtc.so.{major}"),
-            Self::CublasLt => format!("libcublasLt.so.{major}"),
-            Self::Cudnn => "libcudnn.so.9".to_owned(),
-            Self::Cusolver => format!("libcusolver.so.{}", major - 1),
-            Self::Cusparse => "libcusparse.so.12".to_owned(),
+            Self::Driver => HERE.driver().to_owned(),
+            Self::Nvrtc => HERE.library("nvrtc", major),
+            Self::CublasLt => HERE.library("cublasLt", major),
+            Self::Cudnn => HERE.library("cudnn", 9),
+            Self::Cusolver => HERE.library("cusolver", major - 1),
+            Self::Cusparse => HERE.library("cusparse", 12),
             Self::Hip => format!("libamdhip64.so.{major}"),
             Self::Hiprtc => format!("libhiprtc.so.{major}"),
             Self::Miopen => "libMIOpen.so.1".to_owned(),

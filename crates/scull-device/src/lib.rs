@@ -27,6 +27,7 @@ mod report;
 mod search;
 pub mod solver;
 pub mod sparse;
+mod system;
 
 pub use cards::OLDEST_CAPABILITY;
 pub use compiler::Compiler;

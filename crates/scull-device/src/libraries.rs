@@ -10,10 +10,11 @@ use serde::{Serialize, Serializer};
 use crate::cards::{Cards, Demand};
 use crate::driver::{Opened, count, list};
 use crate::opening::*;
-use crate::search::{Candidate, ROCM_MAJORS, held_libraries, is_version_of};
+use crate::search::{Candidate, ROCM_MAJORS, is_version_of};
 use crate::sys::driver::Driver;
 use crate::sys::nvrtc::Rtc;
 use crate::sys::{cublas, cudnn, cusolver, cusparse, miopen};
+use crate::system::{HERE, held_libraries};
 use crate::{Attempt, Component, Error, LibraryReport, Result, Search, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -363,7 +364,7 @@ impl Libraries {
 }
 
 fn absence(component: Component, path: &Path) -> String {
-    let is_here = |major: &u32| path.with_file_name(format!("libcudnn.so.{major}")).is_file();
+    let is_here = |major: &u32| path.with_file_name(HERE.library("cudnn", *major)).is_file();
     match [8, 7].into_iter().find(|major| component == Component::Cudnn && is_here(major)) {
         Some(major) => format!("the folder has cuDNN {major}, and 9 is needed"),
         None => ABSENT.to_owned(),

@@ -5,10 +5,10 @@ use std::path::Path;
 use libloading::Library;
 
 use crate::cards::{Cards, Demand};
-use crate::search::entries;
 use crate::sys::driver::{self, Driver, Own};
 use crate::sys::nvrtc::{self, Rtc};
 use crate::sys::{cublas, cuda, cudnn, cusolver, cusparse, hip, miopen, ptx};
+use crate::system::{self, HERE};
 use crate::{Result, Version};
 
 /// The problem of a file that does not exist, which is not worth a mention.
@@ -22,11 +22,7 @@ impl Files {
     fn open(&mut self, path: &Path) -> Result<&Library, String> {
         // SAFETY: loading runs the library's initialisers. It has a vendor's library's name and lies where the user's
         // own settings point, which is the trust the system's loader gives it too.
-        let library = unsafe { Library::new(path) }.map_err(|error| {
-            let message = error.to_string();
-            let message = message.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&message);
-            if message.starts_with("cannot open shared object file: No such") { ABSENT } else { message }.to_owned()
-        })?;
+        let library = unsafe { system::open(path) }?.ok_or(ABSENT)?;
         self.0.push(library);
         Ok(&self.0[self.0.len() - 1])
     }
@@ -41,9 +37,8 @@ impl Files {
 
     /// Opens the files beside `path` whose names start with `prefix`. A library asks for its parts by bare name,
     /// which finds none in a pip package, or those of another installation, unless they are already loaded.
-    fn open_parts(&mut self, path: &Path, prefix: &str, version: &str) -> Result<(), String> {
-        let parts = entries(path.parent().unwrap_or(path), prefix);
-        for part in parts.iter().filter(|part| part.to_string_lossy().ends_with(version)) {
+    fn open_parts(&mut self, path: &Path, prefix: &str, version: u32) -> Result<(), String> {
+        for part in &HERE.family(path.parent().unwrap_or(path), prefix, version) {
             self.open(part).map_err(|problem| format!("its part {} failed to load: {problem}", part.display()))?;
         }
         Ok(())
@@ -68,7 +63,7 @@ pub fn open_nvrtc(files: &mut Files, path: &Path, cards: &Cards, demand: Demand)
     let version = Version::new(major as u32, minor as u32, 0);
     let capabilities = known_capabilities(&common, &ptx).map_err(|error| error.to_string())?;
     cards.check_nvrtc((version, &capabilities), demand)?;
-    let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
+    let builtins = HERE.nvrtc_builtins(version.major, version.minor);
     files.open(&path.with_file_name(&builtins)).map_err(|problem| format!("its part {builtins}: {problem}"))?;
     Ok((Rtc { common, ptx: Some(ptx), capabilities }, version))
 }
@@ -101,19 +96,19 @@ pub fn open_cudnn(
     // SAFETY: the file has cuDNN's name, and `load` keeps it loaded if the table is kept.
     let functions = unsafe { cudnn::Functions::resolve(files.open(path)?) }?;
     // The front library ends the process at the first call if it cannot find this part.
-    let graph = "libcudnn_graph.so.9";
+    let graph = &HERE.library("cudnn_graph", 9);
     files.open(&path.with_file_name(graph)).map_err(|problem| format!("its part {graph}: {problem}"))?;
     // SAFETY: neither call takes arguments or needs a handle.
     let (version, cuda) = unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)()) };
     same_major("CUDA", Version::from_cuda(cuda as u32).major, major)?;
     cards.check_cudnn(Version::from_library(version))?;
-    files.open_parts(path, "libcudnn_engines_", ".so.9")?;
-    files.open_parts(path, "libcudnn_heuristic", ".so.9")?;
+    files.open_parts(path, "cudnn_engines_", 9)?;
+    files.open_parts(path, "cudnn_heuristic", 9)?;
     Ok((functions, Version::from_library(version)))
 }
 
 pub fn open_cusparse(files: &mut Files, path: &Path, major: u32) -> Result<(cusparse::Functions, Version), String> {
-    files.open_if_beside(path, &format!("libnvJitLink.so.{major}"))?;
+    files.open_if_beside(path, &HERE.library("nvJitLink", major))?;
     // SAFETY: the file has cuSPARSE's name, and `load` keeps it loaded if the table is kept.
     let functions = unsafe { cusparse::Functions::resolve(files.open(path)?) }?;
     // SAFETY: the pointer is valid, and the call needs no handle.
@@ -130,7 +125,7 @@ pub fn open_cusolver(
     major: u32,
     blas: &Path,
 ) -> Result<(cusolver::Functions, Version), String> {
-    files.open_if_beside(blas, &format!("libcublas.so.{major}"))?;
+    files.open_if_beside(blas, &HERE.library("cublas", major))?;
     // SAFETY: the file has cuSOLVER's name, and `load` keeps it loaded if the table is kept.
     let functions = unsafe { cusolver::Functions::resolve(files.open(path)?) }?;
     // SAFETY: the pointer is valid, and the call needs no handle.

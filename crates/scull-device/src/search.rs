@@ -7,6 +7,7 @@ use std::{env, fmt, fs};
 
 use serde::Serialize;
 
+use crate::system::{HERE, held_libraries, loader_folders};
 use crate::{Component, Vendor};
 
 /// The supported major versions of CUDA and ROCm, best first.
@@ -83,9 +84,12 @@ impl Search {
     /// The search that the process's environment describes.
     pub fn from_env() -> Self {
         let mut search = Self::from_variables(&|name| env::var_os(name));
-        search.add(Origin::Toolkit, "/usr/local/cuda".into());
-        search.add(Origin::Rocm, "/opt/rocm".into());
-        for folder in system_folders() {
+        // On Windows these would lie on the current drive, where any user may create them.
+        if cfg!(unix) {
+            search.add(Origin::Toolkit, "/usr/local/cuda".into());
+            search.add(Origin::Rocm, "/opt/rocm".into());
+        }
+        for folder in loader_folders() {
             search.add(Origin::Loader, folder);
         }
         Self { held: held_libraries(), asks_loader: true, sees_amd_gpu: Path::new("/dev/kfd").exists(), ..search }
@@ -111,8 +115,7 @@ impl Search {
         let list = |name| -> Vec<PathBuf> {
             env::split_paths(&variable(name).unwrap_or_default()).filter(|item| item != Path::new("")).collect()
         };
-        let python = list("PATH").into_iter().find(|bin| bin.join("python3").is_file() || bin.join("python").is_file());
-        let python_prefix = python.as_deref().and_then(Path::parent).map(Path::to_owned);
+        let python_prefix = list("PATH").iter().find_map(|bin| HERE.python_prefix(bin)).map(Path::to_owned);
         // Debian's pip installs under /usr/local for the Python in /usr.
         let local_prefix = python_prefix.as_ref().map(|prefix| prefix.join("local"));
         let user_prefix = folder("HOME").map(|home| home.join(".local"));
@@ -131,7 +134,7 @@ impl Search {
             (Origin::Conda, Vec::from_iter(folder("CONDA_PREFIX"))),
             (Origin::Toolkit, [folder("CUDA_HOME"), folder("CUDA_PATH")].into_iter().flatten().collect()),
             (Origin::Rocm, [folder("ROCM_PATH"), folder("HIP_PATH")].into_iter().flatten().collect()),
-            (Origin::Loader, list("LD_LIBRARY_PATH")),
+            (Origin::Loader, list(HERE.loader_variable())),
         ] {
             folders.into_iter().for_each(|folder| search.add(origin, folder));
         }
@@ -185,7 +188,7 @@ impl Search {
     pub(crate) fn majors(&self, newest: Option<u32>) -> Vec<u32> {
         let allowed = || MAJORS.into_iter().filter(|&major| newest.is_none_or(|newest| major <= newest));
         let is_held = |major: &u32| {
-            let names = ["cudart", "nvrtc", "cublasLt"].map(|name| format!("lib{name}.so.{major}"));
+            let names = ["cudart", "nvrtc", "cublasLt"].map(|name| HERE.library(name, *major));
             self.held.iter().any(|path| names.iter().any(|name| is_version_of(path, name)))
         };
         if let Some(held) = allowed().find(is_held) {
@@ -224,20 +227,24 @@ impl Search {
 
 /// The folders under a root that hold libraries.
 fn folders(origin: Origin, root: &Path, component: Component, major: u32) -> Vec<PathBuf> {
+    let under = |root: &Path, names: &[&str]| names.iter().map(|name| root.join(name)).collect::<Vec<_>>();
     match origin {
         Origin::Given | Origin::Process | Origin::Loader => vec![root.to_owned()],
         Origin::CudnnFlag | Origin::CudaFlag | Origin::RocmFlag => {
-            vec![root.to_owned(), root.join("lib64"), root.join("lib")]
+            [vec![root.to_owned()], under(root, HERE.toolkit_folders())].concat()
         }
-        Origin::Conda => vec![root.join("lib")],
-        Origin::Toolkit | Origin::Rocm => vec![root.join("lib64"), root.join("lib")],
-        Origin::Pip => vec![root.join(match component.package() {
-            Some(package) if component == Component::Cudnn || major == 12 => {
-                format!("nvidia/{}/lib", package.replace('-', "_"))
-            }
-            Some(_) => format!("nvidia/cu{major}/lib"),
-            None => "_rocm_sdk_core/lib".to_owned(),
-        })],
+        Origin::Conda => under(root, HERE.conda_folders()),
+        Origin::Toolkit | Origin::Rocm => under(root, HERE.toolkit_folders()),
+        Origin::Pip => {
+            let package = match component.package() {
+                Some(package) if component == Component::Cudnn || major == 12 => {
+                    format!("nvidia/{}", package.replace('-', "_"))
+                }
+                Some(_) => format!("nvidia/cu{major}"),
+                None => "_rocm_sdk_core".to_owned(),
+            };
+            under(&root.join(package), HERE.wheel_folders())
+        }
     }
 }
 
@@ -257,28 +264,7 @@ pub(crate) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
 }
 
 fn site_packages(prefixes: impl IntoIterator<Item = Option<PathBuf>>) -> Vec<PathBuf> {
-    let libraries = prefixes.into_iter().flatten().flat_map(|prefix| [prefix.join("lib"), prefix.join("lib64")]);
-    libraries
-        .flat_map(|folder| entries(&folder, "python3"))
-        .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
-        .filter(|folder| folder.is_dir())
-        .collect()
-}
-
-/// The loader's own folders. Naming them lets the CUDA major and NVRTC's identity be read with nothing loaded.
-fn system_folders() -> Vec<PathBuf> {
-    let settings = entries(Path::new("/etc/ld.so.conf.d"), "").into_iter().flat_map(fs::read_to_string);
-    let listed = settings.flat_map(|text| text.lines().map(|line| PathBuf::from(line.trim())).collect::<Vec<_>>());
-    listed.chain(["/usr/lib64".into(), "/usr/lib".into()]).filter(|path| path.is_absolute() && path.is_dir()).collect()
-}
-
-pub(crate) fn held_libraries() -> Vec<PathBuf> {
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
-    let files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-    let mut paths: Vec<_> = files.filter(|file| file.contains(".so")).map(PathBuf::from).collect();
-    paths.dedup();
-    paths
+    prefixes.into_iter().flatten().flat_map(|prefix| HERE.site_packages(&prefix)).filter(|own| own.is_dir()).collect()
 }
 
 #[cfg(test)]
@@ -297,6 +283,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg(unix)]
     fn places_come_in_the_documented_order() {
         let root = tempfile::tempdir().unwrap();
         let root = root.path();
@@ -347,6 +334,19 @@ mod tests {
     }
 
     #[test]
+    #[cfg(windows)]
+    fn dlls_are_found_in_wheels_and_toolkits() {
+        let root = tempfile::tempdir().unwrap();
+        let files =
+            ["venv/Lib/site-packages/nvidia/cu13/bin/x86_64/nvrtc64_130_0.dll", "toolkit/bin/x64/nvrtc64_130_0.dll"];
+        files.iter().chain(&["venv/Scripts/python.exe"]).for_each(|file| touch(root.path(), file));
+        let search = search(root.path(), &[("PATH", "venv/Scripts"), ("CUDA_PATH", "toolkit")]);
+        let found = search.candidates(Component::Nvrtc, 13).into_iter().map(|file| file.path);
+        assert_eq!(Vec::from_iter(found.filter(|file| file.is_file())), files.map(|file| root.path().join(file)));
+    }
+
+    #[test]
+    #[cfg(unix)]
     fn the_major_follows_the_process_then_the_first_nvrtc_the_driver_can_run() {
         let root = tempfile::tempdir().unwrap();
         let root = root.path();

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use scull_ir::{Result, Tensor};
 
 use sniff::Format;
-pub use source::{Imported, Notes, Openings, OptionalInput, Source, companion_files};
+pub use source::{DeclaredAxis, Header, Imported, Notes, Openings, OptionalInput, Source, companion_files};
 pub use survey::Survey;
 pub use variant::Variant;
 

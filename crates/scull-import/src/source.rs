@@ -56,6 +56,7 @@ pub struct OptionalInput {
     pub dtype: DType,
     /// Negative where they are open.
     pub sizes: Option<Vec<i64>>,
+    pub has_default: bool,
 }
 
 impl Openings {
@@ -69,7 +70,28 @@ impl Openings {
 pub struct Notes {
     pub metadata: BTreeMap<String, String>,
     /// By the name of an input or output.
-    pub axis_names: BTreeMap<String, Vec<Option<String>>>,
+    pub axes: BTreeMap<String, Vec<DeclaredAxis>>,
+    pub header: Header,
+}
+
+pub struct DeclaredAxis {
+    pub size: Option<usize>,
+    pub name: Option<String>,
+}
+
+/// What an ONNX file says of itself, under the format's own names. For Paddle's formats all of it is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Header {
+    pub producer_name: String,
+    pub producer_version: String,
+    pub domain: String,
+    pub version: i64,
+    pub description: String,
+    pub graph_name: String,
+    pub graph_description: String,
+    /// The float type of most of its weights.
+    pub stored_as: Option<DType>,
 }
 
 impl Source {

@@ -15,6 +15,8 @@ pub struct Page {
     pub input_path: Option<String>,
     /// From 0, in a PDF or a TIFF file of several pages.
     pub page_index: Option<usize>,
+    /// Its width and height in pixels, before it was turned.
+    pub size: [usize; 2],
     /// The degrees by which it was turned anticlockwise, if there is a model for that. Polygons lie on the turned page.
     pub angle: Option<usize>,
     /// In reading order.

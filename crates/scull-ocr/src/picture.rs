@@ -51,14 +51,15 @@ impl Picture {
         Tensor::from_owner(DType::U8, &shape, bytes).map(Self)
     }
 
-    /// Anticlockwise by one, two or three quarters.
-    pub(crate) fn turned(&self, quarters: usize) -> Result<Self> {
+    /// Anticlockwise, by so many quarters.
+    pub fn turned(&self, quarters: usize) -> Result<Self> {
         use image::imageops::{rotate90, rotate180, rotate270};
-        Self::of([rotate270, rotate180, rotate90][quarters - 1](&self.view()).into())
+        let Some(index) = (quarters % 4).checked_sub(1) else { return Ok(self.clone()) };
+        Self::of([rotate270, rotate180, rotate90][index](&self.view()).into())
     }
 
-    /// A PNG file of it, with the outlines of these polygons.
-    pub fn png_with_outlines(&self, polygons: &[[[i32; 2]; 4]]) -> Result<Vec<u8>> {
+    /// Its pixels, with the outlines of these polygons.
+    pub fn outlined(&self, polygons: &[[[i32; 2]; 4]]) -> Vec<u8> {
         let ([width, height], mut pixels) = (self.size().map(|side| side as i64), self.pixels().to_vec());
         let pen = (width.min(height) / 600).max(2);
         for (from, to) in polygons.iter().flat_map(|corners| corners.iter().zip(corners.iter().cycle().skip(1))) {
@@ -70,7 +71,12 @@ impl Picture {
                 pixels[3 * (y * width + x) as usize..][..3].copy_from_slice(&[230, 30, 60]);
             }
         }
-        let mut file = Vec::new();
+        pixels
+    }
+
+    /// A PNG file of it, with the outlines of these polygons.
+    pub fn png_with_outlines(&self, polygons: &[[[i32; 2]; 4]]) -> Result<Vec<u8>> {
+        let ([width, height], pixels, mut file) = (self.size(), self.outlined(polygons), Vec::new());
         let written =
             PngEncoder::new(&mut file).write_image(&pixels, width as u32, height as u32, ExtendedColorType::Rgb8);
         written.map(|()| file).map_err(|cause| error!(Input, "cannot make a PNG file: {cause}"))

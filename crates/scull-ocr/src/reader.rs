@@ -73,6 +73,11 @@ impl Reader {
         })))
     }
 
+    /// The pages that it takes to keep its device busy.
+    pub fn pages_at_once(&self) -> usize {
+        self.0.lanes
+    }
+
     /// The pages of these sources, in order. A few are read ahead, on other threads. A file or a page that cannot be read
     /// gives an error that names it, and the rest follow.
     pub fn read(&self, sources: Vec<Source>, settings: &Settings) -> Result<Pages> {
@@ -102,11 +107,13 @@ impl Stages {
         let (mut times, mut canvas) = (Times::default(), Canvas::new(settings, &self.pixels, &self.pool));
         let picture = timed(&mut times.decoding, || document.decode(index, &mut canvas))?;
         times.decoding = times.decoding.saturating_sub(canvas.waited);
+        let size = picture.size();
         let (page, angle, lines) = self.read_picture(picture, settings, &mut times)?;
         let picture = settings.keep_pictures.then_some(page);
         Ok(Page {
             input_path: document.path.clone(),
             page_index: document.page_index(index),
+            size,
             angle,
             lines,
             picture,
@@ -122,7 +129,11 @@ impl Stages {
     ) -> Result<(Picture, Option<usize>, Vec<Line>)> {
         let mut page = timed(&mut times.upload, || Placed::new(picture, &self.detector.model))?;
         let _turn = self.turns.enter(1)?;
-        let page_turns = self.page_classifier.as_ref().map(|it| timed(&mut times.orientation, || it.page_turns(&page)));
+        let page_turns = self
+            .page_classifier
+            .as_ref()
+            .filter(|_| settings.turn_pages)
+            .map(|it| timed(&mut times.orientation, || it.page_turns(&page)));
         let page_turns = page_turns.transpose()?;
         if let Some(quarters @ 1..) = page_turns {
             page = timed(&mut times.orientation, || Placed::new(page.picture.turned(quarters)?, &self.detector.model))?;
@@ -135,8 +146,11 @@ impl Stages {
         let (polygons, mut crops): (Vec<_>, Vec<_>) =
             polygons.iter().filter_map(|it| Some((*it, crop_of(it)?))).unzip();
 
-        let line_turns =
-            self.line_classifier.as_ref().map(|it| timed(&mut times.orientation, || it.turns(&page, &crops)));
+        let line_turns = self
+            .line_classifier
+            .as_ref()
+            .filter(|_| settings.turn_lines)
+            .map(|it| timed(&mut times.orientation, || it.turns(&page, &crops)));
         let line_turns = line_turns.transpose()?.unwrap_or_default();
         crops.iter_mut().zip(&line_turns).for_each(|(crop, &quarters)| *crop = crop.turned(quarters));
         let texts = timed(&mut times.recognition, || self.recogniser.read(&page, &crops))?;

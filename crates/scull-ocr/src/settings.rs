@@ -92,6 +92,10 @@ pub struct Settings {
     pub max_pixels: usize,
     /// Whether each [`Page`](crate::Page) comes with its picture. The default is false.
     pub keep_pictures: bool,
+    /// Whether [`Models::page_orientation`] is used, if it was loaded. The default is true.
+    pub turn_pages: bool,
+    /// The same for [`Models::line_orientation`].
+    pub turn_lines: bool,
 }
 
 impl Default for Settings {
@@ -107,6 +111,8 @@ impl Default for Settings {
             pdf_dpi: 144.0,
             max_pixels: 180_000_000,
             keep_pictures: false,
+            turn_pages: true,
+            turn_lines: true,
         }
     }
 }

@@ -50,6 +50,15 @@ impl Given {
     }
 }
 
+/// Says where the outputs are to lie. By default they follow the inputs.
+pub fn placed(bindings: Bindings<'_>, on_gpu: Option<bool>) -> Bindings<'_> {
+    match on_gpu {
+        Some(true) => bindings.outputs_on_gpu(),
+        Some(false) => bindings.outputs_on_host(),
+        None => bindings,
+    }
+}
+
 /// A conversion may run Python code, during which another thread could change the caller's dict.
 fn items<'py>(dict: &Bound<'py, PyDict>) -> PyResult<Vec<(PyBackedStr, Bound<'py, PyAny>)>> {
     dict.iter().map(|(name, value)| Ok((name.extract()?, value))).collect()

@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 use scull::gpu::{Gpu, Library};
 use scull::hosting::{Turns, error};
 
-use crate::bindings::Loaded;
+use crate::bindings::{Loaded, placed};
 use crate::gpu::stream_from;
 use crate::pending::{Flights, Pending};
 use crate::raised;
@@ -53,17 +53,19 @@ impl Context {
 
 #[pymethods]
 impl Context {
+    #[pyo3(signature = (inputs, out, tune, on_gpu = None))]
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyDict>,
         out: Option<&Bound<'py, PyDict>>,
         tune: bool,
+        on_gpu: Option<bool>,
     ) -> PyResult<Bound<'py, PyDict>> {
         let py = inputs.py();
         self.attached(py, |context| {
             let mut given = self.loaded.take(inputs, out, context.stream())?;
             let bindings = if tune { given.bindings().tuned() } else { given.bindings() };
-            let outputs = interruptibly(py, || context.run_with(bindings))?;
+            let outputs = interruptibly(py, || context.run_with(placed(bindings, on_gpu)))?;
             self.loaded.results(py, &given, outputs)
         })
     }

@@ -35,7 +35,8 @@ fn fill_cells(py: Python<'_>) -> PyResult<()> {
     dlpack::gpu_of(&list)?;
     let wrong_type = list.extract::<String>().err();
     for error in wrong_type.into_iter().chain([raised(error!(Input, ""))]) {
-        error.add_note(py, error.to_string())?;
+        // Python has notes from 3.11 on.
+        error.value(py).call_method1("add_note", (error.to_string(),)).ok();
     }
     wrap_pyfunction!(crate::command, py)?.call1((0,)).err();
     if IS_IN_USE.load(Relaxed) {

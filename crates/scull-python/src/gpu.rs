@@ -88,9 +88,7 @@ impl Gpu {
 
     #[pyo3(signature = (shape, dtype = "float32", memory = "device"))]
     fn zeros(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str, memory: &str) -> PyResult<Tensor> {
-        let known = dlpack::dtypes().find(|&known| name_of(known) == dtype);
-        let dtype = known.ok_or_else(|| raised(error!(Input, "unknown element type '{dtype}'")))?;
-        let memory = memory_named(memory)?;
+        let (dtype, memory) = (dtype_named(dtype)?, memory_named(memory)?);
         py.detach(|| gpu::Tensor::zeros(&self.0, memory, dtype, &shape)).map(Tensor).map_err(raised)
     }
 
@@ -99,6 +97,11 @@ impl Gpu {
     fn from_host(&self, array: &Bound<'_, PyAny>, memory: &str) -> PyResult<Tensor> {
         let (source, memory) = (to_tensor("array", array, None)?, memory_named(memory)?);
         array.py().detach(|| gpu::Tensor::from_host(&self.0, memory, &source)).map(Tensor).map_err(raised)
+    }
+
+    fn _borrow(&self, address: u64, shape: Vec<usize>, dtype: &str) -> PyResult<Tensor> {
+        // SAFETY: the caller vouches for the memory, as ONNX Runtime's `bind_input` asks too.
+        unsafe { gpu::Tensor::from_raw(&self.0, address, dtype_named(dtype)?, &shape, ()) }.map(Tensor).map_err(raised)
     }
 
     fn __enter__(this: PyRef<'_, Self>) -> PyResult<PyRef<'_, Self>> {
@@ -125,6 +128,11 @@ impl Gpu {
 
 pub const MEMORIES: [(&str, Memory); 3] =
     [("device", Memory::Device), ("pinned", Memory::Pinned), ("managed", Memory::Managed)];
+
+fn dtype_named(name: &str) -> PyResult<scull::DType> {
+    let known = dlpack::dtypes().find(|&known| name_of(known) == name);
+    known.ok_or_else(|| raised(error!(Input, "unknown element type '{name}'")))
+}
 
 fn memory_named(name: &str) -> PyResult<Memory> {
     let found = MEMORIES.into_iter().find(|&(known, _)| known == name).map(|(_, memory)| memory);

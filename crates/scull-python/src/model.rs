@@ -11,7 +11,7 @@ use pyo3::types::PyDict;
 use scull::{Options, TensorInfo};
 
 use crate::arrays::name_of;
-use crate::bindings::Loaded;
+use crate::bindings::{Loaded, placed};
 use crate::gpu::Gpu;
 use crate::pending::{Flights, Pending};
 use crate::processing::Processing;
@@ -101,6 +101,19 @@ impl Model {
         ports.map(|port| (port.name.clone(), port.axis_names.clone())).collect()
     }
 
+    /// The name of each input and output, with the sizes that the file claims and whether it has a default.
+    fn declarations(&self) -> Vec<(String, Option<Vec<Option<usize>>>, bool)> {
+        let model = &self.loaded.model;
+        let ports = model.outputs().iter().chain(model.inputs()).chain(model.optional_inputs());
+        ports.map(|port| (port.name.clone(), port.declared_shape.clone(), port.has_default)).collect()
+    }
+
+    fn header(&self) -> ([String; 5], i64, Option<&'static str>) {
+        let own = self.loaded.model.header().clone();
+        let texts = [own.producer_name, own.graph_name, own.domain, own.description, own.graph_description];
+        (texts, own.version, own.stored_as.map(name_of))
+    }
+
     fn digest(&self) -> u128 {
         self.loaded.model.digest()
     }
@@ -113,9 +126,15 @@ impl Model {
         self.loaded.model.metadata().clone()
     }
 
-    fn run<'py>(&self, inputs: &Bound<'py, PyDict>, out: Option<&Bound<'py, PyDict>>) -> PyResult<Bound<'py, PyDict>> {
+    #[pyo3(signature = (inputs, out, on_gpu = None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        out: Option<&Bound<'py, PyDict>>,
+        on_gpu: Option<bool>,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let mut given = self.loaded.take(inputs, out, None)?;
-        let bindings = given.bindings();
+        let bindings = placed(given.bindings(), on_gpu);
         let outputs = interruptibly(inputs.py(), || self.loaded.model.run_with(bindings))?;
         self.loaded.results(inputs.py(), &given, outputs)
     }
@@ -160,4 +179,9 @@ pub fn options((device, precision, threads, flags): Settings) -> PyResult<Option
         Some(Threads::Pool(pool)) => options.thread_pool(&pool.get().0),
         None => options,
     })
+}
+
+#[pyfunction]
+pub fn default_threads() -> usize {
+    Options::new().thread_count()
 }

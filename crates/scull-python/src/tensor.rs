@@ -83,6 +83,11 @@ impl Tensor {
         MEMORIES.into_iter().find(|&(_, memory)| memory == self.0.memory()).map_or("device", |(name, _)| name)
     }
 
+    #[getter]
+    fn _address(&self) -> u64 {
+        self.0.raw_address()
+    }
+
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let copy = py.detach(|| self.0.to_host()).map_err(raised)?;
         to_array(copy, &PyArrayDescr::new(py, carrier(self.0.dtype()))?)

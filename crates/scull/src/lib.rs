@@ -29,6 +29,7 @@ pub use model::{Model, TensorInfo};
 pub use options::{Device, Options};
 pub use processing::{Preparation, Reduction, Selector};
 pub use queue::{MAX_IN_FLIGHT, Pending};
+pub use scull_import::Header;
 pub use scull_ir::{DType, Element, Error, ErrorKind, Precision, Result};
 pub use tensor::{Tensor, TensorPool};
 pub use threads::ThreadPool;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use scull_compile::bindings::Targets;
 use scull_compile::{Backend, Execution, Program};
 use scull_cpu::Subnormals;
-use scull_import::{Imported, Notes, Source, Variant};
+use scull_import::{Header, Imported, Notes, Source, Variant};
 use scull_ir::fork::Brief;
 use scull_ir::{Doubt, ErrorKind, Graph, Port, Tensor, ensure, error};
 use tempfile::TempDir;
@@ -24,6 +24,7 @@ pub(crate) struct Loaded {
     processing: Processing,
     pub digest: u128,
     pub metadata: BTreeMap<String, String>,
+    pub header: Header,
     engine: Engine,
     gpu: Option<OnGpu>,
     pub inputs: Vec<TensorInfo>,
@@ -66,6 +67,8 @@ fn describe(graph: &Graph) -> [Vec<TensorInfo>; 2] {
         shape: graph[*value].shape.iter().map(|size| size.size()).collect(),
         axis_names: vec![None; graph.rank(*value)],
         has_any_rank: false,
+        declared_shape: None,
+        has_default: false,
     };
     [&graph.inputs, &graph.outputs].map(|ports| ports.iter().map(info).collect())
 }
@@ -86,16 +89,19 @@ impl Loaded {
         let _mode = Subnormals::kept();
         let imported = source.import_whole().map_err(with_advice)?;
         let variants = Variants::of(&source, &imported)?;
-        let Imported { mut graph, digest, notes: Notes { metadata, axis_names }, variant, .. } = imported;
+        let Imported { mut graph, digest, notes: Notes { metadata, axes, header }, variant, .. } = imported;
         let mut own = describe(&graph);
         processing.apply(&mut graph)?;
         let mut ports = describe(&graph);
         // A prepared input keeps its name, and has other axes.
         let prepared = processing.prepared(&own[0]);
+        let mut optional_inputs = variants.as_ref().map(Variants::optional_inputs).unwrap_or_default();
         let kept = ports.iter_mut().flatten().filter(|port| !prepared.contains(&port.name));
-        for port in kept.chain(own.iter_mut().flatten()) {
-            if let Some(names) = axis_names.get(&port.name).filter(|names| names.len() == port.shape.len()) {
-                port.axis_names.clone_from(names);
+        for port in kept.chain(own.iter_mut().flatten()).chain(&mut optional_inputs) {
+            let Some(declared) = axes.get(&port.name) else { continue };
+            port.declared_shape = Some(declared.iter().map(|axis| axis.size).collect());
+            if declared.len() == port.shape.len() {
+                port.axis_names = declared.iter().map(|axis| axis.name.clone()).collect();
             }
         }
         let ([mut inputs, mut outputs], unprocessed) = (ports, (!processing.is_empty()).then_some(own));
@@ -107,7 +113,6 @@ impl Loaded {
         for port in unranked.chain(outputs.iter_mut().filter(|_| !variant.ranks.is_empty())) {
             (port.shape, port.axis_names, port.has_any_rank) = (Vec::new(), Vec::new(), true);
         }
-        let optional_inputs = variants.as_ref().map(Variants::optional_inputs).unwrap_or_default();
         let names = inputs.iter().chain(&optional_inputs).map(|input| input.name.clone());
         let positions = names.zip(0..).collect();
         let engine = match backend {
@@ -120,6 +125,7 @@ impl Loaded {
             processing,
             digest,
             metadata,
+            header,
             engine,
             gpu,
             inputs,

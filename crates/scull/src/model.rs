@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use scull_import::Source;
+use scull_import::{Header, Source};
 use scull_ir::ensure;
 use tempfile::TempDir;
 
@@ -40,6 +40,10 @@ pub struct TensorInfo {
     pub axis_names: Vec<Option<String>>,
     /// Whether even the number of axes is unknown, so that `shape` is empty.
     pub has_any_rank: bool,
+    /// The sizes that an ONNX file claims, if it claims any. For an output they may say more than `shape`, or be wrong.
+    pub declared_shape: Option<Vec<Option<usize>>>,
+    /// Whether it is an optional input that overrides an initializer.
+    pub has_default: bool,
 }
 
 impl Model {
@@ -96,6 +100,11 @@ impl Model {
     /// The text that an ONNX file carries as `metadata_props`. Paddle's formats have none.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.loaded.metadata
+    }
+
+    /// What an ONNX file says of its origin.
+    pub fn header(&self) -> &Header {
+        &self.loaded.header
     }
 
     /// A hash of the graph and the weights as they were read. Loading unchanged files again gives the same.

@@ -153,6 +153,12 @@ impl Options {
         self.flags().map(|flags| flags.first_gpu())
     }
 
+    /// The GPUs that `selected_gpus` names, or else all. With no GPU it is 0, which then fails to open.
+    pub fn selected_gpus(&self) -> Result<Vec<usize>> {
+        let named = self.flags()?.selected_gpus;
+        Ok(if named.is_empty() { (0..crate::gpu::report::list().len().max(1)).collect() } else { named })
+    }
+
     /// The device as a model would drive it, such as `cpu (avx2, 2 threads)`. Fails as loading would if it cannot be used.
     pub fn device_description(&self) -> Result<String> {
         Ok(self.open()?.backend.map_or_else(|| self.device.to_string(), |backend| backend.description()))

@@ -65,7 +65,8 @@ impl Variants {
         let info = |input: &scull_import::OptionalInput| {
             let shape: Vec<_> = input.sizes.iter().flatten().map(|&size| usize::try_from(size).ok()).collect();
             let (name, axis_names) = (input.name.clone(), vec![None; shape.len()]);
-            TensorInfo { name, dtype: input.dtype, shape, axis_names, has_any_rank: input.sizes.is_none() }
+            let (dtype, has_any_rank, has_default) = (input.dtype, input.sizes.is_none(), input.has_default);
+            TensorInfo { name, dtype, shape, axis_names, has_any_rank, has_default, declared_shape: None }
         };
         self.open.optional.iter().map(info).collect()
     }

@@ -7,13 +7,13 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import NoReturn, Union
 
 from scull import _native
 from scull.inference._inert import InertSettings
 from scull.inference._types import PrecisionType, XpuConfig
 
-FilePath = str | os.PathLike[str]
+FilePath = Union[str, "os.PathLike[str]"]
 
 
 def _refused(name: str, feature: str) -> Callable[..., NoReturn]:

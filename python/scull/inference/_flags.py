@@ -1,5 +1,7 @@
 """Flags for the whole process. They reach the predictors that are created afterwards."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 

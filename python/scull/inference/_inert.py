@@ -1,5 +1,7 @@
 """The methods of `Config` that have no effect. Their getters give back what was set."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -208,11 +208,11 @@ class Predictor:
 
     def _run_list(self, inputs: Sequence[Any]) -> list[Any]:
         # Both have a length and can be walked, which would give names or rows as the inputs.
-        if isinstance(inputs, Mapping | np.ndarray):
+        if isinstance(inputs, (Mapping, np.ndarray)):
             raise TypeError(f"run takes a list of arrays, not {type(inputs).__name__}")
         if len(inputs) != len(self._inputs):
             raise Error(f"the model takes {len(self._inputs)} inputs, found {len(inputs)}", "input")
-        named = zip(self.get_input_names(), inputs, strict=True)
+        named = zip(self.get_input_names(), inputs)
         given = {name: as_input(name, value) for name, value in named}
         outputs = self._staging.run(self._execute, given)
         return [_as_paddles(outputs[name]) for name in self.get_output_names()]

@@ -35,7 +35,7 @@ CLONE_ADVICE = "give each thread or request its own predictor, from clone()"
 PATIENCE_SECONDS = 1.0
 
 
-@dataclass(slots=True)
+@dataclass
 class Value:
     """The contents of a tensor. An input that has only been reshaped has no array.
 

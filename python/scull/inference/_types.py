@@ -1,5 +1,7 @@
 """Paddle's enums and plain records."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -46,7 +48,7 @@ def get_num_bytes_of_data_type(dtype: DataType) -> int:
     }[dtype]
 
 
-@dataclass(slots=True)
+@dataclass
 class XpuConfig:
     """Settings for `Config.enable_xpu`, which selects the GPU."""
 
@@ -76,3 +78,8 @@ class XpuConfig:
     quant_post_static_gelu_out_threshold: float = 10.0
     transformer_encoder_adaptive_seqlen: bool = True
     transformer_softmax_optimize_level: int = 0
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(f"XpuConfig has no setting '{name}'")
+        super().__setattr__(name, value)

@@ -1,5 +1,7 @@
 """The version calls."""
 
+from __future__ import annotations
+
 from scull._native import VERSION_TEXT
 
 

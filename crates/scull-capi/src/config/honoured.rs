@@ -35,7 +35,7 @@ pub unsafe extern "C" fn PD_ConfigSetModel(config: *mut Config, prog_file: *cons
         // SAFETY: the caller's contract.
         let (graph, params) =
             unsafe { (text(prog_file, "the model's path")?, text(params_file, "the parameters' path")?) };
-        settings.paddle.set_model(path(graph), path(params));
+        settings.paddle.set_model(&path(graph), &path(params));
         Ok(())
     });
 }
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn PD_ConfigSetParamsFile(config: *mut Config, params_file
 pub unsafe extern "C" fn PD_ConfigSetModelDir(config: *mut Config, model_dir: *const c_char) {
     try_set(config, |settings| {
         // SAFETY: the caller's contract.
-        settings.paddle.set_model_dir(path(unsafe { text(model_dir, "the model's folder") }?));
+        settings.paddle.set_model_dir(&path(unsafe { text(model_dir, "the model's folder") }?));
         Ok(())
     });
 }

@@ -5,9 +5,8 @@ mod honoured;
 mod inert;
 mod refused;
 
-use std::ffi::{CStr, CString, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{CStr, CString, c_char};
+use std::path::PathBuf;
 
 pub use guest::borrowed_stream;
 use scull::hosting::{Brief, ensure};
@@ -56,7 +55,7 @@ impl Settings {
     /// A path that has not changed keeps its address.
     fn refresh_paths(&mut self) {
         let paths = [self.paddle.model_dir(), &self.paddle.prog_file, &self.paddle.params_file];
-        for (text, path) in self.paths.iter_mut().zip(paths.map(|path| path.as_os_str().as_bytes())) {
+        for (text, path) in self.paths.iter_mut().zip(paths.map(|path| path.as_os_str().as_encoded_bytes())) {
             if text.as_bytes() != path {
                 *text = CString::new(path).unwrap_or_default();
             }
@@ -64,8 +63,12 @@ impl Settings {
     }
 }
 
-fn path(text: &CStr) -> &Path {
-    OsStr::from_bytes(text.to_bytes()).as_ref()
+/// Any bytes on Unix, and UTF-8 on Windows.
+fn path(text: &CStr) -> PathBuf {
+    #[cfg(unix)]
+    return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(text.to_bytes()).into();
+    #[cfg(windows)]
+    return text.to_string_lossy().into_owned().into();
 }
 
 /// Two of Paddle's getters return memory from `malloc`, and programs that know it call `free`.

@@ -40,7 +40,9 @@ pub fn add<'a>(
     for (index, input) in needed.iter().chain(&empty).copied().chain(defaults).enumerate() {
         let (name, (dtype, sizes), is_needed) = (&input.name, declaration(input)?, index < needed.len());
         open.unranked.extend(sizes.is_none().then(|| name.clone()));
-        open.optional.extend((!is_needed).then(|| OptionalInput { name: name.clone(), dtype, sizes: sizes.clone() }));
+        let has_default = index >= needed.len() + empty.len();
+        let optional = || OptionalInput { name: name.clone(), dtype, sizes: sizes.clone(), has_default };
+        open.optional.extend((!is_needed).then(optional));
         declared.extend((is_needed || variant.given.contains(name)).then_some((name, dtype, sizes)));
     }
     let mut scope = Scope::new();

@@ -14,6 +14,7 @@ mod inputs;
 mod loss;
 mod math;
 mod network;
+mod notes;
 mod order;
 mod outline;
 mod packing;
@@ -132,13 +133,7 @@ pub fn import(
 ) -> Result<Graph> {
     let model = decode(files)?;
     let graph = main_graph(&model)?;
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    notes.metadata.extend(model.metadata.iter().map(|property| (text(&property.key), text(&property.value))));
-    for port in fed_inputs(graph).chain(&graph.outputs) {
-        let sizes = port.tensor_type().and_then(|declared| declared.shape.as_ref()).map_or(&[][..], |own| &own.sizes);
-        let name = |size: &proto::Size| (!size.name.is_empty()).then(|| text(&size.name));
-        notes.axis_names.insert(port.name.clone(), sizes.iter().map(name).collect());
-    }
+    *notes = notes::read(&model, graph);
     let functions = Functions::new(&model);
     let nodes = functions.reachable_nodes(graph);
     if let Some(domain) = LAYOUT_DOMAINS.iter().find(|domain| nodes.iter().any(|node| node.domain == **domain)) {

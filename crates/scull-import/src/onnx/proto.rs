@@ -7,6 +7,16 @@ use prost::Message;
 pub struct Model {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
+    #[prost(bytes = "vec", tag = "2")]
+    pub producer_name: Vec<u8>,
+    #[prost(bytes = "vec", tag = "3")]
+    pub producer_version: Vec<u8>,
+    #[prost(bytes = "vec", tag = "4")]
+    pub domain: Vec<u8>,
+    #[prost(int64, tag = "5")]
+    pub version: i64,
+    #[prost(bytes = "vec", tag = "6")]
+    pub description: Vec<u8>,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
@@ -61,8 +71,12 @@ pub struct Opset {
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub name: Vec<u8>,
     #[prost(message, repeated, tag = "5")]
     pub initializers: Vec<Tensor>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub description: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]

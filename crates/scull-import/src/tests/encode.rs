@@ -115,7 +115,7 @@ pub fn onnx_model(case: &Value, sizing: Sizing) -> onnx::Model {
         ..Default::default()
     };
     let functions = members(&case["functions"]).map(function).collect();
-    onnx::Model { metadata: Vec::new(), ir_version: 10, graph: Some(graph), opsets: vec![opset], functions }
+    onnx::Model { ir_version: 10, graph: Some(graph), opsets: vec![opset], functions, ..Default::default() }
 }
 
 fn onnx_graph(graph: &Value) -> onnx::Graph {

@@ -1,43 +1,19 @@
 """The stand-in for the `paddle` package: `inference`, and what its clients ask about devices."""
 
+from __future__ import annotations
+
 import re
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from scull import _native, inference
-from scull._errors import Error
+from scull._dropin.absent import Finder, StandIn
 from scull._native import PADDLE_VERSION
 from scull.inference._predictor import PREDICTORS
-
-
-def _absent(name: str) -> str:
-    return (
-        f"'{name}' is not available: Scull stands in for Paddle here, "
-        "and has only paddle.inference and queries about versions and devices"
-    )
-
-
-class _StandIn(ModuleType):
-    def __init__(self, name: str, /, **members: object) -> None:
-        super().__init__(name, "Scull's stand-in for Paddle.")
-        self.__spec__ = ModuleSpec(name, None, is_package=True)
-        self.__path__ = []
-        vars(self).update(members)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_absent(f"{self.__name__}.{name}"))
-
-
-class _Refuser:
-    """Explains every other import from `paddle`."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        if name.startswith("paddle."):
-            # Given a `name`, `from paddle import nn` would replace the message with its own.
-            raise ModuleNotFoundError(_absent(name))
 
 
 class _CurrentDevice:
@@ -90,7 +66,27 @@ def _wait(device: object = None) -> None:
         predictor._native.synchronize()
 
 
-def _modules() -> list[_StandIn]:
+def _nothing(*arguments: object) -> None:
+    """Only Paddle's own tensors have a mode."""
+
+
+@contextmanager
+def _no_context() -> Iterator[None]:
+    yield
+
+
+def _no_grad(function: Any = None) -> Any:
+    return function or _no_context()
+
+
+def _try_import(module_name: str, err_msg: str | None = None) -> ModuleType:
+    try:
+        return import_module(module_name)
+    except ImportError as cause:
+        raise ImportError(err_msg or f"this needs the package '{module_name}'") from cause
+
+
+def _modules() -> list[StandIn]:
     builds = {
         f"is_compiled_with_{part}": _never
         for part in ("cinn", "custom_device", "distribute", "ipu", "rocm", "xpu")
@@ -102,14 +98,14 @@ def _modules() -> list[_StandIn]:
         "get_device": current.get,
         "set_device": current.set,
     }
-    cuda = _StandIn(
+    cuda = StandIn(
         "paddle.device.cuda",
         device_count=_gpu_count,
         get_device_name=_gpu_name,
         get_device_capability=_gpu_capability,
         synchronize=_wait,
     )
-    device = _StandIn(
+    device = StandIn(
         "paddle.device",
         **common,
         cuda=cuda,
@@ -119,7 +115,7 @@ def _modules() -> list[_StandIn]:
         synchronize=_wait,
     )
     major, minor, patch = PADDLE_VERSION.split(".")
-    version = _StandIn(
+    version = StandIn(
         "paddle.version",
         full_version=PADDLE_VERSION,
         major=major,
@@ -130,25 +126,36 @@ def _modules() -> list[_StandIn]:
         cuda=lambda: "False",
         cudnn=lambda: "False",
     )
-    paddle = _StandIn(
+    alone = SimpleNamespace(rank=0, local_rank=0, world_size=1, nranks=1, device_id=0, dev_id=0)
+    distributed = StandIn(
+        "paddle.distributed",
+        get_rank=lambda: 0,
+        get_world_size=lambda: 1,
+        ParallelEnv=lambda: alone,
+    )
+    framework = StandIn("paddle.framework", use_pir_api=lambda: True)
+    utils = StandIn("paddle.utils", try_import=_try_import)
+    paddle = StandIn(
         "paddle",
         **common,
         __version__=PADDLE_VERSION,
         device=device,
+        disable_signal_handler=_nothing,
+        disable_static=_nothing,
+        distributed=distributed,
+        enable_static=_nothing,
+        framework=framework,
         get_flags=inference.get_flags,
         inference=inference,
+        no_grad=_no_grad,
         set_flags=inference.set_flags,
+        utils=utils,
         version=version,
     )
-    return [paddle, device, cuda, version]
+    return [paddle, device, cuda, version, distributed, framework, utils]
 
 
 def install() -> None:
-    present = sys.modules.get("paddle")
-    if isinstance(present, _StandIn):
-        return
-    if present is not None:
-        raise Error("Paddle is imported already: call scull.dropin.install() first", "option")
     sys.modules.update({module.__name__: module for module in _modules()})
     sys.modules["paddle.inference"] = inference
-    sys.meta_path.insert(0, _Refuser())
+    sys.meta_path.insert(0, Finder())

@@ -1,0 +1,3 @@
+from scull._dropin import import_paddle
+
+import_paddle()

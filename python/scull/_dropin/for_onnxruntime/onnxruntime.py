@@ -1,0 +1,3 @@
+from scull._dropin import import_onnxruntime
+
+import_onnxruntime()

@@ -1,0 +1,3 @@
+from scull._dropin.stand_in import install
+
+install()
