@@ -34,6 +34,7 @@ class Job:
     threads: int
     warmup: int
     runs: int
+    precision: str = "f32"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Started:
 
 def start_scull(scull: Scull, model: Path, job: Job) -> Started:
     arguments = [*save_inputs(job.inputs, job.folder), "--threads", str(job.threads)]
+    arguments += ["--precision", job.precision]
     output = scull.run(model, arguments, job.folder / "scull")[0]
     arguments += ["--warmup", str(job.warmup), "--runs", str(job.runs)]
     version = scull.call("--version").split()[-1]
@@ -63,6 +65,7 @@ def python_with(peer: str) -> Path | None:
 def start_peer(peer: str, python: Path, model: Path, job: Job) -> Iterator[Started]:
     np.savez(job.folder / "inputs.npz", allow_pickle=False, **job.inputs)
     command = [python, "-m", "benchmarks.timing.worker", peer, model, job.folder, str(job.threads)]
+    command.append(job.precision)
     settings = {
         "ORT_DISABLE_TELEMETRY": "1",
         "OMP_NUM_THREADS": str(job.threads),

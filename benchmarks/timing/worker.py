@@ -1,6 +1,6 @@
 """One peer with one model, in a process of its own, so that peers share no threads or libraries.
 
-    python -m timing.worker PEER MODEL FOLDER THREADS
+    python -m timing.worker PEER MODEL FOLDER THREADS PRECISION
 
 Reads FOLDER/inputs.npz, writes FOLDER/PEER.npy and prints one JSON line. Then answers each line
 "WARMUP RUNS" on standard input with one more, which has the keys of `scull bench --json`.
@@ -20,9 +20,9 @@ import numpy as np
 from tools.harness.peers import Inputs, Runner, onnxruntime_runner, openvino_runner, paddle_runner
 
 
-def load(peer: str, model: Path, threads: int, inputs: Inputs) -> Runner:
+def load(peer: str, model: Path, threads: int, inputs: Inputs, precision: str) -> Runner:
     if peer == "openvino":
-        return openvino_runner(model, threads, inputs)
+        return openvino_runner(model, threads, inputs, precision)
     make_runner = {"onnxruntime": onnxruntime_runner, "paddle": paddle_runner}[peer]
     return make_runner(model, threads, True)
 
@@ -46,7 +46,7 @@ def peak_mb() -> float:
 
 
 def main() -> None:
-    peer, model, folder, threads = sys.argv[1:]
+    peer, model, folder, threads, precision = sys.argv[1:]
     # Peers print to standard output, so replies use a private copy of it.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -56,7 +56,7 @@ def main() -> None:
     idle_mb = peak_mb()
 
     start = time.perf_counter()
-    run = load(peer, Path(model), int(threads), inputs)
+    run = load(peer, Path(model), int(threads), inputs, precision)
     start_up = {"load_ms": milliseconds_since(start), "first_ms": timed(run, inputs)}
     np.save(Path(folder) / f"{peer}.npy", run(inputs)[0])
     print(json.dumps({"version": version.partition("-")[0]}), file=replies)

@@ -28,6 +28,7 @@ SORTS = "tests::sorting::many_runs_merge_stably"
 CLUSTERS = "tests::cards::clusters_are_as_large_as_the_driver_allows"
 TF32 = "tests::tf32::operands_are_rounded"
 F16X3 = "tests::f16x3::operands_of_any_size"
+BYTES = "tests::quantized::a_block_is_exact_in_every_precision"
 TF32_FLAGS = "tests::tf32::each_flag_changes_the_results_of_its_own_operators"
 
 # By NVRTC's folder in its environment: the tests' binaries and names.
@@ -40,6 +41,7 @@ COMPILED = {
         (DEVICE_API, "compiling::an_architecture_newer_than_nvrtc_gets_ptx"),
     ],
     "cu13": [
+        (GPU, "tests::cards::compile_for_turing"),
         (GPU, "tests::cards::compile_for_ampere"),
         (GPU, "tests::cards::compile_for_hopper"),
         (GPU, "tests::cards::compile_for_blackwell"),
@@ -59,7 +61,7 @@ class Card:
 
 
 CARDS = [
-    Card("Hopper", {}, [SAMPLE, SORTS, CLUSTERS, TF32, TF32_FLAGS, F16X3], ("solved",)),
+    Card("Hopper", {}, [SAMPLE, SORTS, CLUSTERS, TF32, TF32_FLAGS, F16X3, BYTES], ("solved",)),
     Card(
         "AMD with 64 lanes",
         {"AMD": "gfx942"},

@@ -43,6 +43,8 @@ inline void load_matrices_transposed(unsigned (&r)[4], int offset) {
 inline void mma_f16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(0, d, a, b0, b1); }
 inline void mma_bf16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(1, d, a, b0, b1); }
 inline void mma_tf32(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(2, d, a, b0, b1); }
+inline void mma_s8(int* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(3, (float*)d, a, b0, b1); }
+inline void mma_u8(int* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(4, (float*)d, a, b0, b1); }
 
 inline void cluster_meet() { emulated_arrive(CLUSTER), emulated_wait(CLUSTER); }
 inline void cluster_share() { cluster_meet(); }
@@ -57,6 +59,10 @@ struct f16;
 template <class T, int N>
 void warpgroup_multiply(float (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
     emulated_wgmma(sizeof(T) == 4 ? 2 : !__is_same(T, f16), d, N * 2, a << 4, b << 4, accumulate);
+}
+template <class T, int N>
+void warpgroup_multiply(int (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
+    emulated_wgmma(__is_same(T, signed char) ? 3 : 4, (float*)d, N * 2, a << 4, b << 4, accumulate);
 }
 template <int N> void warpgroup_multiply_held(float (&d)[N], const unsigned (&a)[4], unsigned long long b, bool accumulate) {
     emulated_wgmma_held(d, N * 2, a, b << 4, accumulate);

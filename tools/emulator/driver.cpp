@@ -81,7 +81,7 @@ int queue(Stream* stream, std::function<void()> work) {
 
 int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides) {
     *map = {};
-    map->address = address, map->item_bytes = type == 6 || type == 9 ? 2 : 4, map->rounds_to_tf32 = type == 11;
+    map->address = address, map->item_bytes = type == 0 ? 1 : type == 6 || type == 9 ? 2 : 4, map->rounds_to_tf32 = type == 11;
     for (unsigned axis = 0; axis < rank; axis++) {
         map->dims[axis] = dims[axis], map->strides[axis] = axis ? strides[axis - 1] : 0;
         if (dims[axis] == 0 || map->strides[axis] % 16) return INVALID_VALUE;

@@ -37,7 +37,8 @@ void emulated_copy(int offset, const void* source, int bytes, bool valid);
 void emulated_commit();
 void emulated_await(int pending);
 void emulated_copy_box(int offset, const EmulatedMap* map, const int* at, int dx, int dy, bool windows);
-// One thread's share of a warp or warpgroup product. `kind` is 0 for f16, 1 for bf16 and 2 for tf32.
+// One thread's share of a warp or warpgroup product. `kind` is 0 for f16, 1 for bf16 and 2 for tf32. With 3 and 4,
+// `a` is i8 and u8, `b` is i8 and the sums hold the bits of integers.
 void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b1);
 void emulated_wgmma_held(float* d, int columns, const unsigned* a, int b, bool accumulate);
 void emulated_wgmma(int kind, float* d, int columns, int a, int b, bool accumulate);

@@ -93,6 +93,16 @@ float dot(int kind, const void* a, const void* b) {
     return (q[0] + q[1]) + (q[2] + q[3]);
 }
 
+void add_dot(int kind, float* sum, const void* a, const void* b) {
+    if (kind < 3) return (void)(*sum += dot(kind, a, b));
+    int total;
+    memcpy(&total, sum, 4);
+    for (int i = 0; i < 16; i++) {
+        total += (kind == 3 ? ((const signed char*)a)[i] : ((const unsigned char*)a)[i]) * ((const signed char*)b)[i];
+    }
+    memcpy(sum, &total, 4);
+}
+
 } // namespace
 
 void emulated_yield() { transfer(&fiber->stack_pointer, scheduler); }
@@ -168,7 +178,7 @@ void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b
         unsigned left[4], right[4];
         for (int j = 0; j < 4; j++)
             left[j] = all[row * 4 + j][half * 2 + i / 2 % 2], right[j] = all[column * 4 + j][4 + half];
-        d[i % 4] += dot(kind, left, right);
+        add_dot(kind, d + i % 4, left, right);
     }
 }
 
@@ -178,8 +188,8 @@ void emulated_wgmma(int kind, float* d, int columns, int a, int b, bool accumula
         const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + thread % 4 * 2 + i % 2;
         if (!accumulate) d[i] = 0;
         for (int byte = 0; byte < 32; byte += 16) {
-            d[i] += dot(kind, shared_range(swizzled(a + row * 128 + byte), 16),
-                        shared_range(swizzled(b + column * 128 + byte), 16));
+            add_dot(kind, d + i, shared_range(swizzled(a + row * 128 + byte), 16),
+                    shared_range(swizzled(b + column * 128 + byte), 16));
         }
     }
 }

@@ -35,7 +35,7 @@ def onnxruntime_runner(model: Path | bytes, threads: int, optimise: bool) -> Run
     return lambda inputs: list(session.run(None, inputs))
 
 
-def openvino_runner(model: Path, threads: int, example: Inputs) -> Runner:
+def openvino_runner(model: Path, threads: int, example: Inputs, precision: str = "f32") -> Runner:
     """Runs only the shapes of `example`: OpenVINO is fastest with static shapes."""
     import openvino
 
@@ -46,7 +46,7 @@ def openvino_runner(model: Path, threads: int, example: Inputs) -> Runner:
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         # Its default is bf16 on processors that have it.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         # Otherwise it uses no more threads than there are physical cores.
         "ENABLE_HYPER_THREADING": True,
     }

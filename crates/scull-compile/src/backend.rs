@@ -43,12 +43,20 @@ pub struct Offer {
     pub is_coarse: bool,
     /// Gives every f32 value that type, so that a test of one operator reaches its narrow kernel.
     pub narrows_everything: bool,
-    /// Whether it has kernels for quantised products and the 8-bit steps around them. Otherwise quantised models run in
-    /// floats.
-    pub multiplies_integers: bool,
+    pub integers: Integers,
     /// How many runs, each in a workspace of its own, it takes to keep the device busy.
     pub overlapping_runs: usize,
     pub pieces: Option<Pieces>,
+}
+
+/// Which quantised products a backend has kernels for. The others run in floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Integers {
+    None,
+    /// Those of one group, with a constant scale and zero point, whose weights are i8 once their zero points are taken off.
+    /// No `Lookup` comes with them.
+    Static,
+    All,
 }
 
 /// When a batch from the host should run in pieces.
@@ -65,7 +73,7 @@ impl Offer {
         narrow: DType::F32,
         is_coarse: false,
         narrows_everything: false,
-        multiplies_integers: false,
+        integers: Integers::None,
         overlapping_runs: 1,
         pieces: None,
     };

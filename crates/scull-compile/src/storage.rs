@@ -251,7 +251,8 @@ impl Storage {
         Some(match &node.op {
             _ if dtype != DType::F32 => dtype,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => dtype,
-            Op::SoftmaxPeak => dtype,
+            Op::SoftmaxPeak | Op::QuantizedProduct(_) => dtype,
+            Op::Quantize => return (input > 0).then_some(dtype),
             _ if self.may_round(node) => self.offer.narrow,
             Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) | Op::RegionPool(_) => return None,
             Op::Norm { .. } | Op::Softmax | Op::Reduce { .. } => return None,
@@ -264,7 +265,7 @@ impl Storage {
 /// Whether a node is one of the products that a narrow type speeds up.
 fn is_a_layer(graph: &Graph, node: &Node) -> bool {
     match node.op {
-        Op::Attention(_) | Op::Recurrent(_) | Op::BlockMatMul(_) => true,
+        Op::Attention(_) | Op::Recurrent(_) | Op::BlockMatMul(_) | Op::QuantizedProduct(_) => true,
         Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul => match &graph[node.inputs[1]].constant {
             Some(weights) => weights.len() > FEW_WEIGHTS || are_trained(&node.op, weights),
             None => {

@@ -20,7 +20,7 @@ mod system;
 mod task;
 mod vector;
 
-pub use kernels::InstructionSet;
+pub use kernels::{InstructionSet, MatrixUnit};
 pub use run::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info, default_threads};
 pub use system::memory::Guard;
 pub use system::subnormals::Subnormals;

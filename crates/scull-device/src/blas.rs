@@ -171,6 +171,7 @@ fn describe(library: &Functions, problem: &Matmul) -> Result<(Owned, [Owned; 4])
         Element::Tf32 => (CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F),
         Element::F32 => (CUDA_R_32F, CUBLAS_COMPUTE_32F, CUDA_R_32F),
         Element::F64 => (CUDA_R_64F, CUBLAS_COMPUTE_64F, CUDA_R_64F),
+        Element::Byte => return Err(crate::Error::Invalid("a library's product needs floats".into())),
     };
     // SAFETY: the pointer is valid.
     let operation = Owned::new(library.cublasLtMatmulDescDestroy, |handle| unsafe {

@@ -141,6 +141,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg(unix)]
     fn the_folder_follows_the_variables_in_order() {
         let with = |set: &[(&str, &str)]| root(&|name| set.iter().find(|(key, _)| *key == name).map(|v| v.1.into()));
         let all = [("SCULL_CACHE_DIR", "/own"), ("XDG_CACHE_HOME", "/xdg"), ("HOME", "/home")];

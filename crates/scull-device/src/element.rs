@@ -7,11 +7,14 @@ pub enum Element {
     Tf32,
     F32,
     F64,
+    /// Signed or not. Only tensor maps take it.
+    Byte,
 }
 
 impl Element {
     pub fn bytes(self) -> usize {
         match self {
+            Self::Byte => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::Tf32 | Self::F32 => 4,
             Self::F64 => 8,

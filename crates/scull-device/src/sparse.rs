@@ -63,6 +63,7 @@ impl Product {
             Element::Bf16 => CUDA_R_16BF,
             Element::Tf32 | Element::F32 => CUDA_R_32F,
             Element::F64 => CUDA_R_64F,
+            Element::Byte => return Err(crate::Error::Invalid("a sparse product needs floats".into())),
         };
         let (offsets, indices, index, base) =
             (at.row_offsets, at.column_indices, CUSPARSE_INDEX_32I, CUSPARSE_INDEX_BASE_ZERO);

@@ -12,10 +12,13 @@ struct bf16 {
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 template <class T> constexpr bool is_real = same_type<T, float> || same_type<T, double>;
+template <class T> constexpr bool is_byte = same_type<T, signed char> || same_type<T, unsigned char>;
 
 #define UNROLLED _Pragma("unroll")
 #define INFINITE __uint_as_float(0x7f800000u)
 constexpr float LOG2_E = 1.4426950408889634f;
+// Its neighbours are whole, and their low bits count from zero. Adding it is four times as quick as a conversion.
+constexpr float SHIFTER = 0x1.8p23f;
 
 template <class T> DEVICE constexpr T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> DEVICE constexpr T larger(T a, T b) { return a < b ? b : a; }
@@ -27,6 +30,10 @@ template <class To, class From> DEVICE To convert(From value) {
     else if constexpr (same_type<From, bf16>) return convert<To>(__uint_as_float((unsigned)value.bits << 16));
     else if constexpr (same_type<To, f16>) return f16{(unsigned short)floats_to_halves((float)value, 0)};
     else if constexpr (same_type<To, bf16>) return bf16{(unsigned short)floats_to_bfloats((float)value, 0)};
+    else if constexpr (is_byte<From> && same_type<To, float>) {
+        constexpr int FLIP = same_type<From, signed char> ? 128 : 0;
+        return __uint_as_float((__float_as_uint(SHIFTER) | FLIP) ^ (unsigned char)value) - (SHIFTER + FLIP);
+    }
     else if constexpr (is_real<From> && !is_real<To> && !same_type<To, bool> && sizeof(To) < 8) return (To)(i64)value;
     else return (To)value;
 }
@@ -47,8 +54,14 @@ template <class T> DEVICE void mma(float* d, const unsigned (&a)[4], unsigned b0
     else mma_tf32(d, a, b0, b1);
 }
 
-// N adjacent items that move as one access. Sixteen-bit items are kept in pairs, so that they share registers.
-template <class T, int N, bool PAIRED = (same_type<T, f16> || same_type<T, bf16>) && N % 2 == 0>
+template <class T> DEVICE void mma(int* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    if constexpr (same_type<T, signed char>) mma_s8(d, a, b0, b1);
+    else mma_u8(d, a, b0, b1);
+}
+
+// N adjacent items that move as one access. Narrow items share registers, two or four to each.
+template <class T, int N,
+          int SHARING = (same_type<T, f16> || same_type<T, bf16>) && N % 2 == 0 ? 2 : is_byte<T> && N % 4 == 0 ? 4 : 1>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T items[N];
     DEVICE T operator[](int i) const { return items[i]; }
@@ -57,12 +70,23 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     }
 };
 
-template <class T, int N> struct alignas(N < 8 ? 2 * N : 16) Pack<T, N, true> {
+template <class T, int N> struct alignas(N < 8 ? 2 * N : 16) Pack<T, N, 2> {
     unsigned pairs[N / 2];
     DEVICE T operator[](int i) const { return T{(unsigned short)(pairs[i / 2] >> i % 2 * 16)}; }
     template <class From> DEVICE void fill(const From (&values)[N]) {
         UNROLLED for (int i = 0; i < N; i += 2) {
             pairs[i / 2] = narrow_pair<T>(convert<float>(values[i]), convert<float>(values[i + 1]));
+        }
+    }
+};
+
+template <class T, int N> struct alignas(N < 16 ? N : 16) Pack<T, N, 4> {
+    unsigned quads[N / 4];
+    DEVICE T operator[](int i) const { return (T)(quads[i / 4] >> i % 4 * 8); }
+    template <class From> DEVICE void fill(const From (&values)[N]) {
+        UNROLLED for (int i = 0; i < N; i += 4) {
+            quads[i / 4] = low_bytes(convert<T>(values[i]), convert<T>(values[i + 1]), convert<T>(values[i + 2]),
+                                     convert<T>(values[i + 3]));
         }
     }
 };

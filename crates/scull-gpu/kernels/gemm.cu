@@ -6,6 +6,7 @@
 // WORKERS    the threads without that warp
 // ENGINE     plain arithmetic, warp products (mma.sync) or warpgroup products (wgmma)
 // F16X3      whether the last two take f32 operands apart: see f16x3.cuh
+// INTEGERS   whether the last two take bytes, of which those of `b` are signed
 // ROWS       whether `a` is a matrix, or its rows are the windows of a plain or a transposed convolution
 // PHASE_AXES if not 0, a column is a (phase, filter) of a transposed convolution over so many axes: see phases.rs
 // GAPS       whether some phases have no tap for the first input of their window, and a weight of zero instead
@@ -168,7 +169,7 @@ struct Engine {
     static constexpr int ROWS = TILE_ROWS / DOWN / 16, COLUMNS = TILE_COLUMNS / ACROSS / 8;
     const int lane = threadIdx.x % 32;
     const int first_row = threadIdx.x / 32 / ACROSS * ROWS * 16, first_column = threadIdx.x / 32 % ACROSS * COLUMNS * 8;
-    float sums[ROWS][COLUMNS * 4] = {};
+    Sum sums[ROWS][COLUMNS * 4] = {};
 
 #if IS(ENGINE, Warp)
     DEVICE void multiply(int slot) {
@@ -213,8 +214,8 @@ struct Engine {
             UNROLLED for (int j = 0; j < COLUMNS * 2; j++) {
                 const int row = first_row + i * 16 + j % 2 * 8 + lane / 4,
                           column = first_column + j / 2 * 8 + lane % 4 * 2;
-                const float pair[2] = {sums[i][j * 2], sums[i][j * 2 + 1]};
-                store(shared_at<float>(SUMS) + sum_index(row, column), pair);
+                const Sum pair[2] = {sums[i][j * 2], sums[i][j * 2 + 1]};
+                store(shared_at<Sum>(SUMS) + sum_index(row, column), pair);
             }
         }
     }
@@ -302,9 +303,9 @@ struct Finisher {
         }
     }
 
-    DEVICE void add_sums(real (&values)[V], const unsigned char* memory, int row) const {
+    DEVICE void add_sums(Sum (&values)[V], const unsigned char* memory, int row) const {
         UNROLLED for (int i = 0; i < V; i += PIECE) {
-            const Pack<real, PIECE> piece = load<PIECE>((const real*)(memory + SUMS) + sum_index(row, tile_column + i));
+            const Pack<Sum, PIECE> piece = load<PIECE>((const Sum*)(memory + SUMS) + sum_index(row, tile_column + i));
             UNROLLED for (int j = 0; j < PIECE; j++) values[i + j] += piece[j];
         }
     }
@@ -319,16 +320,18 @@ struct Finisher {
                 if (row + i * PASS >= end) break;
                 const int target = output_row(p, row + i * PASS);
                 if (PHASE_AXES && target < 0) continue;
-                real values[V];
-                UNROLLED for (int j = 0; j < V; j++) values[j] = -0.0f;
-                if (!CLUSTERS || p.split.value == 1) add_sums(values, shared_memory, row + i * PASS);
+                Sum sums[V];
+                UNROLLED for (int j = 0; j < V; j++) sums[j] = -0.0f;
+                if (!CLUSTERS || p.split.value == 1) add_sums(sums, shared_memory, row + i * PASS);
 #if CLUSTERS
                 else {
                     _Pragma("unroll 4") for (int rank = 0; rank < p.split.value; rank++) {
-                        add_sums(values, cluster_memory(rank), row + i * PASS);
+                        add_sums(sums, cluster_memory(rank), row + i * PASS);
                     }
                 }
 #endif
+                real values[V];
+                to_real(p, epilogue, target, column, sums, values);
 #if GAPS
                 UNROLLED for (int j = 0; j < V; j++) {
                     if (values[j] != values[j]) values[j] = without_gaps(p, row + i * PASS, weights + j * p.weights_stride);

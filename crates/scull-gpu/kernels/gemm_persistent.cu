@@ -42,26 +42,28 @@ struct Finisher {
         UNROLLED for (int index = 0; index < AHEAD; index++) fetch(p, index);
     }
 
-    DEVICE void finish(const Args& p, float (&sums)[HALVES][TILE_COLUMNS / 2]) {
+    DEVICE void finish(const Args& p, Sum (&sums)[HALVES][TILE_COLUMNS / 2]) {
         Epilogue epilogue;
         UNROLLED for (int index = 0; index < COUNT; index++) {
             const int column = column_of(index);
             if (index % HALVES == 0) epilogue.load_columns(p, smaller(column, p.columns - 8));
             __syncwarp();
             UNROLLED for (int j = 0; j < 16; j++) {
-                const float* from = sums[index % HALVES] + index / HALVES * 32 + j * 2;
-                const float pair[2] = {from[0], from[1]};
-                store(shared_at<float>(patch + patch_offset(j % 2 * 8 + lane / 4, j / 2 * 8 + lane % 4 * 2)), pair);
+                const Sum* from = sums[index % HALVES] + index / HALVES * 32 + j * 2;
+                const Sum pair[2] = {from[0], from[1]};
+                store(shared_at<Sum>(patch + patch_offset(j % 2 * 8 + lane / 4, j / 2 * 8 + lane % 4 * 2)), pair);
             }
             if (index + AHEAD < COUNT) fetch(p, index + AHEAD);
             __syncwarp();
             UNROLLED for (int i = 0; i < 4; i++) {
-                real values[8];
+                Sum own[8];
                 UNROLLED for (int j = 0; j < 8; j += 4) {
-                    const Pack<float, 4> piece =
-                        load<4>(shared_at<float>(patch + patch_offset(i * 4 + lane / 8, lane % 8 * 8 + j)));
-                    UNROLLED for (int k = 0; k < 4; k++) values[j + k] = piece[k];
+                    const Pack<Sum, 4> piece =
+                        load<4>(shared_at<Sum>(patch + patch_offset(i * 4 + lane / 8, lane % 8 * 8 + j)));
+                    UNROLLED for (int k = 0; k < 4; k++) own[j + k] = piece[k];
                 }
+                real values[8];
+                to_real(p, epilogue, row_of(index, i), smaller(column, p.columns - 8), own, values);
                 epilogue.apply(p, operands[index][i], values);
                 if (row_of(index, i) < p.rows && column < p.columns)
                     Epilogue::write(p, row_of(index, i), column, values);
@@ -97,7 +99,7 @@ DEVICE void consume(const Args& p, int group) {
     int turn = group ^ 1;
     for (int tile = blockIdx.x + group * gridDim.x; tile < p.tiles; tile += 2 * gridDim.x, turn ^= 1) {
         Finisher finisher(p, tile);
-        float sums[HALVES][TILE_COLUMNS / 2];
+        Sum sums[HALVES][TILE_COLUMNS / 2];
         // Taking turns also keeps a group from mistaking an earlier phase of a slot for its own.
         barrier_await(SharedTurns::at(group), turn);
         int previous = 0;

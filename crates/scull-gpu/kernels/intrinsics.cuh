@@ -46,6 +46,10 @@ DEVICE unsigned floats_to_bfloats(float low, float high) {
 #endif
 }
 
+DEVICE unsigned low_bytes(unsigned a, unsigned b, unsigned c, unsigned d) {
+    return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
 // Unlike fmaxf and fminf, these pass NaN on.
 DEVICE float strict_max(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -154,15 +158,38 @@ DEVICE void load_matrices_transposed(unsigned (&r)[4], int offset) {
 }
 
 // d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes], by one warp.
-#define DEFINE_MMA(name, instruction)                                                      \
-    DEVICE void name(float* d, const unsigned(&a)[4], unsigned b0, unsigned b1) {          \
-        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));               \
+#define DEFINE_MMA(name, Sum, in, form)                                                                 \
+    DEVICE void name(Sum* d, const unsigned(&a)[4], unsigned b0, unsigned b1) {                         \
+        asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : in(d[0]), in(d[1]), in(d[2]), in(d[3])                                                    \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                            \
     }
-DEFINE_MMA(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
-DEFINE_MMA(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
-DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+#if __CUDA_ARCH__ >= 800
+DEFINE_MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+DEFINE_MMA(mma_u8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
+#else
+// Turing's take half the depth, and for bytes half the rows.
+DEVICE void mma_f16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    _Pragma("unroll") for (int k = 0; k < 2; k++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+    }
+}
+#define DEFINE_BYTE_MMA(name, type)                                                                       \
+    DEVICE void name(int* d, const unsigned(&a)[4], unsigned b0, unsigned b1) {                           \
+        _Pragma("unroll") for (int i = 0; i < 4; i++) {                                                   \
+            asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"    \
+                : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])                                              \
+                : "r"(a[i]), "r"(i < 2 ? b0 : b1));                                                       \
+        }                                                                                                 \
+    }
+DEFINE_BYTE_MMA(mma_s8, "s8")
+DEFINE_BYTE_MMA(mma_u8, "u8")
+#endif
 
 #if __CUDA_ARCH__ >= 900
 // A barrier of the cluster that orders no memory, and so does not wait for earlier stores.
@@ -198,6 +225,7 @@ template <int PENDING> DEVICE void warpgroup_await() {
 
 // Keeps the compiler from moving a use of an accumulator across a wait.
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin_register(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Describes rows of 128 bytes whose 16-byte chunks are swizzled by the row number, in groups of eight rows.

@@ -1,4 +1,4 @@
-// An epilogue on its own. With FROM_INPUT it finishes the rows that a library has left in `x`.
+// An epilogue on its own. With FROM_INPUT it applies to the rows of `x`, such as those that a library has left.
 // A thread takes ITEMS packs, a block's width apart, and reads them all before it computes.
 
 KERNEL(THREADS, 1) map(const Args p) {

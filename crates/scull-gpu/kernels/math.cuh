@@ -114,6 +114,27 @@ template <class To, class T> DEVICE T saturated(T x) {
     } else return x;
 }
 
+// Rounds a number below 2^22, with ties to even.
+DEVICE float round_small(float x) { return op_add(op_add(x, SHIFTER), -SHIFTER); }
+
+// The level of a value that has been divided by its scale.
+template <class T> DEVICE T level_of(float steps, float zero) {
+    constexpr float LOW = same_type<T, signed char> ? -128 : 0;
+    return (T)(int)fminf(fmaxf(rint(steps) + zero, LOW), LOW + 255);
+}
+
+template <bool MULTIPLIES, int ODD, class Args, class T, int N>
+DEVICE void store_levels(const Args& p, T* to, const float (&values)[N]) {
+    T levels[N];
+    const float shifter = SHIFTER + p.level_offset;
+    UNROLLED for (int j = 0; j < N; j++) {
+        const float value = MULTIPLIES ? values[j] : values[j] / p.level_scale;
+        const float clipped = fminf(fmaxf(value, p.level_limits[0]), p.level_limits[1]);
+        levels[j] = (T)(__float_as_uint(MULTIPLIES ? clipped * p.level_scale + shifter : clipped + shifter) + ODD);
+    }
+    store(to, levels);
+}
+
 // Each looks at the values that pass between f16 and a wider type: see overflow.rs.
 struct Unwatched {
     template <class T> DEVICE void see(T) {}

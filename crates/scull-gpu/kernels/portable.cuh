@@ -16,6 +16,10 @@ DEVICE unsigned floats_to_bfloats(float low, float high) {
     return narrow(low) | narrow(high) << 16;
 }
 
+DEVICE unsigned low_bytes(unsigned a, unsigned b, unsigned c, unsigned d) {
+    return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24;
+}
+
 DEVICE float strict_max(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float strict_min(float a, float b) { return a < b || a != a ? a : b; }
 

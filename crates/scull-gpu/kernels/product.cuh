@@ -23,6 +23,51 @@ DEVICE int first_k(const Args& p, int step) {
 #endif
 }
 
+#if INTEGERS
+typedef int Sum;
+
+// Gives back what the zero point was thought to add for the taps that lie in the padding.
+DEVICE void mend_edges(const Args& p, int row, int column, int (&sums)[V]) {
+#if PADDED_AXES
+    // The taps inside the input are a box. `excesses` goes on with the sums over every box that starts at the first tap.
+    int ends[3][2] = {};
+    bool is_whole = true;
+    UNROLLED for (int axis = 2; axis >= 3 - PADDED_AXES; axis--) {
+        const int first = p.window_outputs[axis].take(row) * p.window_strides[axis] - p.window_before[axis];
+        const Divisor& dilation = p.window_dilations[axis];
+        UNROLLED for (int side = 0; side < 2; side++) {
+            const int distance = larger(side * p.window_inputs[axis] - first, 0);
+            ends[axis][side] = smaller(dilation.quotient(distance + dilation.value - 1), p.window_taps[axis]);
+        }
+        is_whole &= (ends[axis][0] == 0) & (ends[axis][1] == p.window_taps[axis]);
+    }
+    if (is_whole) return;
+    const Pack<int, V> whole = load<V>(p.excesses + column);
+    UNROLLED for (int j = 0; j < V; j++) sums[j] += whole[j];
+    UNROLLED for (int corner = 0; corner < 1 << PADDED_AXES; corner++) {
+        int box = 0, sign = 1;
+        UNROLLED for (int axis = 3 - PADDED_AXES; axis < 3; axis++) {
+            const bool is_far = corner >> (2 - axis) & 1;
+            box = box * (p.window_taps[axis] + 1) + ends[axis][is_far], sign = is_far ? sign : -sign;
+        }
+        const Pack<int, V> excess = load<V>(p.excesses + (1 + box) * p.columns + column);
+        UNROLLED for (int j = 0; j < V; j++) sums[j] -= sign * excess[j];
+    }
+#endif
+}
+
+DEVICE void to_real(const Args& p, const Epilogue& epilogue, int row, int column, Sum (&sums)[V], real (&values)[V]) {
+    mend_edges(p, row, column, sums);
+    UNROLLED for (int j = 0; j < V; j++) values[j] = epilogue.scaled(sums, j);
+}
+#else
+typedef real Sum;
+
+DEVICE void to_real(const Args&, const Epilogue&, int, int, Sum (&sums)[V], real (&values)[V]) {
+    UNROLLED for (int j = 0; j < V; j++) values[j] = sums[j];
+}
+#endif
+
 #if TMA
 // A place in the ring. Each slot has a barrier that says it is full, and one that says it is empty again.
 struct Ring {

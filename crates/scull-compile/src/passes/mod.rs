@@ -28,6 +28,7 @@ use scull_ir::{Graph, Result};
 use sharing::in_bodies;
 
 use crate::Backend;
+use crate::backend::Integers;
 
 type Pass = fn(Graph) -> Result<Graph>;
 
@@ -49,15 +50,6 @@ const REWRITING: &[(&str, Pass)] = &[
     ("projections", projections::pack_projections),
 ];
 
-/// These come last, because the passes before them do not understand epilogues.
-const FUSING: &[(&str, Pass)] = &[
-    ("nested", |graph| in_bodies(graph, fused)),
-    ("tables", quantized::tabulate),
-    ("conversions", quantized::expand_conversions),
-    ("epilogues", epilogues::fuse_epilogues),
-    ("requantization", quantized::fuse_requantization),
-];
-
 /// A graph made ready for a backend.
 pub struct Optimised {
     /// Takes open sizes that meet in a broadcast to be equal.
@@ -74,8 +66,9 @@ impl From<Graph> for Optimised {
 
 /// Optimises a graph that has no epilogues yet, with integer products if the backend has them.
 pub fn optimise_for(graph: Graph, backend: &dyn Backend) -> Result<Optimised> {
-    let general =
-        rewritten(if backend.offer().multiplies_integers { quantized::form_integer_products(graph)? } else { graph })?;
+    let integers = backend.offer().integers;
+    let general = rewritten(quantized::form_integer_products(graph, integers)?)?;
+    let fused = if integers == Integers::All { fused::<true> } else { fused::<false> };
     // An assumption that makes the graph invalid could never have held.
     let usual = equalities::expects_equalities(&general).then(|| with_equal_sizes(general.clone()).and_then(rewritten));
     Ok(match usual {
@@ -86,15 +79,23 @@ pub fn optimise_for(graph: Graph, backend: &dyn Backend) -> Result<Optimised> {
 
 /// Optimises for all inputs alike, in floats.
 pub fn optimise(graph: Graph) -> Result<Graph> {
-    fused(rewritten(graph)?)
+    fused::<true>(rewritten(graph)?)
 }
 
 fn rewritten(graph: Graph) -> Result<Graph> {
     run(REWRITING, graph)
 }
 
-fn fused(graph: Graph) -> Result<Graph> {
-    run(FUSING, graph)
+/// These come last, because the passes before them do not understand epilogues.
+fn fused<const HAS_LOOKUP: bool>(graph: Graph) -> Result<Graph> {
+    let passes: &[(&str, Pass)] = &[
+        ("nested", |graph| in_bodies(graph, fused::<HAS_LOOKUP>)),
+        ("tables", if HAS_LOOKUP { quantized::tabulate } else { Ok }),
+        ("conversions", quantized::expand_conversions),
+        ("epilogues", epilogues::fuse_epilogues),
+        ("requantization", quantized::fuse_requantization),
+    ];
+    run(passes, graph)
 }
 
 fn with_equal_sizes(graph: Graph) -> Result<Graph> {

@@ -23,7 +23,7 @@
 //!
 //! Types: [`crate::storage`] gives each f32 value its own. All of a step's float `inputs` have one type, and so has its output,
 //! unless the step takes an epilogue or is a `Softmax`, an `AdaptivePool`, a `RegionPool` or a `CropResize`. The exceptions are
-//! `Copy`, which converts, `operands`, which may have any type, regions and quads, and constant weights (input 1 of a
+//! `Copy`, which converts, `operands` and what is quantised, which may have any type, regions and quads, and constant weights (input 1 of a
 //! convolution or `MatMul`, input 0 of `Gather`), which stay f32 for the backend to pack.
 //!
 //! A step's output shares no element with what it reads, except that a `Map` may overwrite an operand that has the very

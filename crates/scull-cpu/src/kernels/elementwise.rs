@@ -85,10 +85,13 @@ pub(crate) unsafe fn elementwise<V: Vector>(function: Function, block: &Block) {
             Binary::Max => map!(block, |a, b| V::select(a.equal(a), a.max(b), a)),
             Binary::Equal => map!(block, |a, b| V::select(a.equal(b), one, zero)),
             Binary::Less => map!(block, |a, b| V::select(a.less(b), one, zero)),
+            Binary::LessOrEqual => map!(block, |a, b| V::select(a.less(b), one, V::select(a.equal(b), one, zero))),
+            Binary::And => map!(block, |a, b| V::select(a.equal(zero), zero, V::select(b.equal(zero), zero, one))),
+            Binary::Or => map!(block, |a, b| V::select(a.equal(zero), V::select(b.equal(zero), zero, one), one)),
             // SAFETY: the caller's promise.
-            Binary::Rem | Binary::Pow | Binary::LessOrEqual | Binary::And | Binary::Or => unsafe {
-                one_by_one(block, &|a, b| rare_binary(function, a, b));
-            },
+            Binary::Rem => unsafe { one_by_one(block, |a, b| a % b) },
+            // SAFETY: as above.
+            Binary::Pow => unsafe { one_by_one(block, f32::powf) },
         },
     }
 }
@@ -122,45 +125,33 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
         Unary::RoundToBf16 => map!(block, |x| math::by_lanes(x, math::round_to_bf16)),
         Unary::IsNan => map!(block, |x| V::select(x.equal(x), zero, one)),
         Unary::Not => map!(block, |x| V::select(x.equal(zero), one, zero)),
-        Unary::Sign | Unary::Log | Unary::Sin | Unary::Cos | Unary::Atan | Unary::Softplus => {
-            // SAFETY: the caller's promise.
-            unsafe { one_by_one(block, &|x, _| rare_unary(function, x)) }
+        Unary::Sign => {
+            map!(block, |x| V::select(zero.less(x), one, V::select(x.less(zero), V::splat(-1.0), x.abs())))
         }
+        Unary::Log => map!(block, |x| math::by_lanes(x, math::log)),
+        Unary::Sin => map!(block, |x| periodic(x, math::sine::<false>, f32::sin)),
+        Unary::Cos => map!(block, |x| periodic(x, math::sine::<true>, f32::cos)),
+        Unary::Atan => map!(block, |x| math::atan(x)),
+        Unary::Softplus => map!(block, |x| math::softplus(x)),
     }
 }
 
+/// `far` takes the values that `near` cannot, so that none depends on its neighbours.
+#[inline(always)]
+fn periodic<V: Vector>(x: V, near: fn(f32) -> f32, far: fn(f32) -> f32) -> V {
+    let (result, is_near) = (math::by_lanes(x, near), x.abs().less(V::splat(math::SINE_REACH)));
+    let has_far = V::select(is_near, V::zero(), V::splat(1.0)).max_lanes() > 0.0;
+    if has_far { V::select(is_near, result, math::by_lanes(x, far)) } else { result }
+}
+
 /// For functions too rare to have a vector form.
-unsafe fn one_by_one(block: &Block, function: &dyn Fn(f32, f32) -> f32) {
+unsafe fn one_by_one(block: &Block, function: fn(f32, f32) -> f32) {
     let [a, b, _] = &block.arguments;
     for row in 0..block.rows {
         for column in 0..block.columns {
             // SAFETY: the block is valid, by `elementwise`'s contract.
             unsafe { *block.output.at(row, column) = function(*a.at(row, column), *b.at(row, column)) };
         }
-    }
-}
-
-fn rare_unary(function: Unary, x: f32) -> f32 {
-    match function {
-        Unary::Sign if x == 0.0 => 0.0,
-        Unary::Sign => x.signum(),
-        Unary::Log => x.ln(),
-        Unary::Sin => x.sin(),
-        Unary::Cos => x.cos(),
-        Unary::Atan => x.atan(),
-        Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
-        _ => unreachable!("{function:?} has a vector form"),
-    }
-}
-
-fn rare_binary(function: Binary, a: f32, b: f32) -> f32 {
-    match function {
-        Binary::Rem => a % b,
-        Binary::Pow => a.powf(b),
-        Binary::LessOrEqual => f32::from(a <= b),
-        Binary::And => f32::from(a != 0.0 && b != 0.0),
-        Binary::Or => f32::from(a != 0.0 || b != 0.0),
-        _ => unreachable!("{function:?} has a vector form"),
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod depthwise;
 pub(crate) mod elementwise;
 pub(crate) mod int8;
 pub(crate) mod lookahead;
+pub(crate) mod matrix_unit;
 pub(crate) mod pairs;
 pub(crate) mod product;
 pub(crate) mod reduce;
@@ -22,7 +23,9 @@ pub(crate) mod winograd;
 pub(crate) use activation::Activation;
 pub(crate) use rows::Rows;
 use scull_ir::{Blocks, DType, NormKind, ReduceKind};
-pub use sets::InstructionSet;
+#[cfg(target_arch = "x86_64")]
+use sets::amx;
+pub use sets::{InstructionSet, MatrixUnit};
 
 use crate::kernels::product::Destination;
 

@@ -12,31 +12,7 @@ pub(crate) struct PairKernels {
     pub name: &'static str,
     /// Its tiles multiply pairs.
     pub kernels: &'static Kernels,
-    /// The pairs in a row are padded with zeros to a multiple of this.
-    pub depth_multiple: usize,
-    /// Tiles read this many evenly spaced rows at a time, whether or not the product has them.
-    pub row_multiple: usize,
     pub narrow: unsafe fn(&Narrowing),
-    /// Called with true before a thread uses the tiles, and with false after.
-    pub hold: unsafe fn(bool),
-}
-
-/// Lets this thread use the tiles until it is dropped.
-pub(crate) struct Claim(&'static PairKernels);
-
-impl PairKernels {
-    pub fn claim(&'static self) -> Claim {
-        // SAFETY: holding the kernels proves that the CPU has them.
-        unsafe { (self.hold)(true) };
-        Claim(self)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        // SAFETY: as above.
-        unsafe { (self.0.hold)(false) };
-    }
 }
 
 /// Rounds a left side to bf16, with each row's taps one after another.

@@ -204,16 +204,36 @@ impl Pass {
 /// # Safety
 /// All three sides must be valid, and the output must overlap nothing that is read.
 pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, lookahead: &Lookahead) {
-    let Right { layout, packed, cold, .. } = *right;
     // SAFETY: the caller's promise.
-    let panels = if left.rows == 1 { unsafe { stream_panels(left, right, to) } } else { right.panels.clone() };
+    unsafe { multiply_taps(left, 0..left.taps, right, to, lookahead) }
+}
+
+/// As [`multiply`], with all other taps left out.
+///
+/// # Safety
+/// As there. The taps must be some of the left side's, and at least one.
+pub(crate) unsafe fn multiply_taps(
+    left: Left,
+    taps: Range<usize>,
+    right: &Right,
+    to: &Destination,
+    lookahead: &Lookahead,
+) {
+    let Right { layout, packed, cold, .. } = *right;
     let (kernels, run) = (layout.kernels, layout.depth / left.taps);
+    let (skipped, depth) = (taps.start * run, taps.len() * run);
+    let left = Left { table: left.table.wrapping_add(taps.start * left.rows), taps: taps.len(), ..left };
+    let mut panels = right.panels.clone();
+    if left.rows == 1 {
+        // SAFETY: the caller's promise.
+        panels = unsafe { stream_panels(left, [skipped, run], right, to) };
+    }
     let limit = PASS_BYTES / 4 / layout.usual_width();
     let mut position = 0;
     loop {
         let pass = Pass::at(position, left.taps, run, limit);
         let end = position + pass.taps * pass.depth;
-        let is_last = end == layout.depth;
+        let is_last = end == depth;
         for panel in panels.clone() {
             let (column, width) = layout.panel(panel);
             let tiles = kernels.tiles[width / kernels.lanes - 1];
@@ -224,7 +244,8 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
             };
             let output = to.output.skip(0, column);
             let bias = to.bias.map_or(NO_BIAS.as_ptr(), |bias| bias.wrapping_add(column));
-            let next = packed.wrapping_add(next_column * layout.depth + next_position * layout.usual_width());
+            let next =
+                packed.wrapping_add(next_column * layout.depth + (skipped + next_position) * layout.usual_width());
             let weights = Span { start: next.cast(), bytes: if cold { (end - position) * width * 4 } else { 0 } };
             let mut strip = Strip {
                 table: left.table.wrapping_add(pass.tap * left.rows),
@@ -232,7 +253,8 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
                 taps: pass.taps,
                 offset: left.offset + pass.offset,
                 depth: pass.depth,
-                panel: packed.wrapping_add(column * layout.depth + position * width),
+                panel: packed.wrapping_add(column * layout.depth + (skipped + position) * width),
+                whole_depth: layout.depth,
                 initial: if position == 0 { Rows::new(bias, 0) } else { output },
                 residual: to.residual.filter(|_| is_last).map(|residual| residual.skip(0, column)),
                 activation: if is_last { to.activation } else { Activation::Identity },
@@ -254,7 +276,7 @@ pub(crate) unsafe fn multiply(left: Left, right: &Right, to: &Destination, looka
 }
 
 /// Multiplies a single row by whole groups of panels, and gives the panels that are left.
-unsafe fn stream_panels(left: Left, right: &Right, to: &Destination) -> Range<usize> {
+unsafe fn stream_panels(left: Left, [skipped, run]: [usize; 2], right: &Right, to: &Destination) -> Range<usize> {
     let (layout, mut panels) = (right.layout, right.panels.clone());
     while let Some(kernel) = layout.kernels.streaming
         && panels.len() >= STREAMS
@@ -267,8 +289,9 @@ unsafe fn stream_panels(left: Left, right: &Right, to: &Destination) -> Range<us
             table_pitch: 1,
             taps: left.taps,
             offset: left.offset,
-            depth: layout.depth / left.taps,
-            panel: right.packed.wrapping_add(columns.start * layout.depth),
+            depth: run,
+            panel: right.packed.wrapping_add(columns.start * layout.depth + skipped * layout.usual_width()),
+            whole_depth: layout.depth,
             initial: Rows::new(to.bias.unwrap_or(NO_BIAS.as_ptr()), 0),
             residual: to.residual,
             activation: to.activation,

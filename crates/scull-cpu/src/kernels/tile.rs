@@ -19,6 +19,8 @@ pub(crate) struct Strip {
     pub depth: usize,
     /// `[taps * depth][vectors * LANES]`.
     pub panel: *const f32,
+    /// The depth from one panel to the next.
+    pub whole_depth: usize,
     /// What the sums start from: a bias with a pitch of zero, or the sums so far.
     pub initial: Rows,
     pub residual: Option<Rows>,
@@ -94,7 +96,7 @@ pub(crate) const STREAMS: usize = 4;
 #[inline(always)]
 pub(crate) unsafe fn streaming<V: Vector, const VECTORS: usize>(strip: &Strip, row: usize) {
     let (mut sums, vectors) = ([[V::zero(); VECTORS]], VECTORS / STREAMS);
-    let (mut panel, pitch) = (strip.panel, strip.taps * strip.depth * vectors * V::LANES);
+    let (mut panel, pitch) = (strip.panel, strip.whole_depth * vectors * V::LANES);
     // SAFETY: the caller's promise.
     unsafe {
         read::<V, 1, VECTORS, false>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
@@ -125,26 +127,6 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
         }
         strip.activation.apply(&mut sums);
         write(&sums, strip.output.skip(row, 0), strip.last_lanes);
-    }
-}
-
-/// Finishes a tile whose products were summed elsewhere, from zero.
-///
-/// # Safety
-/// `products` must hold the tile in whole vectors, and the tile must lie inside the strip.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(crate) unsafe fn finish_stored<V: Vector, const ROWS: usize, const VECTORS: usize>(
-    products: Rows,
-    strip: &Strip,
-    row: usize,
-) {
-    let mut sums = [[V::zero(); VECTORS]; ROWS];
-    // SAFETY: the caller's promise.
-    unsafe {
-        read::<V, ROWS, VECTORS, false>(&mut sums, products, V::LANES);
-        read::<V, ROWS, VECTORS, true>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
-        finish(sums, strip, row);
     }
 }
 

@@ -11,7 +11,7 @@ use super::narrowed::{self, Narrower};
 use crate::kernels::Kernels;
 use crate::kernels::lookahead::Lookahead;
 use crate::kernels::pairs::PairKernels;
-use crate::kernels::product::{Left, Panels, Right, multiply};
+use crate::kernels::product::{Left, Panels, Right, multiply_taps};
 use crate::system::memory::{WeightStore, Weights};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
@@ -35,6 +35,8 @@ pub(super) struct Filters {
     pub packed: Weights,
     /// Set if the layout counts pairs of bf16.
     pairs: Option<&'static PairKernels>,
+    /// Whether a tap that reads only padding adds nothing, and is a run of the layout's depth.
+    skips_padding: bool,
 }
 
 impl Filters {
@@ -48,7 +50,17 @@ impl Filters {
         let shape = weights.shape();
         let (depth, [width, channels]) = (weights.len() / shape[0], [2, 1].map(|back| shape[shape.len() - back]));
         let (layout, packed) = pack(weights, Panels::new(kernels, depth, shape[0] / groups), [1, depth], pairs, store)?;
-        Ok(Self { layout, groups, channels, zeros: store.take(channels * groups.max(width))?, packed, pairs })
+        let is_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+        let skips_padding = pairs.is_none() && depth > channels && is_finite(weights.as_slice()?);
+        Ok(Self {
+            layout,
+            groups,
+            channels,
+            zeros: store.take(channels * groups.max(width))?,
+            packed,
+            pairs,
+            skips_padding,
+        })
     }
 
     pub fn of_matrix(
@@ -59,7 +71,7 @@ impl Filters {
     ) -> Result<Self> {
         let [depth, columns] = [0, 1].map(|axis| weights.shape()[axis]);
         let (layout, packed) = pack(weights, Panels::new(kernels, depth, columns), [columns, 1], pairs, store)?;
-        Ok(Self { layout, groups: 1, channels: depth, zeros: store.take(0)?, packed, pairs })
+        Ok(Self { layout, groups: 1, channels: depth, zeros: store.take(0)?, packed, pairs, skips_padding: false })
     }
 
     pub fn right(&self, group: usize, panels: Range<usize>) -> Right {
@@ -69,13 +81,9 @@ impl Filters {
     /// The rows to multiply at a time: many if the weights must come from afar for each block, and otherwise few
     /// enough to stay in the first-level cache for all panels.
     pub fn block_rows(&self) -> usize {
-        let multiple = self.row_multiple();
+        let multiple = self.layout.tile_height();
         let fitting = (BLOCK_BYTES / (4 * (self.channels + self.layout.columns).max(1))).clamp(48, 192);
         (if self.layout.is_cold() { COLD_BLOCK_ROWS } else { fitting }).next_multiple_of(multiple)
-    }
-
-    fn row_multiple(&self) -> usize {
-        self.layout.tile_height().max(self.pairs.map_or(1, |pairs| pairs.row_multiple))
     }
 }
 
@@ -146,6 +154,8 @@ pub(super) struct Convolution {
     filters: Arc<Filters>,
     source: Source,
     narrower: Option<Narrower>,
+    /// Set if the others lie in the padding for every output.
+    taps: Option<Range<usize>>,
     output: Output,
     scratch: Scratch,
 }
@@ -161,7 +171,11 @@ impl Convolution {
         let source = Source::new(site, conv, filters.channels, rows, &mut scratch);
         let depth = site.input_shape(1).iter().product::<usize>() / site.output().columns;
         let narrower = filters.pairs.map(|pairs| Narrower::new(pairs, depth, rows, &mut scratch));
-        Self { filters: Arc::clone(filters), source, narrower, output: site.output(), scratch }
+        let taps = match &source {
+            Source::Patches(patches) if filters.skips_padding => patches.taps_in_use(),
+            _ => None,
+        };
+        Self { filters: Arc::clone(filters), source, narrower, taps, output: site.output(), scratch }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -182,13 +196,12 @@ impl Convolution {
 impl Task for Convolution {
     fn extent(&self) -> Extent {
         let Filters { layout, groups, .. } = &*self.filters;
-        let (lanes, speedup) =
-            (layout.kernels.lanes, self.filters.pairs.map_or(1, |pairs| pairs.row_multiple.div_ceil(4)));
+        let lanes = layout.kernels.lanes;
         Extent {
             units: self.output.rows,
-            unit_multiple: self.filters.row_multiple(),
+            unit_multiple: self.filters.layout.tile_height(),
             slices: groups * layout.count,
-            cost: groups * layout.len() / lanes / speedup + self.output.cost(lanes),
+            cost: groups * layout.len() / lanes + self.output.cost(lanes),
             unit_setup: fetch_cost(self.filters.channels)
                 + if self.narrower.is_some() { 4 * layout.depth / lanes } else { 0 },
             slices_setup: if self.filters.layout.is_cold() { fetch_cost(groups * layout.len()) } else { 0 },
@@ -199,11 +212,10 @@ impl Task for Convolution {
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let filters = &*self.filters;
         let layout = &filters.layout;
-        let (_claim, nothing) = (filters.pairs.map(PairKernels::claim), Lookahead::new());
-        let _mode = self.output.kernel_mode();
+        let (_mode, nothing) = (self.output.kernel_mode(), Lookahead::new());
         // Products in bf16 are themselves short of bandwidth, and have none to lend.
         let lookahead = if self.narrower.is_some() { &nothing } else { &worker.lookahead };
-        for (block, rows) in blocks(units, filters.block_rows(), filters.row_multiple()).enumerate() {
+        for (block, rows) in blocks(units, filters.block_rows(), filters.layout.tile_height()).enumerate() {
             // Even small weights come from afar the first time.
             let is_first_use = block == 0 && !worker.in_band;
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
@@ -217,7 +229,8 @@ impl Task for Convolution {
                         let columns = layout.columns_of(panels.clone());
                         let mut right = filters.right(group, panels);
                         right.cold |= is_first_use;
-                        multiply(left, &right, &destination.skip_columns(first), lookahead);
+                        let taps = self.taps.clone().unwrap_or(0..left.taps);
+                        multiply_taps(left, taps, &right, &destination.skip_columns(first), lookahead);
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
                     }
                 }

@@ -152,6 +152,17 @@ impl Patches {
         Self { geometry, input, channels, table, edges: None }
     }
 
+    /// From the first tap that some output finds inside the input to the last, as [`Self::left`] counts them.
+    pub fn taps_in_use(&self) -> Option<Range<usize>> {
+        let [mut first, mut last] = [0; 2];
+        for axis in &self.geometry.axes[..3 - usize::from(self.edges.is_some())] {
+            let mut used = (0..axis.kernel).filter(|&tap| !axis.outputs_of(tap).is_empty());
+            first = first * axis.kernel + used.clone().next()?;
+            last = last * axis.kernel + used.next_back()?;
+        }
+        Some(first..last + 1)
+    }
+
     /// # Safety
     /// The worker must have this task's input and scratch memory, and `zeros` a kernel row of all channels.
     pub unsafe fn left(&self, worker: &Worker, rows: Range<usize>, zeros: *const f32) -> Left {

@@ -15,14 +15,16 @@ mod narrowed;
 mod packing;
 mod peak;
 mod quantized;
+mod recurrent;
 mod reduce;
 mod resize;
 mod rows;
 mod sample;
-mod sequence;
 mod strassen;
+mod tiled;
 mod transposed;
 mod typed;
+mod viterbi;
 mod winograd;
 
 use std::sync::Arc;
@@ -110,6 +112,22 @@ impl Prepared {
             && step.output.dtype == DType::F32
         {
             jobs.extend(reduce::jobs(&site, index, (kind, first..end), (reads, write), buffer_bytes));
+        } else if let (Action::Op(op), Some(Packed::Tiled(filters))) = (&step.action, &self.packed)
+            && let Some([converter, product]) =
+                filters.shared_tasks(&site, if let Op::Conv(conv) = op { Some(conv) } else { None }, buffer_bytes)
+        {
+            let between = Access { buffer: buffer_bytes.len() - 1, grid: None };
+            jobs.push(Job {
+                step: index,
+                task: converter,
+                reads: vec![std::mem::replace(&mut reads[0], between)],
+                write: between,
+            });
+            jobs.push(Job { step: index, task: product, reads, write });
+        } else if let Action::Op(Op::Recurrent(settings)) = step.action {
+            let filters = if let Some(Packed::Recurrent(filters)) = &self.packed { Some(filters) } else { None };
+            let tasks = recurrent::tasks(&site, settings, filters);
+            jobs.extend(tasks.map(|task| Job { step: index, task, reads: reads.clone(), write }));
         } else {
             jobs.push(Job {
                 step: index,
@@ -126,14 +144,18 @@ impl Prepared {
         Ok(match (op, &self.packed) {
             (Op::Conv(conv) | Op::ConvTranspose(conv), Some(packed)) => match packed {
                 Packed::Dense(filters) => Box::new(conv::Convolution::new(site, Some(conv), filters)),
-                Packed::Winograd(filters) => Box::new(winograd::Winograd::new(site, conv, filters)),
+                Packed::Tiled(filters) => filters.task(site, Some(conv)),
+                Packed::Winograd(filters) => filters.task(site, conv),
                 Packed::Strassen(filters) => Box::new(strassen::Strassen::new(site, conv, filters)),
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
                 Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
                 Packed::Transposed(filters) => Box::new(transposed::Transposed::new(site, conv, filters)),
-                Packed::Integers(_) | Packed::Blocks(_) => unreachable!("these are for other products"),
+                Packed::Integers(_) | Packed::Blocks(_) | Packed::Recurrent(_) => {
+                    unreachable!("these are for other products")
+                }
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
+            (Op::MatMul, Some(Packed::Tiled(filters))) => filters.task(site, None),
             (Op::BlockMatMul(_), Some(Packed::Blocks(filters))) => Box::new(blocks::BlockMatMul::new(site, filters)),
             (Op::Conv(conv), None) => Box::new(computed::Convolution::new(site, conv)),
             (Op::MatMul, _) if site.step.output.dtype != DType::F32 => Box::new(exact::Fold::product(site)),
@@ -156,8 +178,7 @@ impl Prepared {
             (Op::ArgReduce { largest, axis }, _) => Box::new(typed::ArgReduce::new(site, *largest, *axis)),
             (Op::Iota(_), _) => Box::new(typed::Integers::new(site, None)),
             (Op::Sizes(values), _) => Box::new(typed::Integers::new(site, Some(values))),
-            (Op::Recurrent(settings), _) => Box::new(sequence::Recurrent::new(site, *settings)),
-            (Op::Viterbi, _) => Box::new(sequence::Viterbi::new(site)),
+            (Op::Viterbi, _) => Box::new(viterbi::Viterbi::new(site)),
             _ => Box::new(Sliced::new(checked::operator(site, op)?, site.step, site.sizes)),
         })
     }

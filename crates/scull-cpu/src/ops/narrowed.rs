@@ -17,8 +17,10 @@ pub(super) fn kernels_for(machine: &Machine, depth: usize) -> Option<&'static Pa
     machine.pairs.filter(|_| depth >= LEAST_DEPTH)
 }
 
-fn pairs_in(depth: usize, pairs: &PairKernels) -> usize {
-    depth.div_ceil(2).next_multiple_of(pairs.depth_multiple)
+/// The bits of a weight in bf16. A finite one stays finite.
+pub(super) fn rounded(value: f32) -> u32 {
+    let limit = if value.is_finite() { bf16::MAX.to_f32() } else { f32::INFINITY };
+    bf16::from_f32(value.clamp(-limit, limit)).to_bits().into()
 }
 
 /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`.
@@ -29,13 +31,10 @@ pub(super) fn pack(
     pairs: &'static PairKernels,
     store: &WeightStore,
 ) -> Result<(Panels, Weights)> {
-    let layout = Panels::new(pairs.kernels, pairs_in(depth, pairs), columns);
+    let layout = Panels::new(pairs.kernels, depth.div_ceil(2), columns);
     let mut packed = store.take(layout.len())?;
-    let round = |k: usize, column: usize| {
-        let value = if k < depth { values[k * strides[0] + column * strides[1]] } else { 0.0 };
-        let limit = if value.is_finite() { bf16::MAX.to_f32() } else { f32::INFINITY };
-        u32::from(bf16::from_f32(value.clamp(-limit, limit)).to_bits())
-    };
+    let round =
+        |k: usize, column: usize| if k < depth { rounded(values[k * strides[0] + column * strides[1]]) } else { 0 };
     for (first, width) in (0..layout.count).map(|panel| layout.panel(panel)) {
         let panel = &mut packed.values_mut()[first * layout.depth..][..width * layout.depth];
         for (pair, line) in panel.chunks_exact_mut(width).enumerate() {
@@ -60,7 +59,7 @@ pub(super) struct Narrower {
 impl Narrower {
     /// `rows` is the largest block.
     pub fn new(pairs: &'static PairKernels, depth: usize, rows: usize, scratch: &mut Scratch) -> Self {
-        let (pitch, rows) = (pairs_in(depth, pairs) + SLACK / 2, rows.next_multiple_of(pairs.row_multiple));
+        let pitch = depth.div_ceil(2) + SLACK / 2;
         Self {
             pairs,
             depth,
@@ -73,15 +72,11 @@ impl Narrower {
     /// # Safety
     /// The left side must be readable and no taller than a block, and the worker must have this task's scratch memory.
     pub unsafe fn narrow(&self, worker: &Worker, left: Left) -> Left {
-        let (output, depth) = (worker.scratch::<u16>(self.rows), 2 * pairs_in(self.depth, self.pairs));
-        let padded_rows = left.rows.next_multiple_of(self.pairs.row_multiple);
-        // SAFETY: the caller's promise. Rows beyond the block hold leftovers, whose products are never stored.
+        let (output, depth) = (worker.scratch::<u16>(self.rows), self.depth.next_multiple_of(2));
+        // SAFETY: the caller's promise.
         unsafe {
             (self.pairs.narrow)(&Narrowing { left, run: self.depth / left.taps, output, depth, pitch: 2 * self.pitch });
-            Left {
-                rows: left.rows,
-                ..Left::plain(worker.scratch(self.table), Rows::new(output.cast(), self.pitch), padded_rows)
-            }
+            Left::plain(worker.scratch(self.table), Rows::new(output.cast(), self.pitch), left.rows)
         }
     }
 }

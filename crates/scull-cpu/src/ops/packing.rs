@@ -6,7 +6,10 @@ use scull_compile::schedule::{Action, Step};
 use scull_compile::weights::are_trained;
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
-use super::{Prepared, blocks, conv, depthwise, guard, narrowed, quantized, sample, strassen, transposed, winograd};
+use super::{
+    Prepared, blocks, conv, depthwise, guard, narrowed, quantized, recurrent, sample, strassen, tiled, transposed,
+    winograd,
+};
 use crate::system::memory::WeightStore;
 use crate::task::Machine;
 use crate::task::epilogue::{Form, Fusing};
@@ -15,6 +18,7 @@ use crate::task::epilogue::{Form, Fusing};
 pub(crate) fn packs_weights(step: &Step) -> bool {
     match step.action {
         Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) | Op::BlockMatMul(_)) => true,
+        Action::Op(Op::Recurrent(_)) => true,
         Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2 && step.output.dtype == DType::F32,
         _ => false,
     }
@@ -25,6 +29,7 @@ type Purpose = (Vec<f32>, bool);
 #[derive(Clone)]
 pub(super) enum Packed {
     Dense(Arc<conv::Filters>),
+    Tiled(Arc<tiled::Filters>),
     Winograd(Arc<winograd::Filters>),
     Strassen(Arc<strassen::Filters>),
     Depthwise(Arc<depthwise::Filters>),
@@ -32,6 +37,7 @@ pub(super) enum Packed {
     Channelwise(Arc<sample::Filters>),
     Transposed(Arc<transposed::Filters>),
     Blocks(Arc<blocks::Filters>),
+    Recurrent(Arc<recurrent::Filters>),
     Integers(quantized::Filters),
 }
 
@@ -101,6 +107,14 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// For the matrix unit, if there is one and it pays.
+    fn tiled(&self, conv: Option<&Conv>, rounds: bool, may_split: bool) -> Result<Option<Packed>> {
+        let Some(unit) = self.machine.matrix_unit.filter(|_| !self.weights.is_empty()) else { return Ok(None) };
+        let suits = rounds || (may_split && tiled::splits(unit, &self.weights, conv, self.flushes)?);
+        let filters = suits.then(|| tiled::Filters::new(unit, &self.weights, conv, !rounds, self.store)).transpose()?;
+        Ok(filters.map(|filters| Packed::Tiled(filters.into())))
+    }
+
     /// `shrinkage` is given if the weights are trained. Only then may a method save multiplications, and round more.
     fn pack(&self, step: &Step, op: &Op, bias: &[f32], shrinkage: Option<usize>) -> Result<Packed> {
         let (weights, kernels, store) = (&self.weights, self.machine.kernels, self.store);
@@ -112,6 +126,9 @@ impl<'a> Packer<'a> {
                 return Ok(Packed::Depthwise(depthwise::Filters::new(weights, bias, kernels, store)?.into()));
             }
             Op::Conv(conv) => conv,
+            Op::Recurrent(settings) => {
+                return Ok(Packed::Recurrent(recurrent::Filters::new(settings.cell, weights, kernels, store)?.into()));
+            }
             Op::BlockMatMul(form) => {
                 return Ok(Packed::Blocks(blocks::Filters::new(*form, weights, kernels, store)?.into()));
             }
@@ -120,16 +137,23 @@ impl<'a> Packer<'a> {
             }
             _ => {
                 let pairs = narrowed::kernels_for(self.machine, weights.shape()[0]).filter(|_| step.may_round);
+                if let Some(tiled) = self.tiled(None, pairs.is_some(), shrinkage.is_some())? {
+                    return Ok(tiled);
+                }
                 return Ok(Packed::Dense(conv::Filters::of_matrix(weights, kernels, pairs, store)?.into()));
             }
         };
         let pairs = narrowed::kernels_for(self.machine, weights.len() / weights.shape()[0])
             .filter(|_| conv.groups == 1 && step.may_round);
+        let by_winograd =
+            shrinkage.is_some_and(|shrinkage| winograd::pays(conv, weights.shape(), &step.output, shrinkage));
+        let may_split = conv.groups == 1 && shrinkage.is_some() && !by_winograd;
+        if let Some(tiled) = self.tiled(Some(conv), pairs.is_some(), may_split)? {
+            return Ok(tiled);
+        }
         let direct = conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?;
         let Some(shrinkage) = shrinkage.filter(|_| pairs.is_none()) else { return Ok(Packed::Dense(direct.into())) };
-        if winograd::pays(conv, weights.shape(), &step.output, shrinkage)
-            && let Some(gains) = guard::channel_gains(weights)?
-        {
+        if by_winograd && let Some(gains) = guard::channel_gains(weights)? {
             return Ok(Packed::Winograd(winograd::Filters::new(weights, direct, gains, store)?.into()));
         }
         match strassen::kernels_for(kernels, conv, weights, &step.output, shrinkage) {

@@ -82,6 +82,14 @@ impl Task for Reduce {
 
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let [_, length, inner] = self.sizes;
+        if self.along_rows && self.kind == ReduceKind::Sum && (1..=4).contains(&length) {
+            let (input, output) = (worker.rows(self.input, 0), worker.rows(self.output, 0));
+            for unit in units {
+                // SAFETY: the caller's promise.
+                unsafe { *output.at(unit, 0) = (0..length).fold(0.0, |sum, at| sum + *input.at(unit, at)) };
+            }
+            return;
+        }
         for unit in units {
             let output = worker.rows(self.output, unit);
             // SAFETY: the caller's promise.

@@ -24,6 +24,7 @@ use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
 const POSITIONS: usize = 36;
+const LEAST_PIXELS: usize = 32;
 
 /// Beyond this, too much of the tiles at the edges lies outside the image.
 const MAX_DILATION: usize = 4;
@@ -121,7 +122,7 @@ impl Filters {
 }
 
 /// Units are tiles of 4x4 outputs, and slices are sets of filters.
-pub(super) struct Winograd {
+struct Winograd {
     filters: Arc<Filters>,
     geometry: Geometry,
     input: Matrix,
@@ -162,8 +163,18 @@ impl Planes {
     }
 }
 
+impl Filters {
+    /// A few pixels wait on the weights, of which the direct method has a quarter.
+    pub fn task(self: &Arc<Self>, site: &Site, conv: &Conv) -> Box<dyn Task> {
+        if site.output().rows < LEAST_PIXELS {
+            return Box::new(conv::Convolution::new(site, Some(conv), &self.direct));
+        }
+        Box::new(Winograd::new(site, conv, self))
+    }
+}
+
 impl Winograd {
-    pub fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
+    fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
         let (geometry, whole, mut scratch) = (Geometry::of_conv(site, conv), filters.whole, Scratch::default());
         // The transform writes whole vectors, which spill from each piece into the next.
         let lanes = whole.kernels.lanes;

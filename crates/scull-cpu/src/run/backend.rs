@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use scull_compile::backend::{Backend, Executable, Offer, Peaks, Runner, Workspace, own_workspace};
+use scull_compile::backend::{Backend, Executable, Integers, Offer, Peaks, Runner, Workspace, own_workspace};
 use scull_compile::schedule::Schedule;
 use scull_ir::{Graph, Node, Precision, Result, bail, ensure, error};
 use scull_threads::Pool;
 
 use super::runner::{CpuRunner, Memory};
-use crate::kernels::InstructionSet;
 use crate::kernels::int8::IntegerKernels;
+use crate::kernels::{InstructionSet, MatrixUnit};
 use crate::plan::Loaded;
 use crate::system::memory::Guard;
 use crate::system::subnormals::Subnormals;
@@ -84,7 +84,7 @@ pub struct CpuBackend {
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub instruction_set: InstructionSet,
-    pub allows_amx: bool,
+    pub matrix_unit: MatrixUnit,
     /// The cache that one core can count on.
     pub cache_bytes: usize,
     /// Makes stray accesses crash, at a great cost in speed.
@@ -93,7 +93,7 @@ pub struct Target {
 
 impl From<InstructionSet> for Target {
     fn from(instruction_set: InstructionSet) -> Self {
-        Self { instruction_set, allows_amx: true, cache_bytes: cache_bytes(), guard: None }
+        Self { instruction_set, matrix_unit: MatrixUnit::Own, cache_bytes: cache_bytes(), guard: None }
     }
 }
 
@@ -119,17 +119,21 @@ impl CpuBackend {
     }
 
     fn build(precision: Precision, pool: &ThreadPool, target: Target) -> Result<Self> {
-        let Target { instruction_set, allows_amx, cache_bytes, guard } = target;
+        let Target { instruction_set, matrix_unit, cache_bytes, guard } = target;
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
         let pairs = match precision {
             Precision::F32 => None,
-            Precision::Bf16 => Some(instruction_set.pair_kernels(allows_amx).ok_or_else(|| {
-                error!(Option, "precision bf16 needs AMX or AVX-512 BF16, and this CPU runs plain {instruction_set}")
+            Precision::Bf16 => Some(instruction_set.pair_kernels().ok_or_else(|| {
+                error!(
+                    Option,
+                    "precision bf16 needs AMX, AVX-512 BF16 or Arm's BF16, and this CPU runs plain {instruction_set}"
+                )
             })?),
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
         let integers = IntegerKernels::best(instruction_set);
-        let machine = Machine { kernels, integers, pairs, pool: Arc::clone(&pool.0), cache_bytes, guard };
+        let matrix_unit = instruction_set.matrix_kernels(matrix_unit);
+        let machine = Machine { kernels, integers, pairs, matrix_unit, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
@@ -152,12 +156,13 @@ fn cache_bytes() -> usize {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.machine.pool.threads();
-        let pairs = self.machine.pairs.map(|pairs| format!(" with {}", pairs.name)).unwrap_or_default();
+        let unit = self.machine.matrix_unit.map(|unit| unit.name).or(self.machine.pairs.map(|pairs| pairs.name));
+        let pairs = unit.map(|name| format!(" with {name}")).unwrap_or_default();
         format!("cpu ({}{pairs}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
     }
 
     fn offer(&self) -> Offer {
-        Offer { is_coarse: self.machine.pairs.is_some(), multiplies_integers: true, ..Offer::PLAIN }
+        Offer { is_coarse: self.machine.pairs.is_some(), integers: Integers::All, ..Offer::PLAIN }
     }
 
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {

@@ -5,10 +5,10 @@ use std::time::Instant;
 use scull_compile::backend::Peaks;
 use scull_ir::{ReduceKind, Result, error};
 
-use crate::kernels::Rows;
-use crate::kernels::lookahead::Lookahead;
-use crate::kernels::pairs::PairKernels;
+use crate::kernels::lookahead::{Lookahead, Span};
+use crate::kernels::matrix_unit::{Claim, Product};
 use crate::kernels::product::{Destination, Left, Panels, Right, multiply};
+use crate::kernels::{Activation, Rows};
 use crate::system::memory::Pages;
 use crate::task::Machine;
 
@@ -36,7 +36,29 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         std::hint::black_box(unsafe { (kernels.reduce_row)(ReduceKind::Sum, values(part), share) });
     });
 
-    // A multiple of every tile's height, AMX's included.
+    let bytes_per_second = (4 * share * threads) as f64 / read;
+    if let Some(unit) = machine.matrix_unit {
+        const STEPS: usize = 4;
+        const REPEATS: usize = 1000;
+        let (strip, is_split) = (2 * unit.plain.lanes, machine.pairs.is_none());
+        let multiplied = fastest(30, &|part, _| {
+            let (both, mut output) = (values(part), vec![0.0; 8 * strip * strip]);
+            let (right, output) = (Rows::new(both, 0), Rows::new(output.as_mut_ptr(), 8 * strip));
+            let (initial, residual, activation, upcoming) = (None, None, Activation::Identity, Span::EMPTY);
+            let (left, rows, columns) = (right, strip, 8 * strip);
+            let job =
+                Product { left, rows, steps: STEPS, right, columns, initial, residual, activation, output, upcoming };
+            // SAFETY: even with the most threads, a share holds a strip.
+            unsafe {
+                let _claim = Claim::new(unit.hold);
+                (0..REPEATS).for_each(|_| unit.multiply[usize::from(is_split)](&job));
+            }
+        });
+        let flops = 2 * 8 * strip.pow(3) * STEPS * REPEATS * threads;
+        return Ok(Peaks { flops_per_second: flops as f64 / multiplied, bytes_per_second });
+    }
+
+    // A multiple of every tile's height.
     const ROWS: usize = 96;
     const DEPTH: usize = 128;
     const REPEATS: usize = 250;
@@ -46,11 +68,11 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         let table = [values(part).cast_const(); ROWS];
         let left = Left { table: table.as_ptr(), rows: ROWS, taps: 1, offset: 0 };
         let to = Destination::plain(Rows::new(values(part).wrapping_add(layout.len()), layout.columns));
-        let (right, _claim) = (Right::new(layout, values(part), 0..1), machine.pairs.map(PairKernels::claim));
+        let right = Right::new(layout, values(part), 0..1);
         // SAFETY: even with the most threads, a share holds the panel and the output after it.
         (0..REPEATS).for_each(|_| unsafe { multiply(left, &right, &to, &Lookahead::new()) });
     });
 
     let flops = if machine.pairs.is_some() { 4 } else { 2 } * ROWS * layout.len() * REPEATS * threads;
-    Ok(Peaks { flops_per_second: flops as f64 / multiplied, bytes_per_second: (4 * share * threads) as f64 / read })
+    Ok(Peaks { flops_per_second: flops as f64 / multiplied, bytes_per_second })
 }

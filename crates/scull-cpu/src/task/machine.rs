@@ -6,6 +6,7 @@ use scull_threads::Pool;
 
 use crate::kernels::Kernels;
 use crate::kernels::int8::IntegerKernels;
+use crate::kernels::matrix_unit::MatrixKernels;
 use crate::kernels::pairs::PairKernels;
 use crate::system::memory::Guard;
 
@@ -15,6 +16,7 @@ pub(crate) struct Machine {
     pub integers: &'static IntegerKernels,
     /// Set if the precision is bf16.
     pub pairs: Option<&'static PairKernels>,
+    pub matrix_unit: Option<&'static MatrixKernels>,
     pub pool: Arc<Pool>,
     /// One core's second-level cache.
     pub cache_bytes: usize,

@@ -1,4 +1,4 @@
-//! Transcendental functions on vectors. The coefficients are minimax fits, highest power first.
+//! Transcendental functions on vectors. The coefficients are minimax fits or power series, highest power first.
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
@@ -140,4 +140,64 @@ pub(crate) fn gelu<V: Vector>(x: V) -> V {
 pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
     const SLOPE: f32 = -2.0 * 0.797_884_6;
     x / (V::splat(1.0) + exp_or_zero(x * (x * x).mul_add(V::splat(SLOPE * 0.044_715), V::splat(SLOPE))))
+}
+
+/// Up to this size, [`sine`] takes whole turns off exactly enough.
+pub(crate) const SINE_REACH: f32 = 1e8;
+
+/// `sin(x)`, or `cos(x)`. The turns are taken off in f64, where the first part of π times their number is exact.
+#[inline(always)]
+pub(crate) fn sine<const IS_COSINE: bool>(x: f32) -> f32 {
+    const PI: [f64; 2] = [3.141_592_621_803_283_7, 3.178_650_954_705_639e-8];
+    const ROUND: f64 = 6_755_399_441_055_744.0;
+    let (wide, shift) = (f64::from(x), if IS_COSINE { 0.5 } else { 0.0 });
+    let rounded = wide * std::f64::consts::FRAC_1_PI + shift + ROUND;
+    let halves = rounded - ROUND - shift;
+    let rest = (wide - halves * PI[0] - halves * PI[1]) as f32;
+    let square = rest * rest;
+    let terms = [-2.505_210_8e-8 + square * 1.605_904_4e-10, 2.755_732e-6, -1.984_127e-4, 8.333_334e-3, -0.166_666_67];
+    let series = (((terms[0] * square + terms[1]) * square + terms[2]) * square + terms[3]) * square + terms[4];
+    f32::from_bits((rest * (1.0 + series * square)).to_bits() ^ (rounded.to_bits() as u32) << 31)
+}
+
+#[inline(always)]
+pub(crate) fn log(x: f32) -> f32 {
+    let is_small = x < f32::MIN_POSITIVE;
+    // From the root of a half to that of two.
+    let bits = (if is_small { x * 16_777_216.0 } else { x }).to_bits().wrapping_add(0x3f80_0000 - 0x3f35_04f3);
+    let power = ((bits >> 23) as i32 - if is_small { 127 + 24 } else { 127 }) as f32;
+    let mantissa = f32::from_bits((bits & 0x007f_ffff) + 0x3f35_04f3);
+    let ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    let square = ratio * ratio;
+    let series = ((square * (2.0 / 9.0) + 2.0 / 7.0) * square + 0.4) * square + 2.0 / 3.0;
+    let result = power * std::f32::consts::LN_2 + ratio * (2.0 + series * square);
+    let special = if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x < 0.0 {
+        f32::NAN
+    } else {
+        x
+    };
+    if (x > 0.0) & (x < f32::INFINITY) { result } else { special }
+}
+
+#[inline(always)]
+pub(crate) fn softplus<V: Vector>(x: V) -> V {
+    let small = exp(V::zero() - x.abs());
+    let (sum, one) = (V::splat(1.0) + small, V::splat(1.0));
+    // The quotient makes up for the rounding of the sum.
+    V::zero().max(x) + V::select(sum.equal(one), small, by_lanes(sum, log) * (small / (sum - one)))
+}
+
+#[inline(always)]
+pub(crate) fn atan<V: Vector>(x: V) -> V {
+    use std::f32::consts::{FRAC_PI_2, FRAC_PI_4};
+    let (size, one) = (x.abs(), V::splat(1.0));
+    let (is_large, is_middle) = (V::splat(2.414_213_7).less(size), V::splat(0.414_213_57).less(size));
+    let above = V::select(is_large, V::splat(-1.0), V::select(is_middle, size - one, size));
+    let rest = above / V::select(is_large, size, V::select(is_middle, size + one, one));
+    let start = V::select(is_large, V::splat(FRAC_PI_2), V::select(is_middle, V::splat(FRAC_PI_4), V::zero()));
+    let series = [1.0 / 17.0, -1.0 / 15.0, 1.0 / 13.0, -1.0 / 11.0, 1.0 / 9.0, -1.0 / 7.0, 0.2, -1.0 / 3.0, 1.0];
+    let angle = rest.mul_add(polynomial(rest * rest, series), start);
+    V::select(x.less(V::zero()), V::zero() - angle, V::select(x.equal(V::zero()), x, angle))
 }

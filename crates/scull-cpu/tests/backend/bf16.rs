@@ -1,6 +1,7 @@
 //! Products in bf16, on every unit that this CPU has for them. The portable emulation is always one.
 
 use scull_compile::Backend;
+use scull_cpu::MatrixUnit::{Emulated, Own, Unused};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 use scull_ir::{Binary, DType, Graph, Op, Precision, Tensor, Unary};
 
@@ -11,7 +12,7 @@ fn backends(threads: usize) -> Vec<CpuBackend> {
     let options = CpuOptions { threads: Some(threads), precision: Precision::Bf16 };
     let guard = Some(if threads == 3 { Guard::Start } else { Guard::End });
     let targets = InstructionSet::available()
-        .flat_map(|set| [false, true].map(|allows_amx| Target { allows_amx, guard, ..set.into() }));
+        .flat_map(|set| [Unused, Own, Emulated].map(|matrix_unit| Target { matrix_unit, guard, ..set.into() }));
     let mut backends: Vec<_> = targets.filter_map(|target| CpuBackend::for_target(options, target).ok()).collect();
     backends.dedup_by_key(|backend| backend.description());
     assert!(!backends.is_empty());
@@ -36,7 +37,7 @@ fn operands_are_rounded_to_nearest_and_summed_in_f32() {
     let rounded = |tensor: &Tensor| {
         Tensor::from_f64(DType::F32, tensor.shape(), &tensor.narrowed(DType::BF16).unwrap().to_f64()).unwrap()
     };
-    for (depth, columns) in [(32, 1), (33, 16), (64, 47), (129, 100), (5001, 33)] {
+    for (depth, columns) in [(32, 1), (33, 16), (64, 47), (129, 100), (1301, 90), (5001, 33)] {
         let (weights, bias) = (uniform(&mut random, &[depth, columns], 1.0), uniform(&mut random, &[columns], 1.0));
         let graph = |weights: Tensor| {
             let mut graph = Graph::default();

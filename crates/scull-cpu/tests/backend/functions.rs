@@ -11,8 +11,14 @@ fn transcendental_functions_are_accurate_everywhere() {
     let near = (-12_000..12_000).map(|step| step as f32 / 1000.0);
     let far = (-1000..1000).map(|step| step as f32 * 0.0937);
     let extreme = (-30..38).flat_map(|power| [10f32.powi(power), -10f32.powi(power)]);
-    let values: Vec<f32> =
-        near.chain(far).chain(extreme).chain([f32::NAN, f32::INFINITY, 88.7, -100.0, -103.9]).collect();
+    let turns = (0..4000).map(|step| (1.0045f64.powi(step).round() * std::f64::consts::FRAC_PI_2) as f32);
+    let values: Vec<f32> = near
+        .chain(far)
+        .chain(extreme)
+        .chain(turns)
+        .chain([1e-40, -0.0])
+        .chain([f32::NAN, f32::INFINITY, 88.7, -100.0, -103.9])
+        .collect();
     let input = Tensor::from_slice(&[values.len()], &values).unwrap();
     // Each is within 8 roundings of its own size, beside a floor. Subnormal results have few bits, and a sigmoid's end early; GELU's sixteenth
     // power magnifies its polynomial's rounding; and its tanh form's exponent carries the rounding of a cube.
@@ -24,6 +30,11 @@ fn transcendental_functions_are_accurate_everywhere() {
         (Unary::Erf, 0.0),
         (Unary::Gelu, 1e-6),
         (Unary::GeluTanh, 1e-7),
+        (Unary::Sin, 0.0),
+        (Unary::Cos, 0.0),
+        (Unary::Log, 0.0),
+        (Unary::Atan, 0.0),
+        (Unary::Softplus, 2e-45),
     ];
     for (function, floor) in functions {
         let mut graph = Graph::default();

@@ -6,7 +6,9 @@ mod bf16;
 mod functions;
 mod network;
 mod products;
+mod recurrent;
 mod running;
+mod split;
 
 use scull_compile::{Execution, Program};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};

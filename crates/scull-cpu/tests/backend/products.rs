@@ -104,6 +104,15 @@ fn deep_products_take_several_passes() {
 }
 
 #[test]
+fn images_smaller_than_the_kernel() {
+    for (channels, filters, window) in
+        [(3, 20, [5, 1, 1]), (40, 200, [3, 2, 1]), (700, 130, [3, 1, 1]), (33, 9, [3, 1, 4])]
+    {
+        check(channels, filters, window, &[[1, 1, 1], [1, 2, 2], [3, 1, 9], [2, 5, 1]]);
+    }
+}
+
+#[test]
 fn winograd_on_whole_and_partial_tiles() {
     for (channels, filters) in [(16, 16), (19, 23), (96, 24), (40, 150), (256, 256)] {
         let large = if channels < 100 { [2, 27, 30] } else { [1, 14, 14] };

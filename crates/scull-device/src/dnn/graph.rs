@@ -214,6 +214,7 @@ pub(super) fn data_type(element: Element) -> Value<'static> {
         Element::Bf16 => CUDNN_DATA_BFLOAT16,
         Element::Tf32 | Element::F32 => CUDNN_DATA_FLOAT,
         Element::F64 => CUDNN_DATA_DOUBLE,
+        Element::Byte => CUDNN_DATA_INT8,
     };
     Value::Enum(CUDNN_TYPE_DATA_TYPE, code)
 }

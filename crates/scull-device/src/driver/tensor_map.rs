@@ -53,6 +53,7 @@ impl MappedTensor<'_> {
             Element::Tf32 => CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
             Element::F32 => CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             Element::F64 => CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+            Element::Byte => CU_TENSOR_MAP_DATA_TYPE_UINT8,
         };
         let swizzle = match self.swizzle {
             Swizzle::None => CU_TENSOR_MAP_SWIZZLE_NONE,

@@ -63,7 +63,8 @@ fn grids(dtype: DType) -> &'static [Grid] {
 
 /// The padded head size, if the flash kernel can take this attention.
 pub fn flash_head(target: &Target, attention: &Attention, dtype: DType, head: Dim, value_head: Dim) -> Option<i64> {
-    let takes = target.flash_attention && dtype != DType::F64 && head == value_head && attention.scale > 0.0;
+    let has_cores = dtype != DType::F64 && target.has_tensor_cores_for(target.element(dtype, Family::Matmul));
+    let takes = target.flash_attention && has_cores && head == value_head && attention.scale > 0.0;
     let padded = head.fixed().filter(|head| takes && (1..=128).contains(head)).map(|head| (head + 15) / 16 * 16);
     padded.filter(|&head| grids(dtype)[2].fits(target, head, dtype))
 }
@@ -80,6 +81,7 @@ impl Lowering<'_> {
             None => vec![self.efficient_variant(step, attention, &tensors)],
         };
         let sizes = [&q.shape[..], &k.shape[1..2], &v.shape[3..], &q.strides[1..2], &k.strides[1..2]].concat();
+        let flops = [&q.shape[..], &k.shape[1..2], &[4.into()]].concat();
         let description = format!("attention {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
         let mask = step.inputs.get(3).map(|mask| self.strided(mask));
         // cuDNN makes no promise about a row whose softmax is NaN.
@@ -87,7 +89,7 @@ impl Lowering<'_> {
         let suits = head.is_some() && dtype != DType::F32 && aligned && !zeroes;
         let operation = Operation::Attention { tensors, mask, causal: attention.causal, scale: attention.scale };
         let libraries = Vec::from_iter(suits.then(|| Problem::bare(self.element(dtype), operation)));
-        self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, libraries }));
+        self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, flops, libraries }));
     }
 
     fn flash_variants(

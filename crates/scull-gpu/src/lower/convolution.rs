@@ -229,7 +229,8 @@ impl Lowering<'_> {
         let into =
             if step.output.dtype == x.address.dtype { String::new() } else { format!(" into {}", step.output.dtype) };
         let description = format!("{} {}{into}", step.name(), x.address.dtype);
-        self.push(variants, Some(Tunable { family: Family::Convolution, description, sizes, libraries }));
+        let flops = [self.sizes(&step.output.shape), window.taps.map(Size::Fixed).into(), vec![2.into()]].concat();
+        self.push(variants, Some(Tunable { family: Family::Convolution, description, sizes, flops, libraries }));
     }
 
     fn depthwise_problems(&mut self, step: &Step, x: &Matrix, window: &Window, weights: &Strided) -> Vec<Problem> {

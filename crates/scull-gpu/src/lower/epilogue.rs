@@ -13,7 +13,7 @@ use scull_compile::weights::are_trained;
 use scull_ir::{Binary, DType, Dim, Term, Unary};
 
 use super::Lowering;
-use crate::plan::{Argument, Cost, Kernel, Matrix, Size, Template, c_type, computed, widest};
+use crate::plan::{Argument, Cost, Kernel, Matrix, Size, Template, c_type, widest};
 
 /// An epilogue of the form `result + bias + residual`, which libraries can fuse. Their ReLU would turn a NaN into 0.
 #[derive(Default)]
@@ -100,13 +100,20 @@ impl Lowering<'_> {
     /// Defines `V`, `real`, `Out` and `Epilogue`.
     pub(super) fn add_epilogue(&self, kernel: &mut Kernel, step: &Step, width: i64) {
         let output = self.matrix(&step.output);
-        kernel
-            .define("V", width)
-            .define_type("real", computed(step.output.dtype))
-            .define_type("Out", step.output.dtype);
-        kernel.output("out", &output.address).int("out_stride", output.stride);
+        kernel.define("V", width).define_type("real", self.real(step)).define_type("Out", step.output.dtype);
+        let mut stores =
+            String::from_iter(self.levels.iter().map(|levels| levels.store(kernel, self.scaling.is_some())));
+        let output = match &self.levels {
+            Some(levels) if !levels.keeps_floats => levels.matrix.clone(),
+            _ => {
+                kernel.output("out", &output.address).int("out_stride", &output.stride);
+                stores += "store(p.out + (row * p.out_stride + column), values);";
+                output
+            }
+        };
+        let [members, loads, scaled] = self.scaling.as_ref().map(|scaling| scaling.code(kernel)).unwrap_or_default();
         // Members and loads, for the column's constants and for the row.
-        let mut parts: [[String; 2]; 2] = Default::default();
+        let mut parts = [[members, loads], Default::default()];
         let (mut reads, mut watched) = (Vec::new(), Vec::new());
         if let Some(x) = step.inputs.first() {
             watched
@@ -128,7 +135,7 @@ impl Lowering<'_> {
         // All of a step's values cross in the same direction.
         let watch = watched.first().map_or("Unwatched", |(watch, _)| watch);
         let mut chain: String = watched.iter().map(|(_, value)| format!("            watch.see({value});\n")).collect();
-        chain += &self::chain(kernel, &step.epilogue.terms, &reads);
+        chain += &self::chain(kernel, &step.epilogue.terms, &reads, self.scaling.is_some());
         if self.is_mask(&output.address) && !step.epilogue.is_empty() {
             chain += "            values[j] = saturated<Out>(values[j]);\n";
         }
@@ -149,8 +156,8 @@ impl Lowering<'_> {
 {chain}        }}
         watch.report(p);
     }}
-    static DEVICE void write(const Args& p, int row, int column, const real (&values)[V]) {{
-        store(p.out + (row * p.out_stride + column), values);
+{scaled}    static DEVICE void write(const Args& p, int row, int column, const real (&values)[V]) {{
+        {stores}
     }}
 }};
 "
@@ -200,30 +207,38 @@ impl Lowering<'_> {
 
     pub(super) fn map(&mut self, step: &Step) {
         let elements = Size::product(&self.sizes(&step.output.shape));
-        let small = self.map_kernel(step, 1, false);
+        let small = self.map_kernel(step, 1, None);
         let small = self.variant("map", small, true, Cost::UpTo(elements, 1 << 22));
-        let large = self.map_kernel(step, 2, false);
+        let large = self.map_kernel(step, 2, None);
         let large = self.variant("map-2", large, true, Cost::Default);
         self.push(vec![small, large], None);
     }
 
-    /// The step's epilogue alone. With `in_place` it applies to what the output already holds.
-    pub(super) fn map_kernel(&self, step: &Step, items: i64, in_place: bool) -> Kernel {
+    /// The step's epilogue alone. It applies to `x`, if that is given.
+    pub(super) fn map_kernel(&self, step: &Step, items: i64, x: Option<Matrix>) -> Kernel {
         let output = self.matrix(&step.output);
         let is_narrow = step.views().any(|view| self.is_narrow(&self.address(view)));
         let width = self.epilogue_width(step, widest(if is_narrow { self.target.narrow() } else { DType::F32 }));
+        let width = x.iter().flat_map(|x| [&x.address.offset, &x.stride]).map(Size::alignment).fold(width, i64::min);
         let packs = output.columns.divide_up(width);
         let mut kernel = Kernel::for_items(Template::Map, &(&output.rows * &packs).divide_up(items));
-        kernel.define("ITEMS", items).define("FROM_INPUT", in_place).int("rows", output.rows).divisor("packs", packs);
-        if in_place {
-            kernel.input("x", &output.address).int("x_stride", output.stride);
+        kernel
+            .define("ITEMS", items)
+            .define("FROM_INPUT", x.is_some())
+            .int("rows", output.rows)
+            .divisor("packs", packs);
+        if let Some(x) = x {
+            kernel.input("x", &x.address).int("x_stride", x.stride);
         }
         self.add_epilogue(&mut kernel, step, width);
         kernel
     }
 }
 
-fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String]) -> String {
+/// After integer sums, a chain rounds to levels, for which there are quicker ways, and its products may fuse with sums.
+fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], is_quantized: bool) -> String {
+    let is_small =
+        |x: usize| matches!(terms[x], Term::Unary(Unary::Clip { low, high }, _) if low.abs().max(high.abs()) < 65536.0);
     let mut code = String::new();
     for (index, term) in terms.iter().enumerate() {
         let number = format!("number_{index}");
@@ -234,6 +249,17 @@ fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String]) -> String {
                 kernel.field(&number, Argument::Float(value));
                 format!("p.{number}")
             }
+            Term::Unary(Unary::Round, x) if is_quantized && is_small(x) => format!("round_small(t{x})"),
+            Term::Binary(Binary::Div, a, b)
+                if is_quantized
+                    && let Term::Scalar(scale) = terms[b]
+                    && scale.recip().is_normal() =>
+            {
+                kernel.field(&number, Argument::Float(scale.recip()));
+                format!("t{a} * p.{number}")
+            }
+            Term::Binary(Binary::Mul, a, b) if is_quantized => format!("t{a} * t{b}"),
+            Term::Binary(Binary::Add, a, b) if is_quantized => format!("t{a} + t{b}"),
             Term::Unary(function, x) => unary_call(kernel, function, "real", &format!("t{x}"), &number),
             Term::Binary(function, a, b) => format!("{}(t{a}, t{b})", binary_function(function)),
             Term::Select(condition, a, b) => format!("t{condition} != 0 ? t{a} : t{b}"),

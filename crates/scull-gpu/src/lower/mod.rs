@@ -14,6 +14,7 @@ mod order;
 mod overflow;
 mod phases;
 mod product;
+mod quantized;
 mod rows;
 mod sequence;
 mod tiles;
@@ -24,7 +25,7 @@ use std::sync::{Arc, OnceLock};
 
 use scull_compile::schedule::{Action, Place, Schedule, Step, View};
 use scull_device::Element;
-use scull_ir::{DType, Dim, Graph, Node, Op, Result, bail};
+use scull_ir::{DType, Dim, Graph, Node, Op, PoolKind, Result, bail};
 
 use crate::plan::{
     Address, Buffer, Cost, Family, Home, Kernel, Matrix, Plan, Size, Source, Strided, TableBuilder, Target, Task,
@@ -38,6 +39,7 @@ const MOST_LISTED_SIZES: usize = 256;
 pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
     let dtype = node.inputs.first().map_or(DType::F32, |&input| graph[input].dtype);
     match &node.op {
+        Op::Pool(pool) if pool.kind == PoolKind::Max && dtype.is_byte() => None,
         Op::MatMul | Op::Pool(_) | Op::Resize(_) if !dtype.is_float() => {
             Some(format!("{} of {dtype} has no GPU kernel", node.op.name()))
         }
@@ -46,9 +48,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
             let units = graph[node.inputs[1]].shape[0].fixed().filter(|&units| units > most)?;
             Some(format!("the cell has {units} units, and the GPU takes {most}"))
         }
-        Op::BitCast(_) | Op::Quantize | Op::Dequantize | Op::Lookup | Op::QuantizedProduct(_) => {
-            Some(format!("{} has no GPU kernel", node.op.name()))
-        }
+        Op::BitCast(_) | Op::Dequantize | Op::Lookup => Some(format!("{} has no GPU kernel", node.op.name())),
         Op::Sizes(values) if values.len() > MOST_LISTED_SIZES => Some(format!("it lists {} sizes", values.len())),
         Op::Attention(attention) if !target.efficient_attention => {
             let stored = if dtype == DType::F32 { target.narrow() } else { dtype };
@@ -66,6 +66,8 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         | Op::ConvTranspose(_)
         | Op::MatMul
         | Op::BlockMatMul(_)
+        | Op::Quantize
+        | Op::QuantizedProduct(_)
         | Op::Attention(_)
         | Op::Pool(_)
         | Op::AdaptivePool { .. }
@@ -103,8 +105,20 @@ pub fn lower(schedule: Schedule, target: &Target) -> Result<Plan> {
     let Some(first) = schedule.steps.first() else { return Ok(Plan::default()) };
     let (plan, table, source_ids, packed) = Default::default();
     let (step, uses, masks) = (Arc::new(first.clone()), count_uses(&schedule), overflow::masks(&schedule));
-    let mut lowering =
-        Lowering { schedule: &schedule, target, plan, table, source_ids, uses, masks, packed, step, backwards: false };
+    let mut lowering = Lowering {
+        schedule: &schedule,
+        target,
+        plan,
+        table,
+        source_ids,
+        uses,
+        masks,
+        packed,
+        step,
+        backwards: false,
+        levels: None,
+        scaling: None,
+    };
     for buffer in &schedule.buffers {
         let home = match &buffer.place {
             Place::Input(index) => Home::Input(*index),
@@ -114,8 +128,11 @@ pub fn lower(schedule: Schedule, target: &Target) -> Result<Plan> {
         };
         lowering.buffer(buffer.dtype, lowering.size(buffer.elements), home);
     }
-    for step in &schedule.steps {
-        lowering.step = Arc::new(step.clone());
+    let taken_over = lowering.quantizers_to_take_over();
+    let taken: HashSet<usize> = taken_over.values().copied().collect();
+    for (index, step) in schedule.steps.iter().enumerate().filter(|(index, _)| !taken.contains(index)) {
+        (lowering.step, lowering.scaling) = (Arc::new(step.clone()), None);
+        lowering.levels = lowering.levels_of(step, taken_over.get(&index).map(|&other| &schedule.steps[other]));
         lowering.lower_step(step).map_err(|error| error.at(&step.origin))?;
     }
     let mut plan = lowering.plan;
@@ -144,6 +161,10 @@ struct Lowering<'a> {
     step: Arc<Step>,
     /// Whether the latest product walks its rows backwards. All other kernels walk forwards.
     backwards: bool,
+    /// Set if the step stores its results in 8 bits.
+    levels: Option<quantized::Levels>,
+    /// Set if the step's sums are integers.
+    scaling: Option<quantized::Scaling>,
 }
 
 impl Lowering<'_> {
@@ -159,6 +180,8 @@ impl Lowering<'_> {
             Op::ConvTranspose(conv) => self.convolution(step, conv, true),
             Op::MatMul => self.matmul(step),
             Op::BlockMatMul(blocks) => self.block_matmul(step, blocks),
+            Op::QuantizedProduct(product) => self.integer_product(step, product)?,
+            Op::Quantize => self.quantize(step),
             Op::Attention(attention) => self.attention(step, attention),
             Op::Pool(pool) => self.pool(step, pool.kind, Some(pool)),
             Op::AdaptivePool { kind, .. } => self.pool(step, *kind, None),
@@ -192,7 +215,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// How the current step's products of a float type are computed.
+    /// How the current step's products of a type are computed.
     fn element(&self, dtype: DType) -> Element {
         let is_convolution = matches!(self.step.action, Action::Op(Op::Conv(_) | Op::ConvTranspose(_)));
         match self.target.element(dtype, if is_convolution { Family::Convolution } else { Family::Matmul }) {
@@ -237,8 +260,8 @@ impl Lowering<'_> {
     }
 
     fn variant(&mut self, name: impl Into<String>, mut kernel: Kernel, eager: bool, cost: Cost) -> Variant {
-        let fast_math =
-            self.step.inputs.iter().chain([&self.step.output]).any(|view| self.is_narrow(&self.address(view)));
+        let fast_math = (self.scaling.is_some() && self.levels.is_some() && self.target.narrow() != DType::F32)
+            || self.step.inputs.iter().chain([&self.step.output]).any(|view| self.is_narrow(&self.address(view)));
         let source = *self.source_ids.entry(kernel.take_source(fast_math)).or_insert_with_key(|source| {
             self.plan.sources.push(source.clone());
             self.plan.sources.len() - 1

@@ -120,20 +120,31 @@ impl Lowering<'_> {
     }
 
     pub(super) fn elementwise(&mut self, step: &Step, op: &Op) {
-        let output = self.strided_or_single(&step.output);
-        let mut kernel = strided_kernel(Template::Elementwise, &output.shape, &output);
-        let last = step.operands.len() - 1;
-        for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
-            let operand = self.strided_or_single(&step.operands[index.min(last)].view);
-            kernel.input(name, &operand.address).ints(&format!("{name}_strides"), &operand.strides);
-        }
-        let function = match op {
-            Op::Unary(function) => unary_call(&mut kernel, *function, "A", "a", "number"),
+        let views: Vec<&View> = step.operands.iter().map(|operand| &operand.view).collect();
+        let function = |kernel: &mut Kernel| match op {
+            Op::Unary(function) => unary_call(kernel, *function, "A", "a", "number"),
             Op::Binary(function) => format!("{}(a, b)", binary_function(*function)),
             Op::Select => "(B)(a ? b : c)".into(),
             _ => "a".into(),
         };
-        let [a, b] = [0, last].map(|index| computed(step.operands[index].view.dtype));
+        self.elementwise_kernel(step, &views, function, [0, views.len() - 1].map(|index| computed(views[index].dtype)));
+    }
+
+    /// The first operand is read as the type `a`, and the others as `b`.
+    pub(super) fn elementwise_kernel(
+        &mut self,
+        step: &Step,
+        views: &[&View],
+        function: impl FnOnce(&mut Kernel) -> String,
+        [a, b]: [DType; 2],
+    ) {
+        let output = self.strided_or_single(&step.output);
+        let mut kernel = strided_kernel(Template::Elementwise, &output.shape, &output);
+        for (index, name) in ["a", "b", "c"].into_iter().enumerate() {
+            let operand = self.strided_or_single(views[index.min(views.len() - 1)]);
+            kernel.input(name, &operand.address).ints(&format!("{name}_strides"), &operand.strides);
+        }
+        let function = function(&mut kernel);
         kernel.define("FUNCTION", function).define_type("A", a).define_type("B", b);
         self.push_kernel(kernel);
     }

@@ -18,7 +18,7 @@ use crate::plan::{
 pub struct Product {
     /// One batch's matrix, or with a window its image as `[pixels, channels]`.
     pub a: Matrix,
-    /// One batch's weights. Rows start on 16 bytes and are padded with zeros up to there.
+    /// One batch's weights. Rows start on 16 bytes and are padded with zeros up to there. Bytes are signed, whatever their type.
     pub b: Matrix,
     pub rows: Size,
     pub batches: Size,
@@ -74,11 +74,13 @@ impl Product {
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self, step: &Step) {
-        let (dtype, b) = (step.inputs[0].dtype, self.strided(&step.inputs[1]));
-        if b.shape.len() > 2 {
-            return self.batched_matmul(step, b);
-        }
-        let mut a = self.matrix(&step.inputs[0]);
+        let b = self.strided(&step.inputs[1]);
+        if b.shape.len() > 2 { self.batched_matmul(step, b) } else { self.matmul_by(step, &b) }
+    }
+
+    /// `b` is `[depth, columns]`.
+    pub(super) fn matmul_by(&mut self, step: &Step, b: &Strided) {
+        let (mut a, dtype) = (self.matrix(&step.inputs[0]), step.inputs[0].dtype);
         // The two depths are equal at run time, but only a fixed one lets weights be packed at load.
         if b.shape[0].fixed().is_some() {
             a.columns = b.shape[0].clone();
@@ -148,6 +150,7 @@ impl Lowering<'_> {
                 _ => Some(self.tiled_kernel(step, operands, tile, width.min(widest(a.address.dtype).max(4)))),
             };
             if let Some(mut kernel) = kernel {
+                self.scaling.as_ref().inspect(|scaling| scaling.add_padding_arguments(&mut kernel, window.as_ref()));
                 kernel.int("backwards", i64::from(self.backwards));
                 let (tiles, steps) = (product.tiles(tile), product.steps(tile));
                 let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes().unsplit(), element };
@@ -162,7 +165,8 @@ impl Lowering<'_> {
         let operations = operations.into_iter().filter(|_| parts.is_none());
         let libraries = operations.flat_map(|operation| self.library_problems(step, element, operation)).collect();
         self.prefetch_in_previous_product(&upcoming);
-        self.push(variants, Some(Tunable { family, description, sizes, libraries }));
+        let flops = vec![2.into(), rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone()];
+        self.push(variants, Some(Tunable { family, description, sizes, flops, libraries }));
     }
 
     /// At a small batch, a product spends longer waiting for its weights than multiplying them. So the product
@@ -182,7 +186,7 @@ impl Lowering<'_> {
     pub(super) fn library_problems(&mut self, step: &Step, element: Element, operation: Operation) -> Vec<Problem> {
         let dtype = step.inputs[0].dtype;
         let mut bare = Problem::bare(element, operation);
-        if step.output.dtype != dtype {
+        if step.output.dtype != dtype || self.levels.is_some() {
             return Vec::new();
         } else if step.epilogue.is_empty() {
             return vec![bare];
@@ -201,7 +205,7 @@ impl Lowering<'_> {
             });
             problems.push(Problem { bias, residual, ..Problem::bare(element, bare.operation.clone()) });
         }
-        let finish = self.map_kernel(step, 2, true);
+        let finish = self.map_kernel(step, 2, Some(self.matrix(&step.output)));
         bare.finish = Some(self.variant("map", finish, false, Cost::Default));
         problems.push(bare);
         problems
@@ -214,6 +218,7 @@ impl Lowering<'_> {
         // Only the batch may count the rows, or they will hardly ever be few.
         let counts_batch = step.output.shape.iter().rev().skip(1).filter(|size| size.fixed() != Some(1)).count() <= 1;
         let plain = product.window.is_none()
+            && self.scaling.is_none()
             && product.phases.is_none()
             && product.batches == Size::ONE
             && self.is_constant(&b.address);
@@ -320,6 +325,7 @@ fn product_kernel(template: Template, (product, parts): Operands, tile: Tile, el
 fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
     kernel.define("TILE_ROWS", tile.rows).define("TILE_COLUMNS", tile.columns).define("STAGES", tile.stages);
     kernel.define("TMA", tile.uses_tma()).define("F16X3", u8::from(tile.f16x3)).define_type("T", dtype);
+    kernel.define("INTEGERS", u8::from(dtype.is_byte()));
     kernel.switch("ENGINE", &[Engine::Plain, Engine::Warp, Engine::Warpgroup], tile.engine.min(Engine::Warpgroup));
     if tile.engine >= Engine::Warpgroup {
         kernel.code(&warpgroup_multiply(tile, dtype));
@@ -331,12 +337,15 @@ fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
 fn warpgroup_multiply(Tile { columns, f16x3, .. }: Tile, dtype: DType) -> String {
     let count = columns / 2;
     let list = |item: &dyn Fn(i64) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (registers, constraints) = (list(&|i| format!("%{i}")), list(&|i| format!("\"+f\"(d[{i}])")));
-    let (depth, kind, transposes) = match dtype {
-        _ if f16x3 => (16, "f16", ", 0"),
-        DType::F16 => (16, "f16", ", 0, 0"),
-        DType::BF16 => (16, "bf16", ", 0, 0"),
-        _ => (8, "tf32", ""),
+    let (sum, class) = if dtype.is_byte() { ("int", 'r') } else { ("float", 'f') };
+    let (registers, constraints) = (list(&|i| format!("%{i}")), list(&|i| format!("\"+{class}\"(d[{i}])")));
+    let (depth, types, signs_and_transposes) = match dtype {
+        _ if f16x3 => (16, "f32.f16.f16", ", 1, 1, 0"),
+        DType::F16 => (16, "f32.f16.f16", ", 1, 1, 0, 0"),
+        DType::BF16 => (16, "f32.bf16.bf16", ", 1, 1, 0, 0"),
+        DType::U8 => (32, "s32.u8.s8", ""),
+        DType::I8 => (32, "s32.s8.s8", ""),
+        _ => (8, "f32.tf32.tf32", ", 1, 1"),
     };
     let [b, accumulate, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|index| count + index);
     let (head, a, given) = match f16x3 {
@@ -346,7 +355,7 @@ fn warpgroup_multiply(Tile { columns, f16x3, .. }: Tile, dtype: DType) -> String
             r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])"#,
         ),
         false => (
-            format!("template <class> DEVICE void warpgroup_multiply(float (&d)[{count}], u64 a"),
+            format!("template <class> DEVICE void warpgroup_multiply({sum} (&d)[{count}], u64 a"),
             format!("%{a0}"),
             r#""l"(a)"#,
         ),
@@ -355,7 +364,7 @@ fn warpgroup_multiply(Tile { columns, f16x3, .. }: Tile, dtype: DType) -> String
         r#"#ifndef SCULL_EMULATED
 {head}, u64 b, bool accumulate) {{
     asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{accumulate}, 0;"
-        "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{registers}}}, {a}, %{b}, keep, 1, 1{transposes}; }}"
+        "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{types} {{{registers}}}, {a}, %{b}, keep{signs_and_transposes}; }}"
         : {constraints} : "l"(b), "r"((int)accumulate), {given});
 }}
 #endif

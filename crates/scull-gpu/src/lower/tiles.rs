@@ -67,6 +67,16 @@ const WARP: Menu = {
     }
 };
 
+// Turing has 64 KiB of shared memory and no asynchronous copies, so its rings are short and other blocks hide its loads.
+const TURING: Menu = {
+    use Engine::Warp;
+    const NARROW: &[Tile] = &[tile(Warp, 32, 32, 2), tile(Warp, 128, 32, 2)];
+    Menu {
+        eager: [NARROW, NARROW, &[tile(Warp, 32, 32, 2), tile(Warp, 64, 64, 2)]],
+        tuned: &[tile(Warp, 64, 32, 2), tile(Warp, 128, 64, 2)],
+    }
+};
+
 const TMA_F16X3: Menu = {
     use Engine::{Persistent, Tma, Warpgroup};
     Menu {
@@ -123,6 +133,7 @@ pub fn tiles(target: &Target, element: Element, columns: &Size, reachable: bool)
         _ if target.has_warpgroups() && reachable => TMA,
         _ if target.has_warpgroups() => WARPGROUP,
         _ if target.has_tensor_cores() => WARP,
+        _ if target.has_tensor_cores_for(element) => TURING,
         _ => PLAIN,
     };
     choose(&menu, target, element, columns)

@@ -115,6 +115,8 @@ pub struct Tunable {
     /// Together these two identify the problem.
     pub description: String,
     pub sizes: Vec<Size>,
+    /// Their product is the number of operations.
+    pub flops: Vec<Size>,
     pub libraries: Vec<Problem>,
 }
 

@@ -1,6 +1,6 @@
 //! The device and the options, as far as they shape a plan.
 
-use scull_compile::backend::{Offer, Pieces};
+use scull_compile::backend::{Integers, Offer, Pieces};
 use scull_device::{DeviceInfo, Element};
 use scull_ir::{DType, Precision};
 
@@ -46,7 +46,7 @@ impl Target {
             conv_tf32: options.allows_tf32(options.conv_tf32),
             matmul_tf32: options.allows_tf32(options.matmul_tf32),
             tensor_cores: options.tensor_cores,
-            flash_attention: options.flash_attention && options.tensor_cores && capability >= 80,
+            flash_attention: options.flash_attention && options.tensor_cores && capability >= 75,
             efficient_attention: options.memory_efficient_attention,
             narrows_everything: false,
             // A piece may get other kernels than its batch, and so other last bits.
@@ -66,8 +66,14 @@ impl Target {
         self.capability >= 90
     }
 
+    /// Turing's take only f16 and bytes.
+    pub fn has_tensor_cores_for(&self, element: Element) -> bool {
+        self.tensor_cores && self.capability >= if matches!(element, Element::F16 | Element::Byte) { 75 } else { 80 }
+    }
+
+    /// For every element.
     pub fn has_tensor_cores(&self) -> bool {
-        self.tensor_cores && self.capability >= 80
+        self.has_tensor_cores_for(Element::Tf32)
     }
 
     pub fn has_warpgroups(&self) -> bool {
@@ -88,19 +94,20 @@ impl Target {
             narrow: self.narrow(),
             is_coarse: self.precision == Precision::Bf16,
             narrows_everything: self.narrows_everything,
+            integers: if self.has_tensor_cores_for(Element::Byte) { Integers::Static } else { Integers::None },
             overlapping_runs: 3,
             pieces: self.pieces,
-            ..Offer::PLAIN
         }
     }
 
-    /// How products of a float type are computed.
+    /// How products of a type are computed.
     pub fn element(&self, dtype: DType, family: Family) -> Element {
         let allows_tf32 = if family == Family::Convolution { self.conv_tf32 } else { self.matmul_tf32 };
         match dtype {
             DType::F16 => Element::F16,
             DType::BF16 => Element::Bf16,
             DType::F64 => Element::F64,
+            DType::U8 | DType::I8 => Element::Byte,
             _ if allows_tf32 && self.has_tensor_cores() => Element::Tf32,
             _ => Element::F32,
         }

@@ -37,6 +37,7 @@ pub fn representatives(target: impl Fn(Precision) -> Target) -> Vec<Source> {
                 let is_tile = is_product || source.template == Template::AttentionFlash;
                 let kind = match source.template {
                     Template::Recurrent => format!("clusters {}", !source.generated.contains("SPLIT 1")),
+                    _ if source.generated.contains("INTEGERS 1") => format!("{engine} of bytes"),
                     _ if is_tile && is_first && variant.eager => variant.name.clone(),
                     _ if is_tile => format!("{engine} {precision}"),
                     _ => return None,
@@ -96,6 +97,12 @@ fn compile_for_the_oldest_card() {
         &architecture,
         &[Template::AttentionFlash, Template::F16x3Weights, Template::GemmPersistent],
     );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compile_for_turing() {
+    compile_for(75, "sm_75", &[Template::F16x3Weights, Template::GemmPersistent]);
 }
 
 #[test]
@@ -200,6 +207,7 @@ fn check_through_ptx(architecture: &str, change: impl Fn(&mut Target)) {
             .iter()
             .chain([&recurrent(Cell::Lstm, 256), &case("order/top/2")])
             .for_each(|case| check(case, &backend));
+        [DType::U8, DType::I8].into_iter().for_each(|dtype| check(&super::quantized::block(dtype, 64), &backend));
     }
 }
 
@@ -208,6 +216,12 @@ fn check_through_ptx(architecture: &str, change: impl Fn(&mut Target)) {
 #[ignore = "needs a GPU of compute capability 7.5"]
 fn maxwells_kernels_run_from_ptx() {
     check_through_ptx("compute_75", |target| older(OLDEST_CAPABILITY)(target));
+}
+
+#[test]
+#[ignore = "needs a GPU of compute capability 7.5"]
+fn turings_kernels_run_from_ptx() {
+    check_through_ptx("compute_75", |target| older(75)(target));
 }
 
 #[test]

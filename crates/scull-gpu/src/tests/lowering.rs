@@ -68,7 +68,7 @@ pub(super) fn target(capability: u32, precision: Precision) -> Target {
         ..70 => 48,
         _ => 99,
     } << 10;
-    let flash_attention = capability >= 80;
+    let flash_attention = capability >= 75;
     Target {
         capability,
         multiprocessors: 132,
@@ -133,7 +133,9 @@ fn the_engine_follows_the_card_and_the_precision() {
         (75, Precision::F32, "plain-"),
         (86, Precision::Bf16, "warp-"),
         (100, Precision::F16, "warp-"),
-        (75, Precision::F16, "plain-"),
+        (75, Precision::F16, "warp-"),
+        (75, Precision::Bf16, "plain-"),
+        (70, Precision::F16, "plain-"),
     ] {
         let choice = first_choices(&case, target(capability, precision)).remove(0);
         assert!(choice.starts_with(engine), "{capability} {precision}: {choice}");
@@ -189,6 +191,7 @@ fn no_hot_kernel_spills_registers_or_serialises_its_products() {
         convolution(88, 136, 1),
         attention(20, 30, 64, false, false),
         case("depthwise/square/3"),
+        super::quantized::block(DType::U8, 128),
     ];
     let mut faults = Vec::new();
     let wide = [linear(530, 456, 200, Unary::Gelu), convolution(96, 136, 1), attention(20, 30, 64, false, false)];

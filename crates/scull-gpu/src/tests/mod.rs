@@ -9,6 +9,7 @@ mod hidden;
 mod lowering;
 mod operators;
 mod pieces;
+mod quantized;
 mod sample;
 mod sorting;
 mod tf32;
@@ -45,7 +46,7 @@ fn mixed(options: GpuOptions) -> GpuBackend {
 fn older(capability: u32) -> impl FnOnce(&mut Target) {
     move |target| {
         target.capability = target.capability.min(capability);
-        target.flash_attention &= capability >= 80;
+        target.flash_attention &= capability >= 75;
         let card = lowering::target(capability, target.precision);
         target.shared_bytes = target.shared_bytes.min(card.shared_bytes);
         target.largest_cluster = target.largest_cluster.min(card.largest_cluster);
@@ -87,4 +88,5 @@ families!(mixed_with_bf16, mixed, Bf16: blocks);
 families!(in_bf16, native, Bf16: depthwise matmul attention);
 families!(in_tf32, native, Tf32: conv_transpose matmul);
 families!(as_ampere, |options| backend_for(options, older(80)), F16: matmul);
-families!(as_turing, |options| backend_for(options, older(75)), F16: attention);
+families!(as_turing, |options| backend_for(options, older(75)), F16: attention matmul);
+families!(as_turing_in_f32, |options| backend_for(options, older(75)), F32: quantized);

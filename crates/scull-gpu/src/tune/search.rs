@@ -20,6 +20,9 @@ use crate::{GpuOptions, OnDevice};
 const KERNELS_VERSION: u32 = 1;
 /// Level 1 leaves the libraries out when our kernel needs less than this, since theirs cannot overlap with the last.
 const SHORT_MICROSECONDS: f32 = 8.0;
+/// Where our kernels use warpgroups, the libraries win only on products of at least this many operations. Loading them takes
+/// half a gigabyte, so level 1 waits for such a product.
+const HEAVY_FLOPS: f64 = 2e10;
 /// Our candidates cost little to try, so level 1 takes this many for each that it takes from a library.
 const OWN_SHARE: usize = 3;
 
@@ -168,7 +171,9 @@ impl<'a> Search<'a> {
     pub fn run(&mut self, threads: usize) -> Result<HashMap<usize, Named>> {
         let (binder, tuner, gpu) = (self.binder, self.tuner, &*self.binder.resident.gpu);
         let Some(_alone) = tuner.take_turn(self.cancelled) else { return Ok(HashMap::new()) };
-        let (device, library) = (gpu.device.info().name.clone(), gpu.versions());
+        // Asking a library for its version loads it, and only a file outlives a version.
+        let has_file = [&tuner.convolution, &tuner.matmul].iter().any(|store| store.settings().path.is_some());
+        let (device, library) = (gpu.device.info().name.clone(), if has_file { gpu.versions() } else { String::new() });
         let mut problems = Vec::new();
         let mut sources = Vec::new();
         for (index, task, tunable) in
@@ -284,7 +289,13 @@ impl<'a> Search<'a> {
     fn fastest(&mut self, task: &Task, tunable: &Tunable, settings: &Settings, key: &Key) -> Option<(Named, f32)> {
         let own = self.own_choices(task, settings).into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice)));
         let mut best = self.race(task, own.collect(), None, key);
-        if settings.level > 1 || best.as_ref().is_some_and(|(_, microseconds)| *microseconds > SHORT_MICROSECONDS) {
+        let is_heavy =
+            tunable.flops.iter().map(|size| self.binder.scope.get(size) as f64).product::<f64>() >= HEAVY_FLOPS;
+        let may_load =
+            is_heavy || !self.binder.resident.gpu.target.has_warpgroups() || self.tuner.vendor.get().is_some();
+        if settings.level > 1
+            || (may_load && best.as_ref().is_some_and(|(_, microseconds)| *microseconds > SHORT_MICROSECONDS))
+        {
             best = self.race(
                 task,
                 self.library_picks(tunable, settings.candidates_to_time(), settings.level > 1),

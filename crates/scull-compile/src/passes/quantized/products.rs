@@ -2,22 +2,23 @@
 
 use std::sync::Arc;
 
-use scull_ir::{Body, DType, Dim, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, ValueId};
+use scull_ir::{Body, DType, Dim, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, Tensor, ValueId};
 
 use super::sums::{Sums, exact_sums};
 use super::{Conversion, MAX_STEPS, dequantized, has_conversions, is_along, scale_operands};
+use crate::backend::Integers;
 use crate::passes::rewriter::{Rewriter, rewrite, rewrite_nodes};
 
 /// Runs before all other passes, on nested graphs too.
-pub(in crate::passes) fn form_integer_products(graph: Graph) -> Result<Graph> {
-    if !is_quantized(&graph) {
+pub(in crate::passes) fn form_integer_products(graph: Graph, integers: Integers) -> Result<Graph> {
+    if integers == Integers::None || !is_quantized(&graph) {
         return Ok(graph);
     }
     rewrite_nodes(scale_operands(graph)?, |r, mut node| {
         for body in node.op.bodies_mut() {
-            *body = Body(Arc::new(form_integer_products(Graph::clone(&body.0))?));
+            *body = Body(Arc::new(form_integer_products(Graph::clone(&body.0), integers)?));
         }
-        replacement(r, &node)?.map_or_else(|| r.keep(node), |value| Ok(vec![value]))
+        replacement(r, &node, integers)?.map_or_else(|| r.keep(node), |value| Ok(vec![value]))
     })
 }
 
@@ -25,15 +26,21 @@ fn is_quantized(graph: &Graph) -> bool {
     has_conversions(graph) || graph.nodes().iter().flat_map(|node| node.op.bodies()).any(|body| is_quantized(&body.0))
 }
 
-fn replacement(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
+fn replacement(r: &mut Rewriter, node: &Node, integers: Integers) -> Result<Option<ValueId>> {
     match node.op {
         // The kernels merge the scales and shifts that follow a product.
         Op::Conv(_) | Op::MatMul if r.is_f32(node.inputs[0]) && !r.is_sensitive => {
             let Some(x) = dequantized(r, node.inputs[0], MAX_STEPS)? else { return Ok(None) };
             let Some(weights) = dequantized(r, node.inputs[1], MAX_STEPS)? else { return Ok(None) };
-            integer_product(r, &node.op, [x, weights], Store::Float)
+            let is_grouped = matches!(&node.op, Op::Conv(conv) if conv.groups > 1);
+            let weights = match integers {
+                Integers::Static if is_grouped || x.numbers(r).is_none() => None,
+                Integers::Static => centred(r, weights)?,
+                _ => Some(weights),
+            };
+            weights.map_or(Ok(None), |weights| integer_product(r, &node.op, [x, weights], Store::Float))
         }
-        Op::Cast(DType::I32) => {
+        Op::Cast(DType::I32) if integers == Integers::All => {
             let Some(Sums { product, operands: [x, weights], axes }) = exact_sums(r, node.inputs[0])? else {
                 return Ok(None);
             };
@@ -54,6 +61,27 @@ fn replacement(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
         },
         _ => Ok(None),
     }
+}
+
+/// The same constants as i8 with no zero point, if they fit.
+fn centred(r: &mut Rewriter, weights: Conversion) -> Result<Option<Conversion>> {
+    let [Some(levels), Some(zeros)] = [weights.x, weights.zero].map(|id| r.graph[id].constant.clone()) else {
+        return Ok(None);
+    };
+    let (zeros, shape) = (zeros.to_i64(), levels.shape());
+    if levels.dtype() == DType::I8 && zeros.iter().all(|&zero| zero == 0) {
+        return Ok(Some(weights));
+    }
+    let Some(axis) = (0..shape.len()).find(|&axis| levels.dtype().is_byte() && is_along(r, weights.zero, axis)) else {
+        return Ok(None);
+    };
+    let (run, is_signed) = (shape[axis + 1..].iter().product::<usize>().max(1), levels.dtype() == DType::I8);
+    let level = |byte: u8| if is_signed { i64::from(byte.cast_signed()) } else { byte.into() };
+    let runs = levels.bytes().chunks(run).zip(zeros.iter().cycle());
+    let centred = runs.flat_map(|(bytes, zero)| bytes.iter().map(move |&byte| i8::try_from(level(byte) - zero).ok()));
+    let Some(centred) = centred.collect::<Option<Vec<i8>>>() else { return Ok(None) };
+    let [x, zero] = [Tensor::from_slice(shape, &centred)?, Tensor::zeros(DType::I8, &vec![1; shape.len()])?];
+    Ok(Some(Conversion { x: r.graph.constant(x), zero: r.graph.constant(zero), ..weights }))
 }
 
 fn is_depthwise(weights: &[Dim], groups: usize) -> bool {

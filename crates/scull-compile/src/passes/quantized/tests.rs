@@ -7,7 +7,7 @@ use crate::passes::optimise;
 use crate::passes::testing::Sketch;
 
 fn with_integers(graph: Graph) -> Result<Graph> {
-    optimise(form_integer_products(graph)?)
+    optimise(form_integer_products(graph, crate::backend::Integers::All)?)
 }
 
 fn filled(s: &Sketch, dtype: DType, rank: usize, value: f64) -> ValueId {

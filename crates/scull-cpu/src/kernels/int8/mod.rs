@@ -4,10 +4,14 @@
 //! zero points alike by 128. Four steps of depth make a *quad*, the unit that one lane multiplies and sums.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 pub(crate) mod bytes;
 pub(crate) mod depthwise;
 pub(crate) mod finish;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 pub(crate) mod tail;
 #[cfg(test)]
@@ -28,9 +32,6 @@ pub(crate) const PANEL: usize = 16;
 /// The columns whose sums are finished together.
 pub(crate) const GROUP: usize = 4 * PANEL;
 
-/// A multiple of every tile's height.
-pub(crate) const ROW_MULTIPLE: usize = 12;
-
 /// Rows of the left side are a multiple of this many bytes apart.
 pub(crate) const PITCH_MULTIPLE: usize = 32;
 
@@ -44,6 +45,14 @@ pub(crate) struct IntegerKernels {
     pub name: &'static str,
     /// Roughly the products that take as long as one f32 vector instruction.
     pub density: usize,
+    /// A multiple of its tiles' heights. A block has room for that many rows, and sums, whatever they hold.
+    pub row_multiple: usize,
+    /// The weights' quads are padded with zeros to a multiple of this.
+    quad_multiple: usize,
+    /// What its products take off each left value.
+    left_offset: i32,
+    /// Called with true before a thread multiplies, and with false after.
+    pub hold: unsafe fn(bool),
     /// Right for any values.
     multiply: unsafe fn(&Strip),
     narrow: Option<Narrow>,
@@ -55,6 +64,7 @@ pub(crate) struct IntegerKernels {
 }
 
 /// Faster kernels that sum in 16 bits at first, and what makes them exact.
+#[derive(Clone, Copy)]
 struct Narrow {
     /// The fastest first.
     tiers: [Tier; 3],
@@ -64,6 +74,7 @@ struct Narrow {
     add: unsafe fn(&Strip, &[Outlier]),
 }
 
+#[derive(Clone, Copy)]
 struct Tier {
     /// How many quads are summed in 16 bits: the first two products of each in one sum, and the last two in another.
     run: usize,
@@ -109,10 +120,12 @@ impl IntegerKernels {
     pub fn available(set: InstructionSet) -> impl Iterator<Item = &'static Self> {
         let faster = match set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => [avx2::detect(), vnni::detect_256(), None],
+            InstructionSet::Avx2 => [avx2::detect(), vnni::detect_256(), None, None],
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => [avx2::detect(), vnni::detect_256(), vnni::detect_512()],
-            _ => [None; 3],
+            InstructionSet::Avx512 => [avx2::detect(), vnni::detect_256(), vnni::detect_512(), amx::detect()],
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => [neon::detect_dot(), neon::detect_i8mm(), None, None],
+            _ => [None; 4],
         };
         [&portable::KERNELS].into_iter().chain(faster.into_iter().flatten())
     }
@@ -205,7 +218,22 @@ macro_rules! integer_kernels {
             }
 
             let (name, density, narrow, look_up) = ($name, $density, $narrow, $look_up);
-            IntegerKernels { name, density, multiply, narrow, pair, sum_pairs, finish, quantize, look_up }
+            let (row_multiple, quad_multiple, left_offset, hold) = (12, 1, 0, |_| ());
+            IntegerKernels {
+                name,
+                density,
+                row_multiple,
+                quad_multiple,
+                left_offset,
+                hold,
+                multiply,
+                narrow,
+                pair,
+                sum_pairs,
+                finish,
+                quantize,
+                look_up,
+            }
         };
     };
 }

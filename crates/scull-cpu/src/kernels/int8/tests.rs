@@ -21,7 +21,11 @@ fn check(
     let pitch = packed.pitch();
     let original: Vec<u8> = (0..rows * pitch).map(|_| left()).collect();
     let totals: Vec<i32> = original.chunks(pitch).map(|row| row[..depth].iter().map(|&x| i32::from(x)).sum()).collect();
-    let (mut block, mut sums) = (original.clone(), vec![0; rows * GROUP]);
+    let room = rows.next_multiple_of(kernels.row_multiple);
+    let (mut block, mut sums) = (original.clone(), vec![0; room * GROUP]);
+    block.resize(room * pitch, 0xa5);
+    // SAFETY: it is the table's own.
+    let _claim = unsafe { crate::kernels::matrix_unit::Claim::new(kernels.hold) };
     let mut list = vec![Outlier { row: 0, quad: 0, values: 0 }; Outlier::capacity(rows, pitch)];
     let left = Left { start: block.as_mut_ptr(), pitch, rows };
     // SAFETY: the block has that many rows.

@@ -10,10 +10,13 @@ use crate::system::memory::{WeightStore, Weights};
 pub(crate) struct Packed {
     pub depth: usize,
     pub columns: usize,
+    quads: usize,
     /// `[panels][quads][PANEL][4]` of i8, padded with zeros.
     values: Weights,
     /// For each column, the sum of its weights less their zero point.
     totals: Vec<i32>,
+    /// For each column, what makes up for the kernels' offset. Empty if they have none.
+    offsets: Vec<i32>,
     /// Each column's zero point as an i8. Empty if all are zero.
     zeros: Vec<i32>,
     /// For each of the kernels' tiers, the largest safe left value at each byte of the pitch, or nothing if all are.
@@ -24,7 +27,8 @@ impl Packed {
     /// `weights` holds u8 or i8, a row for each of `zeros`.
     pub fn new(weights: &Tensor, zeros: &[i32], kernels: &IntegerKernels, store: &WeightStore) -> Result<Self> {
         let (columns, depth) = (zeros.len(), weights.len() / zeros.len());
-        let (quads, flip) = (depth.div_ceil(4), flip_of(weights.dtype()) ^ 0x80);
+        let (quads, flip) =
+            (depth.div_ceil(4).next_multiple_of(kernels.quad_multiple), flip_of(weights.dtype()) ^ 0x80);
         let shift = if weights.dtype() == DType::U8 { 128 } else { 0 };
         let mut zeros: Vec<i32> = zeros.iter().map(|zero| zero - shift).collect();
         let mut values = store.take(columns.next_multiple_of(PANEL) * quads)?;
@@ -38,15 +42,19 @@ impl Packed {
             }
         }
         let limits = kernels.tiers().iter().map(|tier| limits(values.values_mut(), quads, tier.run)).collect();
+        let own = totals.iter().zip(&zeros).map(|(total, zero)| kernels.left_offset * (total + zero * depth as i32));
+        let offsets = own.filter(|_| kernels.left_offset != 0).collect();
         if zeros.iter().all(|&zero| zero == 0) {
             zeros = Vec::new();
         }
-        Ok(Self { depth, columns, values, totals, zeros, limits })
+        Ok(Self { depth, columns, quads, values, totals, offsets, zeros, limits })
     }
 
     /// The bytes between rows of the left side.
     pub fn pitch(&self) -> usize {
-        self.depth.next_multiple_of(PITCH_MULTIPLE)
+        let pitch = (4 * self.quads).next_multiple_of(PITCH_MULTIPLE);
+        // A tile's rows must not all fall in the same few sets of the cache.
+        if self.limits.is_empty() && pitch.is_multiple_of(256) { pitch + LINE } else { pitch }
     }
 
     pub fn groups(&self) -> usize {
@@ -59,9 +67,11 @@ impl Packed {
 
     /// The product of a block, less its zero point, with one group of columns.
     pub fn strip(&self, left: Left, zero: u8, group: usize, sums: *mut i32) -> Strip {
-        let (columns, quads, mut initial) = (self.columns_of(group), self.depth.div_ceil(4), [0; GROUP]);
+        let (columns, quads, mut initial) = (self.columns_of(group), self.quads, [0; GROUP]);
         let totals = &self.totals[columns.clone()];
         initial.iter_mut().zip(totals).for_each(|(initial, total)| *initial = -i32::from(zero) * total);
+        let offsets = self.offsets.get(columns.clone()).unwrap_or_default();
+        initial.iter_mut().zip(offsets).for_each(|(initial, offset)| *initial = offset.wrapping_add(*initial));
         let weights = self.values.start().cast::<i8>().wrapping_add(columns.start / PANEL * quads * LINE);
         Strip { left, quads, weights, panels: columns.len().div_ceil(PANEL), initial, sums }
     }

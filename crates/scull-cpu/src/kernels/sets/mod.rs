@@ -1,6 +1,8 @@
 //! The kernels compiled for each instruction set, and the check that the CPU has it.
 
 #[cfg(target_arch = "x86_64")]
+pub(super) mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -13,6 +15,7 @@ mod portable;
 use std::fmt;
 
 use super::Kernels;
+use super::matrix_unit::MatrixKernels;
 use super::pairs::PairKernels;
 
 /// A family of kernels.
@@ -62,14 +65,35 @@ impl InstructionSet {
     }
 
     /// The kernels for products in bf16, if this CPU has any at this level.
-    pub(crate) fn pair_kernels(self, allows_amx: bool) -> Option<&'static PairKernels> {
-        match (self, allows_amx) {
-            (Self::Portable, _) => Some(&portable::PAIRS),
+    pub(crate) fn pair_kernels(self) -> Option<&'static PairKernels> {
+        match self {
+            Self::Portable => Some(&portable::PAIRS),
             #[cfg(target_arch = "x86_64")]
-            (Self::Avx512, allows_amx) => bf16::detect(allows_amx),
+            Self::Avx512 => bf16::detect(),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => neon::detect_pairs(),
             _ => None,
         }
     }
+
+    pub(crate) fn matrix_kernels(self, unit: MatrixUnit) -> Option<&'static MatrixKernels> {
+        match (self, unit) {
+            (Self::Portable, MatrixUnit::Emulated) => Some(&portable::MATRIX_UNIT),
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, MatrixUnit::Own) => amx::detect(),
+            _ => None,
+        }
+    }
+}
+
+/// What multiplies tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MatrixUnit {
+    Unused,
+    /// The CPU's, if it has one.
+    Own,
+    /// For tests, with the portable instruction set.
+    Emulated,
 }
 
 impl fmt::Display for InstructionSet {

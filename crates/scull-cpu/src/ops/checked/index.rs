@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use scull_ir::{Dim, PadMode, Result, Tensor, dense_strides, error};
+use scull_ir::{DType, Dim, PadMode, Result, Tensor, dense_strides, error};
 
 use super::Site;
 use crate::ops::offset_of;
-use crate::task::Extent;
 use crate::task::checked::{Checked, Share};
+use crate::task::{Extent, segments};
 use crate::vector::number::Number;
 
 /// An index that may count from the end of an axis.
@@ -48,22 +48,44 @@ impl Gather {
     }
 }
 
-impl Checked for Gather {
-    fn extent(&self) -> Extent {
-        Extent::new(self.shape.iter().product(), 60 + self.inner / 2)
-    }
-
-    fn run(&self, units: Range<usize>, Share { inputs: [data, indices, ..], mut output, .. }: Share<'_>) -> Result<()> {
-        let item = data.dtype().size();
-        for (unit, to) in units.zip(output.all_mut::<u8>().chunks_exact_mut(self.inner * item)) {
-            let Number::Integer(index) = indices.get(unit % self.index_count) else {
-                unreachable!("indices are integers")
-            };
-            let start =
-                offset_of(unit, &self.shape, &self.strides) + checked_index(index, self.axis_size)? * self.axis_stride;
-            to.copy_from_slice(&data.all()[start * item..][..to.len()]);
+impl Gather {
+    /// Copies runs of `bytes`, which is a constant wherever runs are short.
+    #[inline(always)]
+    fn copy(&self, units: Range<usize>, share: Share<'_>, bytes: usize) -> Result<()> {
+        let Share { inputs: [data, indices, ..], mut output, .. } = share;
+        let (item, last) = (data.dtype().size(), self.shape.len() - 1);
+        let (data, mut runs) = (data.all::<u8>(), output.all_mut::<u8>().chunks_exact_mut(bytes));
+        let wide = (indices.dtype() == DType::I64).then(|| indices.all::<i64>());
+        for (row, columns) in segments(units, self.shape[last]) {
+            let start = offset_of(row, &self.shape[..last], &self.strides[..last]);
+            let first = row * self.shape[last] % self.index_count;
+            for (column, to) in columns.zip(&mut runs) {
+                let index = match wide
+                    .map_or_else(|| indices.get(first + column), |wide| Number::Integer(wide[first + column].into()))
+                {
+                    Number::Integer(index) => checked_index(index, self.axis_size)?,
+                    _ => unreachable!("indices are integers"),
+                };
+                to.copy_from_slice(
+                    &data[(start + column * self.strides[last] + index * self.axis_stride) * item..][..bytes],
+                );
+            }
         }
         Ok(())
+    }
+}
+
+impl Checked for Gather {
+    fn extent(&self) -> Extent {
+        Extent::new(self.shape.iter().product(), 8 + self.inner / 2)
+    }
+
+    fn run(&self, units: Range<usize>, share: Share<'_>) -> Result<()> {
+        match self.inner * share.output.dtype().size() {
+            4 => self.copy(units, share, 4),
+            8 => self.copy(units, share, 8),
+            bytes => self.copy(units, share, bytes),
+        }
     }
 }
 

@@ -11,7 +11,8 @@ use super::ending::{Finisher, Stages};
 use super::patches::Patches;
 use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::weights::Packed;
-use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier, ROW_MULTIPLE};
+use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier};
+use crate::kernels::matrix_unit::Claim;
 use crate::ops::Site;
 use crate::ops::geometry::Geometry;
 use crate::task::{Area, Extent, Scratch, Task, Worker, blocks, fetch_cost};
@@ -51,8 +52,9 @@ impl Product {
             channels: site.sizes.size(input.columns()),
             flip: flip_of(input.dtype),
         };
-        let most_rows = (BLOCK_BYTES / pitch).clamp(24, if is_resident(weights) { 48 } else { 216 });
-        let (rows, mut scratch) = (most_rows.min(rows).next_multiple_of(ROW_MULTIPLE), Scratch::default());
+        let multiple = site.machine.integers.row_multiple;
+        let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_resident(weights) { 4 } else { 18 } * multiple);
+        let (rows, mut scratch) = (most_rows.min(rows).next_multiple_of(multiple), Scratch::default());
         Self {
             kernels: site.machine.integers,
             weights: Arc::clone(weights),
@@ -74,7 +76,7 @@ impl Task for Product {
         let Packed { depth, columns, .. } = *self.weights;
         Extent {
             units: self.finisher.output.rows,
-            unit_multiple: ROW_MULTIPLE,
+            unit_multiple: self.kernels.row_multiple,
             slices: self.weights.groups(),
             cost: depth * columns / self.kernels.density + columns + self.finisher.output.cost(8),
             unit_setup: fetch_cost(depth),
@@ -89,9 +91,10 @@ impl Task for Product {
         let (pitch, mut tier) = (weights.pitch(), 0);
         // SAFETY: the caller's promise; the scratch memory was sized for a block, and any bits are valid in it.
         unsafe {
+            let _claim = Claim::new(self.kernels.hold);
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
             let zero = zero ^ self.patches.flip;
-            for rows in blocks(units, self.block_rows, ROW_MULTIPLE) {
+            for rows in blocks(units, self.block_rows, self.kernels.row_multiple) {
                 let left = Left { start, pitch, rows: rows.len() };
                 self.patches.gather(worker, rows.clone(), zero, ByteRows { start, pitch });
                 let row_totals = worker.scratch_slice(self.row_totals, rows.len());

@@ -39,6 +39,7 @@ impl Data {
 
     fn new(stream: &Stream, element: Element, values: Vec<f64>) -> Outcome<Self> {
         let encode = |&value: &f64| match element {
+            Element::Byte => unreachable!("the libraries take floats"),
             Element::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
             Element::Bf16 => bf16::from_f64(value).to_le_bytes().to_vec(),
             Element::Tf32 | Element::F32 => (value as f32).to_le_bytes().to_vec(),
@@ -59,6 +60,7 @@ impl Data {
         let mut bytes = vec![0; self.buffer.bytes()];
         self.buffer.read(stream, 0, &mut bytes)?;
         let found = bytes.chunks(self.element.bytes()).map(|bytes| match self.element {
+            Element::Byte => unreachable!("the libraries take floats"),
             Element::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
             Element::Bf16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
             Element::Tf32 | Element::F32 => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
@@ -100,6 +102,7 @@ impl Data {
 /// or for f32 the rounding inside Winograd and FFT engines.
 fn tolerance(element: Element) -> f64 {
     match element {
+        Element::Byte => 0.0,
         Element::F16 | Element::Tf32 => 1.0 / 1024.0,
         Element::Bf16 => 1.0 / 128.0,
         Element::F32 => 1e-5,

@@ -1,0 +1,139 @@
+"""Times Scull beside OpenVINO and ONNX Runtime on a CPU of many cores, in f32, bf16 and int8.
+
+It makes its models with seeded weights, so it needs PyTorch, timm, transformers and onnxscript, and
+of the test models only PP-OCRv4 as ONNX. The runtimes take turns as in cpu_benchmark.py. Only
+OpenVINO has bf16, and int8 means a file that ONNX Runtime's quantiser wrote.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cpu import processor, take_turns
+from benchmarks.timing.report import Result, Row, markdown
+from benchmarks.timing.runtimes import Job, python_with, start_peer, start_scull
+from tools.harness import agreement
+from tools.harness.cache import REPOSITORY, models_folder
+from tools.harness.command import Scull, build_path
+from tools.harness.peers import Inputs, onnxruntime_runner
+
+SHAPES = {
+    "ppocrv4-det": (1, 3, 640, 640),
+    "ppocrv4-rec": (6, 3, 48, 320),
+    "resnet50": (1, 3, 224, 224),
+    "convnext_tiny": (1, 3, 224, 224),
+    "bert": (1, 128),
+}
+QUANTISED = ("resnet50", "bert")
+PEERS = {"f32": ["openvino", "onnxruntime"], "bf16": ["openvino"], "int8": ["openvino", "onnxruntime"]}
+# Below f32, from the f32 result of the same file.
+LEAST_COSINE = 0.99
+
+
+def sample(name: str, seed: int = 0) -> Inputs:
+    random, shape = np.random.default_rng(seed), SHAPES[name]
+    if name == "bert":
+        return {"x": random.integers(30000, size=shape)}
+    if name.startswith("ppocr"):
+        from PIL import Image
+
+        page = Image.open(models_folder() / "pictures/page.png").convert("RGB")
+        part = page.crop((0, 0, page.width, page.height if name.endswith("det") else 40))
+        pixels = np.array(part.resize((shape[3], shape[2])), np.float32).transpose(2, 0, 1)
+        return {"x": np.tile(pixels / 127.5 - 1, (shape[0], 1, 1, 1))}
+    return {"x": random.uniform(-1, 1, shape).astype(np.float32)}
+
+
+def model_file(folder: Path, name: str, precision: str) -> Path:
+    if name.startswith("ppocr"):
+        return models_folder() / f"{name}-onnx/model.onnx"
+    return folder / f"{name}{'-int8' * (precision == 'int8')}.onnx"
+
+
+def quantise(folder: Path, name: str) -> None:
+    from onnxruntime import quantization
+
+    class Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
+        left = iter([sample(name, seed) for seed in range(3)])
+
+        def get_next(self) -> Inputs | None:
+            return next(self.left, None)
+
+    quantization.quantize_static(
+        model_file(folder, name, "f32"),
+        model_file(folder, name, "int8"),
+        Batches(),
+        op_types_to_quantize=["MatMul", "Gemm"] if name == "bert" else None,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        extra_options={"MatMulConstBOnly": True},
+    )
+
+
+def make_models(folder: Path) -> None:
+    if missing := [name for name in SHAPES if not model_file(folder, name, "f32").exists()]:
+        command = [sys.executable, "-m", "benchmarks.gpu.torch_peer", "export", str(folder), *missing]
+        subprocess.run(command, cwd=REPOSITORY, check=True, capture_output=True)
+    missing = [name for name in QUANTISED if not model_file(folder, name, "int8").exists()]
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        list(pool.map(quantise, [folder] * len(missing), missing))
+
+
+def measure(name: str, precision: str, threads: int, options: argparse.Namespace) -> Row:
+    model, inputs = model_file(options.exports, name, precision), sample(name)
+    expected = onnxruntime_runner(model, threads=4, optimise=False)(inputs)[0]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        job = Job(inputs, folder, threads, 2, options.runs, precision.replace("int8", "f32"))
+        ready = {"scull": start_scull(Scull(options.scull), model, job)}
+        for peer in PEERS[precision]:
+            if python := python_with(peer):
+                ready[peer] = stack.enter_context(start_peer(peer, python, model, job))
+        results = {peer: Result("none") for peer in ("scull", "openvino", "onnxruntime")}
+        for runtime, started in ready.items():
+            cosine = agreement.least_cosine(started.output.ravel(), expected.ravel())
+            fault = None if cosine >= LEAST_COSINE else f"the cosine is {cosine:.4f}"
+            fault = agreement.f32_fault(started.output, expected) if precision == "f32" else fault
+            status = "wrong output" if fault and runtime == "scull" else "timed"
+            results[runtime] = Result(status, started.version, fault)
+        take_turns(ready, results, options.rounds)
+    return Row(f"{name}, {precision}", "x".join(map(str, SHAPES[name])), threads, results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("exports", type=Path, help="a folder for the models, which is kept")
+    parser.add_argument("--scull", type=Path, default=build_path("release"))
+    parser.add_argument("--models", nargs="*", choices=SHAPES, default=[*SHAPES])
+    parser.add_argument("--precisions", nargs="+", choices=PEERS, default=[*PEERS])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 8, 16])
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=7)
+    options = parser.parse_args()
+    options.exports.mkdir(parents=True, exist_ok=True)
+    make_models(options.exports)
+    for precision in options.precisions:
+        rows = []
+        for name in (own for own in options.models if precision != "int8" or own in QUANTISED):
+            for threads in options.threads:
+                rows.append(measure(name, precision, threads, options))
+                times = {own: it.median_ms for own, it in rows[-1].results.items() if it.rounds}
+                print(name, precision, threads, json.dumps(times), file=sys.stderr, flush=True)
+        if ratios := [ratio for row in rows if (ratio := row.speedup(PEERS[precision]))]:
+            mean = statistics.geometric_mean(ratios)
+            print(markdown(rows, f"{processor()}. The geometric mean is {mean:.2f}x."), flush=True)
+        if any(row.results["scull"].fault for row in rows):
+            sys.exit(f"error: Scull gave a wrong output: {rows}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+//! Intel's AMX: the right to use it, and its products in bf16.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::avx512::KERNELS;
+use crate::kernels::Rows;
+use crate::kernels::matrix_unit::{MatrixKernels, Unit, matrix_kernels};
+use crate::vector::Avx512;
+
+/// Linux makes a process ask before it uses the tiles, because they enlarge every thread's saved state.
+#[cfg(target_os = "linux")]
+fn request() -> bool {
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    // SAFETY: the call takes two numbers and touches no memory.
+    unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0 }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn request() -> bool {
+    false
+}
+
+pub(crate) fn is_granted() -> bool {
+    const BF16_TILE_AND_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
+    super::bf16::detect().is_some() && __cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8 && request()
+}
+
+pub(super) fn detect() -> Option<&'static MatrixKernels> {
+    static AMX: MatrixKernels =
+        matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bf16")], KERNELS, hold);
+    is_granted().then_some(&AMX)
+}
+
+/// The operand of `ldtilecfg`.
+#[repr(C, align(64))]
+struct Configuration {
+    palette: [u8; 16],
+    row_bytes: [u16; 16],
+    rows: [u8; 16],
+}
+
+/// Another library on the same thread may have its own configuration, so none is assumed or left behind.
+///
+/// # Safety
+/// AMX must have been granted.
+pub(crate) unsafe fn hold(claims: bool) {
+    static EIGHT_FULL_TILES: Configuration = Configuration {
+        palette: [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+        row_bytes: [64, 64, 64, 64, 64, 64, 64, 64, 0, 0, 0, 0, 0, 0, 0, 0],
+        rows: [16, 16, 16, 16, 16, 16, 16, 16, 0, 0, 0, 0, 0, 0, 0, 0],
+    };
+    // SAFETY: the caller's promise, and compiled code keeps nothing in the tile registers.
+    unsafe {
+        if claims {
+            asm!("ldtilecfg [{}]", in(reg) &raw const EIGHT_FULL_TILES, options(nostack, preserves_flags));
+        } else {
+            asm!("tilerelease", options(nostack, preserves_flags));
+        }
+    }
+}
+
+/// Registers 0 to 3 have the sums, 4 and 5 the left side, and 6 and 7 the right. It is only used while they are claimed.
+#[derive(Default)]
+struct Tiles;
+
+impl Unit<Avx512> for Tiles {
+    #[inline(always)]
+    fn zero(&mut self) {
+        // SAFETY: the registers are claimed.
+        unsafe {
+            asm!("tilezero tmm0; tilezero tmm1; tilezero tmm2; tilezero tmm3", options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!("tileloadd tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!("tileloadd tmm{}, [{} + {}]", const 6 + COLUMN, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    fn add<const ROW: usize, const COLUMN: usize>(&mut self) {
+        // SAFETY: the registers are claimed.
+        unsafe {
+            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const 2 * ROW + COLUMN, const 4 + ROW, const 6 + COLUMN, options(nomem, nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!("tilestored [{} + {}], tmm{}", in(reg) to.start, in(reg) 4 * to.pitch, const 2 * ROW + COLUMN, options(nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
+    fn round(first: Avx512, second: Avx512) -> Avx512 {
+        // SAFETY: this is only used in functions compiled for AVX-512 BF16, and both types are 512 plain bits.
+        Avx512(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, first.0)) })
+    }
+
+    #[inline(always)]
+    fn truncate(vector: Avx512) -> Avx512 {
+        // SAFETY: as above.
+        Avx512(unsafe {
+            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(vector.0), _mm512_set1_epi32(-1 << 16)))
+        })
+    }
+
+    #[inline(always)]
+    fn pair(low: Avx512, high: Avx512) -> Avx512 {
+        // SAFETY: as above.
+        Avx512(unsafe {
+            let moved = _mm512_srli_epi32::<16>(_mm512_castps_si512(low.0));
+            _mm512_castsi512_ps(_mm512_or_si512(moved, _mm512_castps_si512(Self::truncate(high).0)))
+        })
+    }
+}

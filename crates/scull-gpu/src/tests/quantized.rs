@@ -1,0 +1,74 @@
+//! Products of bytes that are large enough for every tile. Scales are powers of two, so results must be exact.
+
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Unary, ValueId};
+use scull_testing::Case;
+
+use super::candidates::{has, judge_candidates};
+use super::lowering::{plans, target};
+use super::operators::filled;
+use super::{backend_for, mixed, older, options};
+
+/// A padded 3x3 convolution and a pointwise one with a residual, from levels to levels, whose zero points are not zero.
+pub fn block(dtype: DType, channels: usize) -> Case {
+    let (mut graph, mut random, low) = (Graph::default(), fastrand::Rng::with_seed(0), dtype.levels().unwrap().0);
+    let shape = [2, 45, 49, channels];
+    let feed = filled(dtype, &shape, |_| (low + random.i32(0..256)).into());
+    let convert = |graph: &mut Graph, op: Op, x: ValueId, scale: f64, zero: (DType, i32)| {
+        let [scale, zero] = [(DType::F32, scale), (zero.0, zero.1.into())]
+            .map(|(dtype, value)| graph.constant(filled(dtype, &[1; 4], |_| value)));
+        graph.add(op, &[x, scale, zero]).unwrap()
+    };
+    let mut convolve = |graph: &mut Graph, x: ValueId, taps: usize, scale: f64| {
+        let weights = graph.constant(filled(DType::I8, &[channels, taps, taps, channels], |_| random.i8(..).into()));
+        let weights = convert(graph, Op::Dequantize, weights, scale, (DType::I8, 0));
+        let pads = vec![(Dim::from(taps / 2), Dim::from(taps / 2)); 2];
+        graph
+            .add(Op::Conv(Conv { strides: vec![1; 2], dilations: vec![1; 2], pads, groups: 1 }), &[x, weights])
+            .unwrap()
+    };
+    let levels = graph.add_input("x", dtype, shape.map(Dim::from).into()).unwrap();
+    let x = convert(&mut graph, Op::Dequantize, levels, 0.03125, (dtype, low + 121));
+    let y = convolve(&mut graph, x, 3, 0.5f64.powi(11));
+    let y = graph.unary(Unary::Relu, y).unwrap();
+    let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 3));
+    let y = convert(&mut graph, Op::Dequantize, y, 0.0625, (dtype, low + 3));
+    let y = convolve(&mut graph, y, 1, 0.5f64.powi(10));
+    let y = graph.binary(Binary::Add, y, x).unwrap();
+    let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 131));
+    graph.add_output("y", y);
+    Case { name: "block".into(), graph, feeds: vec![vec![feed]], strictness: Default::default() }
+}
+
+#[test]
+fn a_block_is_two_kernels_where_tensor_cores_take_bytes() {
+    for (capability, multiplies_bytes) in [(70, false), (75, true), (86, true), (90, true)] {
+        let plan = plans(&block(DType::I8, 64), target(capability, Precision::F16)).remove(0);
+        let steps: Vec<_> = plan.tasks.iter().map(|task| task.step.name()).collect();
+        assert_eq!(
+            steps.len() == 2 && steps.iter().all(|name| name.starts_with("QuantizedConv")),
+            multiplies_bytes,
+            "{steps:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_block_is_exact_in_every_precision() {
+    for (dtype, precision) in [(DType::U8, Precision::F16), (DType::I8, Precision::F32)] {
+        super::operators::check(&block(dtype, 64), &mixed(options(precision)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_candidate_is_exact() {
+    for (capability, dtype, channels) in
+        [(90, DType::U8, 272), (90, DType::I8, 40), (80, DType::I8, 144), (75, DType::U8, 80)]
+    {
+        let backend = backend_for(options(Precision::F16), older(capability));
+        let is_same =
+            |expected: &_, actual: &_| if expected == actual { Ok(()) } else { Err("a level differs".into()) };
+        assert!(has(&judge_candidates(&block(dtype, channels), &backend, &is_same), "warp"));
+    }
+}
