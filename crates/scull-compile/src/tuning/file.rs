@@ -81,7 +81,20 @@ fn render(table: &Table) -> String {
 
 /// Adds results to the file, creating it and its folder if need be.
 pub(super) fn merge(path: &Path, additions: &Table) -> io::Result<()> {
-    write_beside(path, additions, |file, path| Ok(file.persist(path).map(drop)?))
+    write_beside(path, additions, replace)
+}
+
+/// Windows replaces no file while a reader has it open, which is for a moment.
+fn replace(file: NamedTempFile, path: &Path) -> io::Result<()> {
+    let (mut partial, start) = (file.into_temp_path(), Instant::now());
+    while let Err(failure) = partial.persist(path) {
+        if !cfg!(windows) || failure.error.kind() != ErrorKind::PermissionDenied || start.elapsed() > LOCK_PATIENCE {
+            return Err(failure.error);
+        }
+        partial = failure.path;
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
 }
 
 /// Does all that `merge` does, short of replacing the file.
