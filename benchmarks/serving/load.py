@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+LENGTH = re.compile(rb"\ncontent-length: (\d+)", re.IGNORECASE)
 
 
 def _drive(
