@@ -241,7 +241,10 @@ def test_outputs_match(model, peers, inputs, run):
 
 @pytest.mark.parametrize("per_gate", [False, True])
 def test_a_quantised_lstm_is_the_float_one_on_its_weights(per_gate, run):
-    inputs, shape = {"x": x(6, 2, 5)}, (2, 12) if per_gate else (2,)
+    # On the 256 levels that the input is rounded to.
+    grid = (octets(6, 2, 5).astype(np.float32) - 128) / 64
+    grid.flat[:2] = -2, 127 / 64
+    inputs, shape = {"x": grid}, (2, 12) if per_gate else (2,)
     weights = {"b": x(2, 24)}
     for name, depth in ("w", 5), ("r", 3):
         # Of seven bits, since the peer's sums saturate on AVX2.
@@ -257,7 +260,7 @@ def test_a_quantised_lstm_is_the_float_one_on_its_weights(per_gate, run):
     (found,) = run(model, inputs)
 
     np.testing.assert_allclose(found, peer(plain, inputs)[0], rtol=1e-4, atol=1e-5, strict=True)
-    # The peer also rounds the inputs and states to 8 bits.
+    # The peer also rounds the states to 8 bits.
     np.testing.assert_allclose(found, peer(model, inputs)[0], atol=2e-2)
 
 

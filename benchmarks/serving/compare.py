@@ -69,7 +69,7 @@ def peer(model: Path, request: bytes, expected: Any, seconds: float) -> None:
             process.kill()
 
 
-def text(binary: Path, path: Path, seconds: float, device: str, precision: str) -> None:
+def text(binary: Path, path: Path, seconds: float, device: str, precision: str, output: str | None) -> None:
     import scull
 
     model = scull.Model(path, device, precision)
@@ -78,7 +78,8 @@ def text(binary: Path, path: Path, seconds: float, device: str, precision: str) 
         own.name: ids if "input" in own.name else np.full_like(ids, "mask" in own.name)
         for own in model.inputs
     }
-    request, expected = binary_request("m", inputs), next(iter(model.run(inputs).values()))
+    name = output or model.outputs[0].name
+    request, expected = binary_request("m", inputs, [name]), model.run(inputs)[name]
     options = [f"--model=m={path}", f"--device={device}", f"--precision={precision}"]
     with serving(binary, *options) as server:
         check(server.port, request, expected)
@@ -138,9 +139,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="for each figure")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="f32")
+    parser.add_argument("--output", help="the one that requests ask for, if not the first")
     own, rest = parser.parse_known_args()
     if own.kind == "text":
-        text(own.scull, own.path, own.seconds, own.device, own.precision)
+        text(own.scull, own.path, own.seconds, own.device, own.precision, own.output)
     else:
         rest += [f"--device={own.device}", f"--precision={own.precision}"]
         ocr(own.scull, own.path, own.seconds, rest)

@@ -62,6 +62,27 @@ def test_like_requests_are_joined_and_a_bad_one_fails_alone(start, save, options
         )
 
 
+# A mask as transformers reads it, and a -1 beside a size that comes from a broadcast.
+MASKED = """(float[n,s,8] x, float[n,s] mask) => (float[n,s,h,4] y)
+    <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1},
+     int64[1] last = {-1}, int64[2] heads = {-1, 4}> {
+    sizes = Shape<end = 2>(x) n = Gather(sizes, zero) s = Gather(sizes, one)
+    items = Range(zero, n, one) column = Unsqueeze(items, second) rows = Expand(column, sizes)
+    keys = Range(zero, s, one) line = Unsqueeze(keys, first) columns = Expand(line, sizes)
+    a = Unsqueeze(rows, last) b = Unsqueeze(columns, last) places = Concat<axis = -1>(a, b)
+    seen = GatherND(mask, places) wide = Unsqueeze(seen, last) all = Unsqueeze(mask, last)
+    half = Mul(x, wide) kept = Add(half, all)
+    target = Concat<axis = 0>(sizes, heads) y = Reshape<allowzero = 1>(kept, target) }"""
+
+
+def test_a_mask_that_is_indexed_by_item_lets_requests_join(start, save):
+    server = start(f"--model=m={save('m.onnx', MASKED)}")
+    assert json.loads(server.call("/v2/models/m/config")[1])["max_batch_size"] > 1
+    x, mask = np.arange(48, dtype="f").reshape(2, 3, 8), np.arange(6, dtype="f").reshape(2, 3)
+    status, y = answer(sent(server, binary_request("m", {"x": x, "mask": mask})))
+    assert (status, y.tolist()) == (200, ((x + 1) * mask[..., None]).ravel().tolist())
+
+
 def test_requests_that_would_affect_each_other_are_not_joined(start, save):
     mixing = LOOKUP.replace("y = ReduceMax", "z = ReduceMax").removesuffix("}")
     mixing += "top = ReduceMax(z) y = Sub(z, top) }"

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,12 +72,14 @@ def posting(path: str, body: bytes, **headers: object) -> bytes:
     return f"POST {path} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
-def binary_request(model: str, inputs: Mapping[str, Array]) -> bytes:
+def binary_request(model: str, inputs: Mapping[str, Array], outputs: Sequence[str] = ()) -> bytes:
     described = [
         {"name": name, "datatype": DATATYPES[own.dtype.name], "shape": own.shape}
         | {"parameters": {"binary_data_size": own.nbytes}}
         for name, own in inputs.items()
     ]
-    head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
+    fields = {"inputs": described, "parameters": {"binary_data_output": True}}
+    asked = {"outputs": [{"name": name} for name in outputs]} if outputs else {}
+    head = json.dumps(fields | asked).encode()
     body = b"".join([head, *(own.tobytes() for own in inputs.values())])
     return posting(f"/v2/models/{model}/infer", body, Inference_Header_Content_Length=len(head))

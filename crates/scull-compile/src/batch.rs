@@ -14,17 +14,21 @@ pub(crate) fn has_independent_items(graph: &Graph) -> bool {
     let mut axes: Vec<Option<usize>> = vec![None; graph.value_count()];
     graph.inputs.iter().for_each(|port| axes[port.value.index()] = Some(0));
     for node in graph.nodes() {
+        let mixes = || {
+            tracing::debug!("items may affect one another at {}, a {}", node.origin, node.op.name());
+            false
+        };
         let is_touched = node.reads().any(|value| axes[value.index()].is_some());
         if node.op.is_host_step() {
             if is_touched || matches!(node.op, Op::Seed) {
-                return false;
+                return mixes();
             }
             continue;
         }
         let shape = &graph[node.outputs[0]].shape;
         let varying: Vec<usize> = (0..shape.len()).filter(|&axis| varies(shape[axis])).collect();
         if node.op.parameters().into_iter().any(&varies) {
-            return false;
+            return mixes();
         }
         match varying[..] {
             [] if !is_touched => {}
@@ -35,12 +39,12 @@ pub(crate) fn has_independent_items(graph: &Graph) -> bool {
             {
                 let inputs: Vec<Option<usize>> = node.inputs.iter().map(|value| axes[value.index()]).collect();
                 let aligned = node.operands.iter().all(|value| axes[value.index()].is_none_or(|own| own == axis));
-                if !(aligned && keeps_items_apart(graph, &mut dims, node, &inputs, axis)) {
-                    return false;
+                if !(aligned && keeps_items_apart(graph, (&mut dims, &counts), node, &inputs, axis)) {
+                    return mixes();
                 }
                 axes[node.outputs[0].index()] = Some(axis);
             }
-            _ => return false,
+            _ => return mixes(),
         }
     }
     let is_batch = |value: scull_ir::ValueId| axes[value.index()] == Some(0) && counts.contains(&graph[value].shape[0]);
@@ -54,7 +58,13 @@ fn varies_now(dims: &Dims, counts: &[Dim], size: Dim) -> bool {
 }
 
 /// `inputs` has each input's axis of items, and `axis` is the result's.
-fn keeps_items_apart(graph: &Graph, dims: &mut Dims, node: &Node, inputs: &[Option<usize>], axis: usize) -> bool {
+fn keeps_items_apart(
+    graph: &Graph,
+    (dims, counts): (&mut Dims, &[Dim]),
+    node: &Node,
+    inputs: &[Option<usize>],
+    axis: usize,
+) -> bool {
     let shape = |input: usize| &graph[node.inputs[input]].shape;
     let (result, is_aligned) = (&graph[node.outputs[0]].shape, inputs.iter().flatten().all(|&own| own == axis));
     let only_first = inputs.first() == Some(&Some(axis)) && inputs[1..].iter().all(Option::is_none);
@@ -78,7 +88,12 @@ fn keeps_items_apart(graph: &Graph, dims: &mut Dims, node: &Node, inputs: &[Opti
             axis == 1 && inputs[..3] == [Some(1), None, Some(0)] && inputs[3..].iter().all(Option::is_none)
         }
         Op::Transpose(order) => inputs[0] == Some(order[axis]),
-        Op::Slice(ranges) => only_first && ranges[axis] == Range::all(shape(0)[axis]),
+        Op::Slice(ranges) => {
+            let sizes = [shape(0)[axis], result[axis]];
+            only_first
+                && ranges[axis] == Range::all(sizes[1])
+                && (sizes[0] == sizes[1] || sizes.iter().all(|size| counts.contains(size)))
+        }
         Op::Concat { axis: joined } => is_aligned && *joined != axis,
         Op::Pad { pads, .. } => only_first && pads[axis] == (Dim::ZERO, Dim::ZERO),
         Op::Reshape(_) => inputs[0].is_some_and(|own| dims.product(&shape(0)[..own]) == dims.product(&result[..axis])),

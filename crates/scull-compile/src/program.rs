@@ -87,6 +87,7 @@ impl Program {
     pub fn load(Optimised { usual, general }: Optimised, backend: &dyn Backend) -> Result<Self> {
         let (schedules, narrowed, summary) = Default::default();
         let mut scheduler = Scheduler { backend, schedules, narrowed, summary };
+        tracing::trace!("the optimised graph:\n{usual}");
         let has_independent_items = crate::batch::has_independent_items(&usual);
         let pieces = backend.offer().pieces.filter(|_| has_independent_items);
         let mut usual = scheduler.add_whole(usual)?;

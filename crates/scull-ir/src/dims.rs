@@ -90,6 +90,7 @@ pub(crate) enum Function {
     Add,
     Mul,
     FloorDiv,
+    Share,
     Min,
     Max,
     Broadcast,
@@ -106,6 +107,7 @@ impl Function {
             Self::Add => a.checked_add(b),
             Self::Mul => a.checked_mul(b),
             Self::FloorDiv => a.checked_div(b).map(|q| q - i64::from(a % b != 0 && (a < 0) != (b < 0))),
+            Self::Share => Self::FloorDiv.apply(a, b.max(1)),
             Self::Min => Some(a.min(b)),
             Self::Max => Some(a.max(b)),
             Self::Broadcast => Some(if a == 1 { b } else { a }),
@@ -245,6 +247,14 @@ impl Dims {
         match b {
             Dim::Fixed(divisor) if divisor > 0 => self.floor_div_fixed(a, divisor),
             _ => self.exact_div(a, b).unwrap_or_else(|| self.opaque(Function::FloorDiv, a, b)),
+        }
+    }
+
+    /// The size that a reshape infers: as [`Self::floor_div`], but any size will do if `given` is zero.
+    pub fn share(&mut self, total: Dim, given: Dim) -> Dim {
+        match given {
+            Dim::Fixed(given) => self.floor_div_fixed(total, given.max(1)),
+            _ => self.exact_div(total, given).unwrap_or_else(|| self.opaque(Function::Share, total, given)),
         }
     }
 

@@ -14,6 +14,7 @@ mod hoisting;
 mod layout;
 mod lookups;
 mod norms;
+mod positions;
 mod projections;
 mod quantized;
 mod reshapes;
@@ -39,6 +40,7 @@ const REWRITING: &[(&str, Pass)] = &[
     ("sums", quantized::scale_operands),
     ("dequantized", quantized::fold_dequantized),
     ("simplify", simplify::simplify),
+    ("positions", positions::fold_counting_gathers),
     ("lookups", lookups::fold_lookups),
     ("activations", activations::recognise_activations),
     ("norms", norms::recognise_norms),

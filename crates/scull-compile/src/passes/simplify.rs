@@ -3,7 +3,7 @@
 //! Afterwards a constant is the second operand of `Add` and `Mul`, floats never have a constant subtracted, and no view
 //! is followed by another of its kind.
 
-use scull_ir::{Binary, Dim, Graph, Op, PadMode, Range, Result, Unary, ValueId};
+use scull_ir::{Binary, Dim, Graph, Op, PadMode, Range, Result, Tensor, Unary, ValueId};
 
 use super::rewriter::{Rewriter, rewrite};
 use crate::axes::{permuted, reshape_groups};
@@ -34,6 +34,15 @@ pub(super) fn simplified(r: &mut Rewriter, op: &Op, inputs: &[ValueId]) -> Resul
             let mask = unexpanded(r, inputs[3]).unwrap_or(inputs[3]);
             let kept = if r.graph.scalar_value(mask) == Some(0.0) { &[][..] } else { &[mask] };
             (*kept != inputs[3..]).then(|| r.add(op.clone(), &[&inputs[..3], kept].concat())).transpose()
+        }
+        Op::Pad { pads, mode: PadMode::Constant(value) } if r.shape(x).contains(&Dim::ZERO) => {
+            let sizes = r.shape(x).to_vec();
+            let padded = |(size, &(before, after)): (Dim, &(Dim, Dim))| {
+                [before, after].into_iter().fold(size, |size, pad| r.graph.dims.add(size, pad))
+            };
+            let shape: Vec<Dim> = sizes.into_iter().zip(pads).map(padded).collect();
+            let filler = r.graph.constant(Tensor::from_f64(r.graph[x].dtype, &vec![1; shape.len()], &[*value])?);
+            r.add(Op::Expand(shape), &[filler]).map(Some)
         }
         Op::Conv(conv) => {
             let Some((Op::Pad { pads, mode: PadMode::Constant(0.0) }, &[unpadded])) = r.made_by(x) else {

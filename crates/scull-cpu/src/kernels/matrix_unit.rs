@@ -1,24 +1,19 @@
 //! Products on a matrix unit such as AMX, which multiplies square tiles of bf16 pairs and sums in f32.
 //!
 //! A tile's side is a vector's lanes. The unit holds two tiles of each side and their four products, and a *step* is the
-//! depth of one tile. Both sides are laid out as `[strip][step][part][2][tile]`, where a strip is two tiles' rows or
-//! columns. In bf16 there is one part. An f32 has three, whose sum it is exactly, and the six largest of their products
-//! give f32's accuracy.
+//! depth of one tile. Both sides are laid out as `[strip][step][2][tile]`, where a strip is two tiles' rows or columns.
 
 use super::lookahead::Span;
 use super::product::Left;
-use super::{Activation, Kernels, Rows};
+use super::{Activation, Rows};
 use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_soon};
 
 /// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
 pub(crate) struct MatrixKernels {
     pub name: &'static str,
-    /// For the plain product on the same weights. Its panels are a strip wide.
-    pub plain: &'static Kernels,
-    /// For one part, and for three.
-    pub multiply: [unsafe fn(&Product); 2],
-    pub convert_left: [unsafe fn(&Conversion); 2],
-    pub split_right: unsafe fn(Rows, usize, *mut f32),
+    pub lanes: usize,
+    pub multiply: unsafe fn(&Product),
+    pub convert_left: unsafe fn(&Conversion),
     /// Called with true before a thread uses the unit, and with false after.
     pub hold: unsafe fn(bool),
 }
@@ -58,26 +53,11 @@ pub(crate) trait Unit<V: Vector>: Default {
 
     /// Both vectors' values in order, rounded to bf16.
     fn round(first: V, second: V) -> V;
-    /// Cuts each lane off after the bits of a bf16.
-    fn truncate(vector: V) -> V;
-    /// In each lane, the pair of what those cuts leave.
-    fn pair(low: V, high: V) -> V;
 }
 
 /// The 32-bit values in one step of a strip.
-pub(crate) const fn step_values(lanes: usize, parts: usize) -> usize {
-    2 * parts * lanes * lanes
-}
-
-/// Writes one row of each part's tile. Split pairs hold depths a vector apart, which costs no shuffle on either side.
-#[inline(always)]
-unsafe fn store_parts<V: Vector, U: Unit<V>, const PARTS: usize>([mut low, mut high]: [V; 2], to: *mut f32) {
-    for part in 0..PARTS {
-        let pairs = if PARTS == 1 { U::round(low, high) } else { U::pair(low, high) };
-        // SAFETY: the caller has room for a step.
-        unsafe { pairs.store(to.add(step_values(V::LANES, part))) };
-        (low, high) = (low - U::truncate(low), high - U::truncate(high));
-    }
+pub(crate) const fn step_values(lanes: usize) -> usize {
+    2 * lanes * lanes
 }
 
 /// Some of the depth of a left side.
@@ -91,16 +71,14 @@ pub(crate) struct Conversion {
     pub output: Rows,
     /// Room for a tile's rows, each with all its taps and a vector more.
     pub gathered: Rows,
-    /// With three parts, each row's sum of squares is added to this.
-    pub energies: *mut f32,
 }
 
 /// # Safety
 /// The left side must be readable, and the output must have its strips. `start` is a whole number of steps.
 #[inline(always)]
-pub(crate) unsafe fn convert_left<V: Vector, U: Unit<V>, const PARTS: usize>(job: &Conversion) {
-    let Conversion { left, run, start, depth, output, gathered, energies } = *job;
-    let (side, step) = (V::LANES, step_values(V::LANES, PARTS));
+pub(crate) unsafe fn convert_left<V: Vector, U: Unit<V>>(job: &Conversion) {
+    let Conversion { left, run, start, depth, output, gathered } = *job;
+    let (side, step) = (V::LANES, step_values(V::LANES));
     let is_direct = left.taps == 1 || run.is_multiple_of(2 * side);
     // SAFETY: the caller's promise. What a store spills past a gathered tap is overwritten by the next, or is slack.
     unsafe {
@@ -120,7 +98,7 @@ pub(crate) unsafe fn convert_left<V: Vector, U: Unit<V>, const PARTS: usize>(job
             }
             for row in rows {
                 let mut to = output.at(tile / 2, (tile % 2 * side + row % side) * side);
-                let (mut tap, mut offset, mut remaining, mut energy) = (first_tap, first_offset, depth, [V::zero(); 2]);
+                let (mut tap, mut offset, mut remaining) = (first_tap, first_offset, depth);
                 while remaining > 0 {
                     let whole = if is_direct { tap_of(row, tap) } else { gathered.at(row % side, 0).cast_const() };
                     let mut count = if is_direct { remaining.min(run - offset) } else { remaining };
@@ -134,40 +112,9 @@ pub(crate) unsafe fn convert_left<V: Vector, U: Unit<V>, const PARTS: usize>(job
                                 if count > side { V::load_partial(from.add(side), count - side) } else { V::zero() };
                             [V::load_up_to(from, count), high]
                         };
-                        store_parts::<V, U, PARTS>(values, to);
-                        if PARTS > 1 {
-                            energy = [values[0].mul_add(values[0], energy[0]), values[1].mul_add(values[1], energy[1])];
-                        }
+                        U::round(values[0], values[1]).store(to);
                         (from, to, count) = (from.wrapping_add(2 * side), to.add(step), count.saturating_sub(2 * side));
                     }
-                }
-                if PARTS > 1 {
-                    *energies.add(row) += (energy[0] + energy[1]).sum_lanes();
-                }
-            }
-        }
-    }
-}
-
-/// Makes a strip in three parts of a plain panel, whose pitch is one or two vectors.
-///
-/// # Safety
-/// The panel must have this depth, and `to` room for the strip.
-#[inline(always)]
-pub(crate) unsafe fn split_right<V: Vector, U: Unit<V>>(panel: Rows, depth: usize, to: *mut f32) {
-    let side = V::LANES;
-    for step in 0..depth.div_ceil(2 * side) {
-        for line in 0..side {
-            let k = 2 * side * step + line;
-            for tile in 0..panel.pitch / side {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    let low = if k < depth { V::load(panel.at(k, tile * side)) } else { V::zero() };
-                    let high = if k + side < depth { V::load(panel.at(k + side, tile * side)) } else { V::zero() };
-                    store_parts::<V, U, 3>(
-                        [low, high],
-                        to.add(step * step_values(side, 3) + (tile * side + line) * side),
-                    );
                 }
             }
         }
@@ -265,53 +212,25 @@ unsafe fn finish_rows<V: Vector>(job: &Product, sums: Rows, square: Square, mut 
 
 /// Adds one step's products. A tile is loaded anew only after its last use, since the unit has no spare registers.
 #[inline(always)]
-unsafe fn add_step<V: Vector, U: Unit<V>, const PARTS: usize>(
-    unit: &mut U,
-    [left, right]: [*mut f32; 2],
-    [is_tall, is_wide]: [bool; 2],
-) {
+unsafe fn add_step<V: Vector, U: Unit<V>>(unit: &mut U, [left, right]: [*mut f32; 2], [is_tall, is_wide]: [bool; 2]) {
     let tile = V::LANES * V::LANES;
-    macro_rules! products {
-        ($left:expr, $right:expr) => {
-            let (own, other): (Option<usize>, Option<usize>) = ($left, $right);
-            // SAFETY: both sides have this step.
-            unsafe {
-                if let Some(part) = own {
-                    unit.load_left::<0>(left.add(2 * part * tile));
-                }
-                if let Some(part) = other {
-                    unit.load_right::<0>(right.add(2 * part * tile));
-                }
-                unit.add::<0, 0>();
-                if let (Some(part), true) = (other, is_wide) {
-                    unit.load_right::<1>(right.add((2 * part + 1) * tile));
-                }
-                if is_wide {
-                    unit.add::<0, 1>();
-                }
-                if let (Some(part), true) = (own, is_tall) {
-                    unit.load_left::<1>(left.add((2 * part + 1) * tile));
-                }
-                if is_tall {
-                    unit.add::<1, 0>();
-                    if is_wide {
-                        unit.add::<1, 1>();
-                    }
-                }
+    // SAFETY: both sides have this step.
+    unsafe {
+        unit.load_left::<0>(left);
+        unit.load_right::<0>(right);
+        unit.add::<0, 0>();
+        if is_wide {
+            unit.load_right::<1>(right.add(tile));
+            unit.add::<0, 1>();
+        }
+        if is_tall {
+            unit.load_left::<1>(left.add(tile));
+            unit.add::<1, 0>();
+            if is_wide {
+                unit.add::<1, 1>();
             }
-        };
+        }
     }
-    if PARTS == 1 {
-        products!(Some(0), Some(0));
-        return;
-    }
-    // Each but one keeps a side of the one before.
-    products!(Some(0), Some(2));
-    products!(None, Some(1));
-    products!(Some(1), None);
-    products!(None, Some(0));
-    products!(Some(2), None);
-    products!(Some(0), None);
 }
 
 /// While the unit sums one square, the vector units finish the one before.
@@ -319,10 +238,10 @@ unsafe fn add_step<V: Vector, U: Unit<V>, const PARTS: usize>(
 /// # Safety
 /// Everything that `job` describes must be valid, and the unit claimed.
 #[inline(always)]
-pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>, const PARTS: usize>(job: &Product) {
+pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
     #[repr(align(64))]
     struct Stored(std::mem::MaybeUninit<[f32; 4 * MAX_LANES * MAX_LANES]>);
-    let (side, step, mut stored) = (V::LANES, step_values(V::LANES, PARTS), Stored(std::mem::MaybeUninit::uninit()));
+    let (side, step, mut stored) = (V::LANES, step_values(V::LANES), Stored(std::mem::MaybeUninit::uninit()));
     let (sums, mut unit) = (Rows::new(stored.0.as_mut_ptr().cast(), 2 * side), U::default());
     let counts = [job.rows, job.columns].map(|count| count.div_ceil(2 * side));
     let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * job.steps);
@@ -342,7 +261,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>, const PARTS: usize>(job: &P
                 let (mut sides, mut done) = ([job.left.at(band, 0), job.right.at(strip, 0)], 0);
                 unit.zero();
                 for index in 0..job.steps {
-                    add_step::<V, U, PARTS>(&mut unit, sides, shape);
+                    add_step::<V, U>(&mut unit, sides, shape);
                     sides = [sides[0].add(step), sides[1].add(step)];
                     for _ in 0..lines {
                         prefetch(upcoming);
@@ -369,50 +288,25 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>, const PARTS: usize>(job: &P
     }
 }
 
-/// Defines a table, compiling its kernels under the given attribute. `$table` has the vector's plain kernels.
+/// Defines a table, compiling its kernels under the given attribute.
 macro_rules! matrix_kernels {
-    ($name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $table:ident, $hold:expr) => {{
+    ($name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $hold:expr) => {{
         use $crate::kernels::matrix_unit::{self, Conversion, MatrixKernels, Product};
-        use $crate::kernels::{Kernels, Rows, tile};
 
         #[$attribute]
-        unsafe fn multiply<const PARTS: usize>(job: &Product) {
+        unsafe fn multiply(job: &Product) {
             // SAFETY: the contract is the same.
-            unsafe { matrix_unit::multiply::<$vector, $unit, PARTS>(job) }
-        }
-
-        #[$attribute]
-        unsafe fn convert_left<const PARTS: usize>(job: &Conversion) {
-            // SAFETY: the contract is the same.
-            unsafe { matrix_unit::convert_left::<$vector, $unit, PARTS>(job) }
+            unsafe { matrix_unit::multiply::<$vector, $unit>(job) }
         }
 
         #[$attribute]
-        unsafe fn split_right(panel: Rows, depth: usize, to: *mut f32) {
+        unsafe fn convert_left(job: &Conversion) {
             // SAFETY: the contract is the same.
-            unsafe { matrix_unit::split_right::<$vector, $unit>(panel, depth, to) }
+            unsafe { matrix_unit::convert_left::<$vector, $unit>(job) }
         }
 
-        #[$attribute]
-        unsafe fn streaming(strip: &mut tile::Strip, row: usize, _: usize) {
-            // SAFETY: the contract is the same.
-            unsafe { tile::streaming::<$vector, { tile::STREAMS * 2 }>(strip, row) }
-        }
-
-        static PLAIN: Kernels = Kernels {
-            panel_vectors: 2,
-            tiles: &[$table.tiles[0], $table.tiles[1]],
-            streaming: Some(streaming),
-            ..$table
-        };
-        MatrixKernels {
-            name: $name,
-            plain: &PLAIN,
-            multiply: [multiply::<1>, multiply::<3>],
-            convert_left: [convert_left::<1>, convert_left::<3>],
-            split_right,
-            hold: $hold,
-        }
+        let lanes = <$vector as $crate::vector::Vector>::LANES;
+        MatrixKernels { name: $name, lanes, multiply, convert_left, hold: $hold }
     }};
 }
 pub(crate) use matrix_kernels;

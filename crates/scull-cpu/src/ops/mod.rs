@@ -144,7 +144,7 @@ impl Prepared {
         Ok(match (op, &self.packed) {
             (Op::Conv(conv) | Op::ConvTranspose(conv), Some(packed)) => match packed {
                 Packed::Dense(filters) => Box::new(conv::Convolution::new(site, Some(conv), filters)),
-                Packed::Tiled(filters) => filters.task(site, Some(conv)),
+                Packed::Tiled(filters) => Box::new(tiled::Tiled::new(site, Some(conv), filters)),
                 Packed::Winograd(filters) => filters.task(site, conv),
                 Packed::Strassen(filters) => Box::new(strassen::Strassen::new(site, conv, filters)),
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
@@ -155,7 +155,7 @@ impl Prepared {
                 }
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
-            (Op::MatMul, Some(Packed::Tiled(filters))) => filters.task(site, None),
+            (Op::MatMul, Some(Packed::Tiled(filters))) => Box::new(tiled::Tiled::new(site, None, filters)),
             (Op::BlockMatMul(_), Some(Packed::Blocks(filters))) => Box::new(blocks::BlockMatMul::new(site, filters)),
             (Op::Conv(conv), None) => Box::new(computed::Convolution::new(site, conv)),
             (Op::MatMul, _) if site.step.output.dtype != DType::F32 => Box::new(exact::Fold::product(site)),

@@ -107,12 +107,10 @@ impl<'a> Packer<'a> {
         }
     }
 
-    /// For the matrix unit, if there is one and it pays.
-    fn tiled(&self, conv: Option<&Conv>, rounds: bool, may_split: bool) -> Result<Option<Packed>> {
-        let Some(unit) = self.machine.matrix_unit.filter(|_| !self.weights.is_empty()) else { return Ok(None) };
-        let suits = rounds || (may_split && tiled::splits(unit, &self.weights, conv, self.flushes)?);
-        let filters = suits.then(|| tiled::Filters::new(unit, &self.weights, conv, !rounds, self.store)).transpose()?;
-        Ok(filters.map(|filters| Packed::Tiled(filters.into())))
+    /// For the matrix unit, if there is one and the product is in bf16.
+    fn tiled(&self, is_conv: bool, rounds: bool) -> Option<Result<Packed>> {
+        let unit = self.machine.matrix_unit.filter(|_| rounds && !self.weights.is_empty())?;
+        Some(tiled::Filters::new(unit, &self.weights, is_conv, self.store).map(|filters| Packed::Tiled(filters.into())))
     }
 
     /// `shrinkage` is given if the weights are trained. Only then may a method save multiplications, and round more.
@@ -137,23 +135,22 @@ impl<'a> Packer<'a> {
             }
             _ => {
                 let pairs = narrowed::kernels_for(self.machine, weights.shape()[0]).filter(|_| step.may_round);
-                if let Some(tiled) = self.tiled(None, pairs.is_some(), shrinkage.is_some())? {
-                    return Ok(tiled);
+                if let Some(tiled) = self.tiled(false, pairs.is_some()) {
+                    return tiled;
                 }
                 return Ok(Packed::Dense(conv::Filters::of_matrix(weights, kernels, pairs, store)?.into()));
             }
         };
         let pairs = narrowed::kernels_for(self.machine, weights.len() / weights.shape()[0])
             .filter(|_| conv.groups == 1 && step.may_round);
-        let by_winograd =
-            shrinkage.is_some_and(|shrinkage| winograd::pays(conv, weights.shape(), &step.output, shrinkage));
-        let may_split = conv.groups == 1 && shrinkage.is_some() && !by_winograd;
-        if let Some(tiled) = self.tiled(Some(conv), pairs.is_some(), may_split)? {
-            return Ok(tiled);
+        if let Some(tiled) = self.tiled(true, pairs.is_some()) {
+            return tiled;
         }
         let direct = conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?;
         let Some(shrinkage) = shrinkage.filter(|_| pairs.is_none()) else { return Ok(Packed::Dense(direct.into())) };
-        if by_winograd && let Some(gains) = guard::channel_gains(weights)? {
+        if winograd::pays(conv, weights.shape(), &step.output, shrinkage)
+            && let Some(gains) = guard::channel_gains(weights)?
+        {
             return Ok(Packed::Winograd(winograd::Filters::new(weights, direct, gains, store)?.into()));
         }
         match strassen::kernels_for(kernels, conv, weights, &step.output, shrinkage) {

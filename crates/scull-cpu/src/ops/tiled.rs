@@ -1,16 +1,12 @@
-//! Dense convolution, and the product with a constant matrix, on a matrix unit: in bf16, or in f32 split into three bf16.
-//!
-//! Split weights would take half as much memory again, and be slower for a few rows. So they stay plain, unless they are
-//! few, and each strip is split just before a block of rows uses it. The same weights then serve the plain product, which
-//! takes short inputs, and again any row with a value that the parts cannot carry.
+//! Dense convolution, and the product with a constant matrix, in bf16 on a matrix unit.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use scull_ir::{Conv, Result, Tensor};
 
-use super::conv::{self, Convolution, Source};
-use super::{Site, guard, narrowed};
+use super::conv::Source;
+use super::{Site, narrowed};
 use crate::kernels::lookahead::Span;
 use crate::kernels::matrix_unit::{Claim, Conversion, MatrixKernels, Product, step_values};
 use crate::kernels::product::Left;
@@ -19,20 +15,14 @@ use crate::system::memory::{WeightStore, Weights};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks};
 
-/// Up to so many weights are split at load. A convolution's blocks are short in a band, so it may have four times as many.
-const SPLIT_AHEAD: usize = 1 << 16;
 /// Weights up to this size stay in the second-level cache beside a band's rings.
 const RESIDENT_BYTES: usize = 256 << 10;
-/// The converted rows that share one fetch of larger weights.
-const BLOCK_BYTES: usize = 900 << 10;
-/// The steps of one part that a pass sums. Deeper products take several.
+/// The converted rows of a block: where the weights are at hand, and where the rows share one fetch of them.
+const BLOCK_BYTES: [usize; 2] = [96 << 10, 900 << 10];
+/// The steps that a pass sums. Deeper products take several.
 const PASS_STEPS: usize = 144;
 /// The strips whose sums get the rest of the epilogue together.
 const BLOCK_STRIPS: usize = 8;
-/// The unit drops what is under 2^-126. A row's sum of squares, and a column's largest weight, must be far from that and
-/// from overflow.
-const ENERGIES: Range<f32> = 1e-24..1e30;
-const PEAKS: Range<f32> = 1e-15..1e12;
 
 pub(super) struct Filters {
     unit: &'static MatrixKernels,
@@ -41,68 +31,19 @@ pub(super) struct Filters {
     channels: usize,
     /// What a tap in the padding reads.
     zeros: Weights,
-    /// Unless they are split as they are used.
-    strips: Option<Weights>,
-    /// In f32.
-    plain: Option<Arc<conv::Filters>>,
-}
-
-/// The depth, the columns, and the strides along both.
-fn form_of(weights: &Tensor, conv: Option<&Conv>) -> ([usize; 2], [usize; 2]) {
-    let (first, rest) = (weights.shape()[0], weights.len() / weights.shape()[0].max(1));
-    if conv.is_some() { ([rest, first], [1, rest]) } else { ([first, rest], [rest, 1]) }
-}
-
-/// Whether trained weights in f32 gain from the unit, and lose nothing to it. `flushes` lets dead filters be dropped.
-pub(super) fn splits(unit: &MatrixKernels, weights: &Tensor, conv: Option<&Conv>, flushes: bool) -> Result<bool> {
-    let (([depth, columns], _), side) = (form_of(weights, conv), unit.plain.lanes);
-    let padded = depth.next_multiple_of(2 * side) * columns.next_multiple_of(side);
-    if depth.min(columns) < 2 * side || 10 * padded > 14 * depth * columns {
-        return Ok(false);
-    }
-    // The bits of sizes are in their order, with NaN above all.
-    let (size, mut peaks) = (|weight: &f32| weight.abs().to_bits(), vec![0; columns]);
-    for (index, line) in
-        weights.as_slice::<f32>()?.chunks_exact(if conv.is_some() { depth } else { columns }).enumerate()
-    {
-        match conv {
-            Some(_) => peaks[index] = line.iter().map(size).fold(0, u32::max),
-            None => peaks.iter_mut().zip(line).for_each(|(peak, weight)| *peak = size(weight).max(*peak)),
-        }
-    }
-    let (is_live, is_dead) = (|peak| PEAKS.contains(&peak), |peak| peak == 0.0 || (flushes && peak < PEAKS.start));
-    let mut peaks = peaks.into_iter().map(f32::from_bits);
-    Ok(peaks.clone().any(is_live) && peaks.all(|peak| is_live(peak) || is_dead(peak)))
+    strips: Weights,
 }
 
 impl Filters {
-    pub fn new(
-        unit: &'static MatrixKernels,
-        weights: &Tensor,
-        conv: Option<&Conv>,
-        is_split: bool,
-        store: &WeightStore,
-    ) -> Result<Self> {
-        let (([depth, columns], strides), shape) = (form_of(weights, conv), weights.shape());
-        let channels = if conv.is_some() { shape[shape.len() - 1] } else { depth };
-        let plain = is_split.then(|| match conv {
-            Some(_) => conv::Filters::of_conv(weights, 1, unit.plain, None, store),
-            None => conv::Filters::of_matrix(weights, unit.plain, None, store),
-        });
-        let zeros = store.take(conv.map_or(0, |_| channels * shape[shape.len() - 2]))?;
-        let mut own =
-            Self { unit, depth, columns, channels, zeros, strips: None, plain: plain.transpose()?.map(Arc::new) };
-        if is_split && weights.len() > SPLIT_AHEAD << if conv.is_some() { 2 } else { 0 } {
-            return Ok(own);
-        }
-        let (side, pitch) = (unit.plain.lanes, own.steps() * own.step_values());
-        let (mut strips, values) = (store.take(own.strip_count() * pitch)?, weights.as_slice::<f32>()?);
+    pub fn new(unit: &'static MatrixKernels, weights: &Tensor, is_conv: bool, store: &WeightStore) -> Result<Self> {
+        let (shape, rest, side) = (weights.shape(), weights.len() / weights.shape()[0], unit.lanes);
+        let ([depth, columns], strides) =
+            if is_conv { ([rest, shape[0]], [1, rest]) } else { ([shape[0], rest], [rest, 1]) };
+        let channels = if is_conv { shape[shape.len() - 1] } else { depth };
+        let zeros = store.take(if is_conv { channels * shape[shape.len() - 2] } else { 0 })?;
+        let pitch = depth.div_ceil(2 * side) * step_values(side);
+        let (mut strips, values) = (store.take(columns.div_ceil(2 * side) * pitch)?, weights.as_slice::<f32>()?);
         for (strip, to) in strips.values_mut().chunks_exact_mut(pitch).enumerate() {
-            if is_split {
-                // SAFETY: the slice is a whole strip.
-                unsafe { (unit.split_right)(own.panel(strip), depth, to.as_mut_ptr()) };
-                continue;
-            }
             for (index, line) in to.chunks_exact_mut(side).enumerate() {
                 let (k, first) =
                     (2 * (index / (2 * side) * side + index % side), (2 * strip + index / side % 2) * side);
@@ -114,17 +55,12 @@ impl Filters {
                 }
             }
         }
-        own.strips = Some(strips);
-        Ok(own)
-    }
-
-    fn parts(&self) -> usize {
-        if self.plain.is_some() { 3 } else { 1 }
+        Ok(Self { unit, depth, columns, channels, zeros, strips })
     }
 
     /// The rows or columns of a strip, and the depth of a step.
     fn width(&self) -> usize {
-        2 * self.unit.plain.lanes
+        2 * self.unit.lanes
     }
 
     fn steps(&self) -> usize {
@@ -132,39 +68,13 @@ impl Filters {
     }
 
     fn step_values(&self) -> usize {
-        step_values(self.unit.plain.lanes, self.parts())
-    }
-
-    fn strip_count(&self) -> usize {
-        self.columns.div_ceil(self.width())
-    }
-
-    /// A strip's plain weights.
-    fn panel(&self, strip: usize) -> Rows {
-        let plain = self.plain.as_ref().expect("the weights are in f32");
-        let (first, width) = plain.layout.panel(strip);
-        Rows::new(plain.packed.start().wrapping_add(first * self.depth), width)
-    }
-
-    /// Those that a run reads.
-    fn bytes(&self) -> usize {
-        self.strips.as_ref().map_or(4 * self.depth * self.columns, Weights::bytes)
+        step_values(self.unit.lanes)
     }
 
     fn is_cold(&self) -> bool {
-        self.strips.is_none() || self.bytes() > RESIDENT_BYTES
+        self.strips.bytes() > RESIDENT_BYTES
     }
 
-    pub fn task(self: &Arc<Self>, site: &Site, conv: Option<&Conv>) -> Box<dyn Task> {
-        let least_rows = if self.strips.is_some() { self.width() / 4 } else { self.width() * 3 / 4 };
-        match &self.plain {
-            Some(plain) if site.output().rows < least_rows => Box::new(Convolution::new(site, conv, plain)),
-            _ => Box::new(Tiled::new(site, conv, self)),
-        }
-    }
-}
-
-impl Filters {
     /// Where threads share out the columns, each would fetch and convert all of the input. So that is done once, into a new
     /// buffer, by the first of these two tasks.
     pub fn shared_tasks(
@@ -175,7 +85,7 @@ impl Filters {
     ) -> Option<[Box<dyn Task>; 2]> {
         let (rows, threads) = (site.output().rows, site.machine.pool.threads());
         let is_cut = threads > 2 && (self.width()..self.width() * threads).contains(&rows) && self.columns > 2 * rows;
-        let mut product = (is_cut && self.plain.is_none()).then(|| Tiled::new(site, conv, self))?;
+        let mut product = is_cut.then(|| Tiled::new(site, conv, self))?;
         let Source::Rows { input, .. } = product.source else { return None };
         let output = Matrix { buffer: buffer_bytes.len(), offset: 0, pitch: self.steps() * self.step_values() };
         buffer_bytes.push(4 * rows.div_ceil(self.width()) * output.pitch);
@@ -213,16 +123,15 @@ impl Task for Converter {
         let (filters, width) = (&*self.filters, self.filters.width());
         for strip in units {
             let (input, rows) = (worker.rows(self.input, strip * width), width.min(self.rows - strip * width));
-            // SAFETY: the caller's promise. With one tap and one part, nothing is gathered and no energy is summed.
+            // SAFETY: the caller's promise. With one tap, nothing is gathered.
             unsafe {
-                filters.unit.convert_left[0](&Conversion {
+                (filters.unit.convert_left)(&Conversion {
                     left: Left::plain(worker.scratch(self.table), input, rows),
                     run: filters.depth,
                     start: steps.start * width,
                     depth: filters.depth.min(steps.end * width) - steps.start * width,
                     output: worker.rows(self.output, strip).skip(0, steps.start * filters.step_values()),
                     gathered: Rows::new(std::ptr::null::<f32>(), 0),
-                    energies: std::ptr::null_mut(),
                 });
             }
         }
@@ -230,7 +139,7 @@ impl Task for Converter {
 }
 
 /// Units are output rows, and slices are strips of columns.
-struct Tiled {
+pub(super) struct Tiled {
     filters: Arc<Filters>,
     source: Source,
     output: Output,
@@ -239,47 +148,22 @@ struct Tiled {
     left: Area,
     /// Set if an earlier job has converted all rows.
     converted: Option<Matrix>,
-    right: Area,
     gathered: Area,
-    energies: Area,
-    plain: Option<Convolution>,
-    scratch_bytes: usize,
+    scratch: Scratch,
 }
 
 impl Tiled {
-    fn new(site: &Site, conv: Option<&Conv>, filters: &Arc<Filters>) -> Self {
+    pub fn new(site: &Site, conv: Option<&Conv>, filters: &Arc<Filters>) -> Self {
         let (width, steps, step, mut scratch) =
             (filters.width(), filters.steps(), filters.step_values(), Scratch::default());
-        let pass_steps = steps.div_ceil(steps.div_ceil(PASS_STEPS / filters.parts().pow(2).min(6)));
-        let strips = if filters.is_cold() {
-            BLOCK_BYTES / (4 * pass_steps * step)
-        } else {
-            (96 << 10) / (4 * pass_steps * step)
-        };
-        let strips = strips.clamp(if filters.is_cold() { 2 } else { 1 }, if filters.is_cold() { 8 } else { 4 });
+        let (pass_steps, cold) = (steps.div_ceil(steps.div_ceil(PASS_STEPS)), usize::from(filters.is_cold()));
+        let strips = (BLOCK_BYTES[cold] / (4 * pass_steps * step)).clamp(1 << cold, 4 << cold);
         let source = Source::new(site, conv, filters.channels, strips * width, &mut scratch);
         let is_windowed = matches!(source, Source::Patches(_));
         let left = scratch.reserve::<f32>(&[strips, pass_steps, step]);
-        let right = scratch.reserve::<f32>(&[filters.strips.is_none().into(), pass_steps, step]);
         let gathered = scratch.reserve::<f32>(&[is_windowed.into(), width / 2, filters.depth + width]);
-        let (energies, own_bytes) = (scratch.reserve::<f32>(&[strips, width]), scratch.bytes);
-        let plain = filters.plain.as_ref().map(|plain| Convolution::after(site, conv, plain, scratch));
-        let scratch_bytes = plain.as_ref().map_or(own_bytes, Convolution::scratch_bytes);
         let (filters, output, block_rows) = (Arc::clone(filters), site.output(), strips * width);
-        Self {
-            filters,
-            source,
-            output,
-            block_rows,
-            pass_steps,
-            left,
-            converted: None,
-            right,
-            gathered,
-            energies,
-            plain,
-            scratch_bytes,
-        }
+        Self { filters, source, output, block_rows, pass_steps, left, converted: None, gathered, scratch }
     }
 
     /// Multiplies the converted steps of some rows by some strips.
@@ -295,24 +179,12 @@ impl Tiled {
         strips: Range<usize>,
     ) {
         let (filters, to) = (&*self.filters, self.output.destination(worker, rows.start));
-        let (width, is_last) = (filters.width(), steps.end == filters.steps());
-        let (pitch, start) = (filters.steps() * filters.step_values(), steps.start * width);
-        let depth = (steps.end * width).min(filters.depth) - start;
+        let (width, step, is_last) = (filters.width(), filters.step_values(), steps.end == filters.steps());
         for group in blocks(strips, BLOCK_STRIPS, 1) {
             // Weights from afar come a strip at a time, so that the next can be on its way.
             for own in blocks(group.clone(), if filters.is_cold() { 1 } else { BLOCK_STRIPS }, 1) {
-                let (right, next, values) = match &filters.strips {
-                    Some(all) => {
-                        let right = Rows::new(all.start(), pitch).skip(own.start, steps.start * filters.step_values());
-                        (right, right.at(own.len(), 0), own.len() * steps.len() * filters.step_values())
-                    }
-                    None => {
-                        let (panel, right) = (filters.panel(own.start).skip(start, 0), worker.scratch(self.right));
-                        // SAFETY: the scratch memory was sized for a pass.
-                        unsafe { (filters.unit.split_right)(panel, depth, right) };
-                        (Rows::new(right, 0), panel.at(filters.depth, 0), depth * width)
-                    }
-                };
+                let right =
+                    Rows::new(filters.strips.start(), filters.steps() * step).skip(own.start, steps.start * step);
                 let (first, to) = (own.start * width, to.skip_columns(own.start * width));
                 let job = Product {
                     left,
@@ -325,24 +197,17 @@ impl Tiled {
                     activation: if is_last { to.activation } else { Activation::Identity },
                     output: to.output,
                     upcoming: match filters.is_cold() {
-                        true => Span { start: next.cast(), bytes: 4 * values },
-                        false => worker
-                            .lookahead
-                            .take(rows.len().div_ceil(width) * own.len() * steps.len() * filters.parts() * 256),
+                        true => Span { start: right.at(1, 0).cast(), bytes: 4 * steps.len() * step },
+                        false => worker.lookahead.take(rows.len().div_ceil(width) * own.len() * steps.len() * 256),
                     },
                 };
                 // SAFETY: the caller's promise.
-                unsafe { filters.unit.multiply[filters.parts() / 2](&job) };
+                unsafe { (filters.unit.multiply)(&job) };
             }
             if is_last {
+                let columns = group.start * width..filters.columns.min(group.end * width);
                 // SAFETY: the caller's promise.
-                unsafe {
-                    self.output.finish(
-                        worker,
-                        rows.clone(),
-                        group.start * width..filters.columns.min(group.end * width),
-                    )
-                };
+                unsafe { self.output.finish(worker, rows.clone(), columns) };
             }
         }
     }
@@ -350,70 +215,54 @@ impl Tiled {
 
 impl Task for Tiled {
     fn extent(&self) -> Extent {
-        let (filters, lanes) = (&*self.filters, self.filters.unit.plain.lanes);
-        let products = if filters.parts() == 1 { 1 } else { 6 };
-        let splitting = if filters.strips.is_some() { 0 } else { filters.depth * filters.columns / 2 };
+        let (filters, lanes) = (&*self.filters, self.filters.unit.lanes);
         Extent {
             units: self.output.rows,
             unit_multiple: if self.converted.is_some() { filters.width() } else { lanes },
-            slices: filters.strip_count(),
-            cost: filters.depth * filters.columns * products / 180 + filters.columns / 2 + self.output.cost(lanes),
+            slices: filters.columns.div_ceil(filters.width()),
+            cost: filters.depth * filters.columns / 180 + filters.columns / 2 + self.output.cost(lanes),
             // Beside such quick arithmetic, a byte from another core or from memory costs half an instruction.
-            unit_setup: if self.converted.is_some() {
-                filters.depth
-            } else {
-                2 * filters.channels + filters.depth * filters.parts() / 6
-            },
-            slices_setup: splitting + filters.bytes() / 2,
-            scratch_bytes: self.scratch_bytes,
+            unit_setup: if self.converted.is_some() { filters.depth } else { 2 * filters.channels + filters.depth / 6 },
+            slices_setup: filters.strips.bytes() / 2,
+            scratch_bytes: self.scratch.bytes,
         }
     }
 
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let (filters, _mode) = (&*self.filters, self.output.kernel_mode());
-        let width = filters.width();
+        let (width, step) = (filters.width(), filters.step_values());
         // SAFETY: the caller's promise; the scratch memory was sized for a block.
         unsafe {
             let _claim = Claim::new(filters.unit.hold);
             for rows in blocks(units, self.block_rows, width) {
                 let left = self.source.left(worker, rows.clone(), filters.zeros.start());
-                let energies = worker.scratch_slice::<f32>(self.energies, rows.len());
-                energies.fill(0.0);
                 for steps in blocks(0..filters.steps(), self.pass_steps, 1) {
-                    if let Some(converted) = self.converted {
-                        let left =
-                            worker.rows(converted, rows.start / width).skip(0, steps.start * filters.step_values());
-                        self.pass(worker, left, &rows, &steps, slices.clone());
-                        continue;
-                    }
-                    let output = Rows::new(worker.scratch(self.left), steps.len() * filters.step_values());
-                    filters.unit.convert_left[filters.parts() / 2](&Conversion {
-                        left,
-                        run: filters.depth / left.taps,
-                        start: steps.start * width,
-                        depth: filters.depth.min(steps.end * width) - steps.start * width,
-                        output,
-                        gathered: Rows::new(worker.scratch(self.gathered), filters.depth + width),
-                        energies: energies.as_mut_ptr(),
+                    let shared =
+                        self.converted.map(|all| worker.rows(all, rows.start / width).skip(0, steps.start * step));
+                    let converted = shared.unwrap_or_else(|| {
+                        let output = Rows::new(worker.scratch(self.left), steps.len() * step);
+                        (filters.unit.convert_left)(&Conversion {
+                            left,
+                            run: filters.depth / left.taps,
+                            start: steps.start * width,
+                            depth: filters.depth.min(steps.end * width) - steps.start * width,
+                            output,
+                            gathered: Rows::new(worker.scratch(self.gathered), filters.depth + width),
+                        });
+                        output
                     });
-                    self.pass(worker, output, &rows, &steps, slices.clone());
-                }
-                if let Some(plain) = &self.plain {
-                    for run in guard::runs(rows.len(), |row| !ENERGIES.contains(&energies[row])) {
-                        plain.run(rows.start + run.start..rows.start + run.end, slices.clone(), worker);
-                    }
+                    self.pass(worker, converted, &rows, &steps, slices.clone());
                 }
             }
         }
     }
 
     fn lines(&self) -> Option<Lines> {
-        let (windowed, weight_bytes) = (matches!(self.source, Source::Patches(_)), self.filters.bytes());
-        let least_units = if self.filters.strips.is_none() { 192 } else { 96 };
+        let (windowed, weight_bytes) = (matches!(self.source, Source::Patches(_)), self.filters.strips.bytes());
         self.converted.is_none().then_some(Lines {
             windowed,
             weight_bytes,
-            least_units,
+            least_units: 96,
             ..Lines::of_rows(self.output.width)
         })
     }
@@ -423,6 +272,6 @@ impl Task for Tiled {
     }
 
     fn method(&self) -> Option<&'static str> {
-        Some(if self.plain.is_some() { "tiles in three parts" } else { "tiles" })
+        Some("tiles")
     }
 }

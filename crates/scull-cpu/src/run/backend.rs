@@ -132,7 +132,7 @@ impl CpuBackend {
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
         let integers = IntegerKernels::best(instruction_set);
-        let matrix_unit = instruction_set.matrix_kernels(matrix_unit);
+        let matrix_unit = pairs.and_then(|_| instruction_set.matrix_kernels(matrix_unit));
         let machine = Machine { kernels, integers, pairs, matrix_unit, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }

@@ -38,9 +38,9 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
 
     let bytes_per_second = (4 * share * threads) as f64 / read;
     if let Some(unit) = machine.matrix_unit {
-        const STEPS: usize = 4;
+        const STEPS: usize = 8;
         const REPEATS: usize = 1000;
-        let (strip, is_split) = (2 * unit.plain.lanes, machine.pairs.is_none());
+        let strip = 2 * unit.lanes;
         let multiplied = fastest(30, &|part, _| {
             let (both, mut output) = (values(part), vec![0.0; 8 * strip * strip]);
             let (right, output) = (Rows::new(both, 0), Rows::new(output.as_mut_ptr(), 8 * strip));
@@ -51,7 +51,7 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
             // SAFETY: even with the most threads, a share holds a strip.
             unsafe {
                 let _claim = Claim::new(unit.hold);
-                (0..REPEATS).for_each(|_| unit.multiply[usize::from(is_split)](&job));
+                (0..REPEATS).for_each(|_| (unit.multiply)(&job));
             }
         });
         let flops = 2 * 8 * strip.pow(3) * STEPS * REPEATS * threads;

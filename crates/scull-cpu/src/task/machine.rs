@@ -16,6 +16,7 @@ pub(crate) struct Machine {
     pub integers: &'static IntegerKernels,
     /// Set if the precision is bf16.
     pub pairs: Option<&'static PairKernels>,
+    /// Takes their place if the CPU has one.
     pub matrix_unit: Option<&'static MatrixKernels>,
     pub pool: Arc<Pool>,
     /// One core's second-level cache.

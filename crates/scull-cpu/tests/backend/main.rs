@@ -8,7 +8,6 @@ mod network;
 mod products;
 mod recurrent;
 mod running;
-mod split;
 
 use scull_compile::{Execution, Program};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};

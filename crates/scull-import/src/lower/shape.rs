@@ -29,10 +29,7 @@ impl Builder {
         if inferred.iter().any(|&flag| flag != Dim::ZERO) {
             let dims = &mut self.graph.dims;
             let (total, given) = (dims.product(&input), dims.product(&shape));
-            let rest = dims.exact_div(total, given).unwrap_or_else(|| {
-                let divisor = dims.max(given, Dim::ONE);
-                dims.floor_div(total, divisor)
-            });
+            let rest = dims.share(total, given);
             shape = shape.into_iter().zip(inferred).map(|(size, flag)| self.choose(flag, rest, size)).collect();
         }
         self.reshape(x, shape)

@@ -1,6 +1,6 @@
 //! `RNN`, `GRU` and `LSTM`.
 
-use scull_ir::{Binary, Cell, Dim, Recurrent, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{Binary, Cell, DType, Dim, Recurrent, Result, Unary, ValueId, bail, ensure};
 
 use super::Lowering::Many;
 use super::call::unsupported;
@@ -14,19 +14,41 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.DynamicQuantizeLSTM", Many(quantized_lstm)),
 ];
 
-/// The weights are transposed, with a scale for each direction or each gate. The inputs and states stay floats.
+/// The weights are transposed, with a scale for each direction or each gate. The input is quantised as a whole, and the
+/// states stay floats.
 fn quantized_lstm(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let mut inputs: Vec<_> = (0..8).map(|index| c.optional(index)).collect();
-    for (index, first) in [(1, 8), (2, 10)] {
-        let [scale, zero] = [first, first + 1].map(|parameter| {
-            let rows = b.align(c.input(parameter)?, 0, 2)?;
-            b.unsqueeze(rows, &[1])
-        });
-        let weights = b.dequantize(c.input(index)?, Quantization { scale: scale?, zero: Some(zero?), axis: 0 })?;
-        inputs[index] = Some(b.transpose(weights, &[0, 2, 1])?);
-    }
+    let mut inputs: Vec<_> = (0..12).map(|index| c.optional(index)).collect();
+    let [scale, zero] = [10, 11].map(|parameter| {
+        let rows = b.align(c.input(parameter)?, 0, 2)?;
+        b.unsqueeze(rows, &[1])
+    });
+    let weights = b.dequantize(c.input(2)?, Quantization { scale: scale?, zero: Some(zero?), axis: 0 })?;
+    inputs[2] = Some(b.transpose(weights, &[0, 2, 1])?);
     c.expect_int("input_forget", 0)?;
     layer(b, &c.with_inputs(inputs), Cell::Lstm)
+}
+
+/// The input's share of a quantised layer's gates, in the IR's order.
+fn quantized_share(
+    b: &mut Builder,
+    c: &Call,
+    x: ValueId,
+    (order, size): (&[usize], Dim),
+    direction: usize,
+) -> Result<ValueId> {
+    let [weights, scale, zero] = [1, 8, 9].map(|index| {
+        let own = b.pick(c.input(index)?, 0, direction.into())?;
+        if b.shape(own).last().is_none_or(|&columns| columns == Dim::ONE) {
+            return Ok(own);
+        }
+        let gates = b.split(own, b.rank(own) - 1, &vec![size; order.len()])?;
+        b.concat(&order.iter().map(|&gate| gates[gate]).collect::<Vec<_>>(), -1)
+    });
+    let weights = b.dequantize(weights?, Quantization { scale: scale?, zero: Some(zero?), axis: 1 })?;
+    let by = b.fitted_quantization(x)?;
+    let levels = b.quantize(x, by, DType::U8)?;
+    let x = b.dequantize(levels, by)?;
+    b.matmul(x, weights)
 }
 
 /// Gives every step's output, and then each part of the last state.
@@ -115,12 +137,16 @@ fn gate_operands(
         Cell::Gru { .. } => &[1, 0, 2],
         Cell::Lstm => &[0, 2, 3, 1],
     };
-    let [of_input, of_state] = [1, 2].map(|index| {
+    let ordered = |b: &mut Builder, index: usize| {
         let rows = blocks(b, c.input(index)?, direction, size, order.len())?;
         let rows = join(b, &rows, order)?;
         b.transpose(rows, &[1, 0])
-    });
-    let (mut gates, mut vector) = (b.matmul(x, of_input?)?, None);
+    };
+    let (of_state, mut vector) = (ordered(b, 2), None);
+    let mut gates = match c.optional(8) {
+        Some(_) => quantized_share(b, c, x, (order, size), direction)?,
+        None => ordered(b, 1).and_then(|weights| b.matmul(x, weights))?,
+    };
     if let Some(biases) = c.optional(3) {
         let mut biases = blocks(b, biases, direction, size, 2 * order.len())?;
         let mut of_state = biases.split_off(order.len());

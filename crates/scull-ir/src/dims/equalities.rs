@@ -94,6 +94,7 @@ impl Dims {
                     Function::Add => self.add(a, b),
                     Function::Mul => self.mul(a, b),
                     Function::FloorDiv => self.floor_div(a, b),
+                    Function::Share => self.share(a, b),
                     Function::Min => self.min(a, b),
                     Function::Max => self.max(a, b),
                     _ => self.opaque(function, a, b),

@@ -110,7 +110,8 @@ impl Ocr {
         settings.defaults.check()?;
         let reader = |options| Reader::new(&settings.models, options).map(|reader| (reader, AtomicUsize::new(0)));
         let readers = devices.iter().map(reader).collect::<scull::Result<Vec<_>>>()?;
-        let turns = readers.iter().map(|(reader, _)| reader.pages_at_once()).sum();
+        // As many again may be encoding their answers.
+        let turns = readers.iter().map(|(reader, _)| 2 * reader.pages_at_once()).sum();
         let fetcher = Fetcher::new(settings.allowed_hosts.clone(), limits);
         let places = Semaphore::new(limits.queue.saturating_add(turns).min(Semaphore::MAX_PERMITS));
         Ok(Self { settings, readers, turns: Arc::new(Semaphore::new(turns)), places, fetcher })

@@ -4,7 +4,6 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx512::KERNELS;
 use crate::kernels::Rows;
 use crate::kernels::matrix_unit::{MatrixKernels, Unit, matrix_kernels};
 use crate::vector::Avx512;
@@ -30,7 +29,7 @@ pub(crate) fn is_granted() -> bool {
 
 pub(super) fn detect() -> Option<&'static MatrixKernels> {
     static AMX: MatrixKernels =
-        matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bf16")], KERNELS, hold);
+        matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bf16")], hold);
     is_granted().then_some(&AMX)
 }
 
@@ -111,22 +110,5 @@ impl Unit<Avx512> for Tiles {
     fn round(first: Avx512, second: Avx512) -> Avx512 {
         // SAFETY: this is only used in functions compiled for AVX-512 BF16, and both types are 512 plain bits.
         Avx512(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, first.0)) })
-    }
-
-    #[inline(always)]
-    fn truncate(vector: Avx512) -> Avx512 {
-        // SAFETY: as above.
-        Avx512(unsafe {
-            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(vector.0), _mm512_set1_epi32(-1 << 16)))
-        })
-    }
-
-    #[inline(always)]
-    fn pair(low: Avx512, high: Avx512) -> Avx512 {
-        // SAFETY: as above.
-        Avx512(unsafe {
-            let moved = _mm512_srli_epi32::<16>(_mm512_castps_si512(low.0));
-            _mm512_castsi512_ps(_mm512_or_si512(moved, _mm512_castps_si512(Self::truncate(high).0)))
-        })
     }
 }

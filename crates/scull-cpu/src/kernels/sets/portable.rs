@@ -46,7 +46,7 @@ impl Round<Portable> for Pairs {
 
 /// Gives the results of AMX on any CPU, with tiles of four, so that tests reach its paths.
 pub(super) static MATRIX_UNIT: MatrixKernels =
-    matrix_kernels!("emulated tiles", Portable, Tiles, #[inline(never)], KERNELS, |_| ());
+    matrix_kernels!("emulated tiles", Portable, Tiles, #[inline(never)], |_| ());
 
 type Tile = [[f32; 4]; 4];
 
@@ -93,13 +93,5 @@ impl Unit<Portable> for Tiles {
     fn round(first: Portable, second: Portable) -> Portable {
         let [a, b] = [first, second].map(|own| own.0.map(|value| u32::from(half::bf16::from_f32(value).to_bits())));
         Portable([a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16].map(f32::from_bits))
-    }
-
-    fn truncate(vector: Portable) -> Portable {
-        Portable(vector.0.map(|value| f32::from_bits(value.to_bits() & 0xffff_0000)))
-    }
-
-    fn pair(low: Portable, high: Portable) -> Portable {
-        low.zip(high, |low, high| f32::from_bits(low.to_bits() >> 16 | high.to_bits() & 0xffff_0000))
     }
 }
