@@ -154,3 +154,40 @@ pub(crate) unsafe fn unpack_blocks<V: Vector>(blocks: &Blocks, group: *const f32
     // SAFETY: the caller's promise.
     unsafe { read::<V>(blocks, group, &mut targets) }
 }
+
+/// The vectors of columns that [`row_by_levels`] takes.
+pub(crate) const LEVEL_VECTORS: usize = 4;
+
+/// Multiplies one row by `[depth][LEVEL_VECTORS * LANES]` bytes, each column of which has a scale, and adds the residual.
+///
+/// # Safety
+/// All four must be valid, and the depth even.
+#[inline(always)]
+pub(crate) unsafe fn row_by_levels<V: Vector>(
+    row: &[f32],
+    mut levels: *const i8,
+    scales: *const f32,
+    to: &Destination,
+) {
+    let mut sums = [[V::zero(); LEVEL_VECTORS]; 2];
+    // SAFETY: the caller's promise.
+    unsafe {
+        for pair in row.as_chunks::<2>().0 {
+            for (sums, &value) in sums.iter_mut().zip(pair) {
+                for sum in sums {
+                    *sum = V::splat(value).mul_add(V::load_levels(levels), *sum);
+                    levels = levels.add(V::LANES);
+                }
+            }
+        }
+        for (vector, first) in (0..LEVEL_VECTORS).map(|vector| (vector, vector * V::LANES)) {
+            let added = match to.residual {
+                Some(residual) => V::load(residual.at(0, first)),
+                None => V::zero(),
+            };
+            (sums[0][vector] + sums[1][vector])
+                .mul_add(V::load(scales.add(first)), added)
+                .store(to.output.at(0, first));
+        }
+    }
+}

@@ -50,6 +50,7 @@ pub(crate) struct Kernels {
     pub row_by_rows: unsafe fn(*const f32, Rows, [usize; 2], &Destination),
     pub row_by_columns: unsafe fn(*const f32, Rows, [usize; 2], *mut f32),
     pub row_by_blocks: unsafe fn(*const f32, &Blocks, *const f32, usize, &Destination),
+    pub row_by_levels: unsafe fn(&[f32], *const i8, *const f32, &Destination),
     pub unpack_blocks: unsafe fn(&Blocks, *const f32, [Rows; blocks::GROUP]),
     pub copy_rows: unsafe fn(Rows, Rows, usize, usize),
     pub transform_input: unsafe fn(&[[*const f32; 6]; 6], usize, Rows),
@@ -115,6 +116,7 @@ macro_rules! kernel_table {
                 unpacked::row_by_rows(row: *const f32, matrix: Rows, size: [usize; 2], to: &Destination) -> ();
                 unpacked::row_by_columns(row: *const f32, matrix: Rows, size: [usize; 2], to: *mut f32) -> ();
                 blocks::row_by_blocks(row: *const f32, form: &Blocks, group: *const f32, columns: usize, to: &Destination) -> ();
+                blocks::row_by_levels(row: &[f32], levels: *const i8, scales: *const f32, to: &Destination) -> ();
                 blocks::unpack_blocks(form: &Blocks, group: *const f32, targets: [Rows; blocks::GROUP]) -> ();
                 window::copy_rows(from: Rows, to: Rows, rows: usize, columns: usize) -> ();
                 winograd::transform_input(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) -> ();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use scull_ir::{Binary, Cell, Result, Tensor, Unary};
 
 use super::Site;
+use crate::kernels::blocks::LEVEL_VECTORS;
 use crate::kernels::elementwise::{Block, Function, Source};
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::tile::STREAMS;
@@ -56,7 +57,40 @@ impl Layout {
     }
 }
 
-pub(super) struct Filters(Weights);
+pub(super) struct Filters {
+    packed: Weights,
+    /// For a lone sequence, which waits on the weights.
+    levels: Option<Levels>,
+}
+
+/// Weights that were dequantised, as bytes again, in groups of columns for `row_by_levels`.
+struct Levels {
+    bytes: Weights,
+    scales: Vec<f32>,
+}
+
+impl Levels {
+    /// `None` unless each column is exactly its least size times bytes.
+    fn new(weights: &Tensor, width: usize, store: &WeightStore) -> Result<Option<Self>> {
+        let ([depth, columns], values) = ([0, 1].map(|axis| weights.shape()[axis]), weights.as_slice::<f32>()?);
+        let mut scales = vec![f32::MAX; columns];
+        for line in values.chunks_exact(columns) {
+            for (scale, value) in scales.iter_mut().zip(line) {
+                *scale = if *value != 0.0 && value.abs() < *scale { value.abs() } else { *scale };
+            }
+        }
+        let level = |(&value, &scale): (&f32, &f32)| {
+            Some((value / scale + 0.5f32.copysign(value)) as i8).filter(|&level| f32::from(level) * scale == value)
+        };
+        let levels: Option<Vec<i8>> = values.iter().zip(scales.iter().cycle()).map(level).collect();
+        let Some(levels) = levels else { return Ok(None) };
+        let mut bytes = store.take(levels.len() / 4)?;
+        for (index, to) in bytemuck::cast_slice_mut::<_, i8>(bytes.values_mut()).chunks_exact_mut(width).enumerate() {
+            to.copy_from_slice(&levels[index % depth * columns + index / depth * width..][..width]);
+        }
+        Ok(Some(Self { bytes, scales }))
+    }
+}
 
 impl Filters {
     pub fn new(cell: Cell, weights: &Tensor, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
@@ -64,7 +98,9 @@ impl Filters {
         let mut packed = store.take(layout.len())?;
         // SAFETY: inference checked the weights' shape, and the room is the layout's.
         unsafe { layout.pack(weights.as_slice()?.as_ptr(), packed.values_mut().as_mut_ptr()) };
-        Ok(Self(packed))
+        let width = LEVEL_VECTORS * kernels.lanes;
+        let suits = layout.len() >= LARGE && layout.panels.depth.is_multiple_of(width);
+        Ok(Self { packed, levels: if suits { Levels::new(weights, width, store)? } else { None } })
     }
 }
 
@@ -160,6 +196,20 @@ impl Recurrent {
             let product = |left: Rows, index: usize, residual: Option<Rows>, to: Rows| {
                 let right = Right { packed: weights.packed.add(index * weights.layout.len()), ..weights.clone() };
                 let to = Destination { residual, ..Destination::plain(to) };
+                if let (Held::Packed(filters), 1) = (&self.weights, self.batch)
+                    && let Some(Levels { bytes, scales }) = &filters.levels
+                {
+                    for first in own.clone().step_by(LEVEL_VECTORS * worker.kernels.lanes) {
+                        let (row, column) = (std::slice::from_raw_parts(left.start, size), index * size + first);
+                        (worker.kernels.row_by_levels)(
+                            row,
+                            bytes.start().cast::<i8>().add(column * size),
+                            scales[column..].as_ptr(),
+                            &to.skip_columns(first),
+                        );
+                    }
+                    return;
+                }
                 multiply(Left::plain(worker.scratch(self.table), left, rows), &right, &to, &worker.lookahead);
             };
             for index in 0..self.layout.count - usize::from(matches!(cell, Cell::Gru { .. })) {
@@ -224,7 +274,7 @@ impl Task for Recurrent {
         // SAFETY: the caller's promise; the scratch memory was sized for the weights.
         unsafe {
             let packed = match &self.weights {
-                Held::Packed(filters) => filters.0.start(),
+                Held::Packed(filters) => filters.packed.start(),
                 Held::Computed(weights, area) => {
                     self.layout.pack(weights.at(worker, 0).cast(), worker.scratch(*area));
                     worker.scratch(*area)

@@ -28,6 +28,12 @@ impl Vector for Avx2 {
     type Mask = __m256;
 
     #[inline(always)]
+    unsafe fn load_levels(from: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))) }
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { _mm256_loadu_ps(from) })

@@ -19,6 +19,12 @@ impl Vector for Avx512 {
     type Mask = __mmask16;
 
     #[inline(always)]
+    unsafe fn load_levels(from: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))) }
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { _mm512_loadu_ps(from) })

@@ -34,6 +34,9 @@ pub(crate) trait Vector:
 
     fn splat(value: f32) -> Self;
     /// # Safety
+    /// `LANES` bytes must be readable.
+    unsafe fn load_levels(from: *const i8) -> Self;
+    /// # Safety
     /// `LANES` values must be readable.
     unsafe fn load(from: *const f32) -> Self;
     /// # Safety

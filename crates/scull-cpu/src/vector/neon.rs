@@ -14,6 +14,16 @@ impl Vector for Neon {
     type Mask = uint32x4_t;
 
     #[inline(always)]
+    unsafe fn load_levels(from: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(
+                from.cast::<u32>().read_unaligned().into(),
+            ))))))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { vld1q_f32(from) })

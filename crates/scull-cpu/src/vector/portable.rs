@@ -60,6 +60,12 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn load_levels(from: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(from.cast::<[i8; 4]>().read().map(f32::from)) }
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { *from.cast() })

@@ -10,12 +10,29 @@ use crate::{backend, guarded, start};
 fn threads_share_the_units_of_a_large_state() {
     let mut random = fastrand::Rng::with_seed(0);
     let [before, after] = [false, true].map(|reset_after| Cell::Gru { reset_after });
-    for (cell, size) in [(Cell::Lstm, 256), (Cell::Lstm, 211), (Cell::Simple, 403), (before, 215), (after, 290)] {
+    for (cell, size) in [
+        (Cell::Lstm, 256),
+        (Cell::Lstm, 211),
+        (Cell::Simple, 403),
+        (before, 215),
+        (after, 290),
+        (after, 256),
+        (before, 256),
+        (Cell::Lstm, 320),
+    ] {
         let (mut graph, [gates, states, vector]) = (Graph::default(), cell.widths().map(|count| count * size));
         let [steps, batch] = ["steps", "batch"].map(|name| graph.dims.symbol(name));
+        let mut weights = uniform(&mut random, &[size, gates], 0.1);
+        if cell != Cell::Lstm || size > 256 {
+            // As if dequantised, with a scale for each column.
+            for (index, weight) in weights.as_slice_mut::<f32>().unwrap().iter_mut().enumerate() {
+                let level = if index < gates { 1.0 } else { (*weight * 1270.0).round() };
+                *weight = level * (0.0004 + (index % gates) as f32 * 1e-7);
+            }
+        }
         let mut inputs = vec![
             graph.add_input("x", DType::F32, vec![steps, batch, gates.into()]).unwrap(),
-            graph.constant(uniform(&mut random, &[size, gates], 0.1)),
+            graph.constant(weights),
             graph.add_input("state", DType::F32, vec![batch, states.into()]).unwrap(),
         ];
         inputs.extend((vector > 0).then(|| graph.constant(uniform(&mut random, &[vector], 0.5))));
