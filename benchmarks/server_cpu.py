@@ -34,7 +34,11 @@ SHAPES = {
     "bert": (1, 128),
 }
 QUANTISED = ("resnet50", "bert")
-PEERS = {"f32": ["openvino", "onnxruntime"], "bf16": ["openvino"], "int8": ["openvino", "onnxruntime"]}
+PEERS = {
+    "f32": ["openvino", "onnxruntime"],
+    "bf16": ["openvino"],
+    "int8": ["openvino", "onnxruntime"],
+}
 # Below f32, from the f32 result of the same file.
 LEAST_COSINE = 0.99
 
@@ -81,7 +85,14 @@ def quantise(folder: Path, name: str) -> None:
 
 def make_models(folder: Path) -> None:
     if missing := [name for name in SHAPES if not model_file(folder, name, "f32").exists()]:
-        command = [sys.executable, "-m", "benchmarks.gpu.torch_peer", "export", str(folder), *missing]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.gpu.torch_peer",
+            "export",
+            str(folder),
+            *missing,
+        ]
         subprocess.run(command, cwd=REPOSITORY, check=True, capture_output=True)
     missing = [name for name in QUANTISED if not model_file(folder, name, "int8").exists()]
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:

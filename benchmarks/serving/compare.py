@@ -69,7 +69,9 @@ def peer(model: Path, request: bytes, expected: Any, seconds: float) -> None:
             process.kill()
 
 
-def text(binary: Path, path: Path, seconds: float, device: str, precision: str, output: str | None) -> None:
+def text(
+    binary: Path, path: Path, seconds: float, device: str, precision: str, output: str | None
+) -> None:
     import scull
 
     model = scull.Model(path, device, precision)

@@ -27,6 +27,8 @@ pub enum Threads<'py> {
     Pool(Bound<'py, ThreadPool>),
 }
 
+type Declaration = (String, Option<Vec<Option<usize>>>, bool);
+
 #[pyclass(frozen, module = "scull._native")]
 pub struct ThreadPool(scull::ThreadPool);
 
@@ -102,7 +104,7 @@ impl Model {
     }
 
     /// The name of each input and output, with the sizes that the file claims and whether it has a default.
-    fn declarations(&self) -> Vec<(String, Option<Vec<Option<usize>>>, bool)> {
+    fn declarations(&self) -> Vec<Declaration> {
         let model = &self.loaded.model;
         let ports = model.outputs().iter().chain(model.inputs()).chain(model.optional_inputs());
         ports.map(|port| (port.name.clone(), port.declared_shape.clone(), port.has_default)).collect()

@@ -1,7 +1,9 @@
 //! Serves models over the Open Inference Protocol, and OCR as PaddleX does. Internal to Scull, with no stable API.
 //!
-//!     listener -> gate -> http | grpc -> inference -> batcher -> model
-//!                      -> ocr
+//! ```text
+//! listener -> gate -> http | grpc -> inference -> batcher -> model
+//!                  -> ocr
+//! ```
 //!
 //! `repository` finds models on disk, and `models` keeps the loaded ones.
 

@@ -44,7 +44,7 @@ pub unsafe extern "C" fn PD_ConfigSetModel(config: *mut Config, prog_file: *cons
 pub unsafe extern "C" fn PD_ConfigSetProgFile(config: *mut Config, prog_file: *const c_char) {
     try_set(config, |settings| {
         // SAFETY: the caller's contract.
-        settings.paddle.prog_file = path(unsafe { text(prog_file, "the model's path") }?).into();
+        settings.paddle.prog_file = path(unsafe { text(prog_file, "the model's path") }?);
         Ok(())
     });
 }
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn PD_ConfigSetProgFile(config: *mut Config, prog_file: *c
 pub unsafe extern "C" fn PD_ConfigSetParamsFile(config: *mut Config, params_file: *const c_char) {
     try_set(config, |settings| {
         // SAFETY: the caller's contract.
-        settings.paddle.params_file = path(unsafe { text(params_file, "the parameters' path") }?).into();
+        settings.paddle.params_file = path(unsafe { text(params_file, "the parameters' path") }?);
         Ok(())
     });
 }

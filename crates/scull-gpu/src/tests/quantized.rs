@@ -10,6 +10,11 @@ use super::{backend_for, mixed, older, options};
 
 /// A padded 3x3 convolution and a pointwise one with a residual, from levels to levels, whose zero points are not zero.
 pub fn block(dtype: DType, channels: usize) -> Case {
+    block_above(121, dtype, channels)
+}
+
+/// The input's zero point lies `height` above its least level.
+pub fn block_above(height: i32, dtype: DType, channels: usize) -> Case {
     let (mut graph, mut random, low) = (Graph::default(), fastrand::Rng::with_seed(0), dtype.levels().unwrap().0);
     let shape = [2, 45, 49, channels];
     let feed = filled(dtype, &shape, |_| (low + random.i32(0..256)).into());
@@ -27,7 +32,7 @@ pub fn block(dtype: DType, channels: usize) -> Case {
             .unwrap()
     };
     let levels = graph.add_input("x", dtype, shape.map(Dim::from).into()).unwrap();
-    let x = convert(&mut graph, Op::Dequantize, levels, 0.03125, (dtype, low + 121));
+    let x = convert(&mut graph, Op::Dequantize, levels, 0.03125, (dtype, low + height));
     let y = convolve(&mut graph, x, 3, 0.5f64.powi(11));
     let y = graph.unary(Unary::Relu, y).unwrap();
     let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 3));
