@@ -174,7 +174,8 @@ def test_paddlesegs_script(everywhere, checkout, needed, tmp_path):
         return np.bincount(classes.ravel()).astype(float).tolist()
 
     script = repository / "deploy/python/infer.py"
-    found = everywhere(script, *options, "--device=cpu", read=areas, first=[repository])
+    options += ["--device=cpu", "--with_argmax"]
+    found = everywhere(script, *options, read=areas, first=[repository])
     assert np.count_nonzero(found) > 1
 
 

@@ -151,7 +151,7 @@ def segmenter() -> Network:
     network = BiSeNetV2(5)
 
     def segment(image: Value) -> Value:
-        return network(image)[0].argmax(1, dtype="int32")
+        return network(image)[0]
 
     return network, segment, [InputSpec([None, 3, None, None], "float32", "image")]
 
