@@ -130,6 +130,24 @@ def whole_pixel_regions(g: Draw) -> Value:
     return each(ops, "roi_pool psroi_pool", x, regions, counts, (2, 3), g.turn(0.5, 1.0))
 
 
+@case("legacy", draws=4)
+def old_whole_pixel_regions(g: Draw) -> Value:
+    x, starts = g.floats([2, 12, 9, 11], fixed=[1]), g.uniform([5, 2], -3, 14)
+    regions = g.input(np.concatenate([starts, starts + g.uniform([5, 2], 0, 12)], 1), fixed=[1])
+    inputs = {"X": x, "ROIs": regions, "RoisNum": g.input(np.array([2, 3], "int32"))}
+    options = {"pooled_height": 2, "pooled_width": 3, "spatial_scale": g.turn(0.5, 1.0)}
+    return [
+        g.op("roi_pool", inputs, "Out -Argmax:int64", **options),
+        g.op("psroi_pool", inputs, output_channels=2, **options),
+    ]
+
+
+@case("legacy", draws=2)
+def old_angles(g: Draw) -> Value:
+    x = g.floats([3, 8])
+    return [paddle.angle(x), paddle.angle(paddle.complex(x, g.floats([3, 8])))]
+
+
 @case(draws=2)
 def random_numbers(g: Draw) -> Value:
     """Each result is certain, or all but."""
