@@ -224,8 +224,10 @@ struct Engine {
 
 // Runs the epilogue over this block's share of the tile's rows. A thread keeps its V columns and walks down.
 struct Finisher {
+    // With few registers to each thread, the scales of integer sums leave room for fewer rows.
+    static constexpr int MOST_ROWS = INTEGERS && TMA && TILE_ROWS > 64 && TILE_COLUMNS <= 64 ? 2 : 4;
     static constexpr int LANES = TILE_COLUMNS / V, PASS = WORKERS / LANES,
-                         BATCH = smaller(divide_up(TILE_ROWS, PASS), 4);
+                         BATCH = smaller(divide_up(TILE_ROWS, PASS), MOST_ROWS);
     static constexpr int PIECE = V < 4 ? V : 4;
     Epilogue epilogue;
     Epilogue::Row operands[BATCH];

@@ -32,7 +32,10 @@ impl Gpu {
     pub fn open(libraries: &Arc<Libraries>, options: GpuOptions) -> Result<Self> {
         let device = Device::open(libraries, options.ordinal).on_device()?;
         device.info().check_supported().on_device()?;
-        let (architecture, target) = (device.info().architecture.clone(), Target::new(device.info(), &options));
+        let (architecture, target) = (
+            device.info().architecture.clone(),
+            Target::new(device.info(), libraries.runtime_version().ok(), &options),
+        );
         Ok(Self { device, target, options, architecture, compiler: Compiler::new(libraries) })
     }
 

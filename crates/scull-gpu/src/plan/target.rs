@@ -1,7 +1,7 @@
 //! The device and the options, as far as they shape a plan.
 
 use scull_compile::backend::{Integers, Offer, Pieces};
-use scull_device::{DeviceInfo, Element};
+use scull_device::{DeviceInfo, Element, Version};
 use scull_ir::{DType, Precision};
 
 use super::Family;
@@ -27,6 +27,8 @@ pub struct Target {
     pub conv_tf32: bool,
     pub matmul_tf32: bool,
     pub tensor_cores: bool,
+    /// Whether NVRTC knows warpgroup products of u8 by i8.
+    pub mixes_signs: bool,
     pub flash_attention: bool,
     pub efficient_attention: bool,
     /// These two are as in [`Offer`].
@@ -35,7 +37,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(info: &DeviceInfo, options: &crate::GpuOptions) -> Self {
+    pub fn new(info: &DeviceInfo, compiler: Option<Version>, options: &crate::GpuOptions) -> Self {
         let capability = info.cuda_capability();
         Self {
             capability,
@@ -46,6 +48,7 @@ impl Target {
             conv_tf32: options.allows_tf32(options.conv_tf32),
             matmul_tf32: options.allows_tf32(options.matmul_tf32),
             tensor_cores: options.tensor_cores,
+            mixes_signs: Self::compiler_mixes_signs(compiler),
             flash_attention: options.flash_attention && options.tensor_cores && capability >= 75,
             efficient_attention: options.memory_efficient_attention,
             narrows_everything: false,
@@ -55,6 +58,10 @@ impl Target {
                 most_flops_per_byte: PIECE_FLOPS_PER_BYTE / if options.precision == Precision::F32 { 3.0 } else { 1.0 },
             }),
         }
+    }
+
+    pub fn compiler_mixes_signs(version: Option<Version>) -> bool {
+        version.is_some_and(|version| (version.major, version.minor) >= (12, 4))
     }
 
     pub fn has_clusters(&self) -> bool {
