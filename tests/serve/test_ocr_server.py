@@ -62,6 +62,11 @@ def test_a_picture_gets_paddlexs_fields(reading, options):
     for name in ("ocrImage", "inputImage"):
         shown = Image.open(io.BytesIO(base64.b64decode(page[name])))
         assert (shown.format, shown.size) == ("JPEG", picture.size)
+    for exif in (b"", b"Exif\0\0MM\0*\0\0\0\x08\0\0\0\0\0\0"):
+        picture.convert("RGB").save(file := io.BytesIO(), "JPEG", exif=exif)
+        sent = base64.b64encode(file.getvalue()).decode()
+        (page,) = post(server, sent)["result"]["ocrResults"]
+        assert (page["inputImage"] == sent) == (not exif)
     wrapped = base64.encodebytes(base64.b64decode(encoded(picture))).decode()
     (page,) = post(server, wrapped, visualize=False, textRecScoreThresh=1)["result"]["ocrResults"]
     assert ([*page], len(page["prunedResult"]["dt_polys"])) == (["prunedResult"], 2)

@@ -173,8 +173,8 @@ impl Ocr {
         // The answer has the boxes of weak lines too.
         let mut every_line = settings.clone();
         every_line.text_rec_score_thresh = 0.0;
-        let (mut pages, mut result) =
-            (reader.read(vec![Source::Bytes(bytes)], &every_line)?, result::Document::default());
+        let mut result = result::Document::of(&bytes);
+        let mut pages = reader.read(vec![Source::Bytes(bytes)], &every_line)?;
         while let Some(page) = pages.next() {
             result.add(page?, settings)?;
             if (result.pages() as f64 / pages.files_done()).round() > most as f64 {

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 use jpeg_encoder::{ColorType, Encoder};
 use scull_ocr::{LimitType, Page, Picture, Settings};
 use serde_json::{Value, json};
@@ -15,6 +16,8 @@ pub struct Document {
     results: Vec<Value>,
     sizes: Vec<Value>,
     is_paged: bool,
+    /// The file itself, if it is a JPEG one that no tag turns.
+    upright_jpeg: Option<Bytes>,
 }
 
 fn jpeg(picture: &Picture, polygons: &[[[i32; 2]; 4]]) -> Outcome<Value> {
@@ -64,6 +67,11 @@ fn pruned(page: &Page, detected: Value, settings: &Settings) -> Value {
 }
 
 impl Document {
+    pub fn of(file: &Bytes) -> Self {
+        let is_upright_jpeg = file.starts_with(b"\xff\xd8\xff") && !file.windows(6).any(|bytes| bytes == b"Exif\0\0");
+        Self { upright_jpeg: is_upright_jpeg.then(|| file.clone()), ..Self::default() }
+    }
+
     pub fn pages(&self) -> usize {
         self.results.len()
     }
@@ -77,7 +85,10 @@ impl Document {
         result["prunedResult"]["textline_orientation_angles"] = angles;
         if let Some(picture) = &page.picture {
             result["ocrImage"] = jpeg(picture, &polygons(&page))?;
-            result["inputImage"] = jpeg(&picture.turned(4 - page.angle.unwrap_or(0) / 90)?, &[])?;
+            result["inputImage"] = match &self.upright_jpeg {
+                Some(file) => STANDARD.encode(file).into(),
+                None => jpeg(&picture.turned(4 - page.angle.unwrap_or(0) / 90)?, &[])?,
+            };
             if page.angle.is_some() {
                 result["docPreprocessingImage"] = jpeg(picture, &[])?;
             }
