@@ -66,7 +66,7 @@ CARDS = [
         "AMD with 64 lanes",
         {"AMD": "gfx942"},
         [SAMPLE, SORTS],
-        ("solved", "attention_flash", "f16x3_weights", "gemm_persistent"),
+        ("solved", "attention_flash", "attention_warpgroup", "f16x3_weights", "gemm_persistent"),
     ),
     Card("Maxwell", {"CAPABILITY": "50", "CUDA": "12000"}, [SAMPLE]),
     Card("a slice of Hopper on CUDA 12.2", {"CLUSTER": "3", "CUDA": "12020"}, [CLUSTERS]),

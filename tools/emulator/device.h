@@ -67,6 +67,10 @@ void warpgroup_multiply(int (&d)[N], unsigned long long a, unsigned long long b,
 template <int N> void warpgroup_multiply_held(float (&d)[N], const unsigned (&a)[4], unsigned long long b, bool accumulate) {
     emulated_wgmma_held(d, N * 2, a, b << 4, accumulate);
 }
+inline unsigned long long transposed_descriptor(int offset, int panel_bytes) { return (offset >> 4) + (panel_bytes << 12); }
+template <class T, int N> void warpgroup_multiply_transposed(float (&d)[N], const unsigned (&a)[4], unsigned long long b, bool) {
+    emulated_wgmma_transposed(!__is_same(T, f16), d, N * 2, a, (b & 0xffff) << 4, b >> 16 << 4);
+}
 template <int COUNT> void give_up_registers() {}
 template <int COUNT> void claim_registers() {}
 
@@ -88,14 +92,15 @@ inline void barrier_await(int barrier, int parity) {
     while (((EmulatedBarrier*)(shared_memory + barrier))->parity == parity) emulated_yield();
 }
 inline void prefetch_map(const void*) {}
-inline void copy_box(int offset, const void* map, int barrier, int k, int row) {
-    const int at[] = {k, row};
-    emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false);
-    barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);
+inline void copy_box(int offset, const void* map, int barrier, int k, int x, int y = 0, int z = 0, int w = 0) {
+    const int at[] = {k, x, y, z, w};
+    barrier_count(barrier, emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false));
+}
+inline void copy_groups(int offset, const void* map, int barrier, int k, int group) {
+    copy_box(offset, map, barrier, k, 0, 0, 0, group);
 }
 inline void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx,
                          int dy) {
     const int at[] = {channel, x, y, image};
-    emulated_copy_box(offset, (const EmulatedMap*)map, at, dx, dy, true);
-    barrier_count(barrier, ((const EmulatedMap*)map)->box[1] * 128);
+    barrier_count(barrier, emulated_copy_box(offset, (const EmulatedMap*)map, at, dx, dy, true));
 }

@@ -80,7 +80,7 @@ int queue(Stream* stream, std::function<void()> work) {
 }
 
 int encode(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims, const size_t* strides) {
-    *map = {};
+    *map = {}, map->rank = rank;
     map->address = address, map->item_bytes = type == 0 ? 1 : type == 6 || type == 9 ? 2 : 4, map->rounds_to_tf32 = type == 11;
     for (unsigned axis = 0; axis < rank; axis++) {
         map->dims[axis] = dims[axis], map->strides[axis] = axis ? strides[axis - 1] : 0;
@@ -301,7 +301,8 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
 int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
                            const size_t* strides, const unsigned* box) {
     const int status = encode(map, type, rank, address, dims, strides);
-    return map->box[0] = box[0], map->box[1] = box[1], status;
+    for (unsigned axis = 0; axis < rank; axis++) map->box[axis] = box[axis];
+    return status;
 }
 int cuTensorMapEncodeIm2col(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
                             const size_t* strides, const int* lower, const int* upper, unsigned channels,

@@ -15,8 +15,9 @@ struct EmulatedThread {
 // The contents of a CUtensorMap. `lower` and `upper` are set for im2col maps only.
 struct EmulatedMap {
     const char* address;
-    long long strides[4];
-    int dims[4], box[2], lower[2], upper[2], steps[2], item_bytes, rounds_to_tf32;
+    long long strides[5];
+    int dims[5];
+    short box[5], lower[2], upper[2], steps[2], rank, item_bytes, rounds_to_tf32;
 };
 
 enum EmulatedScope { WARP, BLOCK, CLUSTER };
@@ -36,10 +37,12 @@ unsigned char* emulated_cluster_memory(int rank);
 void emulated_copy(int offset, const void* source, int bytes, bool valid);
 void emulated_commit();
 void emulated_await(int pending);
-void emulated_copy_box(int offset, const EmulatedMap* map, const int* at, int dx, int dy, bool windows);
+// Gives the bytes that it has copied.
+int emulated_copy_box(int offset, const EmulatedMap* map, const int* at, int dx, int dy, bool windows);
 // One thread's share of a warp or warpgroup product. `kind` is 0 for f16, 1 for bf16 and 2 for tf32. With 3 and 4,
 // `a` is i8 and u8, `b` is i8 and the sums hold the bits of integers.
 void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b1);
 void emulated_wgmma_held(float* d, int columns, const unsigned* a, int b, bool accumulate);
+void emulated_wgmma_transposed(int kind, float* d, int columns, const unsigned* a, int b, int panel_bytes);
 void emulated_wgmma(int kind, float* d, int columns, int a, int b, bool accumulate);
 }

@@ -146,13 +146,18 @@ void emulated_await(int pending) {
     });
 }
 
-void emulated_copy_box(int offset, const EmulatedMap* map, const int* start, int dx, int dy, bool windows) {
-    int x = start[1], y = windows ? start[2] : 0, image = windows ? start[3] : 0;
-    for (int row = 0; row < map->box[1]; row++) {
-        const int at[] = {0, x + dx, y + dy, image};
+int emulated_copy_box(int offset, const EmulatedMap* map, const int* start, int dx, int dy, bool windows) {
+    int x = start[1], y = windows ? start[2] : 0, image = windows ? start[3] : 0, rows = map->box[1];
+    for (int axis = 2; !windows && axis < map->rank; axis++) rows *= map->box[axis];
+    check(offset % 1024 == 0, "misaligned box");
+    for (int row = 0; row < rows; row++) {
+        int at[5] = {0, x + dx, y + dy, image};
+        for (int axis = 1, rest = row; !windows && axis < map->rank; rest /= map->box[axis++]) {
+            at[axis] = start[axis] + rest % map->box[axis];
+        }
         const char* source = map->address;
         bool valid = true;
-        for (int axis = 1; axis < (windows ? 4 : 2); axis++) {
+        for (int axis = 1; axis < map->rank; axis++) {
             valid &= at[axis] >= 0 && at[axis] < map->dims[axis], source += at[axis] * map->strides[axis];
         }
         for (int i = 0, bytes = map->item_bytes; i < map->box[0]; i++) {
@@ -161,12 +166,12 @@ void emulated_copy_box(int offset, const EmulatedMap* map, const int* start, int
             else memset(target, 0, bytes);
             if (map->rounds_to_tf32) round_to_tf32(*(unsigned*)target);
         }
-        if (!windows) x++;
-        else if ((x += map->steps[0]) >= map->dims[1] + map->upper[0]) {
+        if (windows && (x += map->steps[0]) >= map->dims[1] + map->upper[0]) {
             x = map->lower[0];
             if ((y += map->steps[1]) >= map->dims[2] + map->upper[1]) y = map->lower[1], image++;
         }
     }
+    return rows * 128;
 }
 
 void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b1) {
@@ -204,6 +209,21 @@ void emulated_wgmma_held(float* d, int columns, const unsigned* a, int b, bool a
             for (int j = 0; j < 4; j++) left[j] = all[lane / 4 * 4 + j][half * 2 + i / 2 % 2];
             d[i] += dot(0, left, shared_range(swizzled(b + (i / 4 * 8 + lane % 4 * 2 + i % 2) * 128 + half * 16), 16));
         }
+    }
+}
+
+void emulated_wgmma_transposed(int kind, float* d, int columns, const unsigned* a, int b, int panel_bytes) {
+    const auto all = emulated_exchange(a, 16);
+    const int lane = emulated->thread.x % 32;
+    for (int i = 0; i < columns; i++) {
+        const int half = i % 2, own = i / 2, column = own / 4 * 8 + lane % 4 * 2 + own % 2;
+        unsigned left[4];
+        unsigned short right[8];
+        for (int j = 0; j < 4; j++) left[j] = all[lane / 4 * 4 + j][half * 2 + own / 2 % 2];
+        for (int k = 0; k < 8; k++) {
+            memcpy(right + k, shared_range(swizzled(b + column / 64 * panel_bytes + (half * 8 + k) * 128 + column % 64 * 2), 2), 2);
+        }
+        d[own] += dot(kind, left, right);
     }
 }
 

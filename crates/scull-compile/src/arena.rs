@@ -9,6 +9,8 @@ const SLACK: usize = 25;
 /// Bounds on the search for a better order: in attempts, and in blocks placed over all of them.
 const MOST_ATTEMPTS: usize = 16;
 const MOST_PLACEMENTS: usize = 100_000;
+/// In steps. With longer lives, a search is quicker than walking through each.
+const LONGEST_MEAN_LIFE: usize = 256;
 
 /// A buffer that is in use from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +76,46 @@ pub fn plan_arena(blocks: &[Block], alignment: usize) -> Result<ArenaPlan> {
         }
     }
     Ok(best)
+}
+
+/// Plans blocks that come again and again with other sizes, most times without a search.
+#[derive(Default)]
+pub struct Replanner {
+    /// The blocks from the lowest to the highest in the latest plan that was searched for.
+    order: Vec<usize>,
+}
+
+impl Replanner {
+    /// Lets the blocks settle on each other in their former order. That will do if it is tight, or needs at most `room`.
+    pub fn plan(&mut self, blocks: &[Block], alignment: usize, room: usize) -> Result<ArenaPlan> {
+        let will_do = |plan: &ArenaPlan| plan.bytes <= room.max(plan.live_bytes + plan.live_bytes / SLACK);
+        if let Some(plan) = self.settle(blocks, alignment).filter(will_do) {
+            return Ok(plan);
+        }
+        let plan = plan_arena(blocks, alignment)?;
+        self.order = (0..blocks.len()).collect();
+        self.order.sort_by_key(|&index| plan.offsets[index]);
+        Ok(plan)
+    }
+
+    fn settle(&self, blocks: &[Block], alignment: usize) -> Option<ArenaPlan> {
+        let steps = blocks.iter().map(|block| block.last + 1).max()?;
+        let lives: usize = blocks.iter().map(|block| block.last + 1 - block.first).sum();
+        if self.order.len() != blocks.len() || lives > LONGEST_MEAN_LIFE * blocks.len() {
+            return None;
+        }
+        // By step: the end of the highest block, and the sum of all.
+        let (mut offsets, mut levels) = (vec![0; blocks.len()], vec![[0usize; 2]; steps]);
+        for &index in self.order.iter().filter(|&&index| blocks[index].bytes > 0) {
+            let Block { bytes, first, last } = blocks[index];
+            let (bytes, life) = (bytes.checked_next_multiple_of(alignment)?, &mut levels[first..=last]);
+            offsets[index] = life.iter().map(|level| level[0]).max()?;
+            let end = offsets[index].checked_add(bytes).filter(|&end| isize::try_from(end).is_ok())?;
+            life.iter_mut().for_each(|level| *level = [end, level[1] + bytes]);
+        }
+        let [bytes, live_bytes] = levels.into_iter().reduce(|a, b| [a[0].max(b[0]), a[1].max(b[1])])?;
+        Some(ArenaPlan { offsets, bytes, live_bytes })
+    }
 }
 
 /// The most bytes that `blocks`, which end before `steps`, use at one step.
@@ -201,13 +243,25 @@ mod tests {
                 Block { bytes: random.usize(..1000), first, last: first + random.usize(..2 + seed as usize % 16) }
             };
             let blocks: Vec<Block> = (0..30).map(block).collect();
-            let ArenaPlan { offsets, bytes, .. } = plan_arena(&blocks, 64).unwrap();
-            for (i, a) in blocks.iter().enumerate() {
-                assert!(offsets[i] % 64 == 0 && offsets[i] + a.bytes <= bytes);
-                for (j, b) in blocks[..i].iter().enumerate() {
-                    let apart = offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i];
-                    assert!(apart || a.last < b.first || b.last < a.first, "seed {seed}: blocks {i} and {j}");
-                }
+            let mut replanner = Replanner::default();
+            assert_apart(&blocks, &replanner.plan(&blocks, 64, 0).unwrap());
+            for room in [0, 8000, usize::MAX] {
+                let resized: Vec<_> =
+                    blocks.iter().map(|&block| Block { bytes: random.usize(..9) * 99, ..block }).collect();
+                let (plan, searched) = (replanner.plan(&resized, 64, room).unwrap(), plan_arena(&resized, 64).unwrap());
+                assert_apart(&resized, &plan);
+                assert_eq!(plan.live_bytes, searched.live_bytes);
+                assert!(plan.bytes <= room.max(searched.bytes).max(plan.live_bytes + plan.live_bytes / SLACK));
+            }
+        }
+    }
+
+    fn assert_apart(blocks: &[Block], ArenaPlan { offsets, bytes, .. }: &ArenaPlan) {
+        for (i, a) in blocks.iter().enumerate() {
+            assert!(offsets[i] % 64 == 0 && offsets[i] + a.bytes <= *bytes);
+            for (j, b) in blocks[..i].iter().enumerate() {
+                let apart = offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i];
+                assert!(apart || a.last < b.first || b.last < a.first, "{a:?} and {b:?}");
             }
         }
     }

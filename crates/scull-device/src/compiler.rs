@@ -55,6 +55,11 @@ impl Compiler {
         Ok(cubin)
     }
 
+    /// What [`Self::compile`] would give, if that needs no compiler.
+    pub fn cached(&self, source: &str, architecture: &str, options: &[&str]) -> Option<Vec<u8>> {
+        self.cache.as_ref()?.get(&self.key(source, architecture, options)?)
+    }
+
     /// Always compiles, and also gives the log: warnings, and with `--ptxas-options=-v` registers and spills.
     pub fn compile_with_log(&self, source: &str, architecture: &str, options: &[&str]) -> Result<(Vec<u8>, String)> {
         let (compiler, architecture) = (compiler_for(architecture), self.nearest(architecture)?);

@@ -18,6 +18,7 @@ pub mod dnn;
 mod driver;
 mod element;
 mod error;
+mod exit;
 mod heap;
 mod libraries;
 mod logging;
@@ -40,6 +41,7 @@ pub use driver::{
 };
 pub use element::Element;
 pub use error::{Error, Result, take_last_error};
+pub use exit::Unfinished;
 pub use heap::trim_heap;
 pub use libraries::{Libraries, Version};
 pub use logging::log_level;

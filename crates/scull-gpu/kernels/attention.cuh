@@ -14,3 +14,8 @@ template <class Real> DEVICE Real unweighted(const Args& p, const T* column, int
     _Pragma("unroll 1") for (int key = 0; key < keys; key++) sum += 0 * convert<Real>(column[(i64)key * p.v_row]);
     return sum;
 }
+
+// The level of a product or a weight in a quantised model. A rounding is a step, its reciprocal and the two outermost levels.
+DEVICE float level_in(const float (&rounding)[4], float value) {
+    return round_small(fminf(fmaxf(value * rounding[1], rounding[2]), rounding[3]));
+}

@@ -2,6 +2,7 @@
 //
 // A block takes sixteen queries of one head, four per warp, and 32 * SPANS columns of the result. Keys come in rounds
 // of 32. For the scores a lane stands for a key, and for the weighted sum it stands for a column.
+// With ROUNDS_WEIGHTS, a first pass over the keys only finds each row's peak and total.
 
 constexpr int PER_WARP = QUERIES / (THREADS / 32);
 
@@ -36,7 +37,10 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
     UNROLLED for (int i = 0; i < PER_WARP; i++) peak[i] = -INFINITE;
 
     await_inputs();
-    for (int first_key = 0; first_key < key_count; first_key += 32) {
+    real inverse[PER_WARP] = {};
+    const int start = ROUNDS_WEIGHTS ? -divide_up(key_count, 32) * 32 : 0;
+    for (int round = start; round < key_count; round += 32) {
+        const int first_key = round < 0 ? round - start : round;
         real scores[PER_WARP] = {};
         for (int d = 0; d == 0 || d < p.head; d += WIDTH) {
             __syncthreads();
@@ -58,6 +62,7 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
         UNROLLED for (int i = 0; i < PER_WARP; i++) {
             const int query = first_query + first_row + i, key = first_key + lane;
             const bool visible = query < p.queries && key < p.keys && (!CAUSAL || key <= query);
+            if (ROUNDS_PRODUCTS) scores[i] = level_in(p.products_rounding, scores[i]) * p.products_rounding[0];
             real score = visible ? scores[i] * p.scale : -INFINITE;
 #if MASKED
             const i64 at =
@@ -66,9 +71,15 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
 #endif
             const real top = fmax(peak[i], max_across<32>(score)), base = top == -INFINITE ? 0 : top;
             const real decay = exp(peak[i] - base), weight = exp(score - base);
+            if (ROUNDS_WEIGHTS && round == 0) {
+                const real all = sum_across<32>(total[i]);
+                if (query < p.queries) inverse[i] = inverse_total(p, all);
+            }
             peak[i] = top, total[i] = total[i] * decay + weight, scores[i] = weight;
+            if (ROUNDS_WEIGHTS) scores[i] = level_in(p.weights_rounding, weight * inverse[i]);
             UNROLLED for (int span = 0; span < SPANS; span++) sums[i][span] *= decay;
         }
+        if (round < 0) continue;
         store(&tiles.weights[lane][first_row], scores);
         __syncwarp();
         _Pragma("unroll 8") for (int key = 0; key < 32; key++) {
@@ -82,7 +93,8 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
 
     UNROLLED for (int i = 0; i < PER_WARP; i++) {
         const int query = first_query + first_row + i;
-        const real all = sum_across<32>(total[i]), scale = inverse_total(p, all);
+        const real all = sum_across<32>(total[i]);
+        const real scale = ROUNDS_WEIGHTS && all > 0 ? p.weights_rounding[0] : inverse_total(p, all);
         auto* row = p.out + (i64)batch * p.out_batch + (i64)head * p.out_head + (i64)query * p.out_row;
         UNROLLED for (int span = 0; span < SPANS; span++) {
             const int column = first_column + span * 32 + lane;
@@ -90,6 +102,8 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
             real value[1] = {sums[i][span] * scale};
             if (IS(ZEROED, All) && all != all)
                 value[0] = unweighted<real>(p, values + span * 32 + lane, CAUSAL ? smaller(p.keys, query + 1) : p.keys);
+            WATCH watch;
+            watch.see(value[0]), watch.report(p);
             store(row + column, value);
         }
     }

@@ -4,6 +4,8 @@
 // A block takes QUERIES queries of one head. Its warps form a grid: QUERY_WARPS down the queries, each with FRAGMENTS
 // times sixteen of them, and KEY_WARPS across the keys, each with KEYS per round. Splitting the keys is what fills the
 // chip for short sequences. HEAD is the head size rounded up to 16; the rest is zeros.
+//
+// With ROUNDS_WEIGHTS and more than one round, a first pass over the keys only finds each row's peak and total.
 
 // A slot holds a ROUND of keys, and then their values.
 constexpr int ROW = SharedQueries::ITEM, SLOTS = SharedSlots::at(0), SLOT = SharedSlots::ITEM;
@@ -60,7 +62,7 @@ struct Warp {
     const int first_row = threadIdx.x / 32 % QUERY_WARPS * FRAGMENTS * 16;
     unsigned queries[FRAGMENTS][HEAD / 16][4];
     float scores[FRAGMENTS][KEYS / 2], sums[FRAGMENTS][HEAD / 2] = {};
-    float peak[FRAGMENTS][2], total[FRAGMENTS][2] = {};
+    float peak[FRAGMENTS][2], total[FRAGMENTS][2] = {}, inverse[FRAGMENTS][2];
 
     DEVICE int row_of(int f, int h) const { return first_row + f * 16 + h * 8 + lane / 4; }
     DEVICE int key_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
@@ -152,6 +154,24 @@ struct Warp {
         }
     }
 
+    DEVICE void settle_totals(const Args& p, int first_query) {
+        UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
+            UNROLLED for (int h = 0; h < 2; h++) {
+                const float all = sum_across<4>(total[f][h]);
+                inverse[f][h] = first_query + row_of(f, h) < p.queries ? inverse_total(p, all) : 0;
+            }
+        }
+    }
+
+    DEVICE void round_weights(const Args& p) {
+        UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
+            UNROLLED for (int i = 0; i < KEYS / 2; i++) {
+                const float factor = inverse[f][i / 2 % 2] * p.weights_rounding[1];
+                scores[f][i] = op_add(fminf(scores[f][i] * factor + SHIFTER, SHIFTER + p.weights_rounding[3]), -SHIFTER);
+            }
+        }
+    }
+
     DEVICE void gather(int values) {
         if constexpr (WIDE) return gather_wide(values);
         UNROLLED for (int j = 0; j < KEYS / 16; j++) {
@@ -204,12 +224,15 @@ DEVICE void merge_and_write(const Args& p, const T* v, T* out, int first_query, 
             total += weight * part[HEAD + 1];
             UNROLLED for (int j = 0; j < WIDTH; j++) values[j] += weight * sums[j];
         }
-        const float scale = inverse_total(p, total);
+        const float scale = ROUNDS_WEIGHTS && total > 0 ? p.weights_rounding[0] : inverse_total(p, total);
         UNROLLED for (int j = 0; j < WIDTH; j++) values[j] *= scale;
         if (IS(ZEROED, All) && total != total) {
             const int keys = CAUSAL ? smaller(p.keys, first_query + row + 1) : p.keys;
             UNROLLED for (int j = 0; j < WIDTH; j++) values[j] = unweighted<float>(p, v + column + j, keys);
         }
+        WATCH watch;
+        UNROLLED for (int j = 0; j < WIDTH; j++) watch.see(values[j]);
+        watch.report(p);
         store(out + ((first_query + row) * p.out_row + column), values);
     }
 }
@@ -221,11 +244,13 @@ KERNEL(THREADS, BLOCKS) attention_flash(const Args p) {
     const T* keys = p.k + (i64)batch * p.k_batch + (i64)head * p.k_head;
     const T* values = p.v + (i64)batch * p.v_batch + (i64)head * p.v_head;
     const int key_count = CAUSAL ? smaller(p.keys, first_query + QUERIES) : p.keys;
-    const float unit = (MASKED ? 1 : p.scale) * (WIDE ? 1 : LOG2_E);
-    auto load_round = [&](int first, int slot) {
-        if (first < key_count) {
-            load_rows<ROUND>(p, SLOTS + slot, keys, p.k_row, first, key_count);
-            load_rows<ROUND>(p, SLOTS + slot + ROUND * ROW, values, p.v_row, first, key_count);
+    const float scale = p.scale * (ROUNDS_PRODUCTS ? p.products_rounding[0] : 1), unit = (MASKED ? 1 : scale) * (WIDE ? 1 : LOG2_E);
+    // The rounds of the first pass count up to zero.
+    const int start = ROUNDS_WEIGHTS && key_count > ROUND ? -divide_up(key_count, ROUND) * ROUND : 0;
+    auto load_round = [&](int round, int slot) {
+        if (round < key_count) {
+            load_rows<ROUND>(p, SLOTS + slot, keys, p.k_row, round < 0 ? round - start : round, key_count);
+            if (!ROUNDS_WEIGHTS || round >= 0) load_rows<ROUND>(p, SLOTS + slot + ROUND * ROW, values, p.v_row, round, key_count);
         }
         commit_copies();
     };
@@ -234,11 +259,11 @@ KERNEL(THREADS, BLOCKS) attention_flash(const Args p) {
 
     await_inputs();
     load_rows<QUERIES>(p, SharedQueries::at(0), p.q + (i64)batch * p.q_batch + (i64)head * p.q_head, p.q_row, first_query, p.queries);
-    load_round(0, 0);
-    _Pragma("unroll 1") for (int round = 0, slot = 0; round < key_count; round += ROUND, slot = SLOT - slot) {
-        const int first_key = round + warp.key_warp * KEYS;
+    load_round(start, 0);
+    _Pragma("unroll 1") for (int round = start, slot = 0; round < key_count; round += ROUND, slot = SLOT - slot) {
+        const int first_key = (round < 0 ? round - start : round) + warp.key_warp * KEYS;
         // The second slot is free from the start; later ones only once every warp has passed the barrier.
-        if (round == 0) load_round(ROUND, SLOT);
+        if (round == start) load_round(start + ROUND, SLOT);
 #if MASKED
         T bias[MASK_PER_QUERY ? FRAGMENTS : 1][KEYS / 2];
         const T* mask = p.mask + (i64)batch * p.mask_batch + (i64)head * p.mask_head;
@@ -249,18 +274,21 @@ KERNEL(THREADS, BLOCKS) attention_flash(const Args p) {
             }
         }
 #endif
-        if (round == 0) await_copies<1>();
+        if (round == start) await_copies<1>();
         else await_copies<0>();
         __syncthreads();
-        if (round == 0) warp.load_queries();
+        if (round == start) warp.load_queries();
         else load_round(round + ROUND, SLOT - slot);
         if (first_key >= key_count || first_query + warp.first_row >= p.queries) continue;
 
         warp.score(SLOTS + slot + warp.key_warp * KEYS * ROW);
+        UNROLLED for (int f = 0; f < FRAGMENTS * ROUNDS_PRODUCTS; f++) {
+            UNROLLED for (int i = 0; i < KEYS / 2; i++) warp.scores[f][i] = level_in(p.products_rounding, warp.scores[f][i]);
+        }
 #if MASKED
         UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
             UNROLLED for (int i = 0; i < KEYS / 2; i++) {
-                warp.scores[f][i] = warp.scores[f][i] * p.scale + convert<float>(bias[MASK_PER_QUERY ? f : 0][i]);
+                warp.scores[f][i] = warp.scores[f][i] * scale + convert<float>(bias[MASK_PER_QUERY ? f : 0][i]);
             }
         }
 #endif
@@ -273,6 +301,11 @@ KERNEL(THREADS, BLOCKS) attention_flash(const Args p) {
             }
         }
         warp.weigh(unit);
+        if constexpr (ROUNDS_WEIGHTS) {
+            if (round == (start < 0 ? -ROUND : 0)) warp.settle_totals(p, first_query);
+            if (round < 0) continue;
+            warp.round_weights(p);
+        }
         warp.gather(SLOTS + slot + (ROUND + warp.key_warp * KEYS) * ROW);
     }
 

@@ -5,7 +5,7 @@
 // work on each tile, and one takes its rows apart while the other multiplies.
 
 constexpr int HALVES = F16X3 ? 1 : TILE_ROWS / 64, STRIPS = TILE_COLUMNS / 64;
-static_assert(THREADS == 3 * 128 && SharedPatches::COUNT == 8 && SharedPatches::ITEM == 16 * 64 * sizeof(float));
+static_assert(THREADS == 3 * 128 && SharedPatches::COUNT == 8 * !DIRECT && SharedPatches::ITEM == 16 * 64 * sizeof(float));
 
 DEVICE void produce(const Args& p) {
     Ring ring{SharedBarriers::at(0)};
@@ -16,6 +16,50 @@ DEVICE void produce(const Args& p) {
     }
 }
 
+#if DIRECT
+// The rows of `b` were loaded in an order that gives each lane eight adjacent columns in every 32, for two rows of each half.
+struct Finisher {
+    static constexpr int COUNT = TILE_COLUMNS / 32, ROWS = 2 * HALVES;
+    // The runs of columns whose operands are fetched behind the product, in the registers that the sums leave.
+    static constexpr int AHEAD = larger(smaller<int>(COUNT, (INTEGERS ? 128 : 256) / ROWS / sizeof(Epilogue::Row)), 1);
+    int first_row, first_column;
+    Epilogue::Row operands[COUNT][ROWS];
+    Epilogue epilogues[COUNT];
+
+    DEVICE int row_of(int i) const { return first_row + i / 2 * 64 + i % 2 * 8; }
+    DEVICE int column_of(const Args& p, int run) const { return smaller(first_column + run * 32, p.columns - 8); }
+
+    DEVICE void fetch(const Args& p, int run) {
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            operands[run][i] = Epilogue::load_row(p, smaller(row_of(i), p.rows - 1), column_of(p, run));
+        }
+    }
+
+    DEVICE Finisher(const Args& p, int tile) {
+        first_column = p.column_tiles.take(tile) * TILE_COLUMNS + threadIdx.x % 4 * 8;
+        first_row = row_of_tile(p, tile) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+        epilogues[0].load_columns(p, column_of(p, 0));
+        UNROLLED for (int run = 0; run < AHEAD; run++) fetch(p, run);
+    }
+
+    DEVICE void finish(const Args& p, Sum (&sums)[HALVES][TILE_COLUMNS / 2]) {
+        UNROLLED for (int run = 0; run < COUNT; run++) {
+            if (run + 1 < COUNT) epilogues[run + 1].load_columns(p, column_of(p, run + 1));
+            real values[ROWS][8];
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                Sum own[8];
+                UNROLLED for (int j = 0; j < 8; j++) own[j] = sums[i / 2][run * 16 + j / 2 * 4 + i % 2 * 2 + j % 2];
+                to_real(p, epilogues[run], row_of(i), column_of(p, run), own, values[i]);
+                epilogues[run].apply(p, operands[run][i], values[i]);
+            }
+            if (run + AHEAD < COUNT) fetch(p, run + AHEAD);
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                if (row_of(i) < p.rows && first_column + run * 32 < p.columns) Epilogue::write(p, row_of(i), column_of(p, run), values[i]);
+            }
+        }
+    }
+};
+#else
 // A patch's 16-byte chunks are swizzled so that neither its fragments nor its rows meet bank conflicts.
 DEVICE int patch_offset(int row, int column) { return row * 256 + (column * 4 ^ (row & 3) << 5 ^ (column >> 5) << 4); }
 
@@ -71,6 +115,7 @@ struct Finisher {
         }
     }
 };
+#endif
 
 #if F16X3
 static_assert(TILE_ROWS == 128);

@@ -233,6 +233,11 @@ DEVICE unsigned long long tile_descriptor(int offset) {
     return (shared_address(offset) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
+// The same rows as a right side whose depth runs down them. Its columns go on in panels, `panel_bytes` apart.
+DEVICE unsigned long long transposed_descriptor(int offset, int panel_bytes) {
+    return tile_descriptor(offset) + (((panel_bytes >> 4) - 1ull) << 16);
+}
+
 template <int COUNT> DEVICE void give_up_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
@@ -269,6 +274,23 @@ DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
             shared_address(offset)),
         "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row)
+        : "memory");
+}
+
+DEVICE void copy_box(int offset, const void* map, int barrier, int k, int x, int y, int z) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
+            "r"(shared_address(offset)),
+        "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(x), "r"(y), "r"(z)
+        : "memory");
+}
+
+// A box that is whole along the three axes in the middle.
+DEVICE void copy_groups(int offset, const void* map, int barrier, int k, int group) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, 0, 0, 0, %4}], [%2];" ::
+            "r"(shared_address(offset)),
+        "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(group)
         : "memory");
 }
 

@@ -121,7 +121,8 @@ struct TmaLoader {
     // The first of a step's two loads.
     DEVICE void load_b(const Args& p, int step, const Ring& ring) const {
         barrier_arrive_expecting(ring.full(), SLOT);
-        copy_box(ring.bytes() + A_SLOT, &p.b, ring.full(), first_k(p, step), column);
+        if (DIRECT) copy_groups(ring.bytes() + A_SLOT, &p.b, ring.full(), first_k(p, step), column / 32);
+        else copy_box(ring.bytes() + A_SLOT, &p.b, ring.full(), first_k(p, step), column);
     }
 
     // Loads steps as fast as the readers free their slots.

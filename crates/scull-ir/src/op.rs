@@ -303,6 +303,28 @@ pub struct Attention {
     /// Query `i` sees only keys `0..=i`.
     pub causal: bool,
     pub zeroed: ZeroedRows,
+    /// In a quantised model: how `q . k` is rounded before the scale, and how the weights are.
+    pub rounded: [Option<Rounding>; 2],
+}
+
+impl Attention {
+    pub fn new(scale: f32, causal: bool, zeroed: ZeroedRows) -> Self {
+        Self { scale, causal, zeroed, rounded: [None; 2] }
+    }
+}
+
+/// A `Quantize` to 8 bits and its `Dequantize`: to the nearest of `low..=high` times `step`, with ties to even.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rounding {
+    pub step: f32,
+    pub low: f32,
+    pub high: f32,
+}
+
+impl Rounding {
+    pub fn apply(self, value: f32) -> f32 {
+        (value / self.step).clamp(self.low, self.high).round_ties_even() * self.step
+    }
 }
 
 /// Which queries get weights of zero where a softmax gives NaN.

@@ -114,6 +114,8 @@ pub(crate) fn attention(inputs: &[&Tensor], attention: Attention, shape: &[usize
     let (heads, width, keys, depth) = (shape[2], shape[3], inputs[1].shape()[1], inputs[1].shape()[3]);
     let mut result = zeros::<f64>(count(shape))?;
     let mut scores = reserve(keys)?;
+    let rounded =
+        |which: usize, value: f64| attention.rounded[which].map_or(value, |own| own.apply(value as f32).into());
     for (row, target) in result.chunks_exact_mut(width).enumerate() {
         let (image, query, head) = (row / heads / shape[1], row / heads % shape[1], row % heads);
         let key_row = |key: usize| (image * keys + key) * heads + head;
@@ -127,7 +129,7 @@ pub(crate) fn attention(inputs: &[&Tensor], attention: Attention, shape: &[usize
         scores.clear();
         scores.extend((0..visible).map(|key| {
             let product = dot(&q[row * depth..][..depth], &k[key_row(key) * depth..][..depth]);
-            product * f64::from(attention.scale) + bias(key)
+            rounded(0, product) * f64::from(attention.scale) + bias(key)
         }));
         let is_masked = scores.iter().all(|&score| score == f64::NEG_INFINITY);
         softmax_row(&mut scores);
@@ -135,7 +137,10 @@ pub(crate) fn attention(inputs: &[&Tensor], attention: Attention, shape: &[usize
             scores.iter_mut().filter(|weight| weight.is_nan()).for_each(|weight| *weight = 0.0);
         }
         for (key, weight) in scores.iter().enumerate() {
-            target.iter_mut().zip(&v[key_row(key) * width..]).for_each(|(sum, value)| *sum += weight * value);
+            target
+                .iter_mut()
+                .zip(&v[key_row(key) * width..])
+                .for_each(|(sum, value)| *sum += rounded(1, *weight) * value);
         }
     }
     f64::store(inputs[0].dtype(), shape, &result)

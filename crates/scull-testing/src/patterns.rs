@@ -163,7 +163,7 @@ impl Builder {
         let scale = 1.0 / (self.length(operands[0], 3) as f32).sqrt();
         let inputs: Vec<ValueId> = operands.into_iter().chain(mask).collect();
         let zeroed = if guard { ZeroedRows::Masked } else { ZeroedRows::None };
-        self.node(Op::Attention(Attention { scale, causal, zeroed }), &inputs)
+        self.node(Op::Attention(Attention::new(scale, causal, zeroed)), &inputs)
     }
 
     /// An additive `[B, 1, 1, S]` mask, made as BERT makes it from integer flags. The first key is never hidden.

@@ -1,7 +1,9 @@
 //! Recognises `softmax(q . k * scale + mask) . v`, wherever the scale is and with or without a guard against NaN.
+//! A quantised model may round the product and the weights.
 
 use scull_ir::{Attention, Binary, Dim, Graph, Node, Op, Result, Unary, ValueId, ZeroedRows};
 
+use super::quantized::rounding_of;
 use super::rewriter::{Rewriter, rewrite};
 
 pub(super) fn recognise_attention(graph: Graph) -> Result<Graph> {
@@ -42,7 +44,7 @@ struct Found {
 
 fn find(r: &Rewriter, node: &Node) -> Option<Found> {
     let (Op::MatMul, &[weights, v]) = (&node.op, &node.inputs[..]) else { return None };
-    let (full, weights) = (weights, unstretched(r, weights));
+    let (full, (weights, of_weights)) = (weights, rounding_of(r, unstretched(r, weights)));
     let guarded = nan_guarded(r, weights);
     let (Op::Softmax, &[logits]) = r.made_by(guarded.unwrap_or(weights))? else { return None };
     if !r.is_f32(v) || !r.is_sole(weights) || !r.is_sole(logits) {
@@ -54,13 +56,13 @@ fn find(r: &Rewriter, node: &Node) -> Option<Found> {
     };
     choices.into_iter().find_map(|(scores, mask)| {
         let mut scale = 1.0;
-        let product = unscaled(r, unstretched(r, scores), &mut scale);
+        let (product, of_product) = rounding_of(r, unscaled(r, unstretched(r, scores), &mut scale));
         let (Op::MatMul, &[q, transposed_k]) = r.made_by(product)? else { return None };
         let [q, transposed_k] = [q, transposed_k].map(|operand| {
             // Without a tiny factor, the product might overflow.
             let mut own = 1.0;
             let inner = unscaled(r, unstretched(r, operand), &mut own);
-            let is_moderate = (1.0 / 64.0..=64.0).contains(&own);
+            let is_moderate = (1.0 / 64.0..=64.0).contains(&own) && of_product.is_none();
             scale *= if is_moderate { own } else { 1.0 };
             if is_moderate { inner } else { operand }
         });
@@ -71,7 +73,7 @@ fn find(r: &Rewriter, node: &Node) -> Option<Found> {
         };
         let fits = (rank == 3 || rank == 4) && same_batch(transposed_k) && same_batch(v) && r.spans(product, full);
         let zeroed = if guarded.is_some() { ZeroedRows::All } else { ZeroedRows::None };
-        let attention = Attention { scale: scale as f32, causal: false, zeroed };
+        let attention = Attention { rounded: [of_product, of_weights], ..Attention::new(scale as f32, false, zeroed) };
         // Kernels subtract the largest score before scaling, which needs a positive scale.
         let fits = fits && r.is_sole(product) && attention.scale.is_normal() && scale > 0.0;
         fits.then_some(Found { q, transposed_k, v, mask, attention })

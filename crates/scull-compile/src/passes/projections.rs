@@ -88,7 +88,7 @@ mod tests {
         let s = Sketch::default();
         let (x, memory) = (s.input("x", &[5, 4]), s.input("memory", &[5, 4]));
         let inputs = [x, memory, memory].map(|source| s.reshape(s.linear(source, 6), 1, &[5, 2, 3]));
-        let attention = Op::Attention(Attention { scale: 0.5, causal: false, zeroed: ZeroedRows::None });
+        let attention = Op::Attention(Attention::new(0.5, false, ZeroedRows::None));
         s.expect(
             pack_projections,
             &[s.op(attention, &inputs)],

@@ -20,11 +20,16 @@ impl Sketch {
 
     /// An input whose first axis is the symbol `n`, which is 2 when it runs. All inputs share that symbol.
     pub fn input(&self, name: &str, rest: &[usize]) -> ValueId {
-        self.feed.borrow_mut().push(self.random(&[&[2], rest].concat()));
+        self.typed_input(name, DType::F32, rest)
+    }
+
+    pub fn typed_input(&self, name: &str, dtype: DType, rest: &[usize]) -> ValueId {
+        let values = self.random(&[&[2], rest].concat());
+        self.feed.borrow_mut().push(Tensor::from_f64(dtype, values.shape(), &values.to_f64()).unwrap());
         let graph = &mut *self.graph.borrow_mut();
         let batch = graph.inputs.first().map(|port| graph[port.value].shape[0]);
         let batch = batch.unwrap_or_else(|| graph.dims.symbol("n"));
-        graph.add_input(name, DType::F32, [batch].into_iter().chain(rest.iter().map(|&n| n.into())).collect()).unwrap()
+        graph.add_input(name, dtype, [batch].into_iter().chain(rest.iter().map(|&n| n.into())).collect()).unwrap()
     }
 
     pub fn constant(&self, shape: &[usize]) -> ValueId {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use scull_ir::{Chain, DType, Dim, Dims, Graph, Node, Op, Range, Result, Tensor, TensorId, ValueId, error};
+use scull_ir::{Chain, DType, Dim, Dims, Graph, Node, Op, Range, Result, Tensor, TensorId, Term, ValueId, error};
 
 use super::{Action, Buffer, BufferId, Operand, Place, Schedule, Step, View};
 use crate::storage::Storage;
@@ -48,6 +48,7 @@ pub(crate) fn build(
     for (value, target) in outputs.iter().zip(targets) {
         builder.copy(builder.views[value].clone(), target);
     }
+    attend_to_inputs(&mut builder.schedule);
     overwrite_dying_operands(&mut builder.schedule);
     let mut schedule = builder.schedule;
     schedule.known_factors = schedule.dims().into_iter().map(|dim| (dim, dims.known_factor(dim))).collect();
@@ -77,7 +78,11 @@ fn input_form(op: &Op, index: usize, ranks: &[usize]) -> Form {
 
 fn output_form(op: &Op) -> Form {
     let writes_rows = *op == Op::Softmax || (op.takes_epilogue() && !matches!(op, Op::Reduce { .. }));
-    if writes_rows { Form::Rows } else { Form::Dense }
+    match op {
+        Op::Attention(_) => Form::UnitColumns,
+        _ if writes_rows => Form::Rows,
+        _ => Form::Dense,
+    }
 }
 
 struct Builder<'a> {
@@ -134,6 +139,21 @@ impl Builder<'_> {
                     self.homes.entry(node.inputs[0]).or_insert(home);
                 }
             }
+            Op::Transpose(_) | Op::Cast(_) if self.is_attended(node.inputs[0]) => {
+                let Some(mut home) =
+                    self.homes.get(&output).filter(|home| home.dtype == self.stored(node.inputs[0])).cloned()
+                else {
+                    return;
+                };
+                if let Op::Transpose(axes) = &node.op {
+                    let mut inverse: Vec<usize> = (0..axes.len()).collect();
+                    inverse.sort_by_key(|&axis| axes[axis]);
+                    home = home.transposed(self.dims, &inverse);
+                }
+                if self.fits(&home, Form::UnitColumns) {
+                    self.homes.entry(node.inputs[0]).or_insert(home);
+                }
+            }
             Op::Concat { axis } => {
                 if !self.homes.contains_key(&output) {
                     let home = self.arena_buffer(output);
@@ -147,6 +167,15 @@ impl Builder<'_> {
             }
             _ => {}
         }
+    }
+
+    /// Whether a value is attention's result, which can be written with any strides, in another order or type.
+    fn is_attended(&self, value: ValueId) -> bool {
+        self.graph.producer(value).is_some_and(|node| match node.op {
+            Op::Transpose(_) => self.is_attended(node.inputs[0]),
+            Op::Cast(dtype) => dtype == self.stored(node.inputs[0]) && self.is_attended(node.inputs[0]),
+            _ => matches!(node.op, Op::Attention(_)),
+        })
     }
 
     fn concat_parts(&mut self, node: &Node, axis: usize) -> Vec<View> {
@@ -202,6 +231,12 @@ impl Builder<'_> {
     }
 
     fn add(&mut self, node: &Node) -> Result<View> {
+        if let Op::Cast(dtype) = node.op
+            && self.is_attended(node.outputs[0])
+            && let Some(view) = self.views.get(&node.inputs[0]).filter(|view| view.dtype == dtype)
+        {
+            return Ok(view.clone());
+        }
         if !is_free(&node.op) {
             return self.add_step(node);
         }
@@ -286,6 +321,31 @@ impl Builder<'_> {
     }
 }
 
+/// Lets attention read inputs that already have its narrow type where they lie.
+fn attend_to_inputs(Schedule { steps, buffers, .. }: &mut Schedule) {
+    let mut other_uses = vec![0; buffers.len()];
+    for step in &*steps {
+        let attended = if matches!(step.action, Action::Op(Op::Attention(_))) { 3 } else { 0 };
+        let others = step.inputs[attended..].iter().chain(step.operands.iter().map(|operand| &operand.view));
+        others.chain([&step.output]).for_each(|view| other_uses[view.buffer.0] += 1);
+    }
+    let mut renamed = HashMap::new();
+    steps.retain_mut(|Step { action, inputs, epilogue, operands, output, .. }| {
+        inputs.iter_mut().for_each(|view| view.buffer = *renamed.get(&view.buffer).unwrap_or(&view.buffer));
+        let (Action::Op(Op::Map(_)), [Term::Operand(0)], [Operand { view, .. }]) =
+            (action, &epilogue.terms[..], &operands[..])
+        else {
+            return true;
+        };
+        let is_needless =
+            matches!((&buffers[view.buffer.0].place, &buffers[output.buffer.0].place), (Place::Input(_), Place::Arena))
+                && other_uses[output.buffer.0] == 1
+                && *view == View { buffer: view.buffer, ..output.clone() };
+        renamed.extend(is_needless.then_some((output.buffer, view.buffer)));
+        !is_needless
+    });
+}
+
 /// The in-place rule: a `Map` writes over an operand of its own size that nothing reads afterwards.
 fn overwrite_dying_operands(schedule: &mut Schedule) {
     let lifetimes = schedule.lifetimes();
@@ -360,6 +420,16 @@ mod tests {
         let y = s.transpose(s.conv(s.transpose(s.input("x", &[3, 4, 5]), &[0, 2, 3, 1]), 8, 1), &[0, 3, 1, 2]);
         let expected = ["Copy: input f16#2", "Conv 1x1: f16#2 constant f32#4", "Copy: f32#4 output"];
         assert_eq!(steps(&s, &[y], DType::F16), expected);
+    }
+
+    #[test]
+    fn attention_reads_and_writes_a_models_halves_in_place() {
+        let s = Sketch::default();
+        let heads = |x| s.transpose(x, &[0, 2, 1, 3]);
+        let inputs = ["q", "k", "v"]
+            .map(|name| heads(s.op(Op::Cast(DType::F32), &[s.typed_input(name, DType::F16, &[2, 9, 16])])));
+        let y = heads(s.op(Op::Attention(scull_ir::Attention::new(0.25, false, scull_ir::ZeroedRows::None)), &inputs));
+        assert_eq!(steps(&s, &[s.op(Op::Cast(DType::F16), &[y])], DType::F16), ["Attention: input input input output"]);
     }
 
     #[test]

@@ -168,3 +168,19 @@ pub(crate) unsafe fn convert(dtype: DType, from: *const u8, to: &mut [f32]) {
         }
     });
 }
+
+/// # Safety
+/// That many values must be valid.
+#[inline(always)]
+pub(crate) unsafe fn round<V: Vector>(rounding: scull_ir::Rounding, values: *mut f32, length: usize) {
+    // Its neighbours are whole numbers.
+    let shifter = V::splat(12_582_912.0);
+    let [step, low, high] = [V::splat(rounding.step), V::splat(rounding.low), V::splat(rounding.high)];
+    for first in (0..length).step_by(V::LANES) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let level = high.min(low.max(V::load_up_to(values.add(first), length - first) / step));
+            ((level + shifter - shifter) * step).store_up_to(values.add(first), length - first);
+        }
+    }
+}

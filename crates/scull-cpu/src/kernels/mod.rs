@@ -22,7 +22,7 @@ pub(crate) mod winograd;
 
 pub(crate) use activation::Activation;
 pub(crate) use rows::Rows;
-use scull_ir::{Blocks, DType, NormKind, ReduceKind};
+use scull_ir::{Blocks, DType, NormKind, ReduceKind, Rounding};
 #[cfg(target_arch = "x86_64")]
 use sets::amx;
 pub use sets::{InstructionSet, MatrixUnit};
@@ -62,6 +62,7 @@ pub(crate) struct Kernels {
     pub reduce_columns: unsafe fn(ReduceKind, Rows, [usize; 2], f32, *mut f32),
     pub normalize: unsafe fn(NormKind, f32, *const f32, *mut f32, usize),
     pub softmax: unsafe fn(&reduce::SoftmaxRow),
+    pub round: unsafe fn(Rounding, *mut f32, usize),
     pub energies: unsafe fn(Rows, &[f32], &mut [f32]),
 }
 
@@ -74,7 +75,7 @@ macro_rules! kernel_table {
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
-            use scull_ir::{Blocks, DType, NormKind, ReduceKind};
+            use scull_ir::{Blocks, DType, NormKind, ReduceKind, Rounding};
             use $crate::kernels::*;
             use $crate::kernels::product::Destination;
 
@@ -127,6 +128,7 @@ macro_rules! kernel_table {
                 reduce::reduce_columns(kind: ReduceKind, input: Rows, size: [usize; 2], divisor: f32, to: *mut f32) -> ();
                 reduce::normalize(kind: NormKind, epsilon: f32, from: *const f32, to: *mut f32, length: usize) -> ();
                 reduce::softmax(row: &reduce::SoftmaxRow) -> ();
+                elementwise::round(rounding: Rounding, values: *mut f32, length: usize) -> ();
                 reduce::energies(rows: Rows, gains: &[f32], to: &mut [f32]) -> ();
             )
         };

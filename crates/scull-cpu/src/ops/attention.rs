@@ -61,7 +61,7 @@ impl Attention {
 
     /// Turns one query's scores into weights. `spare` has room for a row.
     unsafe fn weigh(&self, worker: &Worker, scores: *mut f32, query: usize, mask: Option<Rows>, spare: *mut f32) {
-        let (keys, scull_ir::Attention { scale, causal, zeroed }) = (self.layouts[0].columns, self.settings);
+        let (keys, scull_ir::Attention { scale, causal, zeroed, rounded }) = (self.layouts[0].columns, self.settings);
         let length = if causal { keys.min(query + 1) } else { keys };
         let mut mask = mask.map(|mask| mask.at(query, 0).cast_const());
         // SAFETY: the scores, the spare row and a mask that varies have a value for every key.
@@ -71,7 +71,10 @@ impl Attention {
                 mask = Some(spare);
             }
             let row = SoftmaxRow { input: scores, output: scores, length, scale, mask, zeroed, is_summed: true };
+            let round = |which: usize| rounded[which].inspect(|&own| (worker.kernels.round)(own, scores, length));
+            round(0);
             (worker.kernels.softmax)(&row);
+            round(1);
             if length < keys {
                 scores.add(length).write_bytes(0, keys - length);
             }

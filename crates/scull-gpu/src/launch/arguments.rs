@@ -65,7 +65,7 @@ impl Binder<'_> {
 
     fn tensor_map(&self, mapped: &Mapped) -> Result<[u8; 128]> {
         let (device, item_bytes) = (&self.resident.gpu.device, mapped.element.bytes() as u64);
-        let scaled = |sizes: &[Size], unit: u64| -> [u64; 4] {
+        let scaled = |sizes: &[Size], unit: u64| -> [u64; 5] {
             std::array::from_fn(|axis| sizes.get(axis).map_or(0, |size| self.scope.count(size) as u64 * unit))
         };
         let (element, address, step) = (mapped.element, self.address(&mapped.address), 128 / item_bytes as u32);
@@ -74,14 +74,15 @@ impl Binder<'_> {
             address,
             dims: &scaled(&mapped.shape, 1)[..mapped.shape.len()],
             strides: &scaled(&mapped.strides, item_bytes)[..mapped.strides.len()],
-            steps: &[1, 1],
+            steps: &[1; 5][..mapped.shape.len()],
             swizzle: Swizzle::Bytes128,
         };
+        let [w, x, y, z] = mapped.rows;
         let map = match mapped.windows {
-            None => device.tiled_map(&tensor, &[step, mapped.rows]),
+            None => device.tiled_map(&tensor, &[step, w, x, y, z][..mapped.shape.len()]),
             Some([lower, upper, [x, y]]) => {
                 let tensor = MappedTensor { steps: &[1, x as u32, y as u32, 1], ..tensor };
-                device.im2col_map(&tensor, &lower, &upper, step, mapped.rows)
+                device.im2col_map(&tensor, &lower, &upper, step, mapped.rows[0])
             }
         };
         Ok(map.on_device()?.to_bytes())

@@ -39,11 +39,19 @@ impl Gpu {
         Ok(Self { device, target, options, architecture, compiler: Compiler::new(libraries) })
     }
 
-    pub fn compile(&self, source: &Source) -> Result<Compiled> {
-        let (name, text) = (source.template.name(), source.text());
+    pub fn cached_code(&self, source: &Source) -> Option<Vec<u8>> {
+        self.compiler.cached(&source.text(), &self.architecture, &COMPILER_OPTIONS)
+    }
+
+    /// Does not call the driver.
+    pub fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        of_kernel(source, self.compiler.compile(&source.text(), &self.architecture, &COMPILER_OPTIONS))
+    }
+
+    pub fn load(&self, source: &Source, code: &[u8]) -> Result<Compiled> {
         let build = || {
-            let code = self.compiler.compile(&text, &self.architecture, &COMPILER_OPTIONS)?;
-            let (function, shared_bytes) = (self.device.load_module(&code)?.function(name)?, self.target.shared_bytes);
+            let function = self.device.load_module(code)?.function(source.template.name())?;
+            let shared_bytes = self.target.shared_bytes;
             function.set_max_shared_bytes(shared_bytes as u32)?;
             // Kernels that divide on-chip memory differently cannot share a multiprocessor, and so cannot overlap.
             function.set_shared_carveout(100)?;
@@ -54,6 +62,10 @@ impl Gpu {
             };
             Ok(Compiled { function, largest_cluster: self.target.largest_cluster.min(allowed.into()) })
         };
-        build().on_device().map_err(|error| error.at(format_args!("the {name} kernel")))
+        of_kernel(source, build())
     }
+}
+
+fn of_kernel<T>(source: &Source, result: scull_device::Result<T>) -> Result<T> {
+    result.on_device().map_err(|error| error.at(format_args!("the {} kernel", source.template.name())))
 }

@@ -1,6 +1,7 @@
 //! Puts a plan on a device, and gives its kernels and library calls the numbers and addresses of one shape.
 
 mod arguments;
+mod backlog;
 mod constants;
 mod gpu;
 mod graphs;
@@ -12,6 +13,7 @@ mod resident;
 use scull_device::{AccessWindow, Function, LaunchConfig, Stream};
 use scull_ir::{Result, error};
 
+pub use self::backlog::COMPILER_STACK;
 #[cfg(test)]
 pub use self::gpu::COMPILER_OPTIONS;
 pub use self::gpu::Gpu;
@@ -20,7 +22,7 @@ pub use self::handles::{Borrowed, Handles};
 use self::library::LibraryCall;
 pub use self::library::{Method, Vendor};
 use self::linalg::LinalgLaunch;
-pub use self::resident::{COMPILER_STACK, Resident};
+pub use self::resident::Resident;
 use crate::OnDevice;
 use crate::memory::Reporting;
 use crate::plan::{Address, Choice, Scope, Task, Variant};
@@ -118,7 +120,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn first_choice(&self, task: &Task) -> Choice {
-        task.first_choice(self.scope, &self.resident.gpu.target, |choice| self.resident.can_launch(task, choice))
+        self.resident.first_choice(task, self.scope)
     }
 
     /// Every choice that the device is not known to refuse, the most promising first.

@@ -1,18 +1,17 @@
 //! A plan on the device: its compiled kernels, and where its constants lie.
 
 use std::collections::{BTreeSet, HashMap};
-use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use scull_device::DeviceBuffer;
 use scull_ir::Result;
 
+use super::backlog::{Backlog, Slot, in_parallel};
 use super::constants;
 use super::gpu::{Compiled, Gpu};
 use crate::OnDevice;
-use crate::plan::{Choice, Cost, Home, Plan, Source, Task, Variant};
+use crate::plan::{Choice, Cost, Home, Plan, Scope, Source, Task, Variant};
 
 pub struct Resident {
     pub plan: Plan,
@@ -21,7 +20,10 @@ pub struct Resident {
     /// The input and output buffers, in order.
     pub ports: Vec<usize>,
     /// By source. Plans with the same source share the kernel.
-    functions: Vec<Arc<OnceLock<Result<Compiled>>>>,
+    functions: Vec<Arc<Slot>>,
+    backlog: Arc<Backlog>,
+    /// Whether all kernels that serve at first sight are on the device.
+    is_complete: AtomicBool,
     _constants: Arc<DeviceBuffer>,
     pub gpu: Arc<Gpu>,
 }
@@ -31,7 +33,7 @@ impl Resident {
     pub fn all(gpu: &Arc<Gpu>, plans: Vec<Plan>) -> Result<(Vec<Arc<Self>>, usize)> {
         let (places, bytes) = constants::place(&plans)?;
         let memory = Arc::new(gpu.device.alloc(bytes).on_device()?);
-        let mut by_source: HashMap<&Source, Arc<OnceLock<Result<Compiled>>>> = HashMap::new();
+        let mut by_source: HashMap<&Source, Arc<Slot>> = HashMap::new();
         let functions = plans.iter().map(|plan| {
             plan.sources.iter().map(|source| by_source.entry(source).or_default().clone()).collect::<Vec<_>>()
         });
@@ -43,13 +45,11 @@ impl Resident {
             let is_port = |&buffer: &usize| matches!(plan.buffers[buffer].home, Home::Input(_) | Home::Output(_));
             let ports = (0..plan.buffers.len()).filter(is_port).collect();
             let (_constants, gpu) = (memory.clone(), gpu.clone());
-            residents.push(Resident { plan, constants, ports, functions, _constants, gpu });
+            let (backlog, is_complete) = Default::default();
+            residents.push(Resident { plan, constants, ports, functions, backlog, is_complete, _constants, gpu });
         }
-        let eager = residents.iter().flat_map(|resident| {
-            let variants = resident.plan.tasks.iter().flat_map(|task| &task.variants).chain(&resident.plan.packing);
-            variants.filter(|variant| variant.eager).map(move |variant| (resident, variant.source))
-        });
-        compile(eager.collect(), usize::MAX, &|| false)?;
+        let backlog = Arc::new(start_backlog(gpu, &residents)?);
+        residents.iter_mut().for_each(|resident| resident.backlog = backlog.clone());
         residents.iter_mut().try_for_each(Resident::fit_clusters)?;
         constants::upload(gpu, &memory, &residents, &places)?;
         for buffer in residents.iter_mut().flat_map(|resident| &mut resident.plan.buffers) {
@@ -62,10 +62,41 @@ impl Resident {
 
     /// Compiles the kernel unless that has been done.
     pub fn compiled(&self, source: usize) -> Result<&Compiled> {
-        self.functions[source]
-            .get_or_init(|| self.gpu.compile(&self.plan.sources[source]))
-            .as_ref()
-            .map_err(Clone::clone)
+        self.functions[source].finish(&self.gpu, &self.plan.sources[source])
+    }
+
+    pub fn first_choice(&self, task: &Task, scope: Scope) -> Choice {
+        task.first_choice(scope, &self.gpu.target, |choice| self.can_launch(task, choice))
+    }
+
+    /// Puts on the device the first choices for a shape, or without one for every shape, and all else that is ready.
+    pub fn await_kernels(&self, scope: Option<Scope>) -> Result<()> {
+        if self.is_complete.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let is_missing = |source: &usize| self.functions[*source].get().is_none();
+        let eager = || self.plan.tasks.iter().flat_map(Task::eager_sources).filter(is_missing);
+        // A kernel that is loaded may turn out not to allow its cluster, which changes the choice.
+        loop {
+            let needed: BTreeSet<usize> = match scope {
+                Some(scope) => {
+                    let tasks = self.plan.tasks.iter().filter(|task| task.is_needed(scope));
+                    tasks
+                        .map(|task| task.variants[self.first_choice(task, scope).variant].source)
+                        .filter(is_missing)
+                        .collect()
+                }
+                None => eager().collect(),
+            };
+            if needed.is_empty() {
+                break;
+            }
+            self.backlog.hurry(&Vec::from_iter(needed.iter().map(|&source| &self.functions[source])));
+            needed.into_iter().try_for_each(|source| self.compiled(source).map(drop))?;
+        }
+        eager().filter(|&source| self.functions[source].has_code()).for_each(|source| _ = self.compiled(source));
+        self.is_complete.store(eager().next().is_none(), Ordering::Relaxed);
+        Ok(())
     }
 
     /// False if the choice's kernel is compiled, and the driver allows it no cluster that large.
@@ -93,38 +124,38 @@ impl Resident {
 
     /// Compiles kernels on up to `threads` cores, and gives the first failure. Stops early once `cancelled` says so.
     pub fn compile(&self, sources: Vec<usize>, threads: usize, cancelled: &(dyn Fn() -> bool + Sync)) -> Result<()> {
-        compile(sources.into_iter().map(|source| (self, source)).collect(), threads, cancelled)
+        let mut sources = Vec::from_iter(BTreeSet::from_iter(sources));
+        sources.retain(|&source| self.functions[source].get().is_none());
+        sources.sort_by_key(|&source| longest_first(&self.plan.sources[source]));
+        in_parallel(&sources, threads, |&source| _ = (!cancelled()).then(|| self.compiled(source)));
+        sources.iter().find_map(|&source| self.functions[source].get()?.clone().err()).map_or(Ok(()), Err)
     }
 }
 
-fn compile(mut kernels: Vec<(&Resident, usize)>, threads: usize, cancelled: &(dyn Fn() -> bool + Sync)) -> Result<()> {
+/// Products have the longest generated parts, and take the longest to compile.
+fn longest_first(source: &Source) -> impl Ord + use<> {
+    std::cmp::Reverse(source.generated.len())
+}
+
+/// Loads the kernels that are cached, and starts on the others in the order of need: for packing, for every shape, for some.
+fn start_backlog(gpu: &Arc<Gpu>, residents: &[Resident]) -> Result<Backlog> {
+    let mut kernels = Vec::new();
+    for Resident { plan, functions, .. } in residents {
+        let mut add = |need: usize, source: usize| kernels.push((need, &functions[source], &plan.sources[source]));
+        plan.packing.iter().for_each(|variant| add(0, variant.source));
+        for task in &plan.tasks {
+            task.eager_sources().for_each(|source| add(task.eager_sources().count().min(2), source));
+        }
+    }
+    kernels.sort_by_key(|&(need, _, source)| (need, longest_first(source)));
     let mut seen = BTreeSet::new();
-    kernels.retain(|&(resident, source)| {
-        let function = &resident.functions[source];
-        function.get().is_none() && seen.insert(Arc::as_ptr(function))
-    });
-    // Products have the longest generated parts and take the longest, so they start first.
-    kernels.sort_by_key(|&(resident, source)| std::cmp::Reverse(resident.plan.sources[source].generated.len()));
-    let next = AtomicUsize::new(0);
-    let work = || {
-        while let Some(&(resident, source)) = kernels.get(next.fetch_add(1, Ordering::Relaxed)).filter(|_| !cancelled())
-        {
-            _ = resident.compiled(source);
-        }
-    };
-    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(threads).min(kernels.len());
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // Whatever a thread that cannot start would have done is left to the others.
-            _ = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, work);
-        }
-        work();
-    });
-    if threads > 1 {
-        scull_device::trim_heap();
-    }
-    kernels.iter().find_map(|&(resident, source)| resident.functions[source].get()?.clone().err()).map_or(Ok(()), Err)
+    kernels.retain(|(_, slot, _)| seen.insert(Arc::as_ptr(slot)));
+    in_parallel(&kernels, usize::MAX, |(_, slot, source)| slot.load_if_cached(gpu, source));
+    kernels.iter().find_map(|(_, slot, _)| slot.get()?.clone().err()).map_or(Ok(()), Err)?;
+    kernels.retain(|(_, slot, _)| slot.get().is_none());
+    let backlog =
+        Backlog::start(gpu, kernels.iter().map(|&(_, slot, source)| (slot.clone(), source.clone())).collect());
+    // A compiler that is missing or broken fails the load.
+    kernels.first().map(|(_, slot, source)| slot.finish(gpu, source)).transpose()?;
+    Ok(backlog)
 }
-
-/// NVRTC recurses deeply, and expects a main thread's stack.
-pub const COMPILER_STACK: usize = 16 << 20;

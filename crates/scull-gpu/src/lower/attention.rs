@@ -1,11 +1,12 @@
 //! Attention: flash on tensor cores where the type and the head allow, and the memory-efficient kernel otherwise.
 
 use scull_compile::schedule::Step;
-use scull_ir::{Attention, DType, Dim, ZeroedRows};
+use scull_ir::{Attention, DType, Dim, Rounding, ZeroedRows};
 
 use super::Lowering;
+use super::warpgroup::{Form, warpgroup_multiply};
 use crate::plan::{
-    Argument, Cost, Family, Kernel, Operation, Problem, SharedMemory, Size, Strided, Target, Template, Tunable,
+    Argument, Cost, Family, Kernel, Mapped, Operation, Problem, SharedMemory, Size, Strided, Target, Template, Tunable,
     Variant, computed, widest,
 };
 
@@ -19,12 +20,13 @@ struct Grid {
 }
 
 /// From the most blocks to the most reuse. The first and the third serve shapes at first sight.
-const GRIDS: [Grid; 5] = [
+const GRIDS: [Grid; 6] = [
     Grid { query_warps: 1, fragments: 1, key_warps: 4, keys: 32 },
     Grid { query_warps: 2, fragments: 1, key_warps: 4, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 32 },
     Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 64 },
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 64 },
+    Grid { query_warps: 4, fragments: 1, key_warps: 1, keys: 128 },
 ];
 
 /// The same in f32, whose rows take twice the shared memory and whose parts twice the registers.
@@ -36,6 +38,12 @@ const WIDE_GRIDS: [Grid; 6] = [
     Grid { query_warps: 2, fragments: 2, key_warps: 1, keys: 16 },
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 16 },
 ];
+
+/// For `attention_warpgroup.cu`, by the panels of a row: the warpgroups, and the keys in a round.
+const WARPGROUPS: [&[[i64; 2]]; 2] = [&[[3, 128], [4, 80], [4, 64], [3, 96], [2, 128], [2, 208]], &[[2, 96], [3, 64]]];
+
+/// The length from which that kernel serves at first sight.
+const LONG: i64 = 512;
 
 impl Grid {
     fn queries(&self) -> i64 {
@@ -76,17 +84,22 @@ impl Lowering<'_> {
         let (dtype, aligned) =
             (q.address.dtype, tensors.iter().all(|tensor| tensor.width() == widest(tensor.address.dtype)));
         let head = flash_head(self.target, attention, dtype, step.inputs[0].shape[3], step.inputs[2].shape[3]);
-        let variants = match head {
+        let mut variants = match head {
             Some(head) => self.flash_variants(step, attention, &tensors, head, aligned),
             None => vec![self.efficient_variant(step, attention, &tensors)],
         };
+        let is_plain = head.is_some() && dtype != DType::F32 && aligned && attention.rounded == [None; 2];
+        if let Some(head) = head.filter(|_| is_plain && self.target.has_warpgroups()) {
+            variants.extend(self.warpgroup_variants(step, attention, &tensors, head));
+        }
         let sizes = [&q.shape[..], &k.shape[1..2], &v.shape[3..], &q.strides[1..2], &k.strides[1..2]].concat();
         let flops = [&q.shape[..], &k.shape[1..2], &[4.into()]].concat();
-        let description = format!("attention {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
+        let name = if attention.rounded == [None; 2] { "attention" } else { "quantised attention" };
+        let description = format!("{name} {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
         let mask = step.inputs.get(3).map(|mask| self.strided(mask));
         // cuDNN makes no promise about a row whose softmax is NaN.
         let zeroes = attention.zeroed == ZeroedRows::All || (attention.zeroed == ZeroedRows::Masked && mask.is_some());
-        let suits = head.is_some() && dtype != DType::F32 && aligned && !zeroes;
+        let suits = is_plain && !zeroes && self.entering(&tensors).is_none();
         let operation = Operation::Attention { tensors, mask, causal: attention.causal, scale: attention.scale };
         let libraries = Vec::from_iter(suits.then(|| Problem::bare(self.element(dtype), operation)));
         self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, flops, libraries }));
@@ -104,7 +117,10 @@ impl Lowering<'_> {
         let heads = &q.shape[0] * &q.shape[2];
         let mut variants = Vec::new();
         let (dtype, target) = (q.address.dtype, self.target);
-        for (index, grid) in grids(dtype).iter().enumerate().filter(|(_, grid)| grid.fits(target, head, dtype)) {
+        // Weights are rounded once their total is known, for which a warp needs whole rows.
+        let suits =
+            |grid: &Grid| grid.fits(target, head, dtype) && (grid.key_warps == 1 || attention.rounded[1].is_none());
+        for (index, grid) in grids(dtype).iter().enumerate().filter(|(_, grid)| suits(grid)) {
             let Grid { query_warps, fragments, key_warps, keys } = *grid;
             let (queries, round) = (grid.queries(), key_warps * keys);
             let mut kernel = Kernel::new(Template::AttentionFlash, query_warps * key_warps * 32);
@@ -114,7 +130,7 @@ impl Lowering<'_> {
             kernel.define("QUERIES", queries).define("ROUND", round);
             let registers = match dtype {
                 _ if key_warps > 1 || fragments * head > 64 => 256,
-                DType::F32 => 168,
+                _ if dtype == DType::F32 || keys > 64 => 168,
                 _ => 128,
             };
             kernel.define("QUERY_WARPS", query_warps).define("FRAGMENTS", fragments).define("KEY_WARPS", key_warps);
@@ -127,6 +143,61 @@ impl Lowering<'_> {
             variants.push(self.variant(name, kernel, index == 0 || index == 2, cost));
         }
         variants
+    }
+
+    fn warpgroup_variants(
+        &mut self,
+        step: &Step,
+        attention: &Attention,
+        tensors: &[Strided; 4],
+        head: i64,
+    ) -> Vec<Variant> {
+        let ([q, k, ..], dtype, panels) = (tensors, tensors[0].address.dtype, (head + 63) / 64);
+        let is_repeated =
+            |tensor: &Strided| (0..3).any(|axis| tensor.strides[axis] == Size::ZERO && tensor.shape[axis] != Size::ONE);
+        if tensors.iter().any(is_repeated) {
+            return Vec::new();
+        }
+        let mut variants = Vec::new();
+        for (index, &[groups, keys]) in WARPGROUPS[panels as usize - 1].iter().enumerate() {
+            let mut kernel = Kernel::new(Template::AttentionWarpgroup, 128 * (groups + 1));
+            let (query_bytes, slot_bytes, mut memory) =
+                (64 * groups * 128 * panels, 2 * keys * 128 * panels, SharedMemory::default());
+            let slots = ((self.target.shared_bytes - 1024 - 2 * query_bytes) / slot_bytes).min(512 / keys + 1);
+            memory.region("Queries", query_bytes, 2).region("Slots", slot_bytes, slots);
+            kernel.shared_memory(memory.region("QueryBarriers", 16, 2).region("SlotBarriers", 16, slots));
+            kernel.define("GROUPS", groups).define("KEYS", keys).define("HEAD", head).define("PANELS", panels);
+            kernel.code(&warpgroup_multiply(Form::Shared, keys, dtype));
+            kernel.code(&warpgroup_multiply(Form::Transposed, 64 * panels, dtype));
+            for (name, tensor, rows) in [("q_map", q, 64 * groups), ("k_map", k, keys), ("v_map", &tensors[2], keys)] {
+                let Strided { address, shape, strides } = tensor.permuted(&[3, 1, 2, 0]);
+                let strides = strides[1..].iter().map(|stride| stride.max(widest(dtype))).collect();
+                let (element, rows) = (self.element(dtype), [rows as u32, 1, 1, 1]);
+                kernel.field(
+                    name,
+                    Argument::Map(Box::new(Mapped { element, address, shape, strides, rows, windows: None })),
+                );
+            }
+            let query_tiles = q.shape[1].divide_up(64 * groups);
+            let tiles = &(&q.shape[0] * &q.shape[2]) * &query_tiles;
+            kernel.blocks = tiles.min(self.target.multiprocessors);
+            kernel.int("tiles", tiles).divisor("query_tiles", query_tiles).divisor("batches", &q.shape[0]);
+            self.attention_arguments(&mut kernel, step, attention, tensors);
+            let length = q.shape[1].min(&k.shape[1]);
+            let is_eager = index == 0 && step.inputs.len() == 3 && length.fixed().is_none_or(|length| length >= LONG);
+            variants.push(self.variant(
+                format!("warpgroup-{groups}x{keys}"),
+                kernel,
+                is_eager,
+                Cost::OnlyFrom(length, [32, LONG]),
+            ));
+        }
+        variants
+    }
+
+    /// An operand that comes straight from a caller's f16, where the result stays inside the model.
+    fn entering<'t>(&self, [operands @ .., output]: &'t [Strided; 4]) -> Option<&'t Strided> {
+        operands.iter().find(|operand| self.enters(&operand.address, &output.address))
     }
 
     fn efficient_variant(&mut self, step: &Step, attention: &Attention, tensors: &[Strided; 4]) -> Variant {
@@ -166,6 +237,13 @@ impl Lowering<'_> {
             .divisor("heads", &q.shape[2])
             .baked("head", &q.shape[3]);
         kernel.field("scale", Argument::Float(attention.scale));
+        for (name, rounding) in ["products", "weights"].into_iter().zip(attention.rounded) {
+            kernel.define(&format!("ROUNDS_{}", name.to_uppercase()), rounding.is_some());
+            let Rounding { step, low, high } = rounding.unwrap_or_default();
+            kernel.array(&format!("{name}_rounding"), [step, step.recip(), low, high].map(Argument::Float));
+        }
+        let watch = self.entering(tensors).and_then(|operand| self.watch(kernel, &operand.address, &output.address));
+        kernel.define("WATCH", watch.unwrap_or("Unwatched"));
         kernel.switch("ZEROED", &[ZeroedRows::None, ZeroedRows::Masked, ZeroedRows::All], attention.zeroed);
         self.excuse_masked_rows(kernel, attention.zeroed == ZeroedRows::None && step.inputs.len() == 4);
         if let Some(mask) = step.inputs.get(3).map(|mask| self.strided(mask)) {

@@ -158,7 +158,7 @@ impl Lowering<'_> {
         self.product(step, &product, Family::Convolution, operations);
     }
 
-    fn window(&self, step: &Step, conv: &Conv, transposed: bool) -> Window {
+    pub(super) fn window(&self, step: &Step, conv: &Conv, transposed: bool) -> Window {
         let kernel = &step.inputs[1].shape[1..=conv.strides.len()];
         Window {
             axes: conv.strides.len(),
@@ -194,7 +194,7 @@ impl Lowering<'_> {
 
     /// If the last task only copied this step's input into place, removes it and gives what it read. So an image
     /// changes its layout, type and channel count in one pass.
-    fn take_over_copy(&mut self, step: &Step) -> Option<Strided> {
+    pub(super) fn take_over_copy(&mut self, step: &Step) -> Option<Strided> {
         let (last, input) = (self.plan.tasks.last()?, &step.inputs[0]);
         let is_private =
             self.uses[input.buffer.0] == 2 && matches!(self.schedule.buffers[input.buffer.0].place, Place::Arena);

@@ -4,6 +4,7 @@ mod algebra;
 mod attention;
 mod blocks;
 mod boxes;
+mod cells;
 mod convolution;
 mod epilogue;
 mod f16x3;
@@ -18,6 +19,7 @@ mod quantized;
 mod rows;
 mod sequence;
 mod tiles;
+mod warpgroup;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};

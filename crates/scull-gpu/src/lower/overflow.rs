@@ -37,6 +37,11 @@ impl Lowering<'_> {
         self.target.narrow() == DType::F16 && !self.target.narrows_everything
     }
 
+    /// Whether values enter f16 on their way from `source` to `target`, and must be watched.
+    pub(super) fn enters(&self, source: &Address, target: &Address) -> bool {
+        self.is_watched() && !self.is_constant(source) && !self.is_narrow(source) && self.is_narrow(target)
+    }
+
     /// The softmax of a row that a mask hides whole is NaN in any precision, and so no overflow.
     pub(super) fn excuse_masked_rows(&self, kernel: &mut Kernel, may_be_masked: bool) {
         let excuses = may_be_masked && self.is_watched();

@@ -9,6 +9,7 @@ use super::f16x3::{GROUP, Parts};
 use super::movement::Staging;
 use super::phases::Phases;
 use super::tiles::{f16x3_tiles, tiles};
+use super::warpgroup::{Form, warpgroup_multiply};
 use crate::plan::{
     Address, Argument, Cost, Engine, Family, Kernel, Mapped, Matrix, Operation, Problem, ProductCost, Size, Strided,
     Task, Template, Tile, Tunable, Variant, Window, widest,
@@ -146,7 +147,7 @@ impl Lowering<'_> {
         for (tile, eager) in menu {
             let operands = (product, parts.as_ref().filter(|_| tile.f16x3));
             let kernel = match tile.engine {
-                Engine::Persistent => self.persistent_kernel(step, operands, tile, width),
+                Engine::Persistent | Engine::Direct => self.persistent_kernel(step, operands, tile, width),
                 _ => Some(self.tiled_kernel(step, operands, tile, width.min(widest(a.address.dtype).max(4)))),
             };
             if let Some(mut kernel) = kernel {
@@ -244,7 +245,7 @@ impl Lowering<'_> {
         let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
         kernel.blocks = &product.tiles(tile) * Size::Split;
         kernel.shared_memory(&tile.shared_memory(element, &slots)).define("BLOCKS", tile.blocks(element));
-        kernel.define("WORKERS", tile.threads());
+        kernel.define("WORKERS", tile.threads()).define("DIRECT", false);
         kernel
             .define("CLUSTERS", self.target.has_clusters())
             .int("b_constant", i64::from(self.is_constant(&b.address)));
@@ -271,12 +272,16 @@ impl Lowering<'_> {
     }
 
     fn persistent_kernel(&self, step: &Step, (product, parts): Operands, tile: Tile, width: i64) -> Option<Kernel> {
-        if width != 8 || product.phases.is_some() {
+        let is_direct = tile.engine == Engine::Direct;
+        if width != 8
+            || product.phases.is_some()
+            || (is_direct && product.b.rows.fixed().is_none_or(|columns| columns % 32 != 0))
+        {
             return None;
         }
         let element = self.element(product.a.address.dtype);
         let mut kernel = product_kernel(Template::GemmPersistent, (product, parts), tile, element);
-        kernel.blocks = product.tiles(tile).min(self.target.multiprocessors);
+        kernel.define("DIRECT", is_direct).blocks = product.tiles(tile).min(self.target.multiprocessors);
         kernel.shared_memory(&tile.shared_memory(element, &tile.stages.into())).int("tiles", product.tiles(tile));
         self.add_epilogue(&mut kernel, step, width);
         Some(kernel)
@@ -310,10 +315,16 @@ fn product_kernel(template: Template, (product, parts): Operands, tile: Tile, el
         product.window.as_ref().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
         return kernel;
     }
-    let [mut a_map, b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
+    let [mut a_map, mut b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
         let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
-        Mapped { element, address: matrix.address.clone(), shape, strides, rows: rows as u32, windows: None }
+        Mapped { element, address: matrix.address.clone(), shape, strides, rows: [rows as u32, 1, 1, 1], windows: None }
     });
+    if tile.engine == Engine::Direct {
+        // A lane's sums are pairs that lie eight columns apart. Read in this order, its four pairs in every 32 are adjacent.
+        b_map.shape = vec![b.columns.clone(), 2.into(), 4.into(), 4.into(), b.rows.divide_up(32)];
+        (b_map.strides, b_map.rows) =
+            ([1, 8, 2, 32].map(|rows| &b.stride * rows).into(), [2, 4, 4, tile.columns as u32 / 32]);
+    }
     if let Some(window) = &product.window {
         window.add_tma_arguments(&mut kernel, &mut a_map);
         kernel.divisor("steps_per_tap", product.steps_over(&a.columns)).int("channels", &a.columns);
@@ -328,46 +339,7 @@ fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
     kernel.define("INTEGERS", u8::from(dtype.is_byte()));
     kernel.switch("ENGINE", &[Engine::Plain, Engine::Warp, Engine::Warpgroup], tile.engine.min(Engine::Warpgroup));
     if tile.engine >= Engine::Warpgroup {
-        kernel.code(&warpgroup_multiply(tile, dtype));
+        let (form, dtype) = if tile.f16x3 { (Form::Held, DType::F16) } else { (Form::Shared, dtype) };
+        kernel.code(&warpgroup_multiply(form, tile.columns, dtype));
     }
-}
-
-/// `d[64 x columns] (+)= a[64 x 32 bytes] * b[columns x 32 bytes]`. The instruction lists every accumulator. Under
-/// f16x3, `a` is held in registers.
-fn warpgroup_multiply(Tile { columns, f16x3, .. }: Tile, dtype: DType) -> String {
-    let count = columns / 2;
-    let list = |item: &dyn Fn(i64) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (sum, class) = if dtype.is_byte() { ("int", 'r') } else { ("float", 'f') };
-    let (registers, constraints) = (list(&|i| format!("%{i}")), list(&|i| format!("\"+{class}\"(d[{i}])")));
-    let (depth, types, signs_and_transposes) = match dtype {
-        _ if f16x3 => (16, "f32.f16.f16", ", 1, 1, 0"),
-        DType::F16 => (16, "f32.f16.f16", ", 1, 1, 0, 0"),
-        DType::BF16 => (16, "f32.bf16.bf16", ", 1, 1, 0, 0"),
-        DType::U8 => (32, "s32.u8.s8", ""),
-        DType::I8 => (32, "s32.s8.s8", ""),
-        _ => (8, "f32.tf32.tf32", ", 1, 1"),
-    };
-    let [b, accumulate, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|index| count + index);
-    let (head, a, given) = match f16x3 {
-        true => (
-            format!("DEVICE void warpgroup_multiply_held(float (&d)[{count}], const unsigned (&a)[4]"),
-            format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"),
-            r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])"#,
-        ),
-        false => (
-            format!("template <class> DEVICE void warpgroup_multiply({sum} (&d)[{count}], u64 a"),
-            format!("%{a0}"),
-            r#""l"(a)"#,
-        ),
-    };
-    format!(
-        r#"#ifndef SCULL_EMULATED
-{head}, u64 b, bool accumulate) {{
-    asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{accumulate}, 0;"
-        "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{types} {{{registers}}}, {a}, %{b}, keep{signs_and_transposes}; }}"
-        : {constraints} : "l"(b), "r"((int)accumulate), {given});
-}}
-#endif
-"#
-    )
 }

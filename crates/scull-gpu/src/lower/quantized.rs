@@ -6,6 +6,7 @@ use scull_compile::schedule::{Action, Place, Step, View};
 use scull_ir::{DType, Dim, Op, QuantizedProduct, Result, Store, Tensor, error};
 
 use super::Lowering;
+use super::cells::cell_bytes;
 use crate::plan::{Address, Argument, Home, Kernel, Matrix, Size, Window, computed};
 
 /// Where a step's results go as levels, and how they are rounded.
@@ -186,6 +187,9 @@ impl Lowering<'_> {
             excesses: excesses.map(constant),
         });
         match &product.conv {
+            Some(conv) if let Some(cell) = cell_bytes(conv, weights) => {
+                self.cell_convolution(step, conv, weights, [cell as i64, zero as i64])?
+            }
             Some(conv) => self.convolution(step, conv, false),
             None => self.matmul_by(step, &self.strided(&step.inputs[1]).permuted(&[1, 0])),
         }

@@ -20,7 +20,7 @@ struct Menu {
 
 // Rings stay under half of a multiprocessor's shared memory, so that the next kernel can load its weights meanwhile.
 const TMA: Menu = {
-    use Engine::{Persistent, Tma, Warpgroup};
+    use Engine::{Direct, Persistent, Tma, Warpgroup};
     Menu {
         eager: [
             &[tile(Tma, 64, 16, 10)],
@@ -38,6 +38,10 @@ const TMA: Menu = {
             tile(Persistent, 128, 64, 8),
             tile(Persistent, 64, 192, 6),
             tile(Persistent, 64, 256, 4),
+            tile(Direct, 128, 64, 9),
+            tile(Direct, 128, 128, 7),
+            tile(Direct, 64, 192, 7),
+            tile(Direct, 64, 256, 5),
             tile(Warpgroup, 64, 32, 8),
             tile(Warpgroup, 64, 64, 6),
             tile(Warpgroup, 128, 32, 3),

@@ -1,6 +1,6 @@
 //! Where one shape's buffers lie.
 
-use scull_compile::arena::{Block, Packing, plan_arena};
+use scull_compile::arena::{Block, Packing, Replanner};
 use scull_compile::fast_memory::{Candidate, plan_fast_memory};
 use scull_ir::{Result, ensure};
 
@@ -21,8 +21,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Inputs and outputs keep their room for the whole run, but for the buffers that are `in_place` elsewhere.
-    pub fn new(plan: &Plan, scope: Scope, in_place: &[usize], fast_budget: usize) -> Result<Self> {
+    /// Inputs and outputs keep their room for the whole run, but for the buffers that are `in_place` elsewhere. `room` is
+    /// the size of the arena that exists.
+    pub fn new(
+        plan: &Plan,
+        scope: Scope,
+        in_place: &[usize],
+        fast_budget: usize,
+        (replanner, room): (&mut Replanner, usize),
+    ) -> Result<Self> {
         let mut blocks = Vec::with_capacity(plan.buffers.len());
         for buffer in &plan.buffers {
             let (first, last) = match (&buffer.home, buffer.lifetime) {
@@ -45,7 +52,7 @@ impl Layout {
         let fast = (fast_budget > 0).then(|| plan_fast_memory(&candidates(plan, &blocks), fast_budget, ALIGNMENT));
         let fast = fast.unwrap_or_default();
         blocks.iter_mut().zip(&fast.offsets).filter(|(_, at)| at.is_some()).for_each(|(block, _)| block.bytes = 0);
-        let arena = plan_arena(&blocks, ALIGNMENT)?;
+        let arena = replanner.plan(&blocks, ALIGNMENT, room.saturating_sub(fast.bytes))?;
         let place = |(buffer, &offset): (usize, &usize)| {
             fast.offsets.get(buffer).copied().flatten().map_or(Offset::Arena(offset), Offset::Fast)
         };

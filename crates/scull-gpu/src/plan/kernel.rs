@@ -49,8 +49,10 @@ templates! {
     Accumulate = "accumulate",
     AttentionEfficient = "attention_efficient" after "attention.cuh",
     AttentionFlash = "attention_flash" after "attention.cuh",
+    AttentionWarpgroup = "attention_warpgroup" after "attention.cuh",
     BlocksGemv = "blocks_gemv" after "blocks.cuh",
     BlocksUnpack = "blocks_unpack" after "blocks.cuh",
+    Cells = "cells",
     Cholesky = "cholesky",
     Copy = "copy",
     CropResize = "crop_resize",
@@ -110,7 +112,7 @@ impl Source {
     }
 }
 
-/// A tensor of two or four axes for TMA, innermost axis first, copied in rows of 128 bytes.
+/// A tensor of up to five axes for TMA, innermost axis first, copied in rows of 128 bytes.
 #[derive(Clone, Debug)]
 pub struct Mapped {
     pub element: Element,
@@ -118,7 +120,8 @@ pub struct Mapped {
     pub shape: Vec<Size>,
     /// In elements, for all axes but the innermost.
     pub strides: Vec<Size>,
-    pub rows: u32,
+    /// What one copy takes along those axes. For windows, the first is a number of pixels.
+    pub rows: [u32; 4],
     /// For the windows of a convolution: the lower corner, the upper corner and the strides, each as x and y.
     pub windows: Option<[[i32; 2]; 3]>,
 }

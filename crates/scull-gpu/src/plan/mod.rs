@@ -53,7 +53,7 @@ impl Plan {
             builder.absorb(&mut task.outputs);
             for Variant { kernel, cost, .. } in task.variants.iter_mut().filter(|variant| variant.eager) {
                 let mut sizes = match cost {
-                    Cost::UpTo(size, _) | Cost::OnlyUpTo(size, _) => vec![size],
+                    Cost::UpTo(size, _) | Cost::OnlyUpTo(size, _) | Cost::OnlyFrom(size, _) => vec![size],
                     Cost::Default | Cost::Clusters(_) => Vec::new(),
                     Cost::Product(cost) => vec![&mut cost.tiles, &mut cost.steps, &mut cost.shared_bytes],
                 };
@@ -139,6 +139,8 @@ pub enum Cost {
     UpTo(Size, i64),
     /// As `UpTo`, but of no use beyond the limit.
     OnlyUpTo(Size, i64),
+    /// Of use only once the size is at least the first limit, and the first choice from the second.
+    OnlyFrom(Size, [i64; 2]),
     /// After any variant within its limit, and in the order of the list.
     Default,
     /// As `Default`, in clusters of so many blocks. Loading keeps the first such variant that the device can launch.
@@ -161,6 +163,10 @@ impl Task {
         own.chain(tuned).chain(self.linalg.iter().flat_map(|linalg| linalg.buffers()))
     }
 
+    pub fn eager_sources(&self) -> impl Iterator<Item = usize> {
+        self.variants.iter().filter(|variant| variant.eager).map(|variant| variant.source)
+    }
+
     /// Whether it has results for a shape.
     pub fn is_needed(&self, scope: Scope) -> bool {
         scope.get(&self.outputs) > 0
@@ -179,7 +185,9 @@ impl Task {
             match cost {
                 Cost::UpTo(size, limit) | Cost::OnlyUpTo(size, limit) if scope.get(size) <= *limit => visit(whole, 0.0),
                 Cost::UpTo(..) => visit(whole, 2.0),
-                Cost::OnlyUpTo(..) => {}
+                Cost::OnlyFrom(size, [_, limit]) if scope.get(size) >= *limit => visit(whole, 0.5),
+                Cost::OnlyFrom(size, [limit, _]) if scope.get(size) >= *limit => visit(whole, 1.5),
+                Cost::OnlyUpTo(..) | Cost::OnlyFrom(..) => {}
                 Cost::Default => visit(whole, 1.0),
                 Cost::Clusters(split) => visit(Choice { variant, split: *split }, 1.0),
                 Cost::Product(cost) => {

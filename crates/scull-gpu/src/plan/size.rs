@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 /// The most adjacent items that a thread ever moves at once.
 const WIDEST: i64 = 16;
+/// The largest cluster that a kernel may have without opting in.
+pub const PORTABLE_CLUSTER: i64 = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Size {
@@ -13,6 +15,8 @@ pub enum Size {
     Tabled(u32, i64),
     /// The number of blocks that share one tile's sum, which is chosen together with the kernel.
     Split,
+    /// Depends on the split alone, and has been worked out for each.
+    BySplit(Arc<[i64; PORTABLE_CLUSTER as usize]>),
     Apply(Function, Arc<[Size; 2]>),
 }
 
@@ -45,6 +49,7 @@ impl<'a> Scope<'a> {
         match size {
             Size::Fixed(value) => *value,
             Size::Split => self.split,
+            Size::BySplit(values) => values[self.split as usize - 1],
             Size::Tabled(position, _) => self.table[*position as usize],
             Size::Apply(function, operands) => function.apply(self.get(&operands[0]), self.get(&operands[1])),
         }
@@ -80,7 +85,7 @@ impl Size {
     pub fn alignment(&self) -> i64 {
         match self {
             Self::Fixed(multiple) | Self::Tabled(_, multiple) => 1 << (multiple | WIDEST).trailing_zeros(),
-            Self::Split | Self::Apply(Function::DivideUp | Function::PowerOfTwo, _) => 1,
+            Self::Split | Self::BySplit(_) | Self::Apply(Function::DivideUp | Function::PowerOfTwo, _) => 1,
             Self::Apply(Function::Mul, operands) => (operands[0].alignment() * operands[1].alignment()).min(WIDEST),
             Self::Apply(_, operands) => operands[0].alignment().min(operands[1].alignment()),
         }
@@ -110,8 +115,17 @@ impl Size {
     pub fn unsplit(&self) -> Self {
         match self {
             Self::Split => Self::ONE,
+            Self::BySplit(values) => Self::Fixed(values[0]),
             Self::Apply(function, operands) => operands[0].unsplit().apply(*function, operands[1].unsplit()),
             other => other.clone(),
+        }
+    }
+
+    pub(super) fn depends_on_shape(&self) -> bool {
+        match self {
+            Self::Tabled(..) => true,
+            Self::Apply(_, operands) => operands.iter().any(Self::depends_on_shape),
+            Self::Fixed(_) | Self::Split | Self::BySplit(_) => false,
         }
     }
 

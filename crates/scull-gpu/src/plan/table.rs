@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use scull_ir::{Dim, Sizes};
 
-use super::size::{Function, Size};
+use super::size::{Function, Scope, Size};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Entry {
@@ -53,6 +53,10 @@ impl TableBuilder {
         }
         if let Some(position) = self.position(size) {
             *size = Size::Tabled(position, size.alignment());
+        } else if !size.depends_on_shape() {
+            *size = Size::BySplit(Arc::new(std::array::from_fn(|index| {
+                Scope { table: &[], split: index as i64 + 1 }.get(size)
+            })));
         } else if let Size::Apply(_, operands) = size {
             Arc::make_mut(operands).iter_mut().for_each(|operand| self.absorb(operand));
         }
@@ -62,7 +66,7 @@ impl TableBuilder {
         let entry = match size {
             Size::Fixed(value) => Entry::Leaf(Dim::Fixed(*value)),
             Size::Tabled(position, _) => return Some(*position),
-            Size::Split => return None,
+            Size::Split | Size::BySplit(_) => return None,
             Size::Apply(function, operands) => {
                 Entry::Apply(*function, self.position(&operands[0])?, self.position(&operands[1])?)
             }
@@ -83,7 +87,6 @@ mod tests {
     use scull_ir::Dims;
 
     use super::*;
-    use crate::plan::Scope;
 
     #[test]
     fn tabled_sizes_keep_their_values_and_share_their_entries() {

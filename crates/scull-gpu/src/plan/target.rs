@@ -5,9 +5,7 @@ use scull_device::{DeviceInfo, Element, Version};
 use scull_ir::{DType, Precision};
 
 use super::Family;
-
-/// The largest cluster that a kernel may have without opting in.
-const PORTABLE_CLUSTER: i64 = 8;
+use super::size::PORTABLE_CLUSTER;
 
 /// A third of a millisecond on the bus. Smaller pieces would lose more in their kernels than they hide.
 const PIECE_BYTES: usize = 16 << 20;

@@ -13,6 +13,8 @@ pub enum Engine {
     Tma,
     /// The same in `gemm_persistent.cu`.
     Persistent,
+    /// That with its columns shuffled, so that sums go from the registers straight to the epilogue.
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +36,7 @@ impl Tile {
             Engine::Warpgroup => "warpgroup",
             Engine::Tma => "bulk",
             Engine::Persistent => "persistent",
+            Engine::Direct => "direct",
         };
         format!("{engine}{}-{}x{}x{}", if self.f16x3 { "_f16x3" } else { "" }, self.rows, self.columns, self.stages)
     }
@@ -45,7 +48,7 @@ impl Tile {
     /// Without the warp that feeds a `Tma` tile.
     pub fn threads(&self) -> i64 {
         match self.engine {
-            Engine::Persistent => 384,
+            Engine::Persistent | Engine::Direct => 384,
             Engine::Warpgroup | Engine::Tma => 2 * self.rows,
             Engine::Warp if self.f16x3 => 2 * self.rows,
             Engine::Plain | Engine::Warp if self.rows * self.columns > 64 * 64 => 256,
@@ -77,9 +80,11 @@ impl Tile {
     pub fn shared_memory(&self, element: Element, slots: &Size) -> SharedMemory {
         let mut memory = SharedMemory::default();
         memory.region("Ring", self.slot_bytes(), slots);
-        if self.engine == Engine::Persistent {
+        if self.engine >= Engine::Persistent {
             // Each of eight warps passes its sums through a patch of 16 x 64, and each of two groups waits for its turn.
-            memory.region("Patches", 16 * 64 * 4, 8).region("Turns", 8, 2);
+            memory
+                .region("Patches", 16 * 64 * 4, if self.engine == Engine::Direct { 0 } else { 8 })
+                .region("Turns", 8, 2);
         } else {
             // The spare columns keep the rows out of each other's banks.
             memory.overlay("Sums", (self.columns + 8) * element.bytes().max(4) as i64, self.rows);
@@ -118,13 +123,13 @@ impl ProductCost {
             Engine::Plain => area * (128 / element.bytes()) as f64 / 90.0 + 4.0 * (tile.rows + tile.columns) as f64,
             Engine::Warp => (area / 16.0).max(1.3 * load).max(335.0),
             Engine::Warpgroup => (area / 26.0).max(1.3 * load).max(335.0),
-            Engine::Tma | Engine::Persistent => (area / 26.0).max(load).max(190.0),
+            Engine::Tma | Engine::Persistent | Engine::Direct => (area / 26.0).max(load).max(190.0),
         };
         let rounds = |blocks: i64, at_once: i64| ((blocks + at_once - 1) / at_once) as f64;
-        if tile.engine == Engine::Persistent {
+        if tile.engine >= Engine::Persistent {
             if 2 * tiles >= target.multiprocessors {
                 // One group's epilogue hides behind the other's product, or the other way round.
-                let epilogue = area / 3.9;
+                let epilogue = area / if tile.engine == Engine::Direct { 4.5 } else { 3.9 };
                 let product = step * steps as f64;
                 let each = if tile.f16x3 { product + epilogue / 2.0 } else { product.max(epilogue) };
                 visit(1, 1260.0 + rounds(tiles, target.multiprocessors) * each + epilogue);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use scull_compile::arena::Replanner;
 use scull_compile::backend::{Call, Remote, Runner, StepTime, Usage, Work};
 use scull_compile::interrupt;
 use scull_device::{DeviceBuffer, MemoryKind};
@@ -28,6 +29,7 @@ pub struct GpuRunner {
     /// The addresses of the latest call's buffers in place, and then those of all buffers if there are any.
     in_place: Vec<u64>,
     addresses: Vec<u64>,
+    replanner: Replanner,
     fault: Reporting,
     workspace: Arc<GpuWorkspace>,
     loaded: Arc<Resident>,
@@ -52,7 +54,8 @@ pub(super) fn address_in_place(tensor: &Tensor) -> Option<u64> {
 impl GpuRunner {
     pub fn new(loaded: Arc<Resident>, tuner: Arc<Tuner>, workspace: Arc<GpuWorkspace>) -> Self {
         let (shapes, fault) = (Shapes::new(loaded.gpu.options.shape_cache_mib), workspace.faults.add(&loaded.plan));
-        Self { shapes, in_place: Vec::new(), addresses: Vec::new(), fault, workspace, loaded, tuner }
+        let (in_place, addresses, replanner) = Default::default();
+        Self { shapes, in_place, addresses, replanner, fault, workspace, loaded, tuner }
     }
 
     /// Makes the call's shape the latest, placing it in the arena if it is new.
@@ -81,12 +84,15 @@ impl GpuRunner {
         Ok(placement)
     }
 
-    fn place(&self, call: &Call, queue: &mut Queue) -> Result<Placement> {
+    fn place(&mut self, call: &Call, queue: &mut Queue) -> Result<Placement> {
         let (workspace, loaded) = (&self.workspace, self.loaded.clone());
         let in_place: Vec<usize> = self.shapes.key[call.key.len()..].iter().map(|&buffer| buffer as usize).collect();
         let fast = workspace.fast.as_ref();
         let table = loaded.plan.table.evaluate(call.sizes);
-        let layout = Layout::new(&loaded.plan, Scope::new(&table), &in_place, fast.map_or(0, |fast| fast.budget))?;
+        let (budget, room) = (fast.map_or(0, |fast| fast.budget), queue.arena().map_or(0, DeviceBuffer::bytes));
+        let layout = Layout::new(&loaded.plan, Scope::new(&table), &in_place, budget, (&mut self.replanner, room))?;
+        // Loading a kernel waits for the device, which a run that is only queued should do once at most.
+        loaded.await_kernels(Some(Scope::new(&table)).filter(|_| queue.blocks))?;
         let lent = fast.and_then(|fast| GpuMemory::of(fast.buffer.as_ref()?)).map(GpuMemory::address);
         let fast_in_arena = if lent.is_some() { 0 } else { layout.fast_bytes };
         let arena = queue.reserve(fast_in_arena + layout.packing.arena_bytes)?;

@@ -238,8 +238,16 @@ pub fn attention(queries: usize, keys: usize, head: usize, causal: bool, masked:
     let mut sample = Sample::new();
     let mut inputs = [queries, keys, keys].map(|length| sample.input(&[2, length, 3, head])).to_vec();
     inputs.extend(masked.then(|| sample.input(&[2, 1, queries, keys])));
-    let attention = Attention { scale: (head as f32).powf(-0.5), causal, zeroed: scull_ir::ZeroedRows::None };
+    let attention = Attention::new((head as f32).powf(-0.5), causal, scull_ir::ZeroedRows::None);
     let y = sample.graph.add(Op::Attention(attention), &inputs).unwrap();
+    sample.finish(y)
+}
+
+/// Long enough for warpgroups at first sight.
+pub fn long_attention() -> Case {
+    let mut sample = Sample::new();
+    let inputs = [530, 520, 520].map(|length| sample.input(&[1, length, 1, 16]));
+    let y = sample.graph.add(Op::Attention(Attention::new(0.25, false, scull_ir::ZeroedRows::All)), &inputs).unwrap();
     sample.finish(y)
 }
 
@@ -271,6 +279,15 @@ fn persistent_convolutions() {
     for stride in [1, 2] {
         let names = check_candidates(&convolution(88, 136, stride), &backend);
         assert_eq!(has(&names, "persistent"), backend.gpu.target.has_warpgroups());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn direct_epilogues() {
+    let backend = small_chip(Precision::F16);
+    for case in [linear(530, 200, 288, Unary::Gelu), convolution(88, 96, 1)] {
+        assert_eq!(has(&check_candidates(&case, &backend), "direct"), backend.gpu.target.has_warpgroups());
     }
 }
 
@@ -311,6 +328,26 @@ fn attention_grids() {
     let backend = native(options(Precision::F16));
     for case in [attention(150, 300, 64, false, false), attention(200, 200, 40, true, true)] {
         assert!(has(&check_candidates(&case, &backend), "flash-4x2"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_by_warpgroups() {
+    let mut rising = attention(70, 420, 64, false, false);
+    // Later keys outweigh the earlier by far, again and again.
+    let keys = rising.feeds[0][1].as_slice_mut::<f32>().unwrap();
+    keys.iter_mut().enumerate().for_each(|(index, key)| *key *= (1 + index / (3 * 64) % 420 / 60) as f32);
+    let others = [
+        attention(270, 290, 40, true, false),
+        attention(140, 200, 128, false, true),
+        attention(33, 97, 80, true, true),
+    ];
+    for (case, precision) in
+        others.iter().chain([&rising]).zip([Precision::Bf16, Precision::F16, Precision::F16, Precision::F16])
+    {
+        let backend = small_chip(precision);
+        assert_eq!(has(&check_candidates(case, &backend), "warpgroup"), backend.gpu.target.has_warpgroups());
     }
 }
 

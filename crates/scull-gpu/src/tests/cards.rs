@@ -17,8 +17,8 @@ use crate::launch::COMPILER_OPTIONS;
 use crate::plan::{Scope, Source, Target, Template};
 
 pub fn large_cases() -> [Case; 4] {
-    let (product, row) = (linear(530, 456, 200, Unary::Gelu), linear(1, 64, 64, Unary::Gelu));
-    [product, row, convolution(88, 136, 1), attention(150, 300, 128, true, true)]
+    let (product, row) = (linear(530, 456, 224, Unary::Gelu), linear(1, 64, 64, Unary::Gelu));
+    [product, row, convolution(88, 136, 1), attention(520, 530, 128, true, false)]
 }
 
 /// Every kernel, each engine of the products in each precision, and every variant for first sight in f16.
@@ -96,20 +96,20 @@ fn compile_for_the_oldest_card() {
     compile_for(
         OLDEST_CAPABILITY,
         &architecture,
-        &[Template::AttentionFlash, Template::F16x3Weights, Template::GemmPersistent],
+        &[Template::AttentionFlash, Template::AttentionWarpgroup, Template::F16x3Weights, Template::GemmPersistent],
     );
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn compile_for_turing() {
-    compile_for(75, "sm_75", &[Template::F16x3Weights, Template::GemmPersistent]);
+    compile_for(75, "sm_75", &[Template::AttentionWarpgroup, Template::F16x3Weights, Template::GemmPersistent]);
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn compile_for_ampere() {
-    compile_for(86, "sm_86", &[Template::GemmPersistent]);
+    compile_for(86, "sm_86", &[Template::AttentionWarpgroup, Template::GemmPersistent]);
 }
 
 #[test]
@@ -121,19 +121,19 @@ fn compile_for_hopper() {
 #[test]
 #[ignore = "needs NVRTC 12.8"]
 fn compile_for_blackwell() {
-    compile_for(120, "sm_120", &[Template::GemmPersistent]);
+    compile_for(120, "sm_120", &[Template::AttentionWarpgroup, Template::GemmPersistent]);
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn compile_for_a_card_that_nvrtc_does_not_know() {
-    compile_for(120, "compute_90", &[Template::GemmPersistent]);
+    compile_for(120, "compute_90", &[Template::AttentionWarpgroup, Template::GemmPersistent]);
 }
 
 #[test]
 fn every_kernel_fits_every_cards_shared_memory() {
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(dtype, shape).unwrap();
-    let heads = scull_ir::Attention { scale: 1.0, causal: false, zeroed: scull_ir::ZeroedRows::None };
+    let heads = scull_ir::Attention::new(1.0, false, scull_ir::ZeroedRows::None);
     let mut all = Vec::from(large_cases());
     all.extend([
         single(Op::MatMul, vec![zeros(DType::F64, &[300, 300]); 2]),
@@ -184,7 +184,8 @@ fn clusters_are_as_large_as_the_driver_allows() {
     let (backend, mut allowed) = (native(options(Precision::F16)), 1);
     if backend.gpu.target.has_clusters() {
         let sources = plans(&recurrent(Cell::Lstm, 256), backend.gpu.target).remove(0).sources;
-        let kernel = backend.gpu.compile(sources.iter().find(|source| source.forms_clusters()).unwrap()).unwrap();
+        let source = sources.iter().find(|source| source.forms_clusters()).unwrap();
+        let kernel = backend.gpu.load(source, &backend.gpu.compile(source).unwrap()).unwrap();
         allowed = kernel.function.largest_cluster(32, 0).unwrap().min(8).into();
     }
     println!("clusters of {allowed}");

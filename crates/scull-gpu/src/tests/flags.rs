@@ -103,7 +103,7 @@ fn libraries_agree_on_masks_that_hide_keys() {
         let mask: Vec<f32> =
             (0..2 * keys).map(|at| if (150..keys + 140).contains(&at) { hidden } else { 0.0 }).collect();
         inputs.push(sample.graph.constant(Tensor::from_slice(&[2, 1, 1, keys], &mask).unwrap()));
-        let attention = Attention { scale: 0.125, causal: false, zeroed: scull_ir::ZeroedRows::None };
+        let attention = Attention::new(0.125, false, scull_ir::ZeroedRows::None);
         let y = sample.graph.add(Op::Attention(attention), &inputs).unwrap();
         assert!(has(&check_candidates(&sample.finish(y), &backend), "cudnn") || keys % 8 != 0);
     }

@@ -188,9 +188,10 @@ fn no_hot_kernel_spills_registers_or_serialises_its_products() {
     let (compiler, options) =
         (Compiler::new(&Libraries::shared()), [&COMPILER_OPTIONS[..], &["--ptxas-options=-v"]].concat());
     let all = [
-        linear(530, 456, 200, Unary::Gelu),
+        linear(530, 456, 224, Unary::Gelu),
         convolution(88, 136, 1),
         attention(20, 30, 64, false, false),
+        attention(20, 30, 128, true, false),
         case("depthwise/square/3"),
         super::quantized::block_above(0, DType::U8, 128),
     ];

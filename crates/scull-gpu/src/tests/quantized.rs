@@ -69,7 +69,7 @@ fn a_block_is_exact_in_every_precision() {
 #[ignore = "needs a GPU"]
 fn every_candidate_is_exact() {
     for (capability, dtype, channels) in
-        [(90, DType::U8, 272), (90, DType::I8, 40), (80, DType::I8, 144), (75, DType::U8, 80)]
+        [(90, DType::U8, 288), (90, DType::I8, 40), (80, DType::I8, 144), (75, DType::U8, 80)]
     {
         let backend = backend_for(options(Precision::F16), older(capability));
         let is_same =

@@ -23,7 +23,12 @@ fn every_family_and_kernel() {
     // So few multiprocessors that the first product below reaches the persistent kernel.
     let [narrow, wide] = [Precision::F16, Precision::F32]
         .map(|precision| backend_for(options(precision), |target| target.multiprocessors = 2));
-    for case in [linear(260, 200, 256, Unary::Gelu), convolution(40, 24, 2), attention(40, 70, 32, true, true)] {
+    for case in [
+        linear(260, 200, 256, Unary::Gelu),
+        convolution(40, 24, 2),
+        attention(40, 70, 32, true, true),
+        super::candidates::long_attention(),
+    ] {
         check(&case, &narrow);
     }
     let (mut random, mut seen) = (fastrand::Rng::with_seed(seed), HashSet::new());

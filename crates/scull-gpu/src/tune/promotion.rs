@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
-use scull_compile::arena::Packing;
+use scull_compile::arena::{Packing, Replanner};
 use scull_device::{AccessWindow, Priority};
 use scull_ir::{Result, error};
 
@@ -59,7 +59,8 @@ impl Placement {
         cancelled: &(dyn Fn() -> bool + Sync),
         work: impl FnOnce(&mut Search) -> Result<T>,
     ) -> Result<T> {
-        let (device, layout) = (&self.loaded.gpu.device, Layout::new(&self.loaded.plan, self.binder().scope, &[], 0)?);
+        let layout = Layout::new(&self.loaded.plan, self.binder().scope, &[], 0, (&mut Replanner::default(), 0))?;
+        let device = &self.loaded.gpu.device;
         let arena = device.alloc_unpooled(layout.packing.arena_bytes).on_device()?;
         let stream = device.stream(Priority::Normal).on_device()?;
         // SAFETY: the arena outlives the wait. This byte makes a small, normal number in every float type.

@@ -139,7 +139,7 @@ impl Builder {
         let ([query, key, value], scale) = self.scoring_operands(operands, scoring.scale)?;
         let mut operands = vec![query, key, value];
         operands.extend(scoring.mask.map(|mask| self.attention_mask(mask, query, key)).transpose()?);
-        let attention = Attention { scale: scale as f32, causal: scoring.causal, zeroed: ZeroedRows::Masked };
+        let attention = Attention::new(scale as f32, scoring.causal, ZeroedRows::Masked);
         self.add(Op::Attention(attention), &operands)
     }
 

@@ -31,7 +31,7 @@ fn attention_with_a_mask_per_head() {
     for (causal, expected) in
         [(false, "4.39158 7.89625 4.9985 -0.694003 5.00767 -1.0001"), (true, "-8 -4 -7.5745 -4.9989 6.28223 -1.06363")]
     {
-        let op = Op::Attention(Attention { scale: 0.0625, causal, zeroed: ZeroedRows::None });
+        let op = Op::Attention(Attention::new(0.0625, causal, ZeroedRows::None));
         assert_close(&apply(op, &inputs.each_ref()), &[1, 3, 2, 1], expected);
     }
 }
@@ -40,8 +40,7 @@ fn attention_with_a_mask_per_head() {
 fn a_fully_masked_row_is_zero_or_nan() {
     let (zeros, v) = (floats(&[2, 2, 1, 1], &[0.0; 4]), floats(&[2, 2, 1, 1], &[2.0, 4.0, 6.0, 10.0]));
     let mask = floats(&[1, 1, 2, 1], &[f64::NEG_INFINITY, 0.0]);
-    let attend =
-        |zeroed| apply(Op::Attention(Attention { scale: 1.0, causal: false, zeroed }), &[&zeros, &zeros, &v, &mask]);
+    let attend = |zeroed| apply(Op::Attention(Attention::new(1.0, false, zeroed)), &[&zeros, &zeros, &v, &mask]);
     assert_eq!(attend(ZeroedRows::Masked).to_f64(), [0.0, 3.0, 0.0, 8.0]);
     assert_eq!(
         attend(ZeroedRows::None).to_f64().into_iter().map(f64::is_nan).collect::<Vec<_>>(),

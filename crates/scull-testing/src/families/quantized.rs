@@ -10,6 +10,7 @@ use crate::layers::Window;
 pub(super) const RECIPES: &[Recipe] = &[
     ("conversions", 8, conversions),
     ("conv", 12, conv),
+    ("stem", 4, stem),
     ("matmul", 8, matmul),
     ("extremes", 4, extremes),
     ("residual", 6, residual),
@@ -19,6 +20,7 @@ pub(super) const RECIPES: &[Recipe] = &[
     ("pooled", 4, pooled),
     ("joined", 2, joined),
     ("computed_scale", 3, computed_scale),
+    ("attention", 6, attention),
 ];
 
 const BYTES: [DType; 2] = [DType::U8, DType::I8];
@@ -125,6 +127,16 @@ fn conv(b: &Builder) {
     output(b, activated(b, convolved(b, x, b.pick(&CHANNELS), &window, 1)));
 }
 
+/// A network's first convolution, with the symmetric weights that a GPU multiplies as bytes.
+fn stem(b: &Builder) {
+    let (window, channels) =
+        (Window::square(b.in_turn(&[7, 3, 4, 5]), b.in_turn(&[2, 2, 4, 3])), b.in_turn(&[3, 1, 3, 4]));
+    let levels = b.typed_constant(DType::I8, &b.filter_shape(24, &window, channels), all_levels(DType::I8));
+    let weights = Grid { dtype: DType::I8, scale: 0.5f64.powi(10), zero: 0 }.dequantize(b, levels);
+    let x = image(b, channels, &window);
+    output(b, b.spatial_node(Op::Conv(window.conv(b, x, 1)), &[x, weights]));
+}
+
 fn matmul(b: &Builder) {
     let (depth, columns) = (b.in_turn(&[1, 30, 64, 520]), b.pick(&[5, 48, 64, 150]));
     let grid = Grid::random(b, 1.0 / 64.0);
@@ -227,4 +239,22 @@ fn computed_scale(b: &Builder) {
     let sums = b.cast(b.matmul(left, b.node(Op::Dequantize, &[weights, one, zeros])), DType::I32);
     let own = b.constant(&[1, b.pick(&[1, columns])], Fill::Uniform(0.001, 0.002));
     b.output(if b.variant == 0 { sums } else { b.mul(b.cast(sums, DType::F32), b.mul(scale, own)) });
+}
+
+/// Attention whose product, weights or both are rounded. A weight may lie near a tie, but with these seeds none does.
+fn attention(b: &Builder) {
+    let (head, keys) = (b.in_turn(&[16, 64, 136]), b.varying(1, 150));
+    let operand = |length| {
+        let x = b.typed_input(DType::F32, &[b.batch, fixed(2), length, fixed(head)], Fill::Eighths(-2.0, 2.0));
+        Grid::random(b, 1.0 / 8.0).round(b, x)
+    };
+    let ([q, k, v], is_rounded) = ([b.varying(1, 20), keys, keys].map(operand), |part| b.variant / 2 != part);
+    let mut scores = b.matmul(q, b.transpose(k, &[0, 1, 3, 2]));
+    scores = b.with(Binary::Mul, if is_rounded(0) { Grid::random(b, 0.5).round(b, scores) } else { scores }, 0.125);
+    if b.variant % 2 == 1 {
+        scores =
+            b.add(scores, b.typed_input(DType::F32, &[b.batch, fixed(1), fixed(1), keys], Fill::Uniform(-3.0, 0.0)));
+    }
+    let (weights, grid) = (b.softmax(scores, 3), Grid { dtype: DType::U8, scale: 0.0031, zero: 0 });
+    b.output(b.matmul(if is_rounded(1) { grid.round(b, weights) } else { weights }, v));
 }

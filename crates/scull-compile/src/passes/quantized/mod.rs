@@ -10,7 +10,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-use scull_ir::{Dim, Graph, Node, Op, Result, ValueId};
+use scull_ir::{Dim, Graph, Node, Op, Result, Rounding, ValueId};
 
 pub(super) use floats::{expand_conversions, fold_dequantized};
 pub(super) use products::{form_integer_products, fuse_requantization};
@@ -54,6 +54,21 @@ impl Conversion {
         let ones = vec![Dim::ONE; r.graph.rank(x)];
         Ok(Self { x, scale: r.reshape(self.scale, ones.clone())?, zero: r.reshape(self.zero, ones)? })
     }
+}
+
+/// What a value was before it was quantised to 8 bits and back, for its only reader. Any other value is given back.
+pub(super) fn rounding_of(r: &Rewriter, value: ValueId) -> (ValueId, Option<Rounding>) {
+    let made_by =
+        |op: Op, value| r.graph.producer(value).filter(|node| node.op == op && r.is_sole(value)).map(Conversion::of);
+    let find = || {
+        let back = made_by(Op::Dequantize, value)?;
+        let (forth, dtype) = (made_by(Op::Quantize, back.x)?, r.graph[back.x].dtype);
+        let (step, zero) = back.numbers(r).filter(|&numbers| forth.numbers(r) == Some(numbers) && dtype.is_byte())?;
+        let [low, high] = <[i32; 2]>::from(dtype.levels()?).map(|level| (f64::from(level) - zero) as f32);
+        let suits = (step as f32).recip().is_normal() && r.is_f32(value) && r.shape(forth.x) == r.shape(value);
+        suits.then_some((forth.x, Some(Rounding { step: step as f32, low, high })))
+    };
+    find().unwrap_or((value, None))
 }
 
 fn is_single(r: &Rewriter, value: ValueId) -> bool {

@@ -1,0 +1,76 @@
+//! A strided convolution over a few channels of bytes, as a network's first is, turned into a plain one over *cells* of
+//! pixels (space to depth), which load sixteen bytes at a time.
+//!
+//! Its window grows to whole cells, with weights of zero. In floats those would let in a NaN beside it.
+
+use scull_compile::schedule::Step;
+use scull_ir::{Conv, DType, Result, Tensor};
+
+use super::Lowering;
+use super::product::Product;
+use crate::plan::{Family, Home, Kernel, Matrix, Size, Template, Window};
+
+/// The bytes of a cell, if the convolution gains from cells.
+pub fn cell_bytes(conv: &Conv, weights: &Tensor) -> Option<usize> {
+    let (&[_, height, width, channels @ 1..8], &[down, across]) = (weights.shape(), &conv.strides[..]) else {
+        return None;
+    };
+    let suits = conv.dilations == [1, 1] && height >= down && width >= across;
+    Some((down * across * channels).next_multiple_of(16))
+        .filter(|&bytes| suits && bytes < 8 * down * across && bytes <= 64)
+}
+
+impl Lowering<'_> {
+    pub(super) fn cell_convolution(
+        &mut self,
+        step: &Step,
+        conv: &Conv,
+        weights: &Tensor,
+        [cell, zero]: [i64; 2],
+    ) -> Result<()> {
+        let (window, dtype) = (self.window(step, conv, false), step.inputs[0].dtype);
+        let ([_, down, across], [_, height, width]) = (window.strides, window.taps);
+        let [filters, channels] = [0, 3].map(|axis| weights.shape()[axis] as i64);
+        let taps = [1, (height + down - 1) / down, (width + across - 1) / across];
+        let depth = taps[1] * taps[2] * cell;
+        let mut spread = vec![0i8; (filters * depth) as usize];
+        for (index, tap) in (0..).zip(weights.as_slice::<i8>()?.chunks_exact(channels as usize)) {
+            let (filter, y, x) = (index / width / height, index / width % height, index % width);
+            let start =
+                filter * depth + (y / down * taps[2] + x / across) * cell + (y % down * across + x % across) * channels;
+            spread[start as usize..][..tap.len()].copy_from_slice(tap);
+        }
+        let spread = Home::Constant(Some(Tensor::from_slice(&[spread.len()], &spread)?));
+        let address = self.buffer(DType::I8, (filters * depth).into(), spread);
+        let b = Matrix { address, rows: filters.into(), columns: depth.into(), stride: depth.into() };
+
+        let input = [0, 1, 2].map(|axis| &window.output[axis] + (taps[axis] - 1));
+        let (cells, source) = (&window.images * Size::product(&input), self.take_over_copy(step));
+        let source = source.unwrap_or_else(|| self.strided(&step.inputs[0]));
+        let address = self.buffer(dtype, &cells * cell, Home::Arena);
+        let mut kernel = Kernel::for_items(Template::Cells, &cells);
+        kernel.define("STRIDE_Y", down).define("STRIDE_X", across).define("CHANNELS", channels).define("CELL", cell);
+        kernel
+            .define_type("T", dtype)
+            .input("x", &source.address)
+            .ints("strides", &source.strides)
+            .output("out", &address);
+        for (axis, name) in [(1, "y"), (2, "x")] {
+            kernel.divisor(&format!("cells_{name}"), &input[axis]).int(&format!("in_{name}"), &window.input[axis]);
+            kernel.int(&format!("pad_{name}"), &window.before[axis]);
+        }
+        kernel.int("items", &cells).int("zero", zero);
+        let rows = &window.images * Size::product(&window.output);
+        self.push_part(kernel, rows.clone(), false);
+
+        let a = Matrix { address, rows: cells, columns: cell.into(), stride: cell.into() };
+        let window = Window { input, taps, strides: [1; 3], before: [Size::ZERO; 3], after: [Size::ZERO; 3], ..window };
+        self.product(
+            step,
+            &Product { rows, window: Some(window), ..Product::single(a, b) },
+            Family::Convolution,
+            Vec::new(),
+        );
+        Ok(())
+    }
+}
