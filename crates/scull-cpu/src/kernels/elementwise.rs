@@ -1,6 +1,6 @@
 //! One elementwise function over a block of rows: the instructions of an epilogue's vector program.
 
-use scull_ir::{Binary, DType, Unary};
+use scull_ir::{Binary, DType, Float8, Rounding, Unary};
 
 use super::Rows;
 use crate::vector::Vector;
@@ -122,6 +122,8 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
         Unary::Floor => map!(block, |x| math::floor(x)),
         Unary::Ceil => map!(block, |x| math::floor(x * V::splat(-1.0)) * V::splat(-1.0)),
         Unary::RoundToF16 => map!(block, |x| math::by_lanes(x, math::round_to_f16)),
+        Unary::RoundToF8(Float8::E4M3) => map!(block, |x| math::by_lanes(x, |x| Float8::E4M3.round(x))),
+        Unary::RoundToF8(Float8::E5M2) => map!(block, |x| math::by_lanes(x, |x| Float8::E5M2.round(x))),
         Unary::RoundToBf16 => map!(block, |x| math::by_lanes(x, math::round_to_bf16)),
         Unary::IsNan => map!(block, |x| V::select(x.equal(x), zero, one)),
         Unary::Not => map!(block, |x| V::select(x.equal(zero), one, zero)),
@@ -172,7 +174,7 @@ pub(crate) unsafe fn convert(dtype: DType, from: *const u8, to: &mut [f32]) {
 /// # Safety
 /// That many values must be valid.
 #[inline(always)]
-pub(crate) unsafe fn round<V: Vector>(rounding: scull_ir::Rounding, values: *mut f32, length: usize) {
+pub(crate) unsafe fn round<V: Vector>(rounding: Rounding, values: *mut f32, length: usize) {
     // Its neighbours are whole numbers.
     let shifter = V::splat(12_582_912.0);
     let [step, low, high] = [V::splat(rounding.step), V::splat(rounding.low), V::splat(rounding.high)];

@@ -1,10 +1,10 @@
 //! Products on a matrix unit such as AMX, which multiplies square tiles of bf16 pairs and sums in f32.
 //!
 //! A tile's side is a vector's lanes. The unit holds two tiles of each side and their four products, and a *step* is the
-//! depth of one tile. Both sides are laid out as `[strip][step][2][tile]`, where a strip is two tiles' rows or columns.
+//! depth of one tile. The right side is laid out as `[strip][step][2][tile]`, where a strip is two tiles' columns. Tables say
+//! where the left side's tiles lie, so they may overlap, as a convolution's do.
 
 use super::lookahead::Span;
-use super::product::Left;
 use super::{Activation, Rows};
 use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_soon};
 
@@ -13,7 +13,8 @@ pub(crate) struct MatrixKernels {
     pub name: &'static str,
     pub lanes: usize,
     pub multiply: unsafe fn(&Product),
-    pub convert_left: unsafe fn(&Conversion),
+    pub convert: unsafe fn(&Conversion),
+    pub pair_rows: unsafe fn(Rows, [usize; 2], Rows),
     /// Called with true before a thread uses the unit, and with false after.
     pub hold: unsafe fn(bool),
 }
@@ -53,6 +54,11 @@ pub(crate) trait Unit<V: Vector>: Default {
 
     /// Both vectors' values in order, rounded to bf16.
     fn round(first: V, second: V) -> V;
+    /// The same, with their values in turn.
+    fn pair(first: V, second: V) -> V;
+    /// # Safety
+    /// A bf16 for each lane must be readable.
+    unsafe fn widen(from: *const f32) -> V;
 }
 
 /// The 32-bit values in one step of a strip.
@@ -60,73 +66,85 @@ pub(crate) const fn step_values(lanes: usize) -> usize {
     2 * lanes * lanes
 }
 
-/// Some of the depth of a left side.
+/// Rounds rows to bf16, and fills their last step with zeros.
+#[derive(Clone, Copy)]
 pub(crate) struct Conversion {
-    pub left: Left,
-    /// The values in one tap.
-    pub run: usize,
-    pub start: usize,
+    pub from: Rows,
+    /// Whether they are pairs of bf16 already, in whole steps.
+    pub is_narrow: bool,
+    pub rows: usize,
     pub depth: usize,
-    /// A row for each strip.
-    pub output: Rows,
-    /// Room for a tile's rows, each with all its taps and a vector more.
-    pub gathered: Rows,
+    /// Where the first step goes, and the values from there to the next.
+    pub to: Rows,
+    pub step_pitch: usize,
 }
 
 /// # Safety
-/// The left side must be readable, and the output must have its strips. `start` is a whole number of steps.
+/// Both sides must be valid.
 #[inline(always)]
-pub(crate) unsafe fn convert_left<V: Vector, U: Unit<V>>(job: &Conversion) {
-    let Conversion { left, run, start, depth, output, gathered } = *job;
-    let (side, step) = (V::LANES, step_values(V::LANES));
-    let is_direct = left.taps == 1 || run.is_multiple_of(2 * side);
-    // SAFETY: the caller's promise. What a store spills past a gathered tap is overwritten by the next, or is slack.
-    unsafe {
-        let tap_of = |row: usize, tap: usize| (*left.table.add(tap * left.rows + row)).add(left.offset);
-        let (first_tap, first_offset) = if is_direct { (start / run, start % run) } else { (0, start) };
-        for tile in 0..left.rows.div_ceil(side) {
-            let rows = tile * side..left.rows.min((tile + 1) * side);
-            for row in rows.clone().filter(|_| !is_direct) {
-                for tap in 0..left.taps {
-                    let (from, to) = (tap_of(row, tap), gathered.at(row % side, tap * run));
-                    let mut index = 0;
-                    while index < run {
-                        V::load_up_to(from.add(index), run - index).store(to.add(index));
-                        index += side;
-                    }
+pub(crate) unsafe fn convert<V: Vector, U: Unit<V>>(job: &Conversion) {
+    let (Conversion { from, is_narrow, rows, depth, to, step_pitch }, width) = (*job, 2 * V::LANES);
+    let whole = depth / width;
+    for row in 0..rows {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_narrow {
+                for step in 0..whole {
+                    V::load(from.at(row, step * V::LANES)).store(to.at(row, step * step_pitch));
                 }
+                continue;
             }
-            for row in rows {
-                let mut to = output.at(tile / 2, (tile % 2 * side + row % side) * side);
-                let (mut tap, mut offset, mut remaining) = (first_tap, first_offset, depth);
-                while remaining > 0 {
-                    let whole = if is_direct { tap_of(row, tap) } else { gathered.at(row % side, 0).cast_const() };
-                    let mut count = if is_direct { remaining.min(run - offset) } else { remaining };
-                    let mut from = whole.add(offset);
-                    (tap, offset, remaining) = (tap + 1, 0, remaining - count);
-                    while count > 0 {
-                        let values = if count >= 2 * side {
-                            [V::load(from), V::load(from.add(side))]
-                        } else {
-                            let high =
-                                if count > side { V::load_partial(from.add(side), count - side) } else { V::zero() };
-                            [V::load_up_to(from, count), high]
-                        };
-                        U::round(values[0], values[1]).store(to);
-                        (from, to, count) = (from.wrapping_add(2 * side), to.add(step), count.saturating_sub(2 * side));
-                    }
-                }
+            for step in 0..whole {
+                let from = from.at(row, step * width);
+                U::round(V::load(from), V::load(from.add(V::LANES))).store(to.at(row, step * step_pitch));
+            }
+            if depth % width > 0 {
+                let [first, second] = load_pair::<V>(from.at(row, whole * width), depth % width);
+                U::round(first, second).store(to.at(row, whole * step_pitch));
             }
         }
     }
 }
 
+/// Makes a right side of a matrix. `to` has a row for each strip.
+///
+/// # Safety
+/// Both sides must be valid.
+#[inline(always)]
+pub(crate) unsafe fn pair_rows<V: Vector, U: Unit<V>>(from: Rows, [depth, columns]: [usize; 2], to: Rows) {
+    let side = V::LANES;
+    for pair in 0..depth.div_ceil(2).next_multiple_of(side) {
+        for tile in 0..columns.div_ceil(side) {
+            let mut rows = [V::zero(); 2];
+            // SAFETY: the caller's promise.
+            unsafe {
+                for (values, row) in rows.iter_mut().zip(2 * pair..depth) {
+                    *values = V::load_up_to(from.at(row, tile * side), columns - tile * side);
+                }
+                U::pair(rows[0], rows[1])
+                    .store(to.at(tile / 2, ((pair / side * 2 + tile % 2) * side + pair % side) * side));
+            }
+        }
+    }
+}
+
+/// Stands for a row of a tile that belongs to no output.
+pub(crate) const NO_ROW: u32 = u32::MAX;
+
+/// A converted left side. Each tile lies at the sum of two offsets.
+#[derive(Clone, Copy)]
+pub(crate) struct Converted<'a> {
+    pub start: *const f32,
+    pub tiles: &'a [usize],
+    pub steps: &'a [usize],
+    /// For each row of the tiles, that of the output. They count up by one.
+    pub targets: &'a [u32],
+}
+
 /// Converted rows against some strips of columns.
-pub(crate) struct Product {
-    /// Both sides have a row for each strip.
-    pub left: Rows,
-    pub rows: usize,
-    pub steps: usize,
+pub(crate) struct Product<'a> {
+    pub left: Converted<'a>,
+    /// A row for each strip.
     pub right: Rows,
     pub columns: usize,
     /// What the sums start from: a bias with a pitch of zero, or the sums so far.
@@ -134,6 +152,8 @@ pub(crate) struct Product {
     pub residual: Option<Rows>,
     pub activation: Activation,
     pub output: Rows,
+    /// Whether the residual, and the output, are pairs of bf16, in whole strips.
+    pub are_narrow: [bool; 2],
     /// Prefetched evenly over the work.
     pub upcoming: Span,
 }
@@ -156,36 +176,47 @@ unsafe fn load_pair<V: Vector>(from: *const f32, columns: usize) -> [V; 2] {
     }
 }
 
-/// Takes `ROWS` rows of a square, from its row `first` on, from the stored sums to the output.
+/// Takes `ROWS` rows of a square from the stored sums to the output, from its row `target` on.
 #[inline(always)]
-unsafe fn finish<V: Vector, const ROWS: usize>(
+unsafe fn finish<V: Vector, U: Unit<V>, const ROWS: usize>(
     job: &Product,
     sums: Rows,
-    square: Square,
-    first: usize,
+    [target, column]: [usize; 2],
     columns: usize,
 ) {
     let mut values = [[V::zero(); 2]; ROWS];
     // SAFETY: the square lies inside the product.
     unsafe {
         for (row, values) in values.iter_mut().enumerate() {
-            *values = [V::load(sums.at(first + row, 0)), V::load(sums.at(first + row, V::LANES))];
+            *values = [V::load(sums.at(row, 0)), V::load(sums.at(row, V::LANES))];
         }
         macro_rules! add {
-            ($rows:expr) => {
-                if let Some(rows) = $rows {
-                    for (row, values) in values.iter_mut().enumerate() {
-                        let terms = load_pair::<V>(rows.at(square.row + first + row, square.column), columns);
-                        *values = [values[0] + terms[0], values[1] + terms[1]];
-                    }
+            ($row:ident => $terms:expr) => {
+                for ($row, values) in (target..).zip(&mut values) {
+                    let terms: [V; 2] = $terms;
+                    *values = [values[0] + terms[0], values[1] + terms[1]];
                 }
             };
         }
-        add!(job.initial);
-        add!(job.residual);
+        if let Some(rows) = job.initial {
+            add!(row => load_pair(rows.at(row, column), columns));
+        }
+        match (job.residual, job.are_narrow[0]) {
+            (Some(rows), true) => {
+                add!(row => [U::widen(rows.at(row, column / 2)), U::widen(rows.at(row, (column + V::LANES) / 2))])
+            }
+            (Some(rows), false) => add!(row => load_pair(rows.at(row, column), columns)),
+            (None, _) => {}
+        }
         job.activation.apply(&mut values);
-        for (row, values) in values.iter().enumerate() {
-            let to = job.output.at(square.row + first + row, square.column);
+        if job.are_narrow[1] {
+            for (row, values) in (target..).zip(&values) {
+                U::round(values[0], values[1]).store(job.output.at(row, column / 2));
+            }
+            return;
+        }
+        for (row, values) in (target..).zip(&values) {
+            let to = job.output.at(row, column);
             values[0].store_up_to(to, columns);
             if columns > V::LANES {
                 values[1].store_up_to(to.add(V::LANES), columns - V::LANES);
@@ -196,14 +227,25 @@ unsafe fn finish<V: Vector, const ROWS: usize>(
 
 /// Finishes the rows of a square from `done` on, up to `until` or a few more, and gives the first that is left.
 #[inline(always)]
-unsafe fn finish_rows<V: Vector>(job: &Product, sums: Rows, square: Square, mut done: usize, until: usize) -> usize {
+unsafe fn finish_rows<V: Vector, U: Unit<V>>(
+    job: &Product,
+    sums: Rows,
+    square: Square,
+    mut done: usize,
+    until: usize,
+) -> usize {
+    let (targets, width) = (&job.left.targets[square.row..][..square.rows], 2 * V::LANES);
     while done < until.min(square.rows) {
-        // SAFETY: no more rows are taken than are left.
+        let (target, sums) = (targets[done], sums.skip(done, 0));
+        let (place, has_four) =
+            ([target as usize, square.column], targets.get(done + 3) == Some(&target.wrapping_add(3)));
+        // SAFETY: only rows that have targets are taken.
         done += unsafe {
-            match (square.rows - done >= 4, square.columns == 2 * V::LANES) {
-                (true, true) => (finish::<V, 4>(job, sums, square, done, 2 * V::LANES), 4).1,
-                (true, false) => (finish::<V, 4>(job, sums, square, done, square.columns), 4).1,
-                (false, _) => (finish::<V, 1>(job, sums, square, done, square.columns), 1).1,
+            match (has_four, square.columns == width) {
+                _ if target == NO_ROW => 1,
+                (true, true) => (finish::<V, U, 4>(job, sums, place, width), 4).1,
+                (true, false) => (finish::<V, U, 4>(job, sums, place, square.columns), 4).1,
+                (false, _) => (finish::<V, U, 1>(job, sums, place, square.columns), 1).1,
             }
         };
     }
@@ -212,11 +254,16 @@ unsafe fn finish_rows<V: Vector>(job: &Product, sums: Rows, square: Square, mut 
 
 /// Adds one step's products. A tile is loaded anew only after its last use, since the unit has no spare registers.
 #[inline(always)]
-unsafe fn add_step<V: Vector, U: Unit<V>>(unit: &mut U, [left, right]: [*mut f32; 2], [is_tall, is_wide]: [bool; 2]) {
+unsafe fn add_step<V: Vector, U: Unit<V>>(
+    unit: &mut U,
+    left: [*const f32; 2],
+    right: *const f32,
+    [is_tall, is_wide]: [bool; 2],
+) {
     let tile = V::LANES * V::LANES;
     // SAFETY: both sides have this step.
     unsafe {
-        unit.load_left::<0>(left);
+        unit.load_left::<0>(left[0]);
         unit.load_right::<0>(right);
         unit.add::<0, 0>();
         if is_wide {
@@ -224,12 +271,21 @@ unsafe fn add_step<V: Vector, U: Unit<V>>(unit: &mut U, [left, right]: [*mut f32
             unit.add::<0, 1>();
         }
         if is_tall {
-            unit.load_left::<1>(left.add(tile));
+            unit.load_left::<1>(left[1]);
             unit.add::<1, 0>();
             if is_wide {
                 unit.add::<1, 1>();
             }
         }
+    }
+}
+
+/// Asks for the cache lines of a square's columns in one row.
+#[inline(always)]
+fn request(rows: Rows, is_narrow: bool, row: usize, Square { column, columns, .. }: Square) {
+    prefetch_soon(rows.at(row, column >> u8::from(is_narrow)).cast());
+    if !is_narrow {
+        prefetch_soon(rows.at(row, column + columns - 1).cast());
     }
 }
 
@@ -243,9 +299,10 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
     struct Stored(std::mem::MaybeUninit<[f32; 4 * MAX_LANES * MAX_LANES]>);
     let (side, step, mut stored) = (V::LANES, step_values(V::LANES), Stored(std::mem::MaybeUninit::uninit()));
     let (sums, mut unit) = (Rows::new(stored.0.as_mut_ptr().cast(), 2 * side), U::default());
-    let counts = [job.rows, job.columns].map(|count| count.div_ceil(2 * side));
-    let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * job.steps);
-    let (share, mut upcoming, mut earlier) = ((2 * side).div_ceil(job.steps), job.upcoming.start, Square::default());
+    let Converted { start, tiles, steps, targets } = job.left;
+    let counts = [targets.len(), job.columns].map(|count| count.div_ceil(2 * side));
+    let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * steps.len());
+    let (share, mut upcoming, mut earlier) = ((2 * side).div_ceil(steps.len()), job.upcoming.start, Square::default());
     // SAFETY: the caller's promise.
     unsafe {
         for strip in 0..counts[1] {
@@ -253,27 +310,30 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                 let (row, column) = (2 * side * band, 2 * side * strip);
                 let square = Square {
                     row,
-                    rows: (job.rows - row).min(2 * side),
+                    rows: (targets.len() - row).min(2 * side),
                     column,
                     columns: (job.columns - column).min(2 * side),
                 };
                 let shape = [square.rows > side, square.columns > side];
-                let (mut sides, mut done) = ([job.left.at(band, 0), job.right.at(strip, 0)], 0);
+                let left = [0, usize::from(shape[0])].map(|half| start.add(tiles[2 * band + half]));
+                let (mut asked, mut done) = (targets[row..][..square.rows].chunks(share), 0);
                 unit.zero();
-                for index in 0..job.steps {
-                    add_step::<V, U>(&mut unit, sides, shape);
-                    sides = [sides[0].add(step), sides[1].add(step)];
+                for (index, &offset) in steps.iter().enumerate() {
+                    add_step::<V, U>(
+                        &mut unit,
+                        [left[0].add(offset), left[1].add(offset)],
+                        job.right.at(strip, index * step),
+                        shape,
+                    );
                     for _ in 0..lines {
                         prefetch(upcoming);
                         upcoming = upcoming.wrapping_add(64);
                     }
-                    for row in row + index * share..row + square.rows.min((index + 1) * share) {
-                        for rows in [Some(job.output), job.residual].into_iter().flatten() {
-                            prefetch_soon(rows.at(row, column).cast());
-                            prefetch_soon(rows.at(row, column + square.columns - 1).cast());
-                        }
+                    for &target in asked.next().unwrap_or_default().iter().filter(|&&target| target != NO_ROW) {
+                        job.residual.inspect(|&rows| request(rows, job.are_narrow[0], target as usize, square));
+                        request(job.output, job.are_narrow[1], target as usize, square);
                     }
-                    done = finish_rows::<V>(job, sums, earlier, done, (index + 1) * share);
+                    done = finish_rows::<V, U>(job, sums, earlier, done, (index + 1) * share);
                 }
                 unit.store::<0, 0>(sums);
                 unit.store::<0, 1>(sums.skip(0, side));
@@ -284,7 +344,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                 earlier = square;
             }
         }
-        finish_rows::<V>(job, sums, earlier, 0, earlier.rows);
+        finish_rows::<V, U>(job, sums, earlier, 0, earlier.rows);
     }
 }
 
@@ -300,13 +360,19 @@ macro_rules! matrix_kernels {
         }
 
         #[$attribute]
-        unsafe fn convert_left(job: &Conversion) {
+        unsafe fn convert(job: &Conversion) {
             // SAFETY: the contract is the same.
-            unsafe { matrix_unit::convert_left::<$vector, $unit>(job) }
+            unsafe { matrix_unit::convert::<$vector, $unit>(job) }
+        }
+
+        #[$attribute]
+        unsafe fn pair_rows(from: Rows, size: [usize; 2], to: Rows) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::pair_rows::<$vector, $unit>(from, size, to) }
         }
 
         let lanes = <$vector as $crate::vector::Vector>::LANES;
-        MatrixKernels { name: $name, lanes, multiply, convert_left, hold: $hold }
+        MatrixKernels { name: $name, lanes, multiply, convert, pair_rows, hold: $hold }
     }};
 }
 pub(crate) use matrix_kernels;

@@ -3,13 +3,16 @@
 use std::ops::Range;
 
 use super::Site;
+use super::tiled::Computed;
 use crate::kernels::Rows;
+use crate::kernels::matrix_unit::Claim;
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::reduce::SoftmaxRow;
 use crate::kernels::unpacked::FEW_ROWS;
 use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, segments};
 
-const BLOCK_ROWS: usize = ROW_MULTIPLE;
+/// The queries in a block: on the vector units, and on a matrix unit.
+const BLOCK_ROWS: [usize; 2] = [ROW_MULTIPLE, 64];
 
 /// A matrix for each head of each sequence.
 #[derive(Clone, Copy)]
@@ -31,6 +34,9 @@ pub(super) struct Attention {
     /// The keys transposed, and the values.
     layouts: [Panels; 2],
     packed: [Area; 2],
+    /// Take their place on a matrix unit.
+    tiled: Option<[Computed; 2]>,
+    block_rows: usize,
     scores: Area,
     table: Area,
     scratch: Scratch,
@@ -46,15 +52,21 @@ impl Attention {
         };
         let layouts = [Panels::new(site.kernels(), q[3], v[1]), Panels::new(site.kernels(), v[1], v[3])];
         let mut scratch = Scratch::default();
+        let unit = site.machine.matrix_unit.filter(|_| site.step.may_round && q[1] > FEW_ROWS && q[3] > 0 && v[1] > 0);
+        let block_rows = BLOCK_ROWS[usize::from(unit.is_some())];
         Self {
             settings,
             counts: [q[0], q[2], q[1]],
             tensors: [&inputs[0], &inputs[1], &inputs[2], &site.step.output].map(|view| heads(view, 2)),
             mask: inputs.get(3).map(|view| (heads(view, 1), site.strides(view)[3] != 0)),
             layouts,
-            packed: layouts.map(|layout| scratch.reserve::<f32>(&[layout.depth, layout.padded_columns()])),
-            scores: scratch.reserve::<f32>(&[BLOCK_ROWS + 1, layouts[0].padded_columns()]),
-            table: scratch.reserve::<*const f32>(&[BLOCK_ROWS]),
+            packed: layouts
+                .map(|layout| scratch.reserve::<f32>(&[unit.is_none().into(), layout.depth, layout.padded_columns()])),
+            tiled: unit
+                .map(|unit| layouts.map(|own| Computed::new(unit, [block_rows, own.depth, own.columns], &mut scratch))),
+            block_rows,
+            scores: scratch.reserve::<f32>(&[block_rows + 1, layouts[0].padded_columns()]),
+            table: scratch.reserve::<*const f32>(&[block_rows]),
             scratch,
         }
     }
@@ -85,8 +97,9 @@ impl Attention {
 impl Task for Attention {
     fn extent(&self) -> Extent {
         let [keys, values] = &self.layouts;
-        let cost = (keys.len() + values.len() + 24 * keys.columns) / keys.kernels.lanes;
-        let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(BLOCK_ROWS + BLOCK_ROWS / 2));
+        let cost = ((keys.len() + values.len()) / if self.tiled.is_some() { 6 } else { 1 } + 24 * keys.columns)
+            / keys.kernels.lanes;
+        let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(self.block_rows + self.block_rows / 2));
         // A part packs its head's keys and values anew.
         let (slices_setup, scratch_bytes) = (2 * keys.len() + values.len(), self.scratch.bytes);
         Extent { unit_multiple, slices_setup, scratch_bytes, ..Extent::new(self.counts.iter().product(), cost) }
@@ -115,14 +128,28 @@ impl Task for Attention {
                     }
                     continue;
                 }
+                let weigh = |queries: &Range<usize>| {
+                    for (row, query) in queries.clone().enumerate() {
+                        self.weigh(worker, scores.at(row, 0), query, mask, scores.at(self.block_rows, 0));
+                    }
+                };
+                if let Some([keys, values]) = &self.tiled {
+                    let _claim = Claim::new(keys.unit.hold);
+                    keys.pack_transposed(worker, k);
+                    values.pack(worker, v);
+                    for queries in blocks(queries, self.block_rows, keys.unit.lanes) {
+                        keys.multiply(worker, q.skip(queries.start, 0), queries.len(), scores);
+                        weigh(&queries);
+                        values.multiply(worker, scores, queries.len(), output.skip(queries.start, 0));
+                    }
+                    continue;
+                }
                 keys.layout.pack(k.start, [1, k.pitch], keys.packed.cast_mut());
                 values.layout.pack(v.start, [v.pitch, 1], values.packed.cast_mut());
-                for queries in blocks(queries, BLOCK_ROWS, keys.layout.tile_height()) {
+                for queries in blocks(queries, self.block_rows, keys.layout.tile_height()) {
                     let left = |rows| Left::plain(worker.scratch(self.table), rows, queries.len());
                     multiply(left(q.skip(queries.start, 0)), &keys, &Destination::plain(scores), &worker.lookahead);
-                    for (row, query) in queries.clone().enumerate() {
-                        self.weigh(worker, scores.at(row, 0), query, mask, scores.at(BLOCK_ROWS, 0));
-                    }
+                    weigh(&queries);
                     multiply(
                         left(scores),
                         &values,

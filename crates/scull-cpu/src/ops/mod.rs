@@ -33,6 +33,7 @@ use packing::Packed;
 pub(crate) use packing::{Packer, packs_weights};
 use scull_compile::schedule::{Action, Step, View};
 use scull_ir::{DType, Graph, Node, Op, PoolKind, Result, Sizes, Tensor};
+pub(crate) use tiled::Tiling;
 
 use crate::kernels::Kernels;
 use crate::task::checked::Sliced;
@@ -68,6 +69,8 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::Solve | Op::Cholesky | Op::SparseMatMul | Op::Fourier(_) | Op::CropResize(_) => true,
         Op::Conv(_) | Op::ConvTranspose(_) | Op::Attention(_) | Op::Recurrent(_) => false,
         Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax | Op::SoftmaxPeak => false,
+        // The CPU does not ask for it.
+        Op::EncodeF8 => false,
         // Views and host steps have no task.
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => false,
         Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => false,
@@ -97,7 +100,8 @@ impl Prepared {
         jobs: &mut Vec<Job>,
     ) -> Result<()> {
         let site = Site { step, sizes, machine, form: &self.form };
-        let access = |view: &View| Access::new(view, sizes, buffer_bytes);
+        let is_tiled = matches!(self.packed, Some(Packed::Tiled(_)));
+        let access = |view: &View| Access::new(view, sizes, buffer_bytes, is_tiled);
         let inputs = step.inputs.iter().enumerate().filter(|&(index, _)| index != 1 || self.packed.is_none());
         let mut reads: Vec<Access> = inputs.map(|(_, view)| access(view)).collect();
         for operand in &step.operands {
@@ -113,8 +117,12 @@ impl Prepared {
         {
             jobs.extend(reduce::jobs(&site, index, (kind, first..end), (reads, write), buffer_bytes));
         } else if let (Action::Op(op), Some(Packed::Tiled(filters))) = (&step.action, &self.packed)
-            && let Some([converter, product]) =
-                filters.shared_tasks(&site, if let Op::Conv(conv) = op { Some(conv) } else { None }, buffer_bytes)
+            && let Some([converter, product]) = tiled::shared_tasks(
+                &site,
+                if let Op::Conv(conv) = op { Some(conv) } else { None },
+                filters,
+                buffer_bytes,
+            )
         {
             let between = Access { buffer: buffer_bytes.len() - 1, grid: None };
             jobs.push(Job {

@@ -18,9 +18,10 @@ pub(super) fn kernels_for(machine: &Machine, depth: usize) -> Option<&'static Pa
 }
 
 /// The bits of a weight in bf16. A finite one stays finite.
+#[inline]
 pub(super) fn rounded(value: f32) -> u32 {
     let limit = if value.is_finite() { bf16::MAX.to_f32() } else { f32::INFINITY };
-    bf16::from_f32(value.clamp(-limit, limit)).to_bits().into()
+    crate::vector::math::round_to_bf16(value.clamp(-limit, limit)).to_bits() >> 16 | u32::from(value.is_nan()) << 6
 }
 
 /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`.

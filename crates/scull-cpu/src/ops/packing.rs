@@ -7,8 +7,8 @@ use scull_compile::weights::are_trained;
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
 use super::{
-    Prepared, blocks, conv, depthwise, guard, narrowed, quantized, recurrent, sample, strassen, tiled, transposed,
-    winograd,
+    Prepared, Tiling, blocks, conv, depthwise, guard, narrowed, quantized, recurrent, sample, strassen, tiled,
+    transposed, winograd,
 };
 use crate::system::memory::WeightStore;
 use crate::task::Machine;
@@ -19,7 +19,7 @@ pub(crate) fn packs_weights(step: &Step) -> bool {
     match step.action {
         Action::Op(Op::Conv(_) | Op::ConvTranspose(_) | Op::QuantizedProduct(_) | Op::BlockMatMul(_)) => true,
         Action::Op(Op::Recurrent(_)) => true,
-        Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2 && step.output.dtype == DType::F32,
+        Action::Op(Op::MatMul) => step.inputs[1].shape.len() == 2 && step.inputs[1].dtype == DType::F32,
         _ => false,
     }
 }
@@ -78,7 +78,7 @@ impl<'a> Packer<'a> {
             return Ok(Prepared { form: form.into(), packed: Some(Packed::Integers(filters)) });
         }
         let is_trained = matches!(op, Op::BlockMatMul(_)) || are_trained(op, &self.weights);
-        let mut form = Form::new(step, operands, if is_trained { self.fusing(op) } else { Fusing::Nothing });
+        let mut form = Form::new(step, operands, if is_trained { self.fusing(step, op) } else { Fusing::Nothing });
         form.flushes = self.flushes && is_trained;
         let holds_bias = matches!(op, Op::ConvTranspose(_)) || matches!(op, Op::Conv(conv) if self.is_depthwise(conv));
         let bias = if holds_bias { form.bias.clone() } else { Vec::new() };
@@ -99,23 +99,21 @@ impl<'a> Packer<'a> {
         self.is_depthwise(conv) && depthwise::kernel(self.machine.kernels, conv, self.weights.shape()).is_none()
     }
 
-    fn fusing(&self, op: &Op) -> Fusing {
+    fn fusing(&self, step: &Step, op: &Op) -> Fusing {
         match op {
             Op::ConvTranspose(_) => Fusing::BiasAndActivation,
             Op::Conv(conv) if self.is_channelwise(conv) => Fusing::Bias,
-            _ => Fusing::Everything,
+            _ => Tiling::of(self.machine, step, &self.weights)
+                .map_or(Fusing::Everything, |tiling| Fusing::OnTiles(tiling.width())),
         }
-    }
-
-    /// For the matrix unit, if there is one and the product is in bf16.
-    fn tiled(&self, is_conv: bool, rounds: bool) -> Option<Result<Packed>> {
-        let unit = self.machine.matrix_unit.filter(|_| rounds && !self.weights.is_empty())?;
-        Some(tiled::Filters::new(unit, &self.weights, is_conv, self.store).map(|filters| Packed::Tiled(filters.into())))
     }
 
     /// `shrinkage` is given if the weights are trained. Only then may a method save multiplications, and round more.
     fn pack(&self, step: &Step, op: &Op, bias: &[f32], shrinkage: Option<usize>) -> Result<Packed> {
         let (weights, kernels, store) = (&self.weights, self.machine.kernels, self.store);
+        if let Some(tiling) = Tiling::of(self.machine, step, weights) {
+            return Ok(Packed::Tiled(tiled::Filters::new(tiling, weights, store)?.into()));
+        }
         let conv = match op {
             Op::Conv(conv) if self.is_channelwise(conv) => {
                 return Ok(Packed::Channelwise(sample::Filters::new(weights, bias, store)?.into()));
@@ -135,17 +133,11 @@ impl<'a> Packer<'a> {
             }
             _ => {
                 let pairs = narrowed::kernels_for(self.machine, weights.shape()[0]).filter(|_| step.may_round);
-                if let Some(tiled) = self.tiled(false, pairs.is_some()) {
-                    return tiled;
-                }
                 return Ok(Packed::Dense(conv::Filters::of_matrix(weights, kernels, pairs, store)?.into()));
             }
         };
         let pairs = narrowed::kernels_for(self.machine, weights.len() / weights.shape()[0])
             .filter(|_| conv.groups == 1 && step.may_round);
-        if let Some(tiled) = self.tiled(true, pairs.is_some()) {
-            return tiled;
-        }
         let direct = conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?;
         let Some(shrinkage) = shrinkage.filter(|_| pairs.is_none()) else { return Ok(Packed::Dense(direct.into())) };
         if winograd::pays(conv, weights.shape(), &step.output, shrinkage)

@@ -32,6 +32,7 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedules: Vec<Schedule>) -> Resu
     // As on the workers, so that the packed weights do not depend on which thread packs them.
     let (store, _mode) = (WeightStore::new(machine.guard), Subnormals::kept());
     schedules.iter_mut().for_each(separate_overwritten_operands);
+    schedules.iter_mut().for_each(|schedule| super::narrow::narrow_between_tiles(machine, schedule));
     let (originals, flushes) = take_weights(&mut schedules);
     let shrinkages: Vec<_> = schedules.iter().map(shrinkages).collect();
     let operands = |schedule: &Schedule, step: &Step| -> Vec<_> {

@@ -2,6 +2,7 @@
 
 mod band;
 mod load;
+mod narrow;
 mod split;
 
 use std::ops::Range;

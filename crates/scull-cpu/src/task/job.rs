@@ -34,11 +34,13 @@ impl Grid {
 }
 
 impl Access {
-    pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize]) -> Self {
+    /// Images are f32, or for a job on the matrix unit bf16.
+    pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize], is_tiled: bool) -> Self {
+        let is_image = view.dtype == DType::F32 || (is_tiled && view.dtype == DType::BF16);
         let grid = || {
             let [images, height, width, channels] = <[_; 4]>::try_from(&view.shape[..]).ok()?.map(|n| sizes.size(n));
-            let pitch = view.row_stride.filter(|_| view.dtype == DType::F32 && !view.is_empty(sizes))?;
-            let line_bytes = width.checked_mul(sizes.size(pitch))?.checked_mul(4)?;
+            let pitch = view.row_stride.filter(|_| is_image && !view.is_empty(sizes))?;
+            let line_bytes = width.checked_mul(sizes.size(pitch))?.checked_mul(view.dtype.size())?;
             let covers = line_bytes.checked_mul(images * height)? == buffer_bytes[view.buffer.0];
             (covers && sizes.size(view.offset) + channels <= sizes.size(pitch)).then_some(Grid {
                 images,

@@ -3,7 +3,7 @@
 use scull_compile::Backend;
 use scull_cpu::MatrixUnit::{Emulated, Own, Unused};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
-use scull_ir::{Binary, DType, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
 
 use crate::network::uniform;
 use crate::start;
@@ -11,8 +11,11 @@ use crate::start;
 fn backends(threads: usize) -> Vec<CpuBackend> {
     let options = CpuOptions { threads: Some(threads), precision: Precision::Bf16 };
     let guard = Some(if threads == 3 { Guard::Start } else { Guard::End });
-    let targets = InstructionSet::available()
-        .flat_map(|set| [Unused, Own, Emulated].map(|matrix_unit| Target { matrix_unit, guard, ..set.into() }));
+    // The smaller cache makes bands of small images.
+    let cache_bytes = if threads == 2 { 1 << 20 } else { 200 << 10 };
+    let targets = InstructionSet::available().flat_map(|set| {
+        [Unused, Own, Emulated].map(|matrix_unit| Target { matrix_unit, guard, cache_bytes, ..set.into() })
+    });
     let mut backends: Vec<_> = targets.filter_map(|target| CpuBackend::for_target(options, target).ok()).collect();
     backends.dedup_by_key(|backend| backend.description());
     assert!(!backends.is_empty());
@@ -23,7 +26,7 @@ fn backends(threads: usize) -> Vec<CpuBackend> {
 fn the_shared_cases_pass() {
     for backend in backends(2) {
         println!("{}", backend.description());
-        for family in ["conv", "matmul", "epilogues", "blocks", "empty"] {
+        for family in ["conv", "matmul", "attention", "epilogues", "blocks", "empty"] {
             scull_testing::check_family(family, 0..1, &backend, Precision::Bf16, &[]);
         }
     }
@@ -66,6 +69,57 @@ fn operands_are_rounded_to_nearest_and_summed_in_f32() {
                     scull_testing::compare(&expected[0], &execution.run(&[&x, &residual]).unwrap()[0], Precision::F32);
                 assert_eq!(outcome, Ok(()), "{rows} x {depth} x {columns} on {}", backend.description());
             }
+        }
+    }
+}
+
+/// Whole numbers this small are exact in bf16, so nothing may differ, whatever is stored narrow between the layers.
+#[test]
+fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
+    let (mut random, backends) = (fastrand::Rng::with_seed(0), [1, 2, 3].map(backends));
+    for round in 0..60 {
+        let (axes, width) = ([2, 1, 2, 3][round % 4], [32, 64, 24][round % 3]);
+        let (mut graph, mut channels) = (Graph::default(), [3, 32, 40, 8, 1][round % 5]);
+        let most = [300, 45, 9][axes - 1];
+        let shape =
+            [vec![random.usize(1..4)], (0..axes).map(|_| random.usize(1..most)).collect(), vec![channels]].concat();
+        // With a last bit more, weights pass for trained ones, whose epilogues run in registers.
+        let unit = if round / 4 % 2 == 0 { 1f32.next_up() } else { 1.0 };
+        let whole = |random: &mut fastrand::Rng, shape: &[usize], rarity: usize| {
+            let values = (0..shape.iter().product())
+                .map(|_| if random.usize(..rarity) == 0 { unit * f32::from(random.i8(-1..=1)) } else { 0.0 });
+            Tensor::from_slice::<f32>(shape, &values.collect::<Vec<_>>()).unwrap()
+        };
+        let feed = whole(&mut random, &shape, 1);
+        let mut x = graph.add_input("x", DType::F32, shape.iter().map(|&size| size.into()).collect()).unwrap();
+        for layer in 0..4 {
+            let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
+            let [kernel, strides, dilations] =
+                [if axes == 3 { 3 } else { 4 }, if layer % 2 == 1 { 1 } else { 2 }, 2].map(&mut draw);
+            let reaches = kernel.iter().zip(&dilations).map(|(taps, dilation)| (taps - 1) * dilation);
+            let pads = reaches.map(|reach| (Dim::from(reach / 2), Dim::from(reach.div_ceil(2)))).collect();
+            let depth = kernel.iter().product::<usize>() * channels;
+            let weights = graph.constant(whole(
+                &mut random,
+                &[&[width], &kernel[..], &[channels]].concat(),
+                depth.div_ceil(8).min(16),
+            ));
+            let mut y = graph.add(Op::Conv(Conv { strides, dilations, pads, groups: 1 }), &[x, weights]).unwrap();
+            if layer % 2 == 1 {
+                y = graph.binary(Binary::Add, y, x).unwrap();
+            }
+            (x, channels) = (graph.unary(Unary::Clip { low: -3.0, high: 3.0 }, y).unwrap(), width);
+        }
+        graph.add_output("y", x);
+        let expected = scull_reference::run(&graph, &[&feed]).unwrap();
+        for backend in backends.iter().flatten() {
+            let found = start(&graph, backend).run(&[&feed]).unwrap();
+            assert_eq!(
+                scull_testing::compare(&expected[0], &found[0], Precision::F32),
+                Ok(()),
+                "{} on\n{graph}",
+                backend.description()
+            );
         }
     }
 }

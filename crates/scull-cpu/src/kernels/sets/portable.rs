@@ -94,4 +94,13 @@ impl Unit<Portable> for Tiles {
         let [a, b] = [first, second].map(|own| own.0.map(|value| u32::from(half::bf16::from_f32(value).to_bits())));
         Portable([a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16].map(f32::from_bits))
     }
+
+    fn pair(Portable(a): Portable, Portable(b): Portable) -> Portable {
+        Self::round(Portable([a[0], b[0], a[1], b[1]]), Portable([a[2], b[2], a[3], b[3]]))
+    }
+
+    unsafe fn widen(from: *const f32) -> Portable {
+        // SAFETY: the caller's promise.
+        Portable(unsafe { *from.cast::<[half::bf16; 4]>() }.map(f32::from))
+    }
 }

@@ -29,6 +29,8 @@ pub(crate) enum Fusing {
     Bias,
     BiasAndActivation,
     Everything,
+    /// That, with a residual that may be bf16 in strips of so many columns.
+    OnTiles(usize),
 }
 
 /// A step's chain, divided between its kernel and a program.
@@ -59,7 +61,7 @@ impl Form {
                 walk.current = next;
             }
         }
-        if matches!(fusing, Fusing::BiasAndActivation | Fusing::Everything) {
+        if !matches!(fusing, Fusing::Nothing | Fusing::Bias) {
             form.activation = walk.take_activation();
         }
         let result = (walk.terms[0] == Term::Result).then_some(walk.current);
@@ -76,8 +78,15 @@ impl Form {
                 match constants[index].as_ref().and_then(|tensor| tensor.as_slice::<f32>().ok()) {
                     Some(values) if *modulo == Dim::ONE => values.to_vec(),
                     _ => {
-                        let suits = *per_column && *every_row && view.dtype == DType::F32;
-                        let taken = suits && fusing == Fusing::Everything && self.residual.is_none();
+                        let suits = match (view.dtype, fusing) {
+                            (DType::F32, Fusing::Everything | Fusing::OnTiles(_)) => true,
+                            (DType::BF16, Fusing::OnTiles(width)) => {
+                                let is_whole = view.columns().size().is_some_and(|columns| columns % width == 0);
+                                is_whole && view.dense && view.offset == Dim::ZERO
+                            }
+                            _ => false,
+                        };
+                        let taken = suits && *per_column && *every_row && self.residual.is_none();
                         self.residual = self.residual.or(taken.then_some(index));
                         return taken;
                     }
@@ -211,7 +220,7 @@ impl Output {
     pub fn destination(&self, worker: &Worker, row: usize) -> Destination {
         let residual = self.form.residual.map(|index| {
             let (start, pitch, _) = self.arguments[index].locate(worker, row);
-            Rows::new(start.cast(), pitch)
+            Rows::new(start.cast(), pitch >> u8::from(self.has_narrow_residual()))
         });
         let bias = (!self.form.bias.is_empty()).then_some(self.form.bias.as_ptr());
         let cold = self.outgrows_cache && !worker.in_band;
@@ -221,6 +230,11 @@ impl Output {
     /// Roughly the vector instructions that the program spends on a row.
     pub fn cost(&self, lanes: usize) -> usize {
         self.form.program.as_ref().map_or(0, |program| program.cost() * self.columns.div_ceil(lanes))
+    }
+
+    /// Then its rows count pairs.
+    pub fn has_narrow_residual(&self) -> bool {
+        self.form.residual.is_some_and(|index| self.arguments[index].dtype == DType::BF16)
     }
 
     pub fn has_program(&self) -> bool {

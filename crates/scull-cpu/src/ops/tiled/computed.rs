@@ -1,0 +1,82 @@
+//! A product on the matrix unit whose right side is computed, as attention's two are.
+
+use super::strips::Strips;
+use crate::kernels::lookahead::Span;
+use crate::kernels::matrix_unit::{Conversion, MatrixKernels, Product};
+use crate::kernels::transpose::transpose;
+use crate::kernels::{Activation, Rows};
+use crate::task::{Area, Scratch, Worker};
+
+pub(in crate::ops) struct Computed {
+    pub unit: &'static MatrixKernels,
+    depth: usize,
+    columns: usize,
+    strips: Strips,
+    left: Area,
+    right: Area,
+}
+
+impl Computed {
+    /// No size may be zero. `rows` is the most that are multiplied at a time.
+    pub fn new(unit: &'static MatrixKernels, [rows, depth, columns]: [usize; 3], scratch: &mut Scratch) -> Self {
+        let width = 2 * unit.lanes;
+        let strips = Strips::new(unit, rows, depth.div_ceil(width));
+        let (left, right) = (
+            scratch.reserve::<f32>(&[strips.len()]),
+            scratch.reserve::<f32>(&[columns.div_ceil(width), strips.pitch()]),
+        );
+        Self { unit, depth, columns, strips, left, right }
+    }
+
+    fn right(&self, worker: &Worker) -> Rows {
+        Rows::new(worker.scratch(self.right), self.strips.pitch())
+    }
+
+    /// Takes `[depth][columns]` for the right side.
+    ///
+    /// # Safety
+    /// The matrix must be readable, and the worker must have the task's scratch memory.
+    pub unsafe fn pack(&self, worker: &Worker, matrix: Rows) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.unit.pair_rows)(matrix, [self.depth, self.columns], self.right(worker)) }
+    }
+
+    /// Takes `[columns][depth]`, a tile at a time by way of the left side's room.
+    ///
+    /// # Safety
+    /// As above.
+    pub unsafe fn pack_transposed(&self, worker: &Worker, matrix: Rows) {
+        let (side, depth, right) = (self.unit.lanes, self.depth, self.right(worker));
+        let (to, step_pitch) = (Rows::new(worker.scratch(self.left), side), side * side);
+        for tile in 0..self.columns.div_ceil(side) {
+            let (from, rows) = (matrix.skip(tile * side, 0), side.min(self.columns - tile * side));
+            // SAFETY: the caller's promise.
+            unsafe {
+                (self.unit.convert)(&Conversion { from, is_narrow: false, rows, depth, to, step_pitch });
+                for step in 0..depth.div_ceil(2 * side) {
+                    let place = Rows::new(right.at(tile / 2, (2 * step + tile % 2) * step_pitch), side);
+                    transpose(to.skip(0, step * step_pitch), place, rows, side);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// Both sides must have that many rows, the right side must be packed, and the unit claimed.
+    pub unsafe fn multiply(&self, worker: &Worker, left: Rows, rows: usize, output: Rows) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (self.unit.multiply)(&Product {
+                left: self.strips.convert((left, false), [rows, self.depth], worker.scratch(self.left)),
+                right: self.right(worker),
+                columns: self.columns,
+                initial: None,
+                residual: None,
+                activation: Activation::Identity,
+                output,
+                are_narrow: [false; 2],
+                upcoming: Span::EMPTY,
+            })
+        }
+    }
+}
