@@ -26,6 +26,11 @@ def nibbles(*shape, signed=False):
     return onnx.TensorProto(dims=shape, data_type=kind, raw_data=packed.tobytes())
 
 
+def float8(values, kind=onnx.TensorProto.FLOAT8E4M3FN):
+    values = np.asarray(values, np.float32)
+    return helper.make_tensor("", kind, values.shape, values.ravel().tolist())
+
+
 def build(nodes, inputs, weights=None, outputs="y", opset=21):
     """Every size of a float input is open."""
     graph = onnx.parser.parse_graph(f"g () => () {{ {nodes} }}")
@@ -74,6 +79,17 @@ IMAGE = {"x": x(2, 3, 5, 6)}
 LISTS = {"x": x(2, 7), "i": np.array(1)}
 
 CASES = [
+    *(
+        case(
+            f"8-bit floats of type {kind}",
+            f"""q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)
+            b = DequantizeLinear<axis = 1>(w, t) p = MatMul(a, b)
+            c = Cast<to = {kind}>(x) d = Cast<to = 1>(c) y = Concat<axis = 1>(p, d)""",
+            {"x": x(9, 40) * np.float32(4.0) ** np.arange(-4, 5, dtype="f").reshape(9, 1)},
+            {"s": np.float32(0.1), "z": float8(0, kind), "w": float8(x(40, 16), kind), "t": x(16)},
+        )
+        for kind in (onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT8E5M2)
+    ),
     case(
         "nodes out of order",
         """y = If(c) <then_branch = t () => (float[?] u) { v = Add(b, a) u = Neg(v) },

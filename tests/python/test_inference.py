@@ -114,8 +114,6 @@ def test_a_missing_gpu_is_an_error_and_not_the_cpu(product):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda config: config.enable_tensorrt_engine(precision_mode=PrecisionType.Int8),
-        lambda config: config.enable_use_gpu(100, 0, PrecisionType.Int8),
         lambda config: config.enable_custom_device("npu"),
         lambda config: config.enable_low_precision_io(),
         lambda config: config.set_xpu_config(XpuConfig(context=1)),

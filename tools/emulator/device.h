@@ -43,6 +43,8 @@ inline void load_matrices_transposed(unsigned (&r)[4], int offset) {
 inline void mma_f16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(0, d, a, b0, b1); }
 inline void mma_bf16(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(1, d, a, b0, b1); }
 inline void mma_tf32(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(2, d, a, b0, b1); }
+inline void mma_e4m3(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(5, d, a, b0, b1); }
+inline unsigned floats_to_e4m3(float low, float high) { return emulated_e4m3(low) | emulated_e4m3(high) << 8; }
 inline void mma_s8(int* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(3, (float*)d, a, b0, b1); }
 inline void mma_u8(int* d, const unsigned (&a)[4], unsigned b0, unsigned b1) { emulated_mma(4, (float*)d, a, b0, b1); }
 
@@ -58,7 +60,7 @@ inline unsigned long long tile_descriptor(int offset) { return offset >> 4; }
 struct f16;
 template <class T, int N>
 void warpgroup_multiply(float (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {
-    emulated_wgmma(sizeof(T) == 4 ? 2 : !__is_same(T, f16), d, N * 2, a << 4, b << 4, accumulate);
+    emulated_wgmma(sizeof(T) == 1 ? 5 : sizeof(T) == 4 ? 2 : !__is_same(T, f16), d, N * 2, a << 4, b << 4, accumulate);
 }
 template <class T, int N>
 void warpgroup_multiply(int (&d)[N], unsigned long long a, unsigned long long b, bool accumulate) {

@@ -39,8 +39,9 @@ void emulated_commit();
 void emulated_await(int pending);
 // Gives the bytes that it has copied.
 int emulated_copy_box(int offset, const EmulatedMap* map, const int* at, int dx, int dy, bool windows);
+unsigned emulated_e4m3(float value);
 // One thread's share of a warp or warpgroup product. `kind` is 0 for f16, 1 for bf16 and 2 for tf32. With 3 and 4,
-// `a` is i8 and u8, `b` is i8 and the sums hold the bits of integers.
+// `a` is i8 and u8, `b` is i8 and the sums hold the bits of integers. With 5 both are e4m3.
 void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b1);
 void emulated_wgmma_held(float* d, int columns, const unsigned* a, int b, bool accumulate);
 void emulated_wgmma_transposed(int kind, float* d, int columns, const unsigned* a, int b, int panel_bytes);

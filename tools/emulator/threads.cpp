@@ -1,6 +1,7 @@
 // Runs a grid on one host thread: a cluster at a time, each GPU thread as a coroutine. x86-64 only.
 #include <immintrin.h>
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -93,7 +94,17 @@ float dot(int kind, const void* a, const void* b) {
     return (q[0] + q[1]) + (q[2] + q[3]);
 }
 
+const auto e4m3 = [] {
+    std::vector<float> values(256, NAN);
+    for (int code = 0; code < 127; code++) {
+        values[code] = code < 8 ? ldexpf(code, -9) : ldexpf(8 + code % 8, code / 8 - 10), values[code + 128] = -values[code];
+    }
+    return values;
+}();
+
 void add_dot(int kind, float* sum, const void* a, const void* b) {
+    for (int i = 0; kind == 5 && i < 16; i++) *sum += e4m3[((const unsigned char*)a)[i]] * e4m3[((const unsigned char*)b)[i]];
+    if (kind == 5) return;
     if (kind < 3) return (void)(*sum += dot(kind, a, b));
     int total;
     memcpy(&total, sum, 4);
@@ -172,6 +183,15 @@ int emulated_copy_box(int offset, const EmulatedMap* map, const int* start, int 
         }
     }
     return rows * 128;
+}
+
+unsigned emulated_e4m3(float value) {
+    unsigned code = value != value ? 127 : 0;
+    for (; code < 126; code++) {
+        const float tie = (e4m3[code] + e4m3[code + 1]) / 2;
+        if (fabsf(value) < tie || (fabsf(value) == tie && code % 2 == 0)) break;
+    }
+    return code | std::signbit(value) << 7;
 }
 
 void emulated_mma(int kind, float* d, const unsigned* a, unsigned b0, unsigned b1) {

@@ -238,7 +238,6 @@ static void maps_or_refuses_settings(void) {
   REFUSED(PD_ConfigEnableCustomDevice(config, "npu", 0, PD_PRECISION_FLOAT32), "custom");
   REFUSED(scull_config_set_context_option(config, "tf64", "1"), "unknown context option");
   REFUSED(scull_config_set_flag(config, "selected_gpus", "one"), "FLAGS_selected_gpus");
-  REFUSED(PD_ConfigEnableTensorRtEngine(config, 0, 1, 3, PD_PRECISION_INT8, FALSE, FALSE), "int8");
   REFUSED(PD_ConfigEnableTensorRtDla(config, 0), "DLA");
   REFUSED(PD_ConfigEnableUseGpu(config, 100, -1, PD_PRECISION_FLOAT32), "no GPU -1");
   REFUSED(PD_ConfigEnableUseGpu(config, 100, 0, 77), "unknown precision 77");

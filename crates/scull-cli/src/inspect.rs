@@ -112,7 +112,7 @@ impl Inspect {
             if quantization.is_some() {
                 let line = match integer_products {
                     0 => "the model runs dequantised: all its products are in floats".into(),
-                    count => format!("{count} products run in int8, and any others dequantised"),
+                    count => format!("{count} products run in 8 bits, and any others dequantised"),
                 };
                 section("Quantisation".into(), vec![line]);
             }

@@ -56,6 +56,8 @@ pub enum Integers {
     /// Those of one group, with a constant scale and zero point, whose weights are i8 once their zero points are taken off.
     /// No `Lookup` comes with them.
     Static,
+    /// Those, and the same in e4m3.
+    StaticAndFloat8,
     All,
 }
 

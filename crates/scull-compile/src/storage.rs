@@ -228,9 +228,13 @@ impl Storage {
         self.bodies.get(&node).map_or(&[], Vec::as_slice)
     }
 
+    pub fn may_narrow(&self, value: ValueId) -> bool {
+        self.offer.narrows_everything || self.is_narrow[value.index()]
+    }
+
     /// The type in which a value lies in the arena.
     pub fn of(&self, graph: &Graph, value: ValueId) -> DType {
-        let is_narrow = self.offer.narrows_everything || self.is_narrow[value.index()];
+        let is_narrow = self.may_narrow(value);
         let has_indices = graph.producer(value).is_some_and(|node| node.op == Op::SoftmaxPeak);
         if graph[value].dtype == DType::F32 && is_narrow && !has_indices {
             self.offer.narrow
@@ -252,7 +256,7 @@ impl Storage {
             _ if dtype != DType::F32 => dtype,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => dtype,
             Op::SoftmaxPeak | Op::QuantizedProduct(_) => dtype,
-            Op::Quantize => return (input > 0).then_some(dtype),
+            Op::Quantize | Op::EncodeF8 => return (input > 0).then_some(dtype),
             _ if self.may_round(node) => self.offer.narrow,
             Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) | Op::RegionPool(_) => return None,
             Op::Norm { .. } | Op::Softmax | Op::Reduce { .. } => return None,

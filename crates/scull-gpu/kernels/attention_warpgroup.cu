@@ -69,6 +69,20 @@ DEVICE void produce(const Args& p) {
     }
 }
 
+// The groups take the tensor cores in order, which keeps their exponentials apart.
+struct Turn {
+    int group, parity = group == 0;
+
+    DEVICE void await() {
+        if (TURNS) barrier_await(SharedTurns::at(group), parity), parity ^= 1;
+        warpgroup_fence();
+    }
+
+    DEVICE void pass() const {
+        if (TURNS && threadIdx.x % 32 == 0) barrier_arrive(SharedTurns::at(group + 1 == GROUPS ? 0 : group + 1));
+    }
+};
+
 // What one warp knows of its sixteen queries. Index h stands for row lane / 4 + 8 h.
 struct Warp {
     float scores[KEYS / 2], sums[32 * PANELS] = {};
@@ -91,8 +105,8 @@ struct Warp {
         UNROLLED for (int j = 0; j < KEYS / 16; j++) warpgroup_multiply_transposed<T>(sums, weights[j], b + j * 128, true);
     }
 
-    DEVICE void await() {
-        warpgroup_commit(), warpgroup_await<0>();
+    DEVICE void await(Turn& turn) {
+        warpgroup_commit(), turn.pass(), warpgroup_await<0>();
         UNROLLED for (int i = 0; i < KEYS / 2; i++) pin_register(scores[i]);
         UNROLLED for (int i = 0; i < 32 * PANELS; i++) pin_register(sums[i]);
     }
@@ -130,24 +144,24 @@ struct Warp {
         }
     }
 
+    DEVICE void take_powers(float unit, float (&own)[2]) {
+        UNROLLED for (int i = 0; i < KEYS / 4; i++) {
+            float pair[2];
+            UNROLLED for (int j = 0; j < 2; j++) {
+                const float score = scores[2 * i + j], shift = base(i % 2);
+                // A mask may hold the most negative number, which must not be scaled before the subtraction.
+                pair[j] = quick_exp2(MASKED ? (score - shift) * unit : fmaf(score, unit, -shift * unit));
+            }
+            own[i % 2] = i < 2 ? pair[0] + pair[1] : own[i % 2] + (pair[0] + pair[1]);
+            weights[i / 4][i % 4] = narrow_pair<T>(pair[0], pair[1]);
+        }
+    }
+
     DEVICE void weigh(float unit) {
         float own[2];
         bool is_stale = warp_any(peak[0] == -INFINITE || peak[1] == -INFINITE);
-        _Pragma("unroll 1") for (;; is_stale = true) {
-            if (is_stale) raise_peaks(unit);
-            own[0] = own[1] = 0;
-            UNROLLED for (int i = 0; i < KEYS / 4; i++) {
-                float pair[2];
-                UNROLLED for (int j = 0; j < 2; j++) {
-                    const float score = scores[2 * i + j], shift = base(i % 2);
-                    // A mask may hold the most negative number, which must not be scaled before the subtraction.
-                    pair[j] = quick_exp2(MASKED ? (score - shift) * unit : score * unit - shift * unit);
-                }
-                own[i % 2] += pair[0] + pair[1];
-                weights[i / 4][i % 4] = narrow_pair<T>(pair[0], pair[1]);
-            }
-            if (is_stale || !warp_any(!(own[0] + own[1] <= MOST_WEIGHT))) break;
-        }
+        if (!is_stale) take_powers(unit, own), is_stale = warp_any(!(own[0] + own[1] <= MOST_WEIGHT));
+        if (is_stale) raise_peaks(unit), take_powers(unit, own);
         total[0] += own[0], total[1] += own[1];
     }
 
@@ -181,21 +195,22 @@ DEVICE void consume(const Args& p, int group) {
     QueryRing queries;
     // `keys` is a round ahead.
     KeyRing keys, values;
+    Turn turn{group};
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
         const Work work(p, tile);
         const int own = queries.bytes() + group * 64 * 128;
         Warp warp;
         queries.await(), keys.await();
-        warpgroup_fence(), warp.score(own, keys.bytes()), warp.await();
+        turn.await(), warp.score(own, keys.bytes()), warp.await(turn);
         _Pragma("unroll 1") for (int first = 0;; first += KEYS) {
             warp.hide(p, work, first), warp.weigh(unit), keys.next();
             if (first + KEYS >= work.key_count) break;
             keys.await();
-            warpgroup_fence(), warp.gather(values.bytes() + VALUES), warp.score(own, keys.bytes()), warp.await();
+            turn.await(), warp.gather(values.bytes() + VALUES), warp.score(own, keys.bytes()), warp.await(turn);
             values.release();
         }
         queries.release();
-        warpgroup_fence(), warp.gather(values.bytes() + VALUES), warp.await();
+        turn.await(), warp.gather(values.bytes() + VALUES), warp.await(turn);
         values.release();
         warp.write(p, work);
     }
@@ -204,6 +219,7 @@ DEVICE void consume(const Args& p, int group) {
 KERNEL(THREADS, 1) attention_warpgroup(const GRID_CONSTANT Args p) {
     if (threadIdx.x == 0) {
         prefetch_map(&p.q_map), prefetch_map(&p.k_map), prefetch_map(&p.v_map);
+        for (int group = 0; group < GROUPS; group++) barrier_init(SharedTurns::at(group), 4);
         QueryRing::init(), KeyRing::init(), fence_async_proxy();
     }
     __syncthreads();

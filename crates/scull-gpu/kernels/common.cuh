@@ -51,6 +51,7 @@ DEVICE float round_to_tf32(float value) {
 template <class T> DEVICE void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     if constexpr (same_type<T, f16>) mma_f16(d, a, b0, b1);
     else if constexpr (same_type<T, bf16>) mma_bf16(d, a, b0, b1);
+    else if constexpr (is_byte<T>) mma_e4m3(d, a, b0, b1);
     else mma_tf32(d, a, b0, b1);
 }
 

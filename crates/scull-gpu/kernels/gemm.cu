@@ -7,6 +7,7 @@
 // ENGINE     plain arithmetic, warp products (mma.sync) or warpgroup products (wgmma)
 // F16X3      whether the last two take f32 operands apart: see f16x3.cuh
 // INTEGERS   whether the last two take bytes, of which those of `b` are signed
+// FLOAT8     whether they take bytes that are codes of e4m3
 // ROWS       whether `a` is a matrix, or its rows are the windows of a plain or a transposed convolution
 // PHASE_AXES if not 0, a column is a (phase, filter) of a transposed convolution over so many axes: see phases.rs
 // GAPS       whether some phases have no tap for the first input of their window, and a weight of zero instead
@@ -225,7 +226,7 @@ struct Engine {
 // Runs the epilogue over this block's share of the tile's rows. A thread keeps its V columns and walks down.
 struct Finisher {
     // With few registers to each thread, the scales of integer sums leave room for fewer rows.
-    static constexpr int MOST_ROWS = INTEGERS && TMA && TILE_ROWS > 64 && TILE_COLUMNS <= 64 ? 2 : 4;
+    static constexpr int MOST_ROWS = is_byte<T> && TMA && TILE_ROWS > 64 && TILE_COLUMNS <= 64 ? 2 : 4;
     static constexpr int LANES = TILE_COLUMNS / V, PASS = WORKERS / LANES,
                          BATCH = smaller(divide_up(TILE_ROWS, PASS), MOST_ROWS);
     static constexpr int PIECE = V < 4 ? V : 4;

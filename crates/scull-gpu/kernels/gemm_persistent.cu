@@ -21,7 +21,7 @@ DEVICE void produce(const Args& p) {
 struct Finisher {
     static constexpr int COUNT = TILE_COLUMNS / 32, ROWS = 2 * HALVES;
     // The runs of columns whose operands are fetched behind the product, in the registers that the sums leave.
-    static constexpr int AHEAD = larger(smaller<int>(COUNT, (INTEGERS ? 128 : 256) / ROWS / sizeof(Epilogue::Row)), 1);
+    static constexpr int AHEAD = larger(smaller<int>(COUNT, (is_byte<T> ? 128 : 256) / ROWS / sizeof(Epilogue::Row)), 1);
     int first_row, first_column;
     Epilogue::Row operands[COUNT][ROWS];
     Epilogue epilogues[COUNT];

@@ -62,6 +62,8 @@ template <int PENDING> DEVICE void await_copies() {}
 __device__ void mma_f16(float*, const unsigned (&)[4], unsigned, unsigned);
 __device__ void mma_bf16(float*, const unsigned (&)[4], unsigned, unsigned);
 __device__ void mma_tf32(float*, const unsigned (&)[4], unsigned, unsigned);
+__device__ void mma_e4m3(float*, const unsigned (&)[4], unsigned, unsigned);
+__device__ unsigned floats_to_e4m3(float, float);
 __device__ void mma_s8(int*, const unsigned (&)[4], unsigned, unsigned);
 __device__ void mma_u8(int*, const unsigned (&)[4], unsigned, unsigned);
 

@@ -46,6 +46,13 @@ DEVICE unsigned floats_to_bfloats(float low, float high) {
 #endif
 }
 
+// Saturates. Needs compute capability 8.9, as does `mma_e4m3`.
+DEVICE unsigned floats_to_e4m3(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 DEVICE unsigned low_bytes(unsigned a, unsigned b, unsigned c, unsigned d) {
     return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
 }
@@ -165,6 +172,7 @@ DEVICE void load_matrices_transposed(unsigned (&r)[4], int offset) {
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                            \
     }
 DEFINE_MMA(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_e4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 DEFINE_MMA(mma_tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 #if __CUDA_ARCH__ >= 800
 DEFINE_MMA(mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")

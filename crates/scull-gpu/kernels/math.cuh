@@ -67,6 +67,12 @@ template <class T> DEVICE T op_ceil(T x) { return ceil(x); }
 template <class T> DEVICE T op_round(T x) { return rint(x); }
 template <class T> DEVICE T op_round_to_f16(T x) { return convert<T>(convert<f16>(x)); }
 template <class T> DEVICE T op_round_to_bf16(T x) { return convert<T>(convert<bf16>(x)); }
+// A sum with `room` times its power of two leaves a value as many bits as the format has.
+template <class T> DEVICE T op_round_to_f8(T x, T largest, T least_normal, T room) {
+    const float size = strict_min(op_abs(x), largest);
+    const float shifter = __uint_as_float(__float_as_uint(fmaxf(size, least_normal)) & 0x7f800000) * room;
+    return __uint_as_float(__float_as_uint(op_sub(op_add(size, shifter), shifter)) | (__float_as_uint(x) & 0x80000000));
+}
 template <class T> DEVICE T op_sqrt(T x) { return sqrt(x); }
 template <class T> DEVICE T op_log(T x) { return is_quick<T> ? log(x) : (T)log((double)x); }
 template <class T> DEVICE T op_sin(T x) { return sin(x); }
@@ -133,6 +139,18 @@ DEVICE void store_levels(const Args& p, T* to, const float (&values)[N]) {
         levels[j] = (T)(__float_as_uint(MULTIPLIES ? clipped * p.level_scale + shifter : clipped + shifter) + ODD);
     }
     store(to, levels);
+}
+
+template <int N> DEVICE void store_e4m3(unsigned char* to, const float (&values)[N]) {
+    if constexpr (N % 4 == 0) {
+        unsigned quads[N / 4];
+        UNROLLED for (int j = 0; j < N; j += 4) {
+            quads[j / 4] = floats_to_e4m3(values[j], values[j + 1]) | floats_to_e4m3(values[j + 2], values[j + 3]) << 16;
+        }
+        store((unsigned*)to, quads);
+    } else {
+        UNROLLED for (int j = 0; j < N; j++) to[j] = floats_to_e4m3(values[j], 0);
+    }
 }
 
 // Each looks at the values that pass between f16 and a wider type: see overflow.rs.

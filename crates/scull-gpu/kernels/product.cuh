@@ -63,8 +63,12 @@ DEVICE void to_real(const Args& p, const Epilogue& epilogue, int row, int column
 #else
 typedef real Sum;
 
-DEVICE void to_real(const Args&, const Epilogue&, int, int, Sum (&sums)[V], real (&values)[V]) {
+DEVICE void to_real(const Args&, const Epilogue& epilogue, int, int, Sum (&sums)[V], real (&values)[V]) {
+#if FLOAT8
+    UNROLLED for (int j = 0; j < V; j++) values[j] = epilogue.scaled(sums, j);
+#else
     UNROLLED for (int j = 0; j < V; j++) values[j] = sums[j];
+#endif
 }
 #endif
 

@@ -62,6 +62,7 @@ impl Graph {
             }
             (Op::Quantize | Op::Dequantize, [x, scale, zero]) => self.conversion_type(op, [x, scale, zero])?,
             (Op::QuantizedProduct(product), _) => self.quantized_product_type(product, inputs)?,
+            (Op::EncodeF8, [(DType::F32, shape)]) => (DType::U8, shape.clone()),
             (Op::Lookup, [table, x]) => quantized::lookup_type(table, x)?,
             (Op::Map(shape), []) => (DType::F32, shape.clone()),
             (Op::Conv(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, false, &x.1, &weight.1)?),
@@ -320,7 +321,7 @@ fn unary_type(function: Unary, dtype: DType) -> Result<DType> {
     let accepted = match function {
         Unary::Not => dtype == DType::Bool,
         Unary::Neg | Unary::Abs | Unary::Sign => dtype != DType::Bool,
-        Unary::RoundToF16 | Unary::RoundToBf16 => dtype == DType::F32,
+        Unary::RoundToF16 | Unary::RoundToBf16 | Unary::RoundToF8(_) => dtype == DType::F32,
         _ => dtype.is_float(),
     };
     ensure!(accepted, Unsupported, "{function:?} of {dtype} is not supported");

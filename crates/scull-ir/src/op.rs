@@ -24,8 +24,10 @@ pub enum Op {
     /// `(f32 x, f32 scale, zero)`. Gives `x / scale` in f32, rounded with ties to even, plus `zero`, and saturated to
     /// `zero`'s type: an integer of 8 or 16 bits. NaN may give any value.
     Quantize,
-    /// `(integer x, scale, zero of x's type)`. Gives `(x - zero) * scale` in the scale's type. Folding leaves it alone.
+    /// `(integer or f32 x, scale, zero of x's type)`. Gives `(x - zero) * scale` in the scale's type. Folding leaves it alone.
     Dequantize,
+    /// `(f32 x)`. Gives the u8 codes of [`Float8::E4M3`](crate::Float8). Only passes make it, for a `QuantizedProduct`.
+    EncodeF8,
     /// `(table [256], x)`, each of u8 or i8. Replaces every element with the table's entry at its bits.
     Lookup,
     /// No inputs: the f32 result is the node's epilogue alone.
@@ -249,6 +251,8 @@ pub enum Unary {
     RoundToF16,
     /// Likewise.
     RoundToBf16,
+    /// As [`Float8::round`](crate::Float8::round), which saturates.
+    RoundToF8(crate::Float8),
     /// Gives a boolean.
     IsNan,
     /// Boolean to boolean.
@@ -657,7 +661,7 @@ impl Op {
             Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) => Vec::new(),
             Self::Quantize | Self::Dequantize | Self::Lookup | Self::MatMul | Self::Attention(_) => Vec::new(),
             Self::Norm { .. } | Self::Softmax | Self::Reduce { .. } | Self::ArgReduce { .. } => Vec::new(),
-            Self::SoftmaxPeak | Self::BlockMatMul(_) => Vec::new(),
+            Self::SoftmaxPeak | Self::BlockMatMul(_) | Self::EncodeF8 => Vec::new(),
             Self::Accumulate(_) | Self::Recurrent(_) | Self::Viterbi | Self::RegionPool(_) => Vec::new(),
             Self::Solve | Self::Cholesky | Self::SparseMatMul | Self::Transpose(_) | Self::Concat { .. } => Vec::new(),
             Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) => Vec::new(),

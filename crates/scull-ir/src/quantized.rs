@@ -16,6 +16,8 @@ pub struct QuantizedProduct {
     /// The weights' zero point for each output column.
     pub zeros: Arc<[i32]>,
     pub store: Store,
+    /// Whether both tensors hold the codes of [`Float8::E4M3`](crate::Float8), with zero points of 0. Then sums may round.
+    pub is_float8: bool,
 }
 
 /// What a [`QuantizedProduct`] gives.

@@ -25,8 +25,8 @@ pub type Loan<T> = Arc<dyn Fn(&Gpu) -> Result<T> + Send + Sync>;
 pub fn precision(code: i32) -> Result<Precision> {
     match code {
         0 => Ok(Precision::F32),
-        1 => Err(refusal("PrecisionType.Int8", "int8")),
-        2 => Ok(Precision::F16),
+        // What a model has quantised runs in 8 bits at every precision. Under `Int8`, as with TensorRT, the rest is f16.
+        1 | 2 => Ok(Precision::F16),
         3 => Ok(Precision::Bf16),
         _ => bail!(Option, "unknown precision {code}"),
     }

@@ -8,7 +8,6 @@ pub fn refusal(setting: &str, feature: &str) -> Error {
     let reason = match feature {
         "custom_device" => "Scull runs on CPUs and GPUs, and not on custom devices",
         "dla" => "Scull does not run on a DLA core, so use the GPU itself",
-        "int8" => "a GPU runs a quantised model in floats, not in int8, so ask for Half or Float32",
         "ipu" => "Scull does not run on an IPU, so use the CPU or a GPU",
         "kept_in_f32" => "Scull itself chooses what stays in f32",
         "kunlun" => "Scull has no Kunlun backend",

@@ -117,6 +117,7 @@ pub(crate) fn float_unary(function: Unary, x: f64) -> f64 {
         Unary::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
         Unary::GeluTanh => x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x * x * x)).tanh()),
         Unary::RoundToF16 => half::f16::from_f32(x as f32).into(),
+        Unary::RoundToF8(format) => format.round(x as f32).into(),
         Unary::RoundToBf16 => half::bf16::from_f32(x as f32).into(),
         Unary::IsNan => x.is_nan().into(),
         Unary::Not => (x == 0.0).into(),

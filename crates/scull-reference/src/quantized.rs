@@ -1,6 +1,6 @@
 //! Quantising, dequantising, and products of quantised tensors.
 
-use scull_ir::{Blocks, DType, QuantizedProduct, Result, Store, Tensor};
+use scull_ir::{Blocks, DType, Float8, QuantizedProduct, Result, Store, Tensor};
 
 use crate::number::{Number, collect, load};
 use crate::position::{broadcast, count};
@@ -41,7 +41,8 @@ pub(crate) fn product(
 ) -> Result<Tensor> {
     let centred = |tensor: &Tensor, zeros: &[f64]| {
         let (values, run) = (load::<f64>(tensor)?, tensor.len() / zeros.len());
-        let values = values.iter().enumerate().map(|(index, value)| value - zeros[index / run]);
+        let decoded = |value: f64| if settings.is_float8 { Float8::E4M3.decode(value as u8).into() } else { value };
+        let values = values.iter().enumerate().map(|(index, &value)| decoded(value) - zeros[index / run]);
         f64::store(DType::F64, tensor.shape(), &collect(tensor.len(), values)?)
     };
     let zeros: Vec<f64> = settings.zeros.iter().map(|&zero| zero.into()).collect();
@@ -82,6 +83,12 @@ pub(crate) fn stored(result: Tensor, store: Store) -> Result<Tensor> {
     let ones = vec![1; result.shape().len()];
     let (scale, zero) = (Tensor::from_slice(&ones, &[scale])?, Tensor::from_i64(dtype, &ones, &[zero.into()])?);
     quantize([&result, &scale, &zero], result.shape())
+}
+
+pub(crate) fn encode(x: &Tensor) -> Result<Tensor> {
+    let mut codes = Tensor::zeros(DType::U8, x.shape())?;
+    codes.bytes_mut().iter_mut().zip(x.as_slice::<f32>()?).for_each(|(to, &value)| *to = Float8::E4M3.encode(value));
+    Ok(codes)
 }
 
 pub(crate) fn look_up(table: &Tensor, x: &Tensor) -> Result<Tensor> {

@@ -204,7 +204,16 @@ impl Builder<'_> {
         if !source.has_same_elements(&output) {
             let (epilogue, origin) = (Chain::default(), self.origin.clone());
             let (action, inputs, operands) = (Action::Copy, vec![source], Vec::new());
-            self.schedule.steps.push(Step { action, inputs, epilogue, operands, output, may_round: false, origin });
+            self.schedule.steps.push(Step {
+                action,
+                inputs,
+                epilogue,
+                operands,
+                output,
+                may_round: false,
+                may_narrow: false,
+                origin,
+            });
         }
     }
 
@@ -283,6 +292,7 @@ impl Builder<'_> {
             operands,
             output: output.clone(),
             may_round,
+            may_narrow: self.storage.may_narrow(node.outputs[0]),
             origin,
         });
         Ok(output)

@@ -18,8 +18,8 @@
 //! | the rest | dense | dense |
 //!
 //! "Rows" means that [`View::row_stride`] is set. Elementwise steps remain only where the result is not f32 or the
-//! arithmetic is on integers or f64. `Quantize` remains only beside a `QuantizedProduct`, per tensor and to 8 bits, and
-//! `Dequantize` never does.
+//! arithmetic is on integers or f64. `Quantize` remains only beside a `QuantizedProduct`, per tensor and to 8 bits, as
+//! does `EncodeF8`. `Dequantize` never does.
 //!
 //! Types: [`crate::storage`] gives each f32 value its own. All of a step's float `inputs` have one type, and so has its output,
 //! unless the step takes an epilogue or is a `Softmax`, an `AdaptivePool`, a `RegionPool` or a `CropResize`. The exceptions are
@@ -81,6 +81,8 @@ pub struct Step {
     pub output: View,
     /// Whether a product may round f32 operands to a narrower type, if the precision asks for that.
     pub may_round: bool,
+    /// Whether its f32 result may be stored in a narrower type.
+    pub may_narrow: bool,
     pub origin: Arc<str>,
 }
 

@@ -40,7 +40,10 @@ const WIDE_GRIDS: [Grid; 6] = [
 ];
 
 /// For `attention_warpgroup.cu`, by the panels of a row: the warpgroups, and the keys in a round.
-const WARPGROUPS: [&[[i64; 2]]; 2] = [&[[3, 128], [4, 80], [4, 64], [3, 96], [2, 128], [2, 208]], &[[2, 96], [3, 64]]];
+const WARPGROUPS: [&[[i64; 3]]; 2] = [
+    &[[3, 128, 1], [3, 128, 0], [3, 96, 0], [4, 64, 1], [4, 64, 0], [3, 96, 1], [2, 128, 1], [2, 208, 1], [2, 208, 0]],
+    &[[2, 96, 1], [2, 96, 0], [3, 64, 1], [3, 64, 0]],
+];
 
 /// The length from which that kernel serves at first sight.
 const LONG: i64 = 512;
@@ -159,13 +162,16 @@ impl Lowering<'_> {
             return Vec::new();
         }
         let mut variants = Vec::new();
-        for (index, &[groups, keys]) in WARPGROUPS[panels as usize - 1].iter().enumerate() {
+        for (index, &[groups, keys, turns]) in WARPGROUPS[panels as usize - 1].iter().enumerate() {
             let mut kernel = Kernel::new(Template::AttentionWarpgroup, 128 * (groups + 1));
             let (query_bytes, slot_bytes, mut memory) =
                 (64 * groups * 128 * panels, 2 * keys * 128 * panels, SharedMemory::default());
             let slots = ((self.target.shared_bytes - 1024 - 2 * query_bytes) / slot_bytes).min(512 / keys + 1);
             memory.region("Queries", query_bytes, 2).region("Slots", slot_bytes, slots);
-            kernel.shared_memory(memory.region("QueryBarriers", 16, 2).region("SlotBarriers", 16, slots));
+            kernel.shared_memory(
+                memory.region("QueryBarriers", 16, 2).region("SlotBarriers", 16, slots).region("Turns", 8, groups),
+            );
+            kernel.define("TURNS", turns);
             kernel.define("GROUPS", groups).define("KEYS", keys).define("HEAD", head).define("PANELS", panels);
             kernel.code(&warpgroup_multiply(Form::Shared, keys, dtype));
             kernel.code(&warpgroup_multiply(Form::Transposed, 64 * panels, dtype));
@@ -186,7 +192,7 @@ impl Lowering<'_> {
             let length = q.shape[1].min(&k.shape[1]);
             let is_eager = index == 0 && step.inputs.len() == 3 && length.fixed().is_none_or(|length| length >= LONG);
             variants.push(self.variant(
-                format!("warpgroup-{groups}x{keys}"),
+                format!("warpgroup-{groups}x{keys}t{turns}"),
                 kernel,
                 is_eager,
                 Cost::OnlyFrom(length, [32, LONG]),

@@ -4,7 +4,7 @@
 //! Its window grows to whole cells, with weights of zero. In floats those would let in a NaN beside it.
 
 use scull_compile::schedule::Step;
-use scull_ir::{Conv, DType, Result, Tensor};
+use scull_ir::{Conv, Result, Tensor};
 
 use super::Lowering;
 use super::product::Product;
@@ -41,7 +41,7 @@ impl Lowering<'_> {
             spread[start as usize..][..tap.len()].copy_from_slice(tap);
         }
         let spread = Home::Constant(Some(Tensor::from_slice(&[spread.len()], &spread)?));
-        let address = self.buffer(DType::I8, (filters * depth).into(), spread);
+        let address = self.buffer(dtype, (filters * depth).into(), spread);
         let b = Matrix { address, rows: filters.into(), columns: depth.into(), stride: depth.into() };
 
         let input = [0, 1, 2].map(|axis| &window.output[axis] + (taps[axis] - 1));

@@ -28,6 +28,10 @@ pub fn unary_function(function: Unary) -> (&'static str, Vec<f32>) {
         Unary::LeakyRelu { slope } => return ("op_leaky_relu", vec![slope]),
         Unary::Clip { low, high } => return ("op_clip", vec![low, high]),
         Unary::HardSigmoid { slope, offset } => return ("op_hard_sigmoid", vec![slope, offset]),
+        Unary::RoundToF8(format) => {
+            let room = (1 << (23 - format.mantissa_bits())) as f32;
+            return ("op_round_to_f8", vec![format.largest(), format.least_normal(), room]);
+        }
         Unary::Neg => "op_neg",
         Unary::Abs => "op_abs",
         Unary::Sign => "op_sign",
@@ -101,8 +105,9 @@ impl Lowering<'_> {
     pub(super) fn add_epilogue(&self, kernel: &mut Kernel, step: &Step, width: i64) {
         let output = self.matrix(&step.output);
         kernel.define("V", width).define_type("real", self.real(step)).define_type("Out", step.output.dtype);
-        let mut stores =
-            String::from_iter(self.levels.iter().map(|levels| levels.store(kernel, self.scaling.is_some())));
+        let mut stores = String::from_iter(
+            self.levels.iter().map(|levels| levels.store(kernel, self.scaling.is_some() || self.reads_narrow(step))),
+        );
         let output = match &self.levels {
             Some(levels) if !levels.keeps_floats => levels.matrix.clone(),
             _ => {
@@ -135,7 +140,12 @@ impl Lowering<'_> {
         // All of a step's values cross in the same direction.
         let watch = watched.first().map_or("Unwatched", |(watch, _)| watch);
         let mut chain: String = watched.iter().map(|(_, value)| format!("            watch.see({value});\n")).collect();
-        chain += &self::chain(kernel, &step.epilogue.terms, &reads, self.scaling.is_some());
+        chain += &self::chain(
+            kernel,
+            &step.epilogue.terms,
+            &reads,
+            self.scaling.is_some() || (self.levels.is_some() && self.reads_narrow(step)),
+        );
         if self.is_mask(&output.address) && !step.epilogue.is_empty() {
             chain += "            values[j] = saturated<Out>(values[j]);\n";
         }
@@ -162,6 +172,10 @@ impl Lowering<'_> {
 }};
 "
         ));
+    }
+
+    fn reads_narrow(&self, step: &Step) -> bool {
+        step.inputs.first().is_some_and(|view| self.is_narrow(&self.address(view)))
     }
 
     fn operand_offset(&self, kernel: &mut Kernel, name: &str, operand: &Operand) -> String {
@@ -235,7 +249,7 @@ impl Lowering<'_> {
     }
 }
 
-/// After integer sums, a chain rounds to levels, for which there are quicker ways, and its products may fuse with sums.
+/// After 8-bit sums, or from 16 bits to 8, a chain rounds to levels, for which there are quicker ways, and its products may fuse with sums.
 fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], is_quantized: bool) -> String {
     let is_small =
         |x: usize| matches!(terms[x], Term::Unary(Unary::Clip { low, high }, _) if low.abs().max(high.abs()) < 65536.0);

@@ -160,7 +160,13 @@ impl Lowering<'_> {
         }
         let mut sizes = vec![rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone(), a.stride.clone()];
         sizes.extend(window.iter().flat_map(Window::sizes).chain(phases.iter().flat_map(Phases::sizes)));
-        let method = if parts.is_some() { " as f16x3" } else { "" };
+        let method = if parts.is_some() {
+            " as f16x3"
+        } else if self.multiplies_float8() {
+            " as e4m3"
+        } else {
+            ""
+        };
         let description = format!("{} {element:?}{method} into {}", step.name(), step.output.dtype);
         // At f32's accuracy the libraries have only plain arithmetic.
         let operations = operations.into_iter().filter(|_| parts.is_none());
@@ -241,7 +247,7 @@ impl Lowering<'_> {
     fn tiled_kernel(&self, step: &Step, (product, parts): Operands, tile: Tile, width: i64) -> Kernel {
         let Product { a, b, batch_steps, phases, .. } = product;
         let (dtype, element) = (a.address.dtype, self.element(a.address.dtype));
-        let mut kernel = product_kernel(Template::Gemm, (product, parts), tile, element);
+        let mut kernel = product_kernel(Template::Gemm, (product, parts), tile, (element, self.multiplies_float8()));
         let slots = product.steps(tile).divide_up(Size::Split).min(tile.stages);
         kernel.blocks = &product.tiles(tile) * Size::Split;
         kernel.shared_memory(&tile.shared_memory(element, &slots)).define("BLOCKS", tile.blocks(element));
@@ -280,7 +286,8 @@ impl Lowering<'_> {
             return None;
         }
         let element = self.element(product.a.address.dtype);
-        let mut kernel = product_kernel(Template::GemmPersistent, (product, parts), tile, element);
+        let mut kernel =
+            product_kernel(Template::GemmPersistent, (product, parts), tile, (element, self.multiplies_float8()));
         kernel.define("DIRECT", is_direct).blocks = product.tiles(tile).min(self.target.multiprocessors);
         kernel.shared_memory(&tile.shared_memory(element, &tile.stages.into())).int("tiles", product.tiles(tile));
         self.add_epilogue(&mut kernel, step, width);
@@ -297,11 +304,16 @@ enum Rows {
 }
 
 /// What both product kernels need: the tile, the sizes and the way to the operands.
-fn product_kernel(template: Template, (product, parts): Operands, tile: Tile, element: Element) -> Kernel {
+fn product_kernel(
+    template: Template,
+    (product, parts): Operands,
+    tile: Tile,
+    (element, is_float8): (Element, bool),
+) -> Kernel {
     let (Product { a, rows, .. }, b) = (product, parts.map_or(&product.b, |parts| &parts.matrix));
     let mut kernel = Kernel::new(template, tile.threads());
     parts.inspect(|parts| parts.add_arguments(&mut kernel, product));
-    define_tile(&mut kernel, tile, a.address.dtype);
+    define_tile(&mut kernel, tile, a.address.dtype, is_float8);
     let rows_are = product.window.as_ref().map_or(Rows::Matrix, |window| match window.transposed {
         false => Rows::Windows,
         true => Rows::TransposedWindows,
@@ -333,13 +345,14 @@ fn product_kernel(template: Template, (product, parts): Operands, tile: Tile, el
     kernel
 }
 
-fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType) {
+fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType, is_float8: bool) {
     kernel.define("TILE_ROWS", tile.rows).define("TILE_COLUMNS", tile.columns).define("STAGES", tile.stages);
     kernel.define("TMA", tile.uses_tma()).define("F16X3", u8::from(tile.f16x3)).define_type("T", dtype);
-    kernel.define("INTEGERS", u8::from(dtype.is_byte()));
+    kernel.define("INTEGERS", u8::from(dtype.is_byte() && !is_float8)).define("FLOAT8", is_float8);
     kernel.switch("ENGINE", &[Engine::Plain, Engine::Warp, Engine::Warpgroup], tile.engine.min(Engine::Warpgroup));
     if tile.engine >= Engine::Warpgroup {
-        let (form, dtype) = if tile.f16x3 { (Form::Held, DType::F16) } else { (Form::Shared, dtype) };
+        let form = if is_float8 { Form::Float8 } else { Form::Shared };
+        let (form, dtype) = if tile.f16x3 { (Form::Held, DType::F16) } else { (form, dtype) };
         kernel.code(&warpgroup_multiply(form, tile.columns, dtype));
     }
 }

@@ -12,13 +12,19 @@ use crate::plan::{Address, Argument, Home, Kernel, Matrix, Size, Window, compute
 /// Where a step's results go as levels, and how they are rounded.
 pub struct Levels {
     pub matrix: Matrix,
-    scale: f32,
-    zero: i32,
+    grid: Grid,
     /// Whether other steps read the floats too.
     pub keeps_floats: bool,
 }
 
-/// What turns a column's integer sums into floats.
+#[derive(Clone, Copy)]
+enum Grid {
+    /// A scale and a zero point.
+    Integers(f32, i32),
+    E4m3,
+}
+
+/// What turns a column's sums into floats.
 pub struct Scaling {
     scales: Address,
     /// If the input has a zero point: see [`excesses`].
@@ -26,20 +32,23 @@ pub struct Scaling {
 }
 
 impl Levels {
-    /// Gives the statement that stores `values`. After integer sums, as on the CPU, the division is a product.
+    /// Gives the statement that stores `values`. With `multiplies` the division is a product, as it is on the CPU after integer sums.
     pub fn store(&self, kernel: &mut Kernel, multiplies: bool) -> String {
-        let factor = Some(self.scale.recip()).filter(|factor| multiplies && (1e-30..1e30).contains(factor));
-        let (low, high) = self.matrix.address.dtype.levels().unwrap_or_default();
         kernel.output("levels", &self.matrix.address).int("levels_stride", &self.matrix.stride);
-        kernel.field("level_scale", Argument::Float(factor.unwrap_or(self.scale)));
+        let Grid::Integers(scale, zero) = self.grid else {
+            return "store_e4m3(p.levels + (row * p.levels_stride + column), values);".into();
+        };
+        let factor = Some(scale.recip()).filter(|factor| multiplies && (1e-30..1e30).contains(factor));
+        let (low, high) = self.matrix.address.dtype.levels().unwrap_or_default();
+        kernel.field("level_scale", Argument::Float(factor.unwrap_or(scale)));
         // An even zero point can be added before the rounding, whose ties go to even.
-        kernel.field("level_offset", Argument::Float((self.zero & !1) as f32));
-        let unit = if factor.is_some() { self.scale } else { 1.0 };
-        kernel.array("level_limits", [low, high].map(|level| Argument::Float((level - self.zero) as f32 * unit)));
+        kernel.field("level_offset", Argument::Float((zero & !1) as f32));
+        let unit = if factor.is_some() { scale } else { 1.0 };
+        kernel.array("level_limits", [low, high].map(|level| Argument::Float((level - zero) as f32 * unit)));
         format!(
             "store_levels<{}, {}>(p, p.levels + (row * p.levels_stride + column), values);",
             factor.is_some(),
-            self.zero & 1
+            zero & 1
         )
     }
 }
@@ -62,7 +71,9 @@ impl Scaling {
         [
             members,
             loads,
-            format!("    DEVICE real scaled(const int (&sums)[V], int j) const {{ return {sum} * scales[j]; }}\n"),
+            format!(
+                "    template <class S> DEVICE real scaled(const S (&sums)[V], int j) const {{ return {sum} * scales[j]; }}\n"
+            ),
         ]
     }
 
@@ -110,10 +121,17 @@ impl Lowering<'_> {
         self.schedule.constant(view)?.to_f64().first().copied()
     }
 
-    /// The constant scale and zero point of a `Quantize`.
-    fn rounding(&self, step: &Step) -> Option<(f32, i32)> {
+    pub(super) fn multiplies_float8(&self) -> bool {
+        matches!(self.step.action, Action::Op(Op::QuantizedProduct(QuantizedProduct { is_float8: true, .. })))
+    }
+
+    /// Of an `EncodeF8`, or a `Quantize` with a constant scale and zero point.
+    fn rounding(&self, step: &Step) -> Option<Grid> {
+        if step.action == Action::Op(Op::EncodeF8) {
+            return Some(Grid::E4m3);
+        }
         let [_, scale, zero] = step.inputs.first_chunk().filter(|_| step.action == Action::Op(Op::Quantize))?;
-        Some((self.number(scale)? as f32, self.number(zero)? as i32))
+        Some(Grid::Integers(self.number(scale)? as f32, self.number(zero)? as i32))
     }
 
     /// By step: the later `Quantize` of its whole result, which it can do in passing.
@@ -139,23 +157,22 @@ impl Lowering<'_> {
     pub(super) fn levels_of(&self, step: &Step, quantizer: Option<&Step>) -> Option<Levels> {
         let own = self.matrix(&step.output);
         if let Some(quantizer) = quantizer {
-            let ((scale, zero), floats) = (self.rounding(quantizer)?, step.output.buffer.0);
+            let (grid, floats) = (self.rounding(quantizer)?, step.output.buffer.0);
             let keeps_floats = self.uses[floats] > 2 || !matches!(self.schedule.buffers[floats].place, Place::Arena);
             return Some(Levels {
                 matrix: Matrix { address: self.address(&quantizer.output), stride: own.columns.clone(), ..own },
-                scale,
-                zero,
+                grid,
                 keeps_floats,
             });
         }
-        let (scale, zero) = match &step.action {
+        let grid = match &step.action {
             Action::Op(Op::QuantizedProduct(QuantizedProduct {
                 store: Store::Quantized { scale, zero, .. }, ..
-            })) => (*scale, *zero),
-            Action::Op(Op::Pool(_)) if step.output.dtype.is_byte() => (1.0, 0),
+            })) => Grid::Integers(*scale, *zero),
+            Action::Op(Op::Pool(_)) if step.output.dtype.is_byte() => Grid::Integers(1.0, 0),
             _ => self.rounding(step)?,
         };
-        Some(Levels { matrix: own, scale, zero, keeps_floats: false })
+        Some(Levels { matrix: own, grid, keeps_floats: false })
     }
 
     pub(super) fn quantize(&mut self, step: &Step) {
@@ -187,7 +204,7 @@ impl Lowering<'_> {
             excesses: excesses.map(constant),
         });
         match &product.conv {
-            Some(conv) if let Some(cell) = cell_bytes(conv, weights) => {
+            Some(conv) if let Some(cell) = cell_bytes(conv, weights).filter(|_| !product.is_float8) => {
                 self.cell_convolution(step, conv, weights, [cell as i64, zero as i64])?
             }
             Some(conv) => self.convolution(step, conv, false),

@@ -7,6 +7,8 @@ use scull_ir::DType;
 pub enum Form {
     /// Both are in shared memory, with their depth along the rows.
     Shared,
+    /// Also, their bytes are codes of e4m3.
+    Float8,
     /// `a` is in registers.
     Held,
     /// Also, the depth of `b` runs down its rows.
@@ -17,14 +19,15 @@ pub enum Form {
 pub fn warpgroup_multiply(form: Form, columns: i64, dtype: DType) -> String {
     let count = columns / 2;
     let list = |item: &dyn Fn(i64) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (sum, class) = if dtype.is_byte() { ("int", 'r') } else { ("float", 'f') };
+    let (sum, class) = if dtype.is_byte() && form != Form::Float8 { ("int", 'r') } else { ("float", 'f') };
     let (registers, constraints) = (list(&|i| format!("%{i}")), list(&|i| format!("\"+{class}\"(d[{i}])")));
     let (head, of_halves) = match form {
-        Form::Shared => ("template <class> DEVICE void warpgroup_multiply", ", 1, 1, 0, 0"),
+        Form::Shared | Form::Float8 => ("template <class> DEVICE void warpgroup_multiply", ", 1, 1, 0, 0"),
         Form::Held => ("DEVICE void warpgroup_multiply_held", ", 1, 1, 0"),
         Form::Transposed => ("template <class> DEVICE void warpgroup_multiply_transposed", ", 1, 1, 1"),
     };
     let (depth, types, signs_and_transposes) = match dtype {
+        _ if form == Form::Float8 => (32, "f32.e4m3.e4m3", ", 1, 1"),
         DType::F16 => (16, "f32.f16.f16", of_halves),
         DType::BF16 => (16, "f32.bf16.bf16", of_halves),
         DType::U8 => (32, "s32.u8.s8", ""),
@@ -33,7 +36,7 @@ pub fn warpgroup_multiply(form: Form, columns: i64, dtype: DType) -> String {
     };
     let [b, accumulate, a0, a1, a2, a3] = [0, 1, 2, 3, 4, 5].map(|index| count + index);
     let (parameter, a, given) = match form {
-        Form::Shared => ("u64 a", format!("%{a0}"), r#""l"(a)"#),
+        Form::Shared | Form::Float8 => ("u64 a", format!("%{a0}"), r#""l"(a)"#),
         _ => (
             "const unsigned (&a)[4]",
             format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"),

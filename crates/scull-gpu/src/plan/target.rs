@@ -25,7 +25,7 @@ pub struct Target {
     pub conv_tf32: bool,
     pub matmul_tf32: bool,
     pub tensor_cores: bool,
-    /// Whether NVRTC knows warpgroup products of u8 by i8.
+    /// Whether NVRTC knows warpgroup products of u8 by i8, and warp products of e4m3.
     pub mixes_signs: bool,
     pub flash_attention: bool,
     pub efficient_attention: bool,
@@ -99,7 +99,11 @@ impl Target {
             narrow: self.narrow(),
             is_coarse: self.precision == Precision::Bf16,
             narrows_everything: self.narrows_everything,
-            integers: if self.has_tensor_cores_for(Element::Byte) { Integers::Static } else { Integers::None },
+            integers: match self.has_tensor_cores_for(Element::Byte) {
+                true if self.capability >= 89 && self.mixes_signs => Integers::StaticAndFloat8,
+                true => Integers::Static,
+                false => Integers::None,
+            },
             overlapping_runs: 3,
             pieces: self.pieces,
         }

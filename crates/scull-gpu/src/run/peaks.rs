@@ -18,7 +18,16 @@ pub fn measure(backend: &dyn Backend) -> Result<Peaks> {
     ];
     for (action, inputs, output) in steps {
         let (epilogue, operands, origin) = (Chain::default(), Vec::new(), "measuring peaks".into());
-        schedule.steps.push(Step { action, inputs, epilogue, operands, output, may_round: true, origin });
+        schedule.steps.push(Step {
+            action,
+            inputs,
+            epilogue,
+            operands,
+            output,
+            may_round: true,
+            may_narrow: true,
+            origin,
+        });
     }
     let call = Call { sizes: &Sizes::default(), key: &[], inputs: &[], outputs: &mut [], tune: false };
     let executable = backend.load(vec![schedule])?;

@@ -37,6 +37,7 @@ pub fn representatives(target: impl Fn(Precision) -> Target) -> Vec<Source> {
                 let is_tile = is_product || source.template == Template::AttentionFlash;
                 let kind = match source.template {
                     Template::Recurrent => format!("clusters {}", !source.generated.contains("SPLIT 1")),
+                    _ if source.generated.contains("FLOAT8 true") => format!("{engine} of e4m3"),
                     _ if source.generated.contains("INTEGERS 1") => format!("{engine} of bytes"),
                     _ if is_tile && is_first && variant.eager => variant.name.clone(),
                     _ if is_tile => format!("{engine} {precision}"),

@@ -1,6 +1,6 @@
 //! Products of bytes that are large enough for every tile. Scales are powers of two, so results must be exact.
 
-use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Unary, ValueId};
+use scull_ir::{Binary, Conv, DType, Dim, Float8, Graph, Op, Precision, Unary, ValueId};
 use scull_testing::Case;
 
 use super::candidates::{has, judge_candidates};
@@ -75,5 +75,42 @@ fn every_candidate_is_exact() {
         let is_same =
             |expected: &_, actual: &_| if expected == actual { Ok(()) } else { Err("a level differs".into()) };
         assert!(has(&judge_candidates(&block(dtype, channels), &backend, &is_same), "warp"));
+    }
+}
+
+/// Two products in e4m3 of sparse, small numbers, whose sums every accumulator holds.
+pub fn float8_block() -> Case {
+    let (mut graph, mut random, shape) = (Graph::default(), fastrand::Rng::with_seed(0), [2100, 288]);
+    let feed = filled(DType::F32, &shape, |_| random.i32(-40..40).into());
+    let mut x = graph.add_input("x", DType::F32, shape.map(Dim::from).into()).unwrap();
+    for scale in [4.0, 0.5] {
+        let [scale, zero, one] = [scale, 0.0, 1.0].map(|value| graph.constant(filled(DType::F32, &[1; 2], |_| value)));
+        let weights = graph.constant(filled(DType::F32, &[288; 2], |_| (random.i32(-9..10) / 9).into()));
+        let steps = graph.binary(Binary::Div, x, scale).unwrap();
+        let steps = graph.unary(Unary::RoundToF8(Float8::E4M3), steps).unwrap();
+        let operands =
+            [[steps, scale, zero], [weights, one, zero]].map(|inputs| graph.add(Op::Dequantize, &inputs).unwrap());
+        x = graph.add(Op::MatMul, &operands).unwrap();
+    }
+    graph.add_output("y", x);
+    Case { name: "float8".into(), graph, feeds: vec![vec![feed]], strictness: Default::default() }
+}
+
+#[test]
+fn float8_is_multiplied_as_it_is_from_ada_on() {
+    for (capability, count) in [(86, 0), (89, 2), (90, 2)] {
+        let plan = plans(&float8_block(), target(capability, Precision::F16)).remove(0);
+        let steps: Vec<_> = plan.tasks.iter().map(|task| task.step.name()).collect();
+        assert_eq!(steps.iter().filter(|name| name.starts_with("QuantizedMatMul")).count(), count, "{steps:?}");
+        assert!(count == 0 || steps.len() <= 4, "{steps:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_candidate_in_float8_is_exact() {
+    for capability in [90, 89] {
+        let backend = backend_for(options(Precision::F32), older(capability));
+        assert!(has(&super::candidates::check_candidates(&float8_block(), &backend), "warp"));
     }
 }

@@ -4,7 +4,7 @@ use scull_ir::{Binary, DType, Dim, Op, ReduceKind, Result, Unary, ValueId, bail}
 
 use super::Lowering::One;
 use super::call::unsupported;
-use super::{Call, Table, tensor};
+use super::{Call, Table, float8, tensor};
 use crate::lower::{self, Builder, computed_type};
 
 pub const OPERATORS: Table = &[
@@ -25,8 +25,8 @@ pub const OPERATORS: Table = &[
     ("BitwiseNot", One(|b, c| b.complement(c.input(0)?))),
     ("BitwiseOr", One(|b, c| b.either_bits(c.input(0)?, c.input(1)?, false))),
     ("BitwiseXor", One(|b, c| b.either_bits(c.input(0)?, c.input(1)?, true))),
-    ("Cast", One(|b, c| cast(b, c, tensor::dtype(c.required_int("to")?)?))),
-    ("CastLike", One(|b, c| cast(b, c, b.declared_type(c.input(1)?)))),
+    ("Cast", One(cast_to)),
+    ("CastLike", One(cast_like)),
     ("Ceil", One(|b, c| b.round(Unary::Ceil, c.input(0)?))),
     ("Celu", One(|b, c| b.exponential_relu(c.input(0)?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?))),
     ("Clip", One(clip)),
@@ -121,6 +121,21 @@ fn variadic(b: &mut Builder, c: &Call, function: Binary) -> Result<ValueId> {
 fn mean(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let sum = variadic(b, c, Binary::Add)?;
     b.binary_with(Binary::Div, sum, c.node.inputs.len() as f64)
+}
+
+fn cast_to(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let code = c.required_int("to")?;
+    match float8::format(code) {
+        Some(format) => float8::cast(b, c, c.input(0)?, format),
+        None => cast(b, c, tensor::dtype(code)?),
+    }
+}
+
+fn cast_like(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    match float8::of_input(b, c, 1) {
+        Some(format) => float8::cast(b, c, c.input(0)?, format),
+        None => cast(b, c, b.declared_type(c.input(1)?)),
+    }
 }
 
 fn cast(b: &mut Builder, c: &Call, dtype: DType) -> Result<ValueId> {

@@ -6,6 +6,7 @@ mod boxes;
 mod call;
 mod control;
 mod early;
+mod float8;
 mod function;
 mod fused;
 mod fused_attention;
@@ -97,6 +98,7 @@ struct Importer<'a> {
     callers: Vec<&'a proto::Function>,
     sparse: HashMap<&'a str, &'a proto::SparseTensor>,
     four_bit: &'a HashSet<&'a str>,
+    float8: &'a HashMap<&'a str, scull_ir::Float8>,
 }
 
 pub fn operator_names() -> Vec<&'static str> {
@@ -145,13 +147,27 @@ pub fn import(
     let opset = standard_opset(&model.opsets)?.unwrap_or(NO_OPSET);
     ensure!(!graph.outputs.is_empty(), Model, "the model has no outputs");
     refuse_sequence_outputs(graph)?;
-    let four_bit = &blocks::four_bit(graph, &nodes)?;
+    let (four_bit, float8) = (&blocks::four_bit(graph, &nodes)?, &float8::by_name(graph, &nodes));
 
     let scope = inputs::add(&mut builder, &model, graph, variant, open)?;
-    let importer =
-        Importer { opset, files, functions: &functions, callers: Vec::new(), sparse: sparse::by_name(graph), four_bit };
+    let importer = Importer {
+        opset,
+        files,
+        functions: &functions,
+        callers: Vec::new(),
+        sparse: sparse::by_name(graph),
+        four_bit,
+        float8,
+    };
     let results = importer.lower_graph(&mut builder, graph, scope)?;
     for (output, value) in graph.outputs.iter().zip(results) {
+        let is_float8 = output.tensor_type().is_some_and(|declared| float8::format(declared.element.into()).is_some());
+        ensure!(
+            !is_float8,
+            Unsupported,
+            "output '{}' has 8-bit floats, which are supported only inside a model",
+            output.name
+        );
         let declared = output.tensor_type().and_then(|declared| tensor::dtype(declared.element.into()).ok());
         ensure!(!builder.is_absent(value), Model, "output '{}' is an empty optional", output.name);
         builder.output(&output.name, value, declared)?;

@@ -4,7 +4,7 @@ use scull_ir::{Binary, DType, Dim, PoolKind, Result, Unary, ValueId, ensure};
 
 use super::Lowering::{Many, One};
 use super::call::unsupported;
-use super::{Call, Table, fused, fused_attention, network, spatial, tensor};
+use super::{Call, Table, float8, fused, fused_attention, network, spatial, tensor};
 use crate::lower::{self, Builder, Layout, Quantization};
 
 pub const OPERATORS: Table = &[
@@ -70,11 +70,14 @@ fn conversion(
 }
 
 fn quantize_linear(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    // It concerns only 8-bit floats, which are refused by type.
-    c.ignore(&["saturate"]);
     if let Some(precision) = optional_type(c, "precision")?.filter(|&dtype| dtype != DType::F32) {
         return Err(unsupported("precision", precision));
     }
+    if let Some(format) = float8::format(c.int("output_dtype", 0)?).or(float8::of_input(b, c, 2)) {
+        return conversion(b, c, |b, x, by| float8::quantize(b, c, x, by, format));
+    }
+    // It concerns only 8-bit floats.
+    c.ignore(&["saturate"]);
     let (stated, implied) = (optional_type(c, "output_dtype")?, c.optional(2).map(|zero| b.dtype(zero)));
     let dtype = stated.or(implied).unwrap_or(DType::U8);
     ensure!(implied.is_none_or(|implied| implied == dtype), Model, "the zero point must be {dtype}");
@@ -86,7 +89,9 @@ fn dequantize_linear(b: &mut Builder, c: &Call) -> Result<ValueId> {
         return Err(unsupported("output_dtype", dtype));
     }
     let result = conversion(b, c, Builder::dequantize)?;
-    if let Ok(size @ 1..) = usize::try_from(c.int("block_size", 0)?) {
+    if let Ok(size @ 1..) = usize::try_from(c.int("block_size", 0)?)
+        && b.dtype(c.input(0)?).is_integer()
+    {
         let bits = if c.importer.four_bit.contains(&*c.node.inputs[0]) { 4 } else { 8 };
         let by = parameters(c, 1, 2, c.int("axis", 1)?)?;
         b.blocked.insert(result, lower::Blocked { levels: c.input(0)?, by, size, bits });

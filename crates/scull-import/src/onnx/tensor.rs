@@ -22,6 +22,7 @@ pub fn dtype(code: i64) -> Result<DType> {
         16 => DType::BF16,
         8 => bail!(Unsupported, "strings are not supported"),
         14 | 15 => bail!(Unsupported, "complex numbers are not supported"),
+        17 | 19 => bail!(Unsupported, "8-bit floats are supported only in constants, casts and quantisation"),
         17.. => bail!(Unsupported, "element type {code}, of 8 bits or fewer, is not supported"),
         _ => bail!(Model, "{code} is not an element type"),
     })
@@ -66,7 +67,15 @@ impl proto::Tensor {
         (self.data_location == 1).then(|| self.external("location").unwrap_or_default())
     }
 
+    /// 8-bit floats become f32.
     pub fn load(&self, files: &Files) -> Result<Tensor> {
+        if let Some(format) = super::float8::format(self.data_type.into()) {
+            let codes = Self { data_type: 2, ..self.clone() }.load(files)?;
+            return Tensor::from_slice(
+                codes.shape(),
+                &Vec::from_iter(codes.bytes().iter().map(|&code| format.decode(code))),
+            );
+        }
         let (dtype, shape) = (dtype(self.data_type.into())?, files::stored_shape(&self.dims)?);
         let needed = files::stored_size(dtype, &shape)?;
         if let Some(location) = self.location() {

@@ -13,7 +13,12 @@ impl Graph {
             ensure!(fits, Unsupported, "quantising {} to {} by a scale in {} is not supported", x.0, zero.0, scale.0);
             return Ok((zero.0, shape));
         }
-        ensure!(x.0.is_integer() && x.0.size() <= 4, Unsupported, "dequantising {} is not supported", x.0);
+        ensure!(
+            x.0 == DType::F32 || (x.0.is_integer() && x.0.size() <= 4),
+            Unsupported,
+            "dequantising {} is not supported",
+            x.0
+        );
         ensure!(zero.0 == x.0, Model, "the zero point must be {}, found {}", x.0, zero.0);
         ensure!(scale.0.is_float(), Model, "the scale must be a float, found {}", scale.0);
         Ok((scale.0, shape))

@@ -1,7 +1,7 @@
 //! Quantised models. Scales are powers of two and values are small multiples of them, so all arithmetic is exact in f32
 //! and no rounding can go the other way, ties included.
 
-use scull_ir::{Binary, DType, Op, PoolKind, ReduceKind, Unary, ValueId};
+use scull_ir::{Binary, DType, Float8, Op, PoolKind, ReduceKind, Unary, ValueId};
 
 use super::Recipe;
 use crate::builder::{Builder, Fill, fixed};
@@ -11,6 +11,7 @@ pub(super) const RECIPES: &[Recipe] = &[
     ("conversions", 8, conversions),
     ("conv", 12, conv),
     ("stem", 4, stem),
+    ("float8", 8, float8),
     ("matmul", 8, matmul),
     ("extremes", 4, extremes),
     ("residual", 6, residual),
@@ -135,6 +136,38 @@ fn stem(b: &Builder) {
     let weights = Grid { dtype: DType::I8, scale: 0.5f64.powi(10), zero: 0 }.dequantize(b, levels);
     let x = image(b, channels, &window);
     output(b, b.spatial_node(Op::Conv(window.conv(b, x, 1)), &[x, weights]));
+}
+
+/// Two layers in 8-bit floats. Their sums are short and of small numbers, which even Hopper's narrow accumulators hold.
+fn float8(b: &Builder) {
+    let format = if b.variant == 7 { Float8::E5M2 } else { Float8::E4M3 };
+    let number = |x, value| b.constant(&vec![1; b.rank(x)], Fill::Uniform(value, value));
+    let round = |x, scale| {
+        let steps = b.unary(Unary::RoundToF8(format), b.with(Binary::Div, x, scale));
+        b.node(Op::Dequantize, &[steps, number(x, scale), number(x, 0.0)])
+    };
+    let weights = |shape: &[usize], axis: usize| {
+        let (levels, mut along) = (b.constant(shape, Fill::Whole(-2, 2)), vec![1; shape.len()]);
+        along[axis] = shape[axis];
+        let scales = b.constant(&along, Fill::Pattern(|offset, _| [0.25, 0.125][offset % 2]));
+        b.node(Op::Dequantize, &[levels, scales, number(levels, 0.0)])
+    };
+    let (depth, columns) = (b.in_turn(&[3, 64, 20, 40]), b.pick(&[5, 32, 64]));
+    let y = if b.variant.is_multiple_of(2) {
+        let window = Window::square(3, 2);
+        let x = round(b.image_of(depth, &window.sizes(b, 9), Fill::Eighths(-4.0, 4.0)), 0.5);
+        b.spatial_node(Op::Conv(window.conv(b, x, 1)), &[x, weights(&b.filter_shape(columns, &window, depth), 0)])
+    } else {
+        let x = b.typed_input(DType::F32, &[b.batch, b.varying(1, 90), fixed(depth)], Fill::Eighths(-4.0, 4.0));
+        let hidden = b.unary(Unary::Relu, b.matmul(round(x, 0.25), weights(&[depth, columns], 1)));
+        b.matmul(round(hidden, 0.125), weights(&[columns, 24], 1))
+    };
+    b.output(y);
+    // From the subnormal numbers to beyond the largest.
+    let spread =
+        b.constant(&[1, 5], Fill::Pattern(|offset, _| [1.0 / 65536.0, 1.0 / 256.0, 1.0, 128.0, 16384.0][offset]));
+    let x = b.typed_input(DType::F32, &[b.varying(1, 40), fixed(5)], Fill::Eighths(-9.0, 9.0));
+    b.output(b.binary(Binary::Div, round(b.mul(x, spread), 1.0), spread));
 }
 
 fn matmul(b: &Builder) {

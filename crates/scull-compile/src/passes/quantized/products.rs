@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use scull_ir::{Body, DType, Dim, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, Tensor, ValueId};
+use scull_ir::{
+    Body, DType, Dim, Float8, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, Tensor, Unary, ValueId,
+};
 
 use super::sums::{Sums, exact_sums};
 use super::{Conversion, MAX_STEPS, dequantized, has_conversions, is_along, scale_operands};
@@ -34,18 +36,19 @@ fn replacement(r: &mut Rewriter, node: &Node, integers: Integers) -> Result<Opti
             let Some(weights) = dequantized(r, node.inputs[1], MAX_STEPS)? else { return Ok(None) };
             let is_grouped = matches!(&node.op, Op::Conv(conv) if conv.groups > 1);
             let weights = match integers {
-                Integers::Static if is_grouped || x.numbers(r).is_none() => None,
-                Integers::Static => centred(r, weights)?,
-                _ => Some(weights),
+                Integers::All => Some(weights),
+                _ if is_grouped || x.numbers(r).is_none() => None,
+                Integers::StaticAndFloat8 if r.is_f32(x.x) => return float8_product(r, &node.op, [x, weights]),
+                _ => centred(r, weights)?,
             };
-            weights.map_or(Ok(None), |weights| integer_product(r, &node.op, [x, weights], Store::Float))
+            weights.map_or(Ok(None), |weights| integer_product(r, &node.op, [x, weights], (Store::Float, false)))
         }
         Op::Cast(DType::I32) if integers == Integers::All => {
             let Some(Sums { product, operands: [x, weights], axes }) = exact_sums(r, node.inputs[0])? else {
                 return Ok(None);
             };
             let x = Conversion { scale: r.add(Op::Cast(DType::F32), &[x.scale])?, ..x };
-            let sums = integer_product(r, &product.op, [x, weights], Store::Sums)?;
+            let sums = integer_product(r, &product.op, [x, weights], (Store::Sums, false))?;
             sums.map(|sums| r.transpose(sums, &axes)).transpose()
         }
         Op::Quantize if Conversion::of(node).numbers(r).is_some() && r.graph[node.inputs[2]].dtype.is_byte() => {
@@ -68,11 +71,14 @@ fn centred(r: &mut Rewriter, weights: Conversion) -> Result<Option<Conversion>> 
     let [Some(levels), Some(zeros)] = [weights.x, weights.zero].map(|id| r.graph[id].constant.clone()) else {
         return Ok(None);
     };
+    if !levels.dtype().is_byte() {
+        return Ok(None);
+    }
     let (zeros, shape) = (zeros.to_i64(), levels.shape());
     if levels.dtype() == DType::I8 && zeros.iter().all(|&zero| zero == 0) {
         return Ok(Some(weights));
     }
-    let Some(axis) = (0..shape.len()).find(|&axis| levels.dtype().is_byte() && is_along(r, weights.zero, axis)) else {
+    let Some(axis) = (0..shape.len()).find(|&axis| is_along(r, weights.zero, axis)) else {
         return Ok(None);
     };
     let (run, is_signed) = (shape[axis + 1..].iter().product::<usize>().max(1), levels.dtype() == DType::I8);
@@ -84,11 +90,42 @@ fn centred(r: &mut Rewriter, weights: Conversion) -> Result<Option<Conversion>> 
     Ok(Some(Conversion { x: r.graph.constant(x), zero: r.graph.constant(zero), ..weights }))
 }
 
+/// The product of the codes, if both operands hold values of e4m3.
+fn float8_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2]) -> Result<Option<ValueId>> {
+    let is_zero =
+        |zero: ValueId| r.graph[zero].constant.as_ref().is_some_and(|own| own.to_f64().iter().all(|&zero| zero == 0.0));
+    let weights = r.graph[w.x].constant.clone().filter(|_| r.is_f32(w.x) && is_zero(x.zero) && is_zero(w.zero));
+    let Some((weights, source)) = weights.zip(before_rounding(r, x.x, MAX_STEPS)?) else { return Ok(None) };
+    let exact_code = |&value: &f32| (Float8::E4M3.round(value) == value).then(|| Float8::E4M3.encode(value));
+    let Some(codes) = weights.as_slice()?.iter().map(exact_code).collect::<Option<Vec<u8>>>() else { return Ok(None) };
+    let codes = r.graph.constant(Tensor::from_slice(weights.shape(), &codes)?);
+    let zero = r.graph.constant(Tensor::zeros(DType::U8, &vec![1; r.graph.rank(x.x)])?);
+    let x = Conversion { x: r.add(Op::EncodeF8, &[source])?, zero, ..x };
+    integer_product(r, op, [x, Conversion { x: codes, ..w }], (Store::Float, true))
+}
+
+/// What was rounded to e4m3 to give a value, under the same views.
+fn before_rounding(r: &mut Rewriter, value: ValueId, steps: usize) -> Result<Option<ValueId>> {
+    let Some(Node { op, inputs, .. }) = r.graph.producer(value).cloned() else { return Ok(None) };
+    match op {
+        Op::Unary(Unary::RoundToF8(Float8::E4M3)) => Ok(Some(inputs[0])),
+        Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) if steps > 0 => {
+            before_rounding(r, inputs[0], steps - 1)?.map(|source| r.add(op, &[source])).transpose()
+        }
+        _ => Ok(None),
+    }
+}
+
 fn is_depthwise(weights: &[Dim], groups: usize) -> bool {
     matches!(weights, &[filters, .., Dim::ONE] if filters == groups.into())
 }
 
-fn integer_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2], store: Store) -> Result<Option<ValueId>> {
+fn integer_product(
+    r: &mut Rewriter,
+    op: &Op,
+    [x, w]: [Conversion; 2],
+    (store, is_float8): (Store, bool),
+) -> Result<Option<ValueId>> {
     let (conv, column_axis) = match op {
         Op::Conv(conv) if conv.groups == 1 || is_depthwise(r.shape(w.x), conv.groups) => (Some(conv.clone()), 0),
         Op::MatMul if r.graph.rank(w.x) == 2 => (None, 1),
@@ -111,7 +148,7 @@ fn integer_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2], store: St
     let scales = scales.to_f64().iter().cycle().take(columns).map(|&scale| scale as f32).collect();
     let zeros = zeros.to_i64().iter().cycle().take(columns).map(|&zero| zero as i32).collect();
     let weights = if conv.is_some() { w.x } else { r.transpose(w.x, &[1, 0])? };
-    let product = QuantizedProduct { conv, scales, zeros, store };
+    let product = QuantizedProduct { conv, scales, zeros, store, is_float8 };
     r.add(Op::QuantizedProduct(product), &[x.x, weights, x.scale, x.zero]).map(Some)
 }
 
