@@ -79,6 +79,18 @@ IMAGE = {"x": x(2, 3, 5, 6)}
 LISTS = {"x": x(2, 7), "i": np.array(1)}
 
 CASES = [
+    case(
+        "a cell whose loop carries its weights",
+        """n = Shape<end = 1>(x) trips = Squeeze(n) h = Gather(x, zero)
+        w2, final, r2, y = Loop(trips, yes, w, h, r) <body = b
+            (int64 i, bool go, wi, hi, ri) => (on, wi, ho, ro, each) {
+            on = Identity(go) ro = Identity(ri) step = Gather(x, i)
+            p = MatMul(step, wi) q = MatMul(hi, ri) s = Add(p, q) ho = Tanh(s) each = Neg(ho) }>
+        z = MatMul(final, r2)""",
+        {"x": x(5, 2, 8)},
+        WHOLE | {"w": x(8, 8), "r": x(8, 8) / 4},
+        outputs="y z",
+    ),
     *(
         case(
             f"8-bit floats of type {kind}",

@@ -223,6 +223,7 @@ impl Execution {
         let mut pass = Pass { request, remote, profile, targets: Some(&mut targets) };
         let mut outputs = in_pieces.map_or_else(|| frames[0].run(inputs, &mut pass), Ok);
         if let Some(general) = program.0.general.as_ref().filter(|_| frames[0].broke_an_assumption) {
+            _ = outputs.inspect_err(|error| tracing::debug!("the run starts again with the general program: {error}"));
             pass.profile.iter_mut().for_each(|(_, times)| times.clear());
             let started = (frames.len() == 1).then(|| program.frame(general, workspace)).transpose();
             outputs = started.and_then(|frame| {

@@ -12,7 +12,10 @@ pub(super) fn expects_equalities(graph: &Graph) -> bool {
 
 pub(super) fn assume_equal_sizes(mut graph: Graph) -> Result<Graph> {
     let symbols: Vec<Dim> = graph.inputs.iter().flat_map(|port| graph[port.value].shape.clone()).collect();
-    let equalities = graph.dims.assume_equal(&symbols);
+    let counts =
+        graph.nodes().iter().filter_map(|node| if let Op::NonZero { count } = node.op { Some(count) } else { None });
+    let counts: Vec<Dim> = counts.collect();
+    let equalities = graph.dims.assume_equal(&symbols, &counts);
     let first_shapes = graph.nodes().iter().map(|node| node.inputs.first().map(|&input| graph[input].shape.clone()));
     let mut first_shapes = first_shapes.collect::<Vec<_>>().into_iter();
     let unified = |r: &mut Rewriter, value: ValueId| match &r.graph[value] {
@@ -40,6 +43,22 @@ mod tests {
     use scull_ir::{Binary, DType, Tensor};
 
     use super::*;
+
+    #[test]
+    fn a_batch_of_one_may_meet_a_count_of_non_zeros() {
+        let mut graph = Graph::default();
+        let [batch, count] = ["batch", "count"].map(|name| graph.dims.symbol(name));
+        let [rows, flags] = [("rows", DType::I64, vec![1.into(), batch]), ("flags", DType::F32, vec![5.into()])]
+            .map(|(name, dtype, shape)| graph.add_input(name, dtype, shape).unwrap());
+        let places = graph.add(Op::NonZero { count }, &[flags]).unwrap();
+        let places = graph.reshape(places, vec![1.into(), count]).unwrap();
+        let sum = graph.binary(Binary::Add, rows, places).unwrap();
+        graph.add_output("y", sum);
+        let inputs = [Tensor::from_slice(&[1, 1], &[10i64]), Tensor::from_slice(&[5], &[1f32, 0., 1., 1., 0.])]
+            .map(Result::unwrap);
+        let found = scull_reference::run(&assume_equal_sizes(graph).unwrap(), &inputs.each_ref()).unwrap();
+        assert_eq!(found[0].to_i64(), [10, 12, 13]);
+    }
 
     #[test]
     fn inputs_share_their_sizes_and_nothing_is_repeated() {

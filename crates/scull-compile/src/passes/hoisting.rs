@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use scull_ir::{Body, Dim, Graph, Node, Op, Result, ValueId};
 
-use super::rewriter::{Rewriter, rewrite_nodes};
+use super::rewriter::{Rewriter, rewrite, rewrite_nodes};
 use crate::schedule::is_free;
+use crate::weights::are_trained;
 
 pub(super) fn hoist_invariants(graph: Graph) -> Result<Graph> {
     if !graph.nodes().iter().any(|node| matches!(node.op, Op::While { .. })) {
@@ -14,11 +15,29 @@ pub(super) fn hoist_invariants(graph: Graph) -> Result<Graph> {
     }
     rewrite_nodes(graph, |r, mut node| {
         if let Op::While { body, outputs, collected } = &mut node.op {
-            let outside = copy_invariants(r, &body.0, outputs.len() - *collected, &node.inputs[1..]);
-            *body = Body(Arc::new(without_invariants(&body.0, &outside, &mut node.inputs)?));
+            let carried = outputs.len() - *collected;
+            let inner = multiply_before_gathering(Graph::clone(&body.0), carried)?;
+            let outside = copy_invariants(r, &inner, carried, &node.inputs[1..]);
+            *body = Body(Arc::new(without_invariants(&inner, &outside, &mut node.inputs)?));
             r.graph.origin = node.origin.clone();
         }
         r.keep(node)
+    })
+}
+
+/// Where each trip multiplies one step of a sequence by weights, as a cell written as a loop does, the whole sequence is
+/// multiplied first. That is the same on every trip, and reads the weights once.
+fn multiply_before_gathering(body: Graph, carried: usize) -> Result<Graph> {
+    rewrite(body, |r, node| {
+        let (Op::MatMul, &[step, weights]) = (&node.op, &node.inputs[..]) else { return Ok(None) };
+        let Some((Op::Gather { axis: 0 }, &[sequence, index])) = r.made_by(step) else { return Ok(None) };
+        let is_argument = r.graph.inputs[carried..].iter().any(|port| port.value == sequence);
+        let is_layer = r.graph[weights].constant.as_ref().is_some_and(|own| are_trained(&node.op, own));
+        if !(is_argument && is_layer && r.graph.rank(sequence) > 2 && r.graph.rank(index) == 0) {
+            return Ok(None);
+        }
+        let products = r.add(Op::MatMul, &[sequence, weights])?;
+        r.add(Op::Gather { axis: 0 }, &[products, index]).map(Some)
     })
 }
 

@@ -53,8 +53,8 @@ pub(crate) struct Kernels {
     pub row_by_levels: unsafe fn(&[f32], *const i8, *const f32, &Destination),
     pub unpack_blocks: unsafe fn(&Blocks, *const f32, [Rows; blocks::GROUP]),
     pub copy_rows: unsafe fn(Rows, Rows, usize, usize),
-    pub transform_input: unsafe fn(&[[*const f32; 6]; 6], usize, Rows),
-    pub transform_weights: unsafe fn(Rows, usize, Rows),
+    pub transform_input: unsafe fn(&[[*const f32; 6]], usize, Rows),
+    pub transform_weights: unsafe fn(Rows, usize, bool, Rows),
     pub transform_output: unsafe fn(&winograd::OutputTile),
     pub elementwise: unsafe fn(elementwise::Function, &elementwise::Block),
     pub convert: unsafe fn(DType, *const u8, &mut [f32]),
@@ -120,8 +120,8 @@ macro_rules! kernel_table {
                 blocks::row_by_levels(row: &[f32], levels: *const i8, scales: *const f32, to: &Destination) -> ();
                 blocks::unpack_blocks(form: &Blocks, group: *const f32, targets: [Rows; blocks::GROUP]) -> ();
                 window::copy_rows(from: Rows, to: Rows, rows: usize, columns: usize) -> ();
-                winograd::transform_input(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) -> ();
-                winograd::transform_weights(weights: Rows, count: usize, output: Rows) -> ();
+                winograd::transform_input(pixels: &[[*const f32; 6]], channels: usize, output: Rows) -> ();
+                winograd::transform_weights(weights: Rows, count: usize, is_line: bool, output: Rows) -> ();
                 winograd::transform_output(tile: &winograd::OutputTile) -> ();
                 elementwise::elementwise(function: elementwise::Function, block: &elementwise::Block) -> ();
                 reduce::reduce_row(kind: ReduceKind, row: *const f32, length: usize) -> f32;

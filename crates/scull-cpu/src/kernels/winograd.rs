@@ -1,4 +1,5 @@
-//! The transforms of Winograd's F(4x4, 3x3), which needs 36 products where a direct convolution needs 144.
+//! The transforms of Winograd's F(4x4, 3x3), which needs 36 products where a direct convolution needs 144, and of F(4, 3)
+//! along one line, which needs 6 for 12.
 //!
 //! The points are 0, ±A, ±B and infinity. With `A * B = 1` the transforms stay balanced, and round a few times less
 //! than with the usual ±1 and ±2.
@@ -10,15 +11,27 @@ use std::f32::consts::{FRAC_1_SQRT_2 as A, SQRT_2 as B};
 use super::{Activation, Rows};
 use crate::vector::Vector;
 
-/// Transforms one 6x6 tile of input pixels, writing position `p` to row `p` of `output`.
+/// Transforms one tile of input pixels, of six lines or one, writing position `p` to row `p` of `output`.
 ///
 /// # Safety
 /// Each pixel must hold `channels` values, and each output row that many rounded up to whole vectors.
 #[inline(always)]
-pub(crate) unsafe fn transform_input<V: Vector>(pixels: &[[*const f32; 6]; 6], channels: usize, output: Rows) {
+pub(crate) unsafe fn transform_input<V: Vector>(pixels: &[[*const f32; 6]], channels: usize, output: Rows) {
     let whole = channels - channels % V::LANES;
     // SAFETY: the caller's promise.
     unsafe {
+        let Some(pixels) = pixels.first_chunk() else {
+            for channel in (0..channels).step_by(V::LANES) {
+                let mut values = [V::zero(); 6];
+                for (value, pixel) in values.iter_mut().zip(pixels[0]) {
+                    *value = V::load_up_to(pixel.add(channel), channels - channel);
+                }
+                for (x, value) in input_axis(values).iter().enumerate() {
+                    value.store(output.at(x, channel));
+                }
+            }
+            return;
+        };
         for channel in (0..whole).step_by(V::LANES) {
             input_vector::<V>(pixels, channel, V::LANES, output);
         }
@@ -63,16 +76,25 @@ fn input_axis<V: Vector>(d: [V; 6]) -> [V; 6] {
     ]
 }
 
-/// Transforms `count` sets of 3x3 weights, one per column, from rows `y * 3 + x` to rows `x * 6 + y`.
+/// Transforms `count` sets of 3x3 weights, one per column, from rows `y * 3 + x` to rows `x * 6 + y`. With
+/// `is_line` there is only the first `y`, and row `x` goes to row `x`.
 ///
 /// # Safety
 /// Rows must hold `count` values, a multiple of the vector length.
 #[inline(always)]
-pub(crate) unsafe fn transform_weights<V: Vector>(weights: Rows, count: usize, output: Rows) {
+pub(crate) unsafe fn transform_weights<V: Vector>(weights: Rows, count: usize, is_line: bool, output: Rows) {
     for column in (0..count).step_by(V::LANES) {
         let mut half = [[V::zero(); 6]; 3];
         // SAFETY: the caller's promise.
         unsafe {
+            if is_line {
+                let taps =
+                    [V::load(weights.at(0, column)), V::load(weights.at(1, column)), V::load(weights.at(2, column))];
+                for (x, value) in weight_axis(taps).iter().enumerate() {
+                    value.store(output.at(x, column));
+                }
+                continue;
+            }
             for (y, half) in half.iter_mut().enumerate() {
                 let row = weights.skip(y * 3, column);
                 *half = weight_axis([V::load(row.at(0, 0)), V::load(row.at(1, 0)), V::load(row.at(2, 0))]);
@@ -95,8 +117,10 @@ fn weight_axis<V: Vector>(g: [V; 3]) -> [V; 6] {
     [g[0], (even_a + odd_a) * at_a, (even_a - odd_a) * at_a, (even_b + odd_b) * at_b, (even_b - odd_b) * at_b, g[2]]
 }
 
-/// Where one 4x4 tile of outputs goes.
+/// Where one tile of outputs goes.
 pub(crate) struct OutputTile {
+    /// Whether it is 1x4, and not 4x4.
+    pub is_line: bool,
     /// Row `p` holds position `p`, in whole vectors.
     pub products: Rows,
     pub channels: usize,
@@ -115,32 +139,54 @@ pub(crate) struct OutputTile {
 #[inline(always)]
 pub(crate) unsafe fn transform_output<V: Vector>(tile: &OutputTile) {
     for channel in (0..tile.channels).step_by(V::LANES) {
-        let lanes = tile.channels - channel;
-        let mut half = [[V::zero(); 4]; 6];
         // SAFETY: the caller's promise.
         unsafe {
-            for (x, half) in half.iter_mut().enumerate() {
-                let mut values = [V::zero(); 6];
-                for (y, value) in values.iter_mut().enumerate() {
-                    *value = V::load(tile.products.at(x * 6 + y, channel));
-                }
-                *half = output_axis(values);
+            if tile.is_line {
+                finish_line::<V>(tile, 0, channel, output_axis(load_six(tile.products.skip(0, channel))));
+                continue;
             }
-            let bias = V::load(tile.bias.add(channel));
+            let mut half = [[V::zero(); 4]; 6];
+            for (x, half) in half.iter_mut().enumerate() {
+                *half = output_axis(load_six(tile.products.skip(x * 6, channel)));
+            }
             for y in 0..tile.height.min(4) {
-                let mut line = [output_axis([half[0][y], half[1][y], half[2][y], half[3][y], half[4][y], half[5][y]])];
-                for (x, value) in line[0].iter_mut().enumerate() {
-                    *value = *value + bias;
-                    if let Some(residual) = &tile.residual {
-                        *value = *value + V::load_up_to(residual[y].at(x.min(tile.width - 1), channel), lanes);
-                    }
-                }
-                tile.activation.apply(&mut line);
-                for (x, value) in line[0].iter().enumerate() {
-                    if x < tile.width {
-                        value.store_up_to(tile.lines[y].at(x, channel), lanes);
-                    }
-                }
+                finish_line(
+                    tile,
+                    y,
+                    channel,
+                    output_axis([half[0][y], half[1][y], half[2][y], half[3][y], half[4][y], half[5][y]]),
+                );
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load_six<V: Vector>(rows: Rows) -> [V; 6] {
+    let mut values = [V::zero(); 6];
+    for (row, value) in values.iter_mut().enumerate() {
+        // SAFETY: see `transform_output`.
+        *value = unsafe { V::load(rows.at(row, 0)) };
+    }
+    values
+}
+
+#[inline(always)]
+unsafe fn finish_line<V: Vector>(tile: &OutputTile, y: usize, channel: usize, sums: [V; 4]) {
+    let (mut line, lanes) = ([sums], tile.channels - channel);
+    // SAFETY: see `transform_output`.
+    unsafe {
+        let bias = V::load(tile.bias.add(channel));
+        for (x, value) in line[0].iter_mut().enumerate() {
+            *value = *value + bias;
+            if let Some(residual) = &tile.residual {
+                *value = *value + V::load_up_to(residual[y].at(x.min(tile.width - 1), channel), lanes);
+            }
+        }
+        tile.activation.apply(&mut line);
+        for (x, value) in line[0].iter().enumerate() {
+            if x < tile.width {
+                value.store_up_to(tile.lines[y].at(x, channel), lanes);
             }
         }
     }

@@ -3,6 +3,8 @@
 //! A larger kernel is cut into pieces of 3x3, padded with zeros. Each piece sees a shifted tile, and counts as more input
 //! channels. With a dilation, a tile's pixels lie that far apart, and neighbouring tiles interleave.
 //!
+//! A kernel of one line, as a 1-D convolution's is, gets tiles of one line, and six products.
+//!
 //! A tile that the [`guard`](super::guard) refuses is computed again directly.
 
 use std::iter::StepBy;
@@ -23,23 +25,47 @@ use crate::system::memory::{WeightStore, Weights};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
-const POSITIONS: usize = 36;
 const LEAST_PIXELS: usize = 32;
 
 /// Beyond this, too much of the tiles at the edges lies outside the image.
 const MAX_DILATION: usize = 4;
 
+/// For a kernel of one line: that limit, the least channels on both sides, and the most weights.
+const MAX_LINE_DILATION: usize = 16;
+const LEAST_LINE_CHANNELS: usize = 32;
+const MOST_LINE_WEIGHTS: usize = 1 << 18;
+
+/// The outputs of a tile along an axis with so many taps.
+fn side(kernel: usize) -> usize {
+    if kernel == 1 { 1 } else { 4 }
+}
+
+/// The filters, lines, columns and channels of 1-D or 2-D weights.
+fn sizes(weights: &[usize]) -> [usize; 4] {
+    let [filters, .., width, channels] = *weights else { unreachable!("a convolution has a kernel") };
+    [filters, weights[1..weights.len() - 2].iter().product(), width, channels]
+}
+
 /// With few channels the transforms cost more than they save. With very many, reading four times the weights does,
 /// if the image has shrunk far.
 pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View, shrinkage: usize) -> bool {
-    let &[filters, height, width, channels] = weights else { return false };
+    let [filters, height, width, channels] = sizes(weights);
+    if weights.len() > 4 || conv.groups > 1 || conv.strides.iter().any(|&stride| stride > 1) {
+        return false;
+    } else if height == 1 {
+        let (dilation, length) = (conv.dilations[weights.len() - 3], output.shape[weights.len() - 2].size());
+        return (width == 3 || width >= 5)
+            && dilation <= MAX_LINE_DILATION
+            && length.is_none_or(|length| length >= 12 * dilation)
+            && filters.min(channels) >= LEAST_LINE_CHANNELS
+            && filters * width * channels <= MOST_LINE_WEIGHTS;
+    }
     let (pieces, dilation) = (height.div_ceil(3) * width.div_ceil(3), conv.dilations[0].max(conv.dilations[1]));
-    let is_plain = conv.groups == 1 && conv.strides == [1, 1] && dilation <= MAX_DILATION;
     let is_thin = output.shape[1..3].iter().any(|size| size.size().is_some_and(|size| size < 3 * dilation));
     let fills_pieces = height.min(width) >= 3 && height * width * 5 >= pieces * 9 * 3;
     let least_channels = if (height, width, dilation) == (3, 3, 1) { 16 } else { 32 };
     let most_pairs = if shrinkage <= 256 { 512 * 512 } else { 256 * 256 };
-    is_plain
+    dilation <= MAX_DILATION
         && !is_thin
         && fills_pieces
         && filters.min(channels) >= least_channels
@@ -51,24 +77,28 @@ pub(super) struct Filters {
     /// The filters as if they were one matrix.
     whole: Panels,
     channels: usize,
+    /// The lines of a piece, and the values in a transformed tile.
+    lines: usize,
+    positions: usize,
     zeros: Weights,
     packed: Weights,
     gains: Vec<f32>,
     direct: Arc<conv::Filters>,
 }
 
-/// The weights as `[filters, 3, 3, pieces * channels]`.
+/// The weights as `[filters, 3 or 1, 3, pieces * channels]`.
 fn in_pieces(weights: &Tensor) -> Result<Tensor> {
-    let [count, height, width, channels] = [0, 1, 2, 3].map(|axis| weights.shape()[axis]);
+    let [count, height, width, channels] = sizes(weights.shape());
+    let lines = height.min(3);
     let (across, pieces) = (width.div_ceil(3), height.div_ceil(3) * width.div_ceil(3));
     if pieces == 1 {
-        return Ok(weights.clone());
+        return weights.reshaped(&[count, lines, 3, channels]);
     }
-    let mut cut = Tensor::zeroed_weights(DType::F32, &[count, 3, 3, pieces * channels])?;
+    let mut cut = Tensor::zeroed_weights(DType::F32, &[count, lines, 3, pieces * channels])?;
     let values = cut.as_slice_mut::<f32>()?;
     for (index, tap) in weights.as_slice::<f32>()?.chunks_exact(channels).enumerate() {
         let (filter, y, x) = (index / width / height, index / width % height, index % width);
-        let place = (filter * 9 + y % 3 * 3 + x % 3) * pieces + y / 3 * across + x / 3;
+        let place = (filter * lines * 3 + y % 3 * 3 + x % 3) * pieces + y / 3 * across + x / 3;
         values[place * channels..][..channels].copy_from_slice(tap);
     }
     Ok(cut)
@@ -76,36 +106,47 @@ fn in_pieces(weights: &Tensor) -> Result<Tensor> {
 
 /// The first output of a tile along an axis. It may lie beyond the image.
 fn origin(axis: &Axis, tile: usize) -> usize {
-    if axis.dilation == 1 { 4 * tile } else { tile / axis.dilation * 4 * axis.dilation + tile % axis.dilation }
+    let side = side(axis.kernel);
+    if axis.dilation == 1 { side * tile } else { tile / axis.dilation * side * axis.dilation + tile % axis.dilation }
 }
 
 /// The outputs of a tile along an axis that lie inside the image.
 fn outputs(axis: &Axis, tile: usize) -> StepBy<Range<usize>> {
     let first = origin(axis, tile);
-    (first..axis.output.min(first + 4 * axis.dilation)).step_by(axis.dilation)
+    (first..axis.output.min(first + side(axis.kernel) * axis.dilation)).step_by(axis.dilation)
 }
 
 impl Filters {
     pub fn new(weights: &Tensor, direct: conv::Filters, gains: Vec<f32>, store: &WeightStore) -> Result<Self> {
         let (kernels, direct) = (direct.layout.kernels, direct.into());
-        let (channels, weights) = (weights.shape()[3], &in_pieces(weights)?);
-        let (count, depth) = (weights.shape()[0], weights.shape()[3]);
+        let (channels, weights) = (sizes(weights.shape())[3], &in_pieces(weights)?);
+        let [count, lines, _, depth] = sizes(weights.shape());
+        let (area, positions) = (3 * lines, if lines == 1 { 6 } else { 36 });
         let whole = Panels::new(kernels, depth, count);
         let zeros = store.take(channels.max(whole.padded_columns()))?;
-        let mut filters = Self { whole, channels, zeros, packed: store.take(POSITIONS * whole.len())?, gains, direct };
+        let mut filters = Self {
+            whole,
+            channels,
+            lines,
+            positions,
+            zeros,
+            packed: store.take(positions * whole.len())?,
+            gains,
+            direct,
+        };
         let mut taps = Vec::new();
         for set in 0..filters.sets() {
             let (columns, layout) = filters.set(set);
-            let from = &weights.as_slice::<f32>()?[columns.start * 9 * depth..columns.end * 9 * depth];
-            let to = &mut filters.packed.values_mut()[POSITIONS * columns.start * depth..][..POSITIONS * layout.len()];
-            taps.resize(9 * layout.len(), 0.0);
+            let from = &weights.as_slice::<f32>()?[columns.start * area * depth..columns.end * area * depth];
+            let to = &mut filters.packed.values_mut()[positions * columns.start * depth..][..positions * layout.len()];
+            taps.resize(area * layout.len(), 0.0);
             // SAFETY: each tap is a matrix within `from`, and `taps` and `to` have a layout for each tap and position.
             unsafe {
                 for (tap, packed) in taps.chunks_exact_mut(layout.len()).enumerate() {
-                    layout.pack(from[tap * depth..].as_ptr(), [1, 9 * depth], packed.as_mut_ptr());
+                    layout.pack(from[tap * depth..].as_ptr(), [1, area * depth], packed.as_mut_ptr());
                 }
                 let [from, to] = [taps.as_mut_ptr(), to.as_mut_ptr()].map(|start| Rows::new(start, layout.len()));
-                (kernels.transform_weights)(from, layout.len(), to);
+                (kernels.transform_weights)(from, layout.len(), lines == 1, to);
             }
         }
         Ok(filters)
@@ -121,7 +162,7 @@ impl Filters {
     }
 }
 
-/// Units are tiles of 4x4 outputs, and slices are sets of filters.
+/// Units are tiles of outputs, and slices are sets of filters.
 struct Winograd {
     filters: Arc<Filters>,
     geometry: Geometry,
@@ -148,10 +189,10 @@ struct Planes {
 }
 
 impl Planes {
-    fn new(tiles: usize, pitch: usize, scratch: &mut Scratch) -> Self {
-        // An odd number of cache lines, so that a tile's 36 rows fall in different cache sets.
+    fn new(positions: usize, tiles: usize, pitch: usize, scratch: &mut Scratch) -> Self {
+        // An odd number of cache lines, so that a tile's rows fall in different cache sets.
         let plane = ((tiles * pitch).div_ceil(LINE) | 1) * LINE;
-        Self { area: scratch.reserve::<f32>(&[POSITIONS, plane]), pitch, plane }
+        Self { area: scratch.reserve::<f32>(&[positions, plane]), pitch, plane }
     }
 
     fn of_tile(&self, worker: &Worker, tile: usize) -> Rows {
@@ -182,8 +223,9 @@ impl Winograd {
             (whole.depth - filters.channels + filters.channels.next_multiple_of(lanes)).next_multiple_of(lanes);
         let widest = (0..filters.sets()).map(|set| filters.set(set).1.padded_columns()).max().unwrap_or(0);
         // The planes share the cache with the weights and the image. Fewer tiles would not reuse the weights enough.
-        let fitting = site.machine.cache_bytes * 3 / 8 / (POSITIONS * 4 * (channels + widest));
-        let block = (fitting / 12 * 12).clamp(24, 48);
+        let fitting = site.machine.cache_bytes * 3 / 8 / (filters.positions * 4 * (channels + widest));
+        let block = (fitting / 12 * 12)
+            .clamp(if filters.lines == 1 { 48 } else { 24 }, if filters.lines == 1 { 96 } else { 48 });
         let longest = 4 * block + (geometry.axes[2].kernel + 8) * geometry.axes[2].dilation;
         Self {
             filters: Arc::clone(filters),
@@ -192,11 +234,11 @@ impl Winograd {
             output: site.output(),
             tiles: [1, 2]
                 .map(|axis| geometry.axes[axis])
-                .map(|axis| axis.output.div_ceil(4 * axis.dilation) * axis.dilation),
+                .map(|axis| axis.output.div_ceil(side(axis.kernel) * axis.dilation) * axis.dilation),
             block,
             table: scratch.reserve::<*const f32>(&[block]),
-            transformed: Planes::new(block, channels, &mut scratch),
-            products: Planes::new(block, widest, &mut scratch),
+            transformed: Planes::new(filters.positions, block, channels, &mut scratch),
+            products: Planes::new(filters.positions, block, widest, &mut scratch),
             energies: scratch.reserve::<f32>(&[geometry.axes[1].kernel + 5, longest]),
             direct: conv::Convolution::after(site, Some(conv), &filters.direct, scratch),
         }
@@ -204,13 +246,14 @@ impl Winograd {
 
     unsafe fn transform_inputs(&self, worker: &Worker, tiles: Range<usize>) {
         let ([_, height, width], zeros) = (&self.geometry.axes, self.filters.zeros.start());
+        let (tall, span) = (height.kernel + side(height.kernel) - 1, self.filters.positions / 6);
         let (channels, pieces_across, mut done) = (self.filters.channels, width.kernel.div_ceil(3), 0);
         for (row, across) in segments(tiles, self.tiles[1]) {
             let (image, y) = (row / self.tiles[0], origin(height, row % self.tiles[0]));
             for piece in 0..height.kernel.div_ceil(3) * pieces_across {
                 let (top, left) = (piece / pieces_across * 3, piece % pieces_across * 3);
                 // Lines under no real tap are left out, since a band does not keep them.
-                let source = |tap| height.source(y, top + tap).filter(|_| top + tap < height.kernel + 3);
+                let source = |tap| height.source(y, top + tap).filter(|_| top + tap < tall);
                 // So are such columns, which the guard does not look at.
                 let column = |x, tap| width.source(x, left + tap).filter(|_| left + tap < width.kernel + 3);
                 let line = |tap| source(tap).map(|y| worker.rows(self.input, self.geometry.first_row(image, 0, y)));
@@ -218,13 +261,13 @@ impl Winograd {
                 for (index, x) in across.clone().map(|tile| origin(width, tile)).enumerate() {
                     let mut pixels = [[zeros; 6]; 6];
                     for (tap, x) in (0..6).filter_map(|tap| Some((tap, column(x, tap)?))) {
-                        for (pixels, line) in pixels.iter_mut().zip(lines) {
+                        for (pixels, line) in pixels[..span].iter_mut().zip(lines) {
                             pixels[tap] = line.map_or(zeros, |line| line.at(x, 0));
                         }
                     }
                     let transformed = self.transformed.of_tile(worker, done + index).skip(0, piece * channels);
                     // SAFETY: each pointer is a pixel or the zeros, and the block has room for this tile.
-                    unsafe { (worker.kernels.transform_input)(&pixels, channels, transformed) };
+                    unsafe { (worker.kernels.transform_input)(&pixels[..span], channels, transformed) };
                 }
             }
             done += across.len();
@@ -245,6 +288,7 @@ impl Winograd {
                 let Some(x) = xs.clone().next().filter(|_| first_rows.len() > 0) else { continue };
                 let spaced = |rows: Rows| Rows::new(rows.at(x, 0), rows.pitch * width.dilation);
                 let tile = OutputTile {
+                    is_line: self.filters.lines == 1,
                     products: self.products.of_tile(worker, done + index),
                     channels: columns.len(),
                     bias: lines[0].bias.unwrap_or(self.filters.zeros.start()),
@@ -270,6 +314,7 @@ impl Winograd {
         let [_, height, width] = &self.geometry.axes;
         let (image, ys) = (row / self.tiles[0], outputs(height, row % self.tiles[0]));
         let Some(y) = ys.clone().next() else { return };
+        let tall = height.kernel + side(height.kernel) - 1;
         // The tiles read `length` columns from that of this output's first tap on.
         let first = origin(width, tiles.start);
         let length = origin(width, tiles.end - 1) - first + (width.kernel + 2) * width.dilation + 1;
@@ -277,9 +322,9 @@ impl Winograd {
         let inside = (-start).clamp(0, length as isize) as usize
             ..(width.input as isize - start).clamp(0, length as isize) as usize;
         // SAFETY: the area was sized for a block of tiles.
-        let energies = unsafe { worker.scratch_slice::<f32>(self.energies, (height.kernel + 5) * length) };
+        let energies = unsafe { worker.scratch_slice::<f32>(self.energies, (tall + 2) * length) };
         energies.fill(0.0);
-        let (lines, rest) = energies.split_at_mut((height.kernel + 3) * length);
+        let (lines, rest) = energies.split_at_mut(tall * length);
         for (tap, line) in lines.chunks_exact_mut(length).enumerate() {
             if let Some(y) = height.source(y, tap).filter(|_| !inside.is_empty()) {
                 let pixels =
@@ -301,7 +346,7 @@ impl Winograd {
             add_up(line..line + height.kernel, sums);
             least.iter_mut().zip(&*sums).for_each(|(least, &sum)| *least = if sum < *least { sum } else { *least });
         }
-        add_up(0..height.kernel + 3, sums);
+        add_up(0..tall, sums);
         let across =
             |line: &[f32], x: usize, taps: usize| (0..taps).map(|tap| line[x - first + tap * width.dilation]).sum();
         let fails = |index: usize| {
@@ -340,14 +385,15 @@ impl Winograd {
 
 impl Task for Winograd {
     fn extent(&self) -> Extent {
+        let positions = self.filters.positions;
         let (whole, units) = (&self.filters.whole, self.geometry.images * self.tiles[0] * self.tiles[1]);
         Extent {
             units,
             unit_multiple: 4,
             slices: self.filters.sets(),
-            unit_setup: 10 * POSITIONS * whole.depth / whole.kernels.lanes,
-            slices_setup: fetch_cost(POSITIONS * whole.len()),
-            cost: POSITIONS * whole.len() / whole.kernels.lanes,
+            unit_setup: 10 * positions * whole.depth / whole.kernels.lanes,
+            slices_setup: fetch_cost(positions * whole.len()),
+            cost: positions * whole.len() / whole.kernels.lanes,
             scratch_bytes: self.direct.scratch_bytes(),
         }
     }
@@ -361,8 +407,8 @@ impl Task for Winograd {
                 let left =
                     Left::plain(worker.scratch(self.table), self.transformed.of_position(worker, 0), tiles.len());
                 for (columns, layout) in slices.clone().map(|set| filters.set(set)) {
-                    let packed = filters.packed.start().add(POSITIONS * columns.start * layout.depth);
-                    for position in 0..POSITIONS {
+                    let packed = filters.packed.start().add(filters.positions * columns.start * layout.depth);
+                    for position in 0..filters.positions {
                         let (packed, cold) = (packed.add(position * layout.len()), true);
                         let left = Left { offset: position * self.transformed.plane, ..left };
                         let to = Destination::plain(self.products.of_position(worker, position));
@@ -384,9 +430,9 @@ impl Task for Winograd {
     }
 
     fn lines(&self) -> Option<Lines> {
-        let dilation = self.geometry.axes[1].dilation;
+        let Axis { kernel, dilation, .. } = self.geometry.axes[1];
         Some(Lines {
-            group: 4 * dilation,
+            group: side(kernel) * dilation,
             units_per_group: dilation * self.tiles[1],
             windowed: true,
             weight_bytes: self.filters.packed.bytes(),
@@ -397,8 +443,9 @@ impl Task for Winograd {
     /// Every line of a tile depends on all of its input lines, if only through rounding.
     fn reach(&self, line: isize) -> Range<isize> {
         let height = &self.geometry.axes[1];
-        let start = line - line.rem_euclid(4 * height.dilation as isize) - height.padding;
-        start..start + ((height.kernel + 3) * height.dilation) as isize
+        let side = side(height.kernel);
+        let start = line - line.rem_euclid((side * height.dilation) as isize) - height.padding;
+        start..start + ((height.kernel + side - 1) * height.dilation) as isize
     }
 
     fn method(&self) -> Option<&'static str> {

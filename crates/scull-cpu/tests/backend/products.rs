@@ -1,7 +1,8 @@
 //! Products large enough for every tile, for several passes over the depth, and for Winograd's and Strassen's blocks.
 
 use scull_cpu::{Guard, InstructionSet};
-use scull_ir::{Binary, Conv, Dim, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
+use scull_testing::Strictness;
 
 use crate::network::{Network, uniform};
 use crate::{backend, guarded, start};
@@ -128,5 +129,43 @@ fn winograd_on_larger_and_dilated_kernels() {
     {
         let names = check(channels, filters, window, &[[1, 1, 1], [2, 5, 7], [1, 14, 27]]);
         assert!(names.iter().any(|name| name.contains("winograd")), "{names:?}");
+    }
+}
+
+/// Each row is judged alone, so a NaN, an outlier or a silence must not show in outputs that do not read it.
+#[test]
+fn winograd_along_one_line() {
+    let mut random = fastrand::Rng::with_seed(0);
+    for (round, (taps, dilation)) in [(3, 1), (5, 2), (7, 5), (11, 1), (3, 16), (9, 3)].into_iter().enumerate() {
+        let (channels, filters, lines) = (random.usize(32..50), random.usize(32..70), &[3, 1][..round % 2]);
+        let mut graph = Graph::default();
+        let shape =
+            [&[2.into()], &vec![Dim::Fixed(3); lines.len()][..], &[graph.dims.symbol("length"), channels.into()]]
+                .concat();
+        let x = graph.add_input("x", DType::F32, shape).unwrap();
+        let weights = graph.constant(uniform(
+            &mut random,
+            &[&[filters], &vec![1; lines.len()][..], &[taps, channels]].concat(),
+            0.2,
+        ));
+        let (axes, reach) = (lines.len() + 1, Dim::from(taps / 2 * dilation));
+        let (dilations, pads) =
+            ([1, dilation][2 - axes..].into(), [(Dim::ZERO, Dim::ZERO), (reach, reach)][2 - axes..].into());
+        let y =
+            graph.add(Op::Conv(Conv { strides: vec![1; axes], dilations, pads, groups: 1 }), &[x, weights]).unwrap();
+        graph.add_output("y", y);
+        for (length, outlier) in [(1, 1.0), (37, f32::NAN), (150, -9999.0), (450, 0.0), (203, f32::INFINITY)] {
+            let mut input = uniform(&mut random, &[&[2], lines, &[length, channels]].concat(), 1.7);
+            let spoilt = if outlier == 0.0 { 200 * channels } else { 1 };
+            input.as_slice_mut().unwrap()[length / 3 * channels..][..spoilt].fill(outlier);
+            let expected = scull_reference::run(&graph, &[&input]).unwrap();
+            for backend in InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), backend(set, 3)]) {
+                let mut execution = start(&graph, &backend);
+                let outcome =
+                    Strictness::Row.compare(&expected[0], &execution.run(&[&input]).unwrap()[0], Precision::F32);
+                assert_eq!(outcome, Ok(()), "{taps} taps on {:?}", input.shape());
+                assert!(length == 1 || execution.profile(&[&input], 1).unwrap()[0].name.contains("winograd"));
+            }
+        }
     }
 }

@@ -79,10 +79,19 @@ fn branch(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
 
 /// The trip count joins the carried values, and its limit the captured ones.
 fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let (body, state, (names, mut captured)) = (c.graph("body")?, c.inputs(2)?, captures(b, c)?);
+    let (body, state, (mut names, mut captured)) = (c.graph("body")?, c.inputs(2)?, captures(b, c)?);
     ensure!(body.inputs.len() == state.len() + 2, Model, "the body must take {} inputs", state.len() + 2);
     let state = state.into_iter().map(|value| built(b, value)).collect::<Result<Vec<_>>>()?;
     let collected = body.outputs.len().saturating_sub(state.len() + 1);
+    // TensorFlow's converter carries weights through a loop. Captured instead, they are constants inside it too.
+    let is_kept = |index: usize| b.graph[state[index]].constant.is_some() && is_returned(body, index + 2, index + 1);
+    let (kept, varying): (Vec<usize>, Vec<usize>) = (0..state.len()).partition(|&index| is_kept(index));
+    let (kept, state) = (
+        Vec::from_iter(kept.iter().map(|&index| (index, state[index]))),
+        Vec::from_iter(varying.iter().map(|&index| state[index])),
+    );
+    names.extend(kept.iter().map(|&(index, _)| &*body.inputs[index + 2].name));
+    captured.extend(kept.iter().map(|&(_, value)| value));
     let limit = match c.optional(0) {
         Some(limit) => b.reshape(limit, Shape::new())?,
         None => b.scalar(DType::I64, i64::MAX as f64)?,
@@ -101,10 +110,11 @@ fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
         b.repeat_collecting(first, (&carried, collected), &captured, &mut |b, carried, captured| {
             let mut scope = scope_of(&names, captured);
             let arguments = [&[carried[0], b.scalar(DType::Bool, 1.0)?], &carried[1..]].concat();
-            scope.extend(body.inputs.iter().map(|input| &*input.name).zip(arguments.into_iter().map(Ok)));
-            let [condition, ref state @ ..] = c.importer.lower_graph(b, body, scope)?[..] else {
-                bail!(Model, "the body gives no condition");
-            };
+            let inputs = [0, 1].into_iter().chain(varying.iter().map(|index| index + 2));
+            scope.extend(inputs.map(|index| &*body.inputs[index].name).zip(arguments.into_iter().map(Ok)));
+            let mut results = c.importer.lower_graph(b, body, scope)?;
+            kept.iter().rev().for_each(|(index, _)| _ = results.remove(index + 1));
+            let [condition, ref state @ ..] = results[..] else { bail!(Model, "the body gives no condition") };
             *next = state.iter().map(|&value| (b.dtype(value), b.shape(value))).collect();
             let trips = b.binary_with(Binary::Add, carried[0], 1.0)?;
             // A loop that was given no condition ignores its body's.
@@ -112,7 +122,18 @@ fn repeat(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
             Ok([&[proceeds, trips], state].concat())
         })
     };
-    Ok(repeat_fitted(b, &state, &attempt)?[1..].to_vec())
+    let mut results = repeat_fitted(b, &state, &attempt)?[1..].to_vec();
+    kept.into_iter().for_each(|(index, value)| results.insert(index, value));
+    Ok(results)
+}
+
+/// Whether an output of a graph is one of its inputs, or a copy of it.
+fn is_returned(graph: &proto::Graph, input: usize, output: usize) -> bool {
+    let Some((input, output)) = graph.inputs.get(input).zip(graph.outputs.get(output)) else { return false };
+    let copies = |node: &proto::Node| {
+        node.op_type == "Identity" && node.inputs == [&*input.name] && node.outputs == [&*output.name]
+    };
+    input.name == output.name || graph.nodes.iter().any(copies)
 }
 
 /// Lowers a loop from its first state, and notes the type and shape that a trip gives each part of that.

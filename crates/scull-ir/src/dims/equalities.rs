@@ -43,13 +43,24 @@ impl Dims {
     }
 
     /// Turns every expectation into a check. Of the symbols, only those in `replaceable` give way to another size.
-    pub fn assume_equal(&mut self, replaceable: &[Dim]) -> Equalities {
+    ///
+    /// What depends on one of the `counts` of non-zeros is not taken to equal what does not. That seldom holds, and would be
+    /// found out late in a run.
+    pub fn assume_equal(&mut self, replaceable: &[Dim], counts: &[Dim]) -> Equalities {
+        let mut is_counted = vec![false; self.exprs.len()];
+        counts.iter().filter_map(|count| count.id()).for_each(|id| is_counted[id.0 as usize] = true);
+        for (index, expr) in self.exprs.iter().enumerate() {
+            is_counted[index] |= expr.operands().into_iter().any(|id| is_counted[id.0 as usize]);
+        }
+        let are_alike = |pair: [Dim; 2]| matches!(pair.map(|size| size.id().is_some_and(|id| is_counted[id.0 as usize])), [a, b] if a == b);
         let broadcasts = (0..).zip(&self.exprs).filter_map(|(id, expr)| match *expr {
-            Expr::Apply(Function::Broadcast, a, _) => Some((a, Dim::Expr(ExprId(id)))),
+            Expr::Apply(Function::Broadcast, a, b) if are_alike([a, b]) => Some((a, Dim::Expr(ExprId(id)))),
             _ => None,
         });
         let mut simplest = BTreeMap::new();
-        for (a, b) in broadcasts.chain(std::mem::take(&mut self.expected)) {
+        for (a, b) in
+            broadcasts.chain(std::mem::take(&mut self.expected).into_iter().filter(|&(a, b)| are_alike([a, b])))
+        {
             let (a, b) = (root(&simplest, a), root(&simplest, b));
             // Two fixed sizes cannot be equal, so the size between them is 1 and stays a broadcast.
             if a != b && a.max(b).fixed().is_none() {

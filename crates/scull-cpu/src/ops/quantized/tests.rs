@@ -41,5 +41,5 @@ fn both_forms_mean_what_the_model_does() {
             }
         }
     }
-    assert_eq!(products, 54, "every case but the bare conversions has a product");
+    assert_eq!(products, 58, "all but the bare conversions and the attentions have a product");
 }
