@@ -70,7 +70,7 @@ fn keeps_items_apart(
     let only_first = inputs.first() == Some(&Some(axis)) && inputs[1..].iter().all(Option::is_none);
     match &node.op {
         op if op.is_elementwise() => is_aligned,
-        Op::Map(_) | Op::Expand(_) | Op::BitCast(_) | Op::EncodeF8 => is_aligned,
+        Op::Map(_) | Op::Expand(_) | Op::BitCast(_) | Op::EncodeF8 { .. } => is_aligned,
         Op::Lookup => inputs[0].is_none(),
         Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) => {
             only_first && axis == 0

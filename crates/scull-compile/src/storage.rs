@@ -256,7 +256,7 @@ impl Storage {
             _ if dtype != DType::F32 => dtype,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => dtype,
             Op::SoftmaxPeak | Op::QuantizedProduct(_) => dtype,
-            Op::Quantize | Op::EncodeF8 => return (input > 0).then_some(dtype),
+            Op::Quantize | Op::EncodeF8 { .. } => return (input > 0).then_some(dtype),
             _ if self.may_round(node) => self.offer.narrow,
             Op::Pool(_) | Op::AdaptivePool { .. } | Op::Resize(_) | Op::RegionPool(_) => return None,
             Op::Norm { .. } | Op::Softmax | Op::Reduce { .. } => return None,

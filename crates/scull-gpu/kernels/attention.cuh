@@ -1,4 +1,4 @@
-// What both attention kernels share. ZEROED says which rows get zero weights for NaN.
+// What the attention kernels share. ZEROED says which rows get zero weights for NaN, and STORE_RESULTS may quantise.
 
 // What a row's sums are multiplied by.
 template <class Real> DEVICE Real inverse_total(const Args& p, Real total) {

@@ -104,7 +104,7 @@ KERNEL(THREADS, 1) attention_efficient(const Args p) {
                 value[0] = unweighted<real>(p, values + span * 32 + lane, CAUSAL ? smaller(p.keys, query + 1) : p.keys);
             WATCH watch;
             watch.see(value[0]), watch.report(p);
-            store(row + column, value);
+            STORE_RESULTS(row + column, value);
         }
     }
 }

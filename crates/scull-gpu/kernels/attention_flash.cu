@@ -211,7 +211,7 @@ struct Warp {
     }
 };
 
-DEVICE void merge_and_write(const Args& p, const T* v, T* out, int first_query, float unit) {
+DEVICE void merge_and_write(const Args& p, const T* v, i64 first, int first_query, float unit) {
     for (int i = threadIdx.x; i < QUERIES * LANES; i += THREADS) {
         const int row = i / LANES, column = i % LANES * WIDTH;
         if (first_query + row >= p.queries || column >= p.head) continue;
@@ -233,7 +233,7 @@ DEVICE void merge_and_write(const Args& p, const T* v, T* out, int first_query, 
         WATCH watch;
         UNROLLED for (int j = 0; j < WIDTH; j++) watch.see(values[j]);
         watch.report(p);
-        store(out + ((first_query + row) * p.out_row + column), values);
+        STORE_RESULTS(p.out + first + ((first_query + row) * p.out_row + column), values);
     }
 }
 
@@ -313,5 +313,5 @@ KERNEL(THREADS, BLOCKS) attention_flash(const Args p) {
     __syncthreads();
     warp.spill();
     __syncthreads();
-    merge_and_write(p, values, p.out + (i64)batch * p.out_batch + (i64)head * p.out_head, first_query, unit);
+    merge_and_write(p, values, (i64)batch * p.out_batch + (i64)head * p.out_head, first_query, unit);
 }

@@ -69,7 +69,9 @@ DEVICE void produce(const Args& p) {
     }
 }
 
-// The groups take the tensor cores in order, which keeps their exponentials apart.
+// Two groups take the tensor cores in turn, which keeps their exponentials apart. More of them fill the gaps unaided.
+constexpr bool TURNS = GROUPS == 2;
+
 struct Turn {
     int group, parity = group == 0;
 
@@ -150,7 +152,7 @@ struct Warp {
             UNROLLED for (int j = 0; j < 2; j++) {
                 const float score = scores[2 * i + j], shift = base(i % 2);
                 // A mask may hold the most negative number, which must not be scaled before the subtraction.
-                pair[j] = quick_exp2(MASKED ? (score - shift) * unit : fmaf(score, unit, -shift * unit));
+                pair[j] = quick_exp2(MASKED ? (score - shift) * unit : __fmaf_rn(score, unit, -shift * unit));
             }
             own[i % 2] = i < 2 ? pair[0] + pair[1] : own[i % 2] + (pair[0] + pair[1]);
             weights[i / 4][i % 4] = narrow_pair<T>(pair[0], pair[1]);
@@ -172,18 +174,18 @@ struct Warp {
             const float all = sum_across<4>(total[h]);
             if (query >= p.queries) continue;
             const float scale = inverse_total(p, all);
-            T* const out = p.out + (i64)work.batch * p.out_batch + (i64)work.head * p.out_head + query * p.out_row;
+            auto* const out = p.out + (i64)work.batch * p.out_batch + (i64)work.head * p.out_head + query * p.out_row;
             if (IS(ZEROED, All) && all != all) {
                 const T* values = p.v + (i64)work.batch * p.v_batch + (i64)work.head * p.v_head;
                 _Pragma("unroll 1") for (int column = threadIdx.x % 4; column < p.head; column += 4) {
-                    const float value = unweighted<float>(p, values + column, CAUSAL ? smaller(p.keys, query + 1) : p.keys);
-                    watch.see(value), out[column] = convert<T>(value);
+                    const float value[1] = {unweighted<float>(p, values + column, CAUSAL ? smaller(p.keys, query + 1) : p.keys)};
+                    watch.see(value[0]), STORE_RESULTS(out + column, value);
                 }
                 continue;
             }
             UNROLLED for (int i = h * 2; i < p.head / 2; i += 4) {
                 const float pair[2] = {sums[i] * scale, sums[i + 1] * scale};
-                watch.see(pair[0]), watch.see(pair[1]), store(out + column_of(i), pair);
+                watch.see(pair[0]), watch.see(pair[1]), STORE_RESULTS(out + column_of(i), pair);
             }
         }
         watch.report(p);

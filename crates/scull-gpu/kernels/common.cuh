@@ -92,6 +92,16 @@ template <class T, int N> struct alignas(N < 16 ? N : 16) Pack<T, N, 4> {
     }
 };
 
+// What turns four bytes into unsigned ones in the same order, and back.
+template <class T> constexpr unsigned SIGN_FLIPS = same_type<T, signed char> ? 0x80808080 : 0;
+
+template <class To, class T, int N, int SHARING> DEVICE To item_as(const Pack<T, N, SHARING>& pack, int i) {
+    if constexpr (SHARING == 4 && same_type<To, float>) {
+        const unsigned bits = with_low_byte(__float_as_uint(SHIFTER), pack.quads[i / 4] ^ SIGN_FLIPS<T>, i % 4);
+        return __uint_as_float(bits) - (SHIFTER + (SIGN_FLIPS<T> & 255));
+    } else return convert<To>(pack[i]);
+}
+
 template <int N, class T> DEVICE Pack<T, N> load(const T* address) { return *(const Pack<T, N>*)address; }
 
 template <int N, class T, class From> DEVICE void store(T* address, const From (&values)[N]) {

@@ -57,6 +57,30 @@ DEVICE unsigned low_bytes(unsigned a, unsigned b, unsigned c, unsigned d) {
     return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
 }
 
+// `word` with its lowest byte replaced by byte `index` of `bytes`.
+DEVICE unsigned with_low_byte(unsigned word, unsigned bytes, int index) { return __byte_perm(bytes, word, 0x7650 + index); }
+
+constexpr bool PACKS_BYTES = __CUDA_ARCH__ >= 860;
+
+// Rounds, with ties to even, and saturates to unsigned bytes. NaN gives 0. Each two take one instruction.
+// Keep to whole quads: the assembler of CUDA 13.0 can crash on a lone value that is packed under a constant.
+DEVICE unsigned floats_to_bytes(const float (&values)[4]) {
+    unsigned quad;
+#if __CUDA_ARCH__ >= 860
+    asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+        "cvt.pack.sat.u8.s32.b32 c, d, c, 0; cvt.pack.sat.u8.s32.b32 %0, b, a, c; }"
+        : "=r"(quad)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+#else
+    auto level = [&](int i) { return __float_as_uint(fminf(fmaxf(values[i], 0), 255) + 0x1p23f); };
+    quad = low_bytes(level(0), level(1), level(2), level(3));
+#endif
+    return quad;
+}
+
+// The larger of each unsigned half.
+DEVICE unsigned larger_halves(unsigned a, unsigned b) { return __vmaxu2(a, b); }
+
 // Unlike fmaxf and fminf, these pass NaN on.
 DEVICE float strict_max(float a, float b) {
 #if __CUDA_ARCH__ >= 800

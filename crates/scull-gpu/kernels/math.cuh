@@ -129,28 +129,53 @@ template <class T> DEVICE T level_of(float steps, float zero) {
     return (T)(int)fminf(fmaxf(rint(steps) + zero, LOW), LOW + 255);
 }
 
-template <bool MULTIPLIES, int ODD, class Args, class T, int N>
-DEVICE void store_levels(const Args& p, T* to, const float (&values)[N]) {
-    T levels[N];
-    const float shifter = SHIFTER + p.level_offset;
-    UNROLLED for (int j = 0; j < N; j++) {
-        const float value = MULTIPLIES ? values[j] : values[j] / p.level_scale;
-        const float clipped = fminf(fmaxf(value, p.level_limits[0]), p.level_limits[1]);
-        levels[j] = (T)(__float_as_uint(MULTIPLIES ? clipped * p.level_scale + shifter : clipped + shifter) + ODD);
+// SHIFTER plus the nearest whole number from 0 to 255.
+DEVICE float shifted_byte(float x) { return op_add(fminf(fmaxf(x, 0), 255), SHIFTER); }
+
+// Scales values, rounds them and clips them to 256 whole numbers. `grid` is a factor and an offset, and then the two that
+// lead back: see `Ruler` in quantized.rs.
+template <int N> DEVICE void round_to_bytes(float (&values)[N], const float (&grid)[4]) {
+    UNROLLED for (int j = 0; j < N; j++) values[j] = __fmaf_rn(values[j], grid[0], grid[1]);
+    if constexpr (N % 4 == 0 && PACKS_BYTES) {
+        UNROLLED for (int j = 0; j < N; j += 4) {
+            const unsigned quad = floats_to_bytes({values[j], values[j + 1], values[j + 2], values[j + 3]});
+            UNROLLED for (int i = 0; i < 4; i++) values[j + i] = __uint_as_float(with_low_byte(__float_as_uint(SHIFTER), quad, i));
+        }
+    } else {
+        UNROLLED for (int j = 0; j < N; j++) values[j] = shifted_byte(values[j]);
     }
-    store(to, levels);
+    UNROLLED for (int j = 0; j < N; j++) values[j] = __fmaf_rn(values[j], grid[2], grid[3]);
 }
 
-template <int N> DEVICE void store_e4m3(unsigned char* to, const float (&values)[N]) {
+template <bool MULTIPLIES, class Args, class T, int N> DEVICE void store_levels(const Args& p, T* to, const float (&values)[N]) {
+    // A quotient is rounded before the offset can take its last bits.
+    auto steps = [&](int j) {
+        return MULTIPLIES ? __fmaf_rn(values[j], p.level_scale, p.level_offset) : round_small(values[j] / p.level_scale) + p.level_offset;
+    };
     if constexpr (N % 4 == 0) {
         unsigned quads[N / 4];
         UNROLLED for (int j = 0; j < N; j += 4) {
-            quads[j / 4] = floats_to_e4m3(values[j], values[j + 1]) | floats_to_e4m3(values[j + 2], values[j + 3]) << 16;
+            quads[j / 4] = floats_to_bytes({steps(j), steps(j + 1), steps(j + 2), steps(j + 3)}) ^ p.level_flips;
         }
         store((unsigned*)to, quads);
     } else {
-        UNROLLED for (int j = 0; j < N; j++) to[j] = floats_to_e4m3(values[j], 0);
+        T levels[N];
+        UNROLLED for (int j = 0; j < N; j++) levels[j] = (T)(__float_as_uint(shifted_byte(steps(j))) ^ p.level_flips);
+        store(to, levels);
     }
+}
+
+template <bool MULTIPLIES, class Args, int N> DEVICE void store_e4m3(const Args& p, unsigned char* to, const float (&values)[N]) {
+    auto codes = [&](int j) {
+        auto steps = [&](float value) { return MULTIPLIES ? value * p.level_scale : value / p.level_scale; };
+        return floats_to_e4m3(steps(values[j]), steps(values[smaller(j + 1, N - 1)]));
+    };
+    if constexpr (N % 4 == 0) {
+        unsigned quads[N / 4];
+        UNROLLED for (int j = 0; j < N; j += 4) quads[j / 4] = codes(j) | codes(j + 2) << 16;
+        store((unsigned*)to, quads);
+    } else if constexpr (N == 2) *(unsigned short*)to = codes(0);
+    else UNROLLED for (int j = 0; j < N; j++) to[j] = codes(j);
 }
 
 // Each looks at the values that pass between f16 and a wider type: see overflow.rs.

@@ -16,6 +16,8 @@ struct Span {
     }
 };
 
+template <class Bytes> DEVICE unsigned quad_of(const Bytes& pack, int index) { return ((const unsigned*)&pack)[index]; }
+
 KERNEL(THREADS, 1) pool(const Args p) {
     int image = blockIdx.x * THREADS + threadIdx.x;
     const int channel = p.packs.take(image) * V, row = image;
@@ -29,6 +31,9 @@ KERNEL(THREADS, 1) pool(const Args p) {
     real values[V];
     UNROLLED for (int j = 0; j < V; j++) values[j] = AVERAGE ? 0 : -INFINITE;
     bool any = false;
+    // The larger of two halves has the larger high byte. So odd bytes are compared where they lie, and even ones moved up.
+    constexpr bool IN_QUADS = is_byte<X> && V % 4 == 0 && !AVERAGE;
+    unsigned odd[(V + 3) / 4] = {}, even[(V + 3) / 4] = {};
     constexpr int TAPS = TAPS_Z * TAPS_Y * TAPS_X;
 #pragma unroll(ADAPTIVE ? 1 : TAPS <= 16 ? TAPS : 8)
     for (int tap = 0; tap < z.taps * y.taps * x.taps; tap++) {
@@ -39,10 +44,21 @@ KERNEL(THREADS, 1) pool(const Args p) {
         Pack<X, V> pack = {};
         if (valid) pack = load<V>(p.x + (i64)pixel * p.x_stride + channel);
         any |= valid;
-        UNROLLED for (int j = 0; j < V; j++) {
-            const real value = convert<real>(pack[j]);
-            values[j] = AVERAGE ? values[j] + value : valid ? op_max(values[j], value) : values[j];
+        if constexpr (IN_QUADS) {
+            UNROLLED for (int j = 0; j < V / 4; j++) {
+                const unsigned quad = valid ? quad_of(pack, j) ^ SIGN_FLIPS<X> : 0;
+                odd[j] = larger_halves(odd[j], quad), even[j] = larger_halves(even[j], quad << 8);
+            }
+        } else {
+            UNROLLED for (int j = 0; j < V; j++) {
+                const real value = convert<real>(pack[j]);
+                values[j] = AVERAGE ? values[j] + value : valid ? op_max(values[j], value) : values[j];
+            }
         }
+    }
+    UNROLLED for (int j = 0; j < V * IN_QUADS; j++) {
+        const unsigned bits = with_low_byte(__float_as_uint(SHIFTER), (j % 2 ? odd : even)[j / 4], j % 4 | 1);
+        values[j] = __uint_as_float(bits) - (SHIFTER + (SIGN_FLIPS<X> & 255));
     }
     const real count = larger(z.counted * y.counted * x.counted, 1);
     UNROLLED for (int j = 0; j < V; j++) values[j] = AVERAGE ? (is_quick<real> ? values[j] * (1 / count) : values[j] / count)

@@ -62,7 +62,7 @@ impl Graph {
             }
             (Op::Quantize | Op::Dequantize, [x, scale, zero]) => self.conversion_type(op, [x, scale, zero])?,
             (Op::QuantizedProduct(product), _) => self.quantized_product_type(product, inputs)?,
-            (Op::EncodeF8, [(DType::F32, shape)]) => (DType::U8, shape.clone()),
+            (Op::EncodeF8 { .. }, [(DType::F32, shape)]) => (DType::U8, shape.clone()),
             (Op::Lookup, [table, x]) => quantized::lookup_type(table, x)?,
             (Op::Map(shape), []) => (DType::F32, shape.clone()),
             (Op::Conv(conv), [x, weight]) => (float(inputs)?, self.conv_shape(conv, false, &x.1, &weight.1)?),

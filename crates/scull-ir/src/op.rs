@@ -26,8 +26,10 @@ pub enum Op {
     Quantize,
     /// `(integer or f32 x, scale, zero of x's type)`. Gives `(x - zero) * scale` in the scale's type. Folding leaves it alone.
     Dequantize,
-    /// `(f32 x)`. Gives the u8 codes of [`Float8::E4M3`](crate::Float8). Only passes make it, for a `QuantizedProduct`.
-    EncodeF8,
+    /// `(f32 x)`. Gives `x / scale` as u8 codes of [`Float8::E4M3`](crate::Float8). Only passes make it, for a `QuantizedProduct`.
+    EncodeF8 {
+        scale: f32,
+    },
     /// `(table [256], x)`, each of u8 or i8. Replaces every element with the table's entry at its bits.
     Lookup,
     /// No inputs: the f32 result is the node's epilogue alone.
@@ -661,7 +663,7 @@ impl Op {
             Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) | Self::BitCast(_) => Vec::new(),
             Self::Quantize | Self::Dequantize | Self::Lookup | Self::MatMul | Self::Attention(_) => Vec::new(),
             Self::Norm { .. } | Self::Softmax | Self::Reduce { .. } | Self::ArgReduce { .. } => Vec::new(),
-            Self::SoftmaxPeak | Self::BlockMatMul(_) | Self::EncodeF8 => Vec::new(),
+            Self::SoftmaxPeak | Self::BlockMatMul(_) | Self::EncodeF8 { .. } => Vec::new(),
             Self::Accumulate(_) | Self::Recurrent(_) | Self::Viterbi | Self::RegionPool(_) => Vec::new(),
             Self::Solve | Self::Cholesky | Self::SparseMatMul | Self::Transpose(_) | Self::Concat { .. } => Vec::new(),
             Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) => Vec::new(),

@@ -160,7 +160,7 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::BitCast(_) => Tensor::copy_from_bytes(dtype, shape, inputs[0].bytes()),
         Op::Quantize => quantized::quantize([inputs[0], inputs[1], inputs[2]], shape),
         Op::Dequantize => quantized::dequantize([inputs[0], inputs[1], inputs[2]], shape),
-        Op::EncodeF8 => quantized::encode(inputs[0]),
+        Op::EncodeF8 { scale } => quantized::encode(inputs[0], *scale),
         Op::Lookup => quantized::look_up(inputs[0], inputs[1]),
         Op::Map(_) => Tensor::zeros(dtype, shape),
 

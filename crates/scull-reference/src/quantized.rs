@@ -85,9 +85,13 @@ pub(crate) fn stored(result: Tensor, store: Store) -> Result<Tensor> {
     quantize([&result, &scale, &zero], result.shape())
 }
 
-pub(crate) fn encode(x: &Tensor) -> Result<Tensor> {
+pub(crate) fn encode(x: &Tensor, scale: f32) -> Result<Tensor> {
     let mut codes = Tensor::zeros(DType::U8, x.shape())?;
-    codes.bytes_mut().iter_mut().zip(x.as_slice::<f32>()?).for_each(|(to, &value)| *to = Float8::E4M3.encode(value));
+    codes
+        .bytes_mut()
+        .iter_mut()
+        .zip(x.as_slice::<f32>()?)
+        .for_each(|(to, &value)| *to = Float8::E4M3.encode(value / scale));
     Ok(codes)
 }
 

@@ -70,7 +70,7 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::Conv(_) | Op::ConvTranspose(_) | Op::Attention(_) | Op::Recurrent(_) => false,
         Op::AdaptivePool { .. } | Op::Resize(_) | Op::Norm { .. } | Op::Softmax | Op::SoftmaxPeak => false,
         // The CPU does not ask for it.
-        Op::EncodeF8 => false,
+        Op::EncodeF8 { .. } => false,
         // Views and host steps have no task.
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => false,
         Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => false,

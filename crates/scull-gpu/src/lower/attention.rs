@@ -39,11 +39,8 @@ const WIDE_GRIDS: [Grid; 6] = [
     Grid { query_warps: 4, fragments: 2, key_warps: 1, keys: 16 },
 ];
 
-/// For `attention_warpgroup.cu`, by the panels of a row: the warpgroups, and the keys in a round.
-const WARPGROUPS: [&[[i64; 3]]; 2] = [
-    &[[3, 128, 1], [3, 128, 0], [3, 96, 0], [4, 64, 1], [4, 64, 0], [3, 96, 1], [2, 128, 1], [2, 208, 1], [2, 208, 0]],
-    &[[2, 96, 1], [2, 96, 0], [3, 64, 1], [3, 64, 0]],
-];
+/// For `attention_warpgroup.cu`, by the panels of a row: the warpgroups, and the keys in a round. The first serves at first sight.
+const WARPGROUPS: [[[i64; 2]; 2]; 2] = [[[2, 128], [4, 64]], [[2, 96], [3, 64]]];
 
 /// The length from which that kernel serves at first sight.
 const LONG: i64 = 512;
@@ -98,11 +95,13 @@ impl Lowering<'_> {
         let sizes = [&q.shape[..], &k.shape[1..2], &v.shape[3..], &q.strides[1..2], &k.strides[1..2]].concat();
         let flops = [&q.shape[..], &k.shape[1..2], &[4.into()]].concat();
         let name = if attention.rounded == [None; 2] { "attention" } else { "quantised attention" };
-        let description = format!("{name} {dtype} causal={} masks={}", attention.causal, step.inputs.len() - 3);
+        let into = if self.levels.is_some() { " into bytes" } else { "" };
+        let description = format!("{name} {dtype} causal={} masks={}{into}", attention.causal, step.inputs.len() - 3);
         let mask = step.inputs.get(3).map(|mask| self.strided(mask));
         // cuDNN makes no promise about a row whose softmax is NaN.
         let zeroes = attention.zeroed == ZeroedRows::All || (attention.zeroed == ZeroedRows::Masked && mask.is_some());
-        let suits = is_plain && !zeroes && self.entering(&tensors).is_none();
+        let is_watched = tensors[..3].iter().any(|operand| self.enters(&operand.address, &tensors[3].address));
+        let suits = is_plain && !zeroes && !is_watched && self.levels.is_none();
         let operation = Operation::Attention { tensors, mask, causal: attention.causal, scale: attention.scale };
         let libraries = Vec::from_iter(suits.then(|| Problem::bare(self.element(dtype), operation)));
         self.push(variants, head.map(|_| Tunable { family: Family::Matmul, description, sizes, flops, libraries }));
@@ -162,7 +161,7 @@ impl Lowering<'_> {
             return Vec::new();
         }
         let mut variants = Vec::new();
-        for (index, &[groups, keys, turns]) in WARPGROUPS[panels as usize - 1].iter().enumerate() {
+        for (index, &[groups, keys]) in WARPGROUPS[panels as usize - 1].iter().enumerate() {
             let mut kernel = Kernel::new(Template::AttentionWarpgroup, 128 * (groups + 1));
             let (query_bytes, slot_bytes, mut memory) =
                 (64 * groups * 128 * panels, 2 * keys * 128 * panels, SharedMemory::default());
@@ -171,7 +170,6 @@ impl Lowering<'_> {
             kernel.shared_memory(
                 memory.region("QueryBarriers", 16, 2).region("SlotBarriers", 16, slots).region("Turns", 8, groups),
             );
-            kernel.define("TURNS", turns);
             kernel.define("GROUPS", groups).define("KEYS", keys).define("HEAD", head).define("PANELS", panels);
             kernel.code(&warpgroup_multiply(Form::Shared, keys, dtype));
             kernel.code(&warpgroup_multiply(Form::Transposed, 64 * panels, dtype));
@@ -192,18 +190,13 @@ impl Lowering<'_> {
             let length = q.shape[1].min(&k.shape[1]);
             let is_eager = index == 0 && step.inputs.len() == 3 && length.fixed().is_none_or(|length| length >= LONG);
             variants.push(self.variant(
-                format!("warpgroup-{groups}x{keys}t{turns}"),
+                format!("warpgroup-{groups}x{keys}"),
                 kernel,
                 is_eager,
                 Cost::OnlyFrom(length, [32, LONG]),
             ));
         }
         variants
-    }
-
-    /// An operand that comes straight from a caller's f16, where the result stays inside the model.
-    fn entering<'t>(&self, [operands @ .., output]: &'t [Strided; 4]) -> Option<&'t Strided> {
-        operands.iter().find(|operand| self.enters(&operand.address, &output.address))
     }
 
     fn efficient_variant(&mut self, step: &Step, attention: &Attention, tensors: &[Strided; 4]) -> Variant {
@@ -231,7 +224,14 @@ impl Lowering<'_> {
             .define("CAUSAL", attention.causal)
             .define("MASKED", step.inputs.len() == 4)
             .define_type("T", q.address.dtype);
-        kernel.input("q", &q.address).input("k", &k.address).input("v", &v.address).output("out", &output.address);
+        // Levels lie as the floats would.
+        let out = self.levels.as_ref().map_or(&output.address, |levels| &levels.matrix.address);
+        let storer = self.levels.as_ref().map(|levels| levels.storer(kernel, self.reads_narrow(step)));
+        kernel.define(
+            "STORE_RESULTS(to, values)",
+            storer.map_or("store(to, values)".into(), |name| name + "(p, to, values)"),
+        );
+        kernel.input("q", &q.address).input("k", &k.address).input("v", &v.address).output("out", out);
         for (name, tensor) in ["q", "k", "v", "out"].into_iter().zip(tensors) {
             for (axis, stride) in ["batch", "row", "head"].into_iter().zip(&tensor.strides) {
                 kernel.int(&format!("{name}_{axis}"), stride);
@@ -248,7 +248,11 @@ impl Lowering<'_> {
             let Rounding { step, low, high } = rounding.unwrap_or_default();
             kernel.array(&format!("{name}_rounding"), [step, step.recip(), low, high].map(Argument::Float));
         }
-        let watch = self.entering(tensors).and_then(|operand| self.watch(kernel, &operand.address, &output.address));
+        let watch = [q, k, v].into_iter().find(|operand| match self.levels {
+            Some(_) => self.is_narrow(&operand.address),
+            None => self.enters(&operand.address, out),
+        });
+        let watch = watch.and_then(|operand| self.watch(kernel, &operand.address, out));
         kernel.define("WATCH", watch.unwrap_or("Unwatched"));
         kernel.switch("ZEROED", &[ZeroedRows::None, ZeroedRows::Masked, ZeroedRows::All], attention.zeroed);
         self.excuse_masked_rows(kernel, attention.zeroed == ZeroedRows::None && step.inputs.len() == 4);

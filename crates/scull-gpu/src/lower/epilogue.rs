@@ -8,11 +8,12 @@
 
 use std::fmt::Write;
 
-use scull_compile::schedule::{Action, Operand, Step};
+use scull_compile::schedule::{Action, Operand, Step, View};
 use scull_compile::weights::are_trained;
 use scull_ir::{Binary, DType, Dim, Term, Unary};
 
 use super::Lowering;
+use super::quantized::Ruler;
 use crate::plan::{Argument, Cost, Kernel, Matrix, Size, Template, c_type, widest};
 
 /// An epilogue of the form `result + bias + residual`, which libraries can fuse. Their ReLU would turn a NaN into 0.
@@ -105,9 +106,9 @@ impl Lowering<'_> {
     pub(super) fn add_epilogue(&self, kernel: &mut Kernel, step: &Step, width: i64) {
         let output = self.matrix(&step.output);
         kernel.define("V", width).define_type("real", self.real(step)).define_type("Out", step.output.dtype);
-        let mut stores = String::from_iter(
-            self.levels.iter().map(|levels| levels.store(kernel, self.scaling.is_some() || self.reads_narrow(step))),
-        );
+        let reads_bytes = step.inputs.first().is_some_and(|view| view.dtype.is_byte());
+        let multiplies = reads_bytes || self.reads_narrow(step);
+        let mut stores = String::from_iter(self.levels.iter().map(|levels| levels.store(kernel, multiplies)));
         let output = match &self.levels {
             Some(levels) if !levels.keeps_floats => levels.matrix.clone(),
             _ => {
@@ -134,18 +135,20 @@ impl Lowering<'_> {
             let [members, loads] = &mut parts[usize::from(in_row)];
             _ = write!(members, " Pack<{}, {items}> {name};", c_type(address.dtype));
             _ = writeln!(loads, "        {owner}{name} = load<{items}>(p.{name}{offset});");
-            reads.push(format!("convert<real>({owner}{name}[{item}])"));
+            reads.push(format!("item_as<real>({owner}{name}, {item})"));
             watched.extend(self.watch(kernel, &address, &output.address).map(|watch| (watch, reads[index].clone())));
         }
         // All of a step's values cross in the same direction.
         let watch = watched.first().map_or("Unwatched", |(watch, _)| watch);
         let mut chain: String = watched.iter().map(|(_, value)| format!("            watch.see({value});\n")).collect();
-        chain += &self::chain(
+        let [stages, terms] = self::chain(
             kernel,
             &step.epilogue.terms,
             &reads,
+            &self.never_nan(step),
             self.scaling.is_some() || (self.levels.is_some() && self.reads_narrow(step)),
         );
+        chain += &terms;
         if self.is_mask(&output.address) && !step.epilogue.is_empty() {
             chain += "            values[j] = saturated<Out>(values[j]);\n";
         }
@@ -162,7 +165,7 @@ impl Lowering<'_> {
     }}
     DEVICE void apply(const Args& p, const Row& own, real (&values)[V]) const {{
         {watch} watch;
-        UNROLLED for (int j = 0; j < V; j++) {{
+{stages}        UNROLLED for (int j = 0; j < V; j++) {{
 {chain}        }}
         watch.report(p);
     }}
@@ -174,7 +177,33 @@ impl Lowering<'_> {
         ));
     }
 
-    fn reads_narrow(&self, step: &Step) -> bool {
+    /// By term: whether it comes of integer sums, bytes and finite constants alone, by arithmetic that makes no NaN of them.
+    fn never_nan(&self, step: &Step) -> Vec<bool> {
+        let is_finite = |view: &View| {
+            let constant = self.schedule.constant(view);
+            view.dtype.is_byte() || constant.is_some_and(|own| own.to_f64().iter().all(|value| value.is_finite()))
+        };
+        let (has_sums, mut found) = (self.scaling.is_some() && !self.multiplies_float8(), Vec::<bool>::new());
+        for term in &step.epilogue.terms {
+            found.push(
+                has_sums
+                    && match *term {
+                        Term::Result => true,
+                        Term::Scalar(value) => value.is_finite(),
+                        Term::Operand(operand) => is_finite(&step.operands[operand].view),
+                        Term::Unary(Unary::Relu | Unary::Round | Unary::Clip { .. }, x) => found[x],
+                        Term::Binary(Binary::Add | Binary::Sub | Binary::Mul, a, b) => found[a] && found[b],
+                        Term::Binary(Binary::Div, a, b) => {
+                            found[a] && matches!(step.epilogue.terms[b], Term::Scalar(by) if by.is_normal())
+                        }
+                        _ => false,
+                    },
+            );
+        }
+        found
+    }
+
+    pub(super) fn reads_narrow(&self, step: &Step) -> bool {
         step.inputs.first().is_some_and(|view| self.is_narrow(&self.address(view)))
     }
 
@@ -250,10 +279,11 @@ impl Lowering<'_> {
 }
 
 /// After 8-bit sums, or from 16 bits to 8, a chain rounds to levels, for which there are quicker ways, and its products may fuse with sums.
-fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], is_quantized: bool) -> String {
+/// Gives the stages that round all V values together, each of which repeats the terms before it, and the terms for value `j`.
+fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], never_nan: &[bool], is_quantized: bool) -> [String; 2] {
     let is_small =
         |x: usize| matches!(terms[x], Term::Unary(Unary::Clip { low, high }, _) if low.abs().max(high.abs()) < 65536.0);
-    let mut code = String::new();
+    let (mut stages, mut code) = (String::new(), String::new());
     for (index, term) in terms.iter().enumerate() {
         let number = format!("number_{index}");
         let value = match *term {
@@ -262,6 +292,25 @@ fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], is_quantized: bo
             Term::Scalar(value) => {
                 kernel.field(&number, Argument::Float(value));
                 format!("p.{number}")
+            }
+            Term::Unary(Unary::Round, x)
+                if never_nan[x]
+                    && let Term::Unary(Unary::Clip { low, high }, steps) = terms[x]
+                    && let Term::Binary(Binary::Div, value, by) = terms[steps]
+                    && let Term::Scalar(scale) = terms[by]
+                    && (scale.recip().is_normal() && is_small(x) && low.fract() == 0.0 && high == low + 255.0) =>
+            {
+                kernel.array(&number, Ruler::from_least(low as i32).grid(scale.recip()));
+                _ = write!(
+                    stages,
+                    "        real rounded_{index}[V];
+        UNROLLED for (int j = 0; j < V; j++) {{
+{code}            rounded_{index}[j] = t{value};
+        }}
+        round_to_bytes(rounded_{index}, p.{number});
+"
+                );
+                format!("rounded_{index}[j]")
             }
             Term::Unary(Unary::Round, x) if is_quantized && is_small(x) => format!("round_small(t{x})"),
             Term::Binary(Binary::Div, a, b)
@@ -283,5 +332,5 @@ fn chain(kernel: &mut Kernel, terms: &[Term], reads: &[String], is_quantized: bo
     if let Some(last) = terms.len().checked_sub(1) {
         _ = writeln!(code, "            values[j] = t{last};");
     }
-    code
+    [stages, code]
 }

@@ -25,7 +25,7 @@ impl Lowering<'_> {
     /// A kernel with one thread for each pack of each output pixel.
     pub(super) fn pixel_kernel(&self, template: Template, step: &Step) -> Kernel {
         let (x, output) = (self.matrix(&step.inputs[0]), self.matrix(&step.output));
-        let width = self.epilogue_width(step, x.width().min(8));
+        let width = self.epilogue_width(step, x.width().min(if output.address.dtype.is_byte() { 16 } else { 8 }));
         let packs = output.columns.divide_up(width);
         let mut kernel = Kernel::for_items(template, &(&output.rows * &packs));
         kernel.define_type("X", x.address.dtype).input("x", &x.address).int("x_stride", x.stride);

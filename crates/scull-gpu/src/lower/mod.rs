@@ -69,7 +69,7 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         | Op::MatMul
         | Op::BlockMatMul(_)
         | Op::Quantize
-        | Op::EncodeF8
+        | Op::EncodeF8 { .. }
         | Op::QuantizedProduct(_)
         | Op::Attention(_)
         | Op::Pool(_)
@@ -184,7 +184,7 @@ impl Lowering<'_> {
             Op::MatMul => self.matmul(step),
             Op::BlockMatMul(blocks) => self.block_matmul(step, blocks),
             Op::QuantizedProduct(product) => self.integer_product(step, product)?,
-            Op::Quantize | Op::EncodeF8 => self.quantize(step),
+            Op::Quantize | Op::EncodeF8 { .. } => self.quantize(step),
             Op::Attention(attention) => self.attention(step, attention),
             Op::Pool(pool) => self.pool(step, pool.kind, Some(pool)),
             Op::AdaptivePool { kind, .. } => self.pool(step, *kind, None),

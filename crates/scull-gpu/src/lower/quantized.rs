@@ -21,7 +21,30 @@ pub struct Levels {
 enum Grid {
     /// A scale and a zero point.
     Integers(f32, i32),
-    E4m3,
+    /// A scale.
+    E4m3(f32),
+}
+
+/// Lays 256 whole numbers on an unsigned byte, to which a card rounds and clips in one instruction.
+///
+/// Ties go to even, so the offset must be even. Where the least number is odd, the byte counts down from the greatest.
+#[derive(Clone, Copy)]
+pub struct Ruler {
+    sign: f32,
+    offset: f32,
+}
+
+impl Ruler {
+    pub fn from_least(least: i32) -> Self {
+        let (sign, offset) = if least % 2 == 0 { (1.0, -least) } else { (-1.0, least + 255) };
+        Self { sign, offset: offset as f32 }
+    }
+
+    /// For `round_to_bytes` in `math.cuh`, whose byte arrives added to `SHIFTER`.
+    pub fn grid(self, factor: f32) -> [Argument; 4] {
+        let (Self { sign, offset }, shifter) = (self, (3 << 22) as f32);
+        [sign * factor, offset, sign, -sign * (shifter + offset)].map(Argument::Float)
+    }
 }
 
 /// What turns a column's sums into floats.
@@ -32,24 +55,28 @@ pub struct Scaling {
 }
 
 impl Levels {
-    /// Gives the statement that stores `values`. With `multiplies` the division is a product, as it is on the CPU after integer sums.
+    /// Gives the function that stores values. With `multiplies` the division is a product, as it is on the CPU after integer sums.
+    pub fn storer(&self, kernel: &mut Kernel, multiplies: bool) -> String {
+        let (Grid::Integers(scale, _) | Grid::E4m3(scale)) = self.grid;
+        let factor = Some(scale.recip()).filter(|factor| multiplies && (1e-30..1e30).contains(factor));
+        let (name, sign) = match self.grid {
+            Grid::E4m3(_) => ("store_e4m3", 1.0),
+            Grid::Integers(_, zero) => {
+                let (low, _) = self.matrix.address.dtype.levels().unwrap_or_default();
+                let Ruler { sign, offset } = Ruler::from_least(low - zero);
+                let flips = i32::from_ne_bytes([if sign < 0.0 { 255 } else { 0 } ^ low.unsigned_abs() as u8; 4]);
+                kernel.field("level_offset", Argument::Float(offset)).int("level_flips", i64::from(flips));
+                ("store_levels", sign)
+            }
+        };
+        kernel.field("level_scale", Argument::Float(sign * factor.unwrap_or(scale)));
+        format!("{name}<{}>", factor.is_some())
+    }
+
+    /// Gives the statement that stores `values` at `row` and `column`.
     pub fn store(&self, kernel: &mut Kernel, multiplies: bool) -> String {
         kernel.output("levels", &self.matrix.address).int("levels_stride", &self.matrix.stride);
-        let Grid::Integers(scale, zero) = self.grid else {
-            return "store_e4m3(p.levels + (row * p.levels_stride + column), values);".into();
-        };
-        let factor = Some(scale.recip()).filter(|factor| multiplies && (1e-30..1e30).contains(factor));
-        let (low, high) = self.matrix.address.dtype.levels().unwrap_or_default();
-        kernel.field("level_scale", Argument::Float(factor.unwrap_or(scale)));
-        // An even zero point can be added before the rounding, whose ties go to even.
-        kernel.field("level_offset", Argument::Float((zero & !1) as f32));
-        let unit = if factor.is_some() { scale } else { 1.0 };
-        kernel.array("level_limits", [low, high].map(|level| Argument::Float((level - zero) as f32 * unit)));
-        format!(
-            "store_levels<{}, {}>(p, p.levels + (row * p.levels_stride + column), values);",
-            factor.is_some(),
-            zero & 1
-        )
+        format!("{}(p, p.levels + (row * p.levels_stride + column), values);", self.storer(kernel, multiplies))
     }
 }
 
@@ -127,11 +154,15 @@ impl Lowering<'_> {
 
     /// Of an `EncodeF8`, or a `Quantize` with a constant scale and zero point.
     fn rounding(&self, step: &Step) -> Option<Grid> {
-        if step.action == Action::Op(Op::EncodeF8) {
-            return Some(Grid::E4m3);
+        if let Action::Op(Op::EncodeF8 { scale }) = step.action {
+            return Some(Grid::E4m3(scale));
         }
         let [_, scale, zero] = step.inputs.first_chunk().filter(|_| step.action == Action::Op(Op::Quantize))?;
         Some(Grid::Integers(self.number(scale)? as f32, self.number(zero)? as i32))
+    }
+
+    fn has_one_reader(&self, view: &View) -> bool {
+        self.uses[view.buffer.0] <= 2 && matches!(self.schedule.buffers[view.buffer.0].place, Place::Arena)
     }
 
     /// By step: the later `Quantize` of its whole result, which it can do in passing.
@@ -142,7 +173,7 @@ impl Lowering<'_> {
             if self.rounding(step).is_some()
                 && let Some(&writer) = writers.get(&step.inputs[0].buffer.0)
                 && let Step { action: Action::Op(op), output, .. } = &steps[writer]
-                && op.takes_epilogue()
+                && (op.takes_epilogue() || (matches!(op, Op::Attention(_)) && self.has_one_reader(output)))
                 && output.dense
                 && extent(output) == extent(&step.inputs[0])
                 && step.output.offset == Dim::ZERO
@@ -157,8 +188,7 @@ impl Lowering<'_> {
     pub(super) fn levels_of(&self, step: &Step, quantizer: Option<&Step>) -> Option<Levels> {
         let own = self.matrix(&step.output);
         if let Some(quantizer) = quantizer {
-            let (grid, floats) = (self.rounding(quantizer)?, step.output.buffer.0);
-            let keeps_floats = self.uses[floats] > 2 || !matches!(self.schedule.buffers[floats].place, Place::Arena);
+            let (grid, keeps_floats) = (self.rounding(quantizer)?, !self.has_one_reader(&step.output));
             return Some(Levels {
                 matrix: Matrix { address: self.address(&quantizer.output), stride: own.columns.clone(), ..own },
                 grid,

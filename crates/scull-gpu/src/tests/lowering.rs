@@ -195,6 +195,7 @@ fn no_hot_kernel_spills_registers_or_serialises_its_products() {
         case("depthwise/square/3"),
         super::quantized::block_above(0, DType::U8, 128),
         super::quantized::float8_block(),
+        super::quantized::attention_into_bytes(64),
     ];
     let mut faults = Vec::new();
     let wide = [linear(530, 456, 200, Unary::Gelu), convolution(96, 136, 1), attention(20, 30, 64, false, false)];

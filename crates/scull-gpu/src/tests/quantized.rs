@@ -1,14 +1,21 @@
 //! Products of bytes that are large enough for every tile. Scales are powers of two, so results must be exact.
 
-use scull_ir::{Binary, Conv, DType, Dim, Float8, Graph, Op, Precision, Unary, ValueId};
+use scull_ir::{Attention, Binary, Conv, DType, Dim, Float8, Graph, Op, Precision, Tensor, Unary, ValueId, ZeroedRows};
 use scull_testing::Case;
 
-use super::candidates::{has, judge_candidates};
+use super::candidates::{Sample, has, judge_candidates};
 use super::lowering::{plans, target};
 use super::operators::filled;
 use super::{backend_for, mixed, older, options};
 
+fn convert(graph: &mut Graph, op: Op, x: ValueId, scale: f64, zero: (DType, i32)) -> ValueId {
+    let [scale, zero] = [(DType::F32, scale), (zero.0, zero.1.into())]
+        .map(|(dtype, value)| graph.constant(filled(dtype, &[1; 4], |_| value)));
+    graph.add(op, &[x, scale, zero]).unwrap()
+}
+
 /// A padded 3x3 convolution and a pointwise one with a residual, from levels to levels, whose zero points are not zero.
+/// The number of channels decides which of those are odd.
 pub fn block(dtype: DType, channels: usize) -> Case {
     block_above(121, dtype, channels)
 }
@@ -18,11 +25,6 @@ pub fn block_above(height: i32, dtype: DType, channels: usize) -> Case {
     let (mut graph, mut random, low) = (Graph::default(), fastrand::Rng::with_seed(0), dtype.levels().unwrap().0);
     let shape = [2, 45, 49, channels];
     let feed = filled(dtype, &shape, |_| (low + random.i32(0..256)).into());
-    let convert = |graph: &mut Graph, op: Op, x: ValueId, scale: f64, zero: (DType, i32)| {
-        let [scale, zero] = [(DType::F32, scale), (zero.0, zero.1.into())]
-            .map(|(dtype, value)| graph.constant(filled(dtype, &[1; 4], |_| value)));
-        graph.add(op, &[x, scale, zero]).unwrap()
-    };
     let mut convolve = |graph: &mut Graph, x: ValueId, taps: usize, scale: f64| {
         let weights = graph.constant(filled(DType::I8, &[channels, taps, taps, channels], |_| random.i8(..).into()));
         let weights = convert(graph, Op::Dequantize, weights, scale, (DType::I8, 0));
@@ -38,8 +40,10 @@ pub fn block_above(height: i32, dtype: DType, channels: usize) -> Case {
     let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 3));
     let y = convert(&mut graph, Op::Dequantize, y, 0.0625, (dtype, low + 3));
     let y = convolve(&mut graph, y, 1, 0.5f64.powi(10));
+    let y = convert(&mut graph, Op::Quantize, y, 0.03125, (dtype, low + 100 + channels as i32 / 8 % 2));
+    let y = convert(&mut graph, Op::Dequantize, y, 0.03125, (dtype, low + 100 + channels as i32 / 8 % 2));
     let y = graph.binary(Binary::Add, y, x).unwrap();
-    let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 131));
+    let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, low + 131 + channels as i32 / 16 % 2));
     graph.add_output("y", y);
     Case { name: "block".into(), graph, feeds: vec![vec![feed]], strictness: Default::default() }
 }
@@ -75,6 +79,45 @@ fn every_candidate_is_exact() {
         let is_same =
             |expected: &_, actual: &_| if expected == actual { Ok(()) } else { Err("a level differs".into()) };
         assert!(has(&judge_candidates(&block(dtype, channels), &backend, &is_same), "warp"));
+    }
+}
+
+/// Attention whose result is quantised for a product. Both are outputs.
+pub fn attention_into_bytes(head: usize) -> Case {
+    let mut sample = Sample::new();
+    let inputs = [70, 150, 150].map(|length| sample.input(&[2, length, 3, head]));
+    let graph = &mut sample.graph;
+    let y = graph.add(Op::Attention(Attention::new(0.25, false, ZeroedRows::None)), &inputs).unwrap();
+    let levels = convert(graph, Op::Quantize, y, 0.5f64.powi(9), (DType::I8, 3));
+    graph.add_output("levels", levels);
+    let y = convert(graph, Op::Dequantize, levels, 0.5f64.powi(9), (DType::I8, 3));
+    let weights = graph.constant(filled(DType::I8, &[16, 1, 1, head], |index| (index % 7) as f64));
+    let weights = convert(graph, Op::Dequantize, weights, 0.125, (DType::I8, 0));
+    let conv = Conv { strides: vec![1; 2], dilations: vec![1; 2], pads: vec![(Dim::ZERO, Dim::ZERO); 2], groups: 1 };
+    let y = graph.add(Op::Conv(conv), &[y, weights]).unwrap();
+    sample.finish(y)
+}
+
+#[test]
+fn attention_quantises_its_own_result() {
+    let plan = plans(&attention_into_bytes(64), target(90, Precision::F16)).remove(0);
+    let steps: Vec<_> = plan.tasks.iter().map(|task| task.step.name()).collect();
+    assert!(steps.iter().any(|name| name == "Attention") && !steps.iter().any(|name| name == "Quantize"), "{steps:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_attention_gives_levels_within_one_of_the_reference() {
+    let is_near = |expected: &Tensor, actual: &Tensor| {
+        let distances = expected.to_f64().into_iter().zip(actual.to_f64()).map(|(a, b)| (a - b).abs());
+        let (most, sum) = distances.fold((0.0, 0.0), |(most, sum), own| (own.max(most), sum + own));
+        let agrees = !expected.dtype().is_byte() || (most <= 1.0 && sum < 0.05 * expected.len() as f64);
+        if agrees { Ok(()) } else { Err(format!("levels differ by up to {most}, and by {sum} in all")) }
+    };
+    for (precision, head) in [(Precision::F16, 64), (Precision::F32, 16), (Precision::F32, 144)] {
+        let backend = backend_for(options(precision), |_| {});
+        let names = judge_candidates(&attention_into_bytes(head), &backend, &is_near);
+        assert!(head != 64 || has(&names, "warpgroup-2x128") == backend.gpu.target.has_warpgroups());
     }
 }
 

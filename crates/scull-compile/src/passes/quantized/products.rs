@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use scull_ir::{
-    Body, DType, Dim, Float8, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, Tensor, Unary, ValueId,
+    Binary, Body, DType, Dim, Float8, Graph, Node, Op, PoolKind, QuantizedProduct, Result, Store, Tensor, Unary,
+    ValueId,
 };
 
 use super::sums::{Sums, exact_sums};
@@ -95,22 +96,31 @@ fn float8_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2]) -> Result<
     let is_zero =
         |zero: ValueId| r.graph[zero].constant.as_ref().is_some_and(|own| own.to_f64().iter().all(|&zero| zero == 0.0));
     let weights = r.graph[w.x].constant.clone().filter(|_| r.is_f32(w.x) && is_zero(x.zero) && is_zero(w.zero));
-    let Some((weights, source)) = weights.zip(before_rounding(r, x.x, MAX_STEPS)?) else { return Ok(None) };
+    let Some((weights, codes_of_x)) = weights.zip(encoded(r, x.x, MAX_STEPS)?) else { return Ok(None) };
     let exact_code = |&value: &f32| (Float8::E4M3.round(value) == value).then(|| Float8::E4M3.encode(value));
     let Some(codes) = weights.as_slice()?.iter().map(exact_code).collect::<Option<Vec<u8>>>() else { return Ok(None) };
     let codes = r.graph.constant(Tensor::from_slice(weights.shape(), &codes)?);
     let zero = r.graph.constant(Tensor::zeros(DType::U8, &vec![1; r.graph.rank(x.x)])?);
-    let x = Conversion { x: r.add(Op::EncodeF8, &[source])?, zero, ..x };
+    let x = Conversion { x: codes_of_x, zero, ..x };
     integer_product(r, op, [x, Conversion { x: codes, ..w }], (Store::Float, true))
 }
 
-/// What was rounded to e4m3 to give a value, under the same views.
-fn before_rounding(r: &mut Rewriter, value: ValueId, steps: usize) -> Result<Option<ValueId>> {
+/// The codes of a value that was rounded to e4m3, or of a view of that.
+fn encoded(r: &mut Rewriter, value: ValueId, steps: usize) -> Result<Option<ValueId>> {
     let Some(Node { op, inputs, .. }) = r.graph.producer(value).cloned() else { return Ok(None) };
     match op {
-        Op::Unary(Unary::RoundToF8(Float8::E4M3)) => Ok(Some(inputs[0])),
+        Op::Unary(Unary::RoundToF8(Float8::E4M3)) => {
+            let divided = r.made_by(inputs[0]).and_then(|(op, operands)| match (op, operands) {
+                (Op::Binary(Binary::Div), &[x, by]) if r.shape(x) == r.shape(value) => {
+                    Some((x, r.graph.scalar_value(by)? as f32))
+                }
+                _ => None,
+            });
+            let (x, scale) = divided.unwrap_or((inputs[0], 1.0));
+            r.add(Op::EncodeF8 { scale }, &[x]).map(Some)
+        }
         Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) if steps > 0 => {
-            before_rounding(r, inputs[0], steps - 1)?.map(|source| r.add(op, &[source])).transpose()
+            encoded(r, inputs[0], steps - 1)?.map(|codes| r.add(op, &[codes])).transpose()
         }
         _ => Ok(None),
     }
