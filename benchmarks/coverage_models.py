@@ -22,7 +22,15 @@ from tools.harness.cache import models_folder
 from tools.harness.command import CommandError, Scull, build_path, save_inputs
 from tools.harness.coverage import Model, chosen_models, output_fault
 
-SUITES = ("paddle_trained", "paddle_lac", "paddle_ocr", "paddle_vision", "onnx_models", "quantized")
+SUITES = (
+    "paddle_trained",
+    "paddle_lac",
+    "paddle_ocr",
+    "paddle_vision",
+    "onnx_models",
+    "onnx_packages",
+    "quantized",
+)
 
 
 def peer_of(model: Model) -> str:
@@ -71,11 +79,13 @@ def speedup(row: Row) -> float | None:
 
 def cells(row: Row) -> list[str]:
     times = map(time_cell, row.results.values())
-    return [row.workload, row.shape, *times, ratio_cell(speedup(row))]
+    peaks = (f"{it.rounds[0]['peak_mb']:.0f}" if it.rounds else "-" for it in row.results.values())
+    return [row.workload, row.shape, *times, ratio_cell(speedup(row)), " / ".join(peaks)]
 
 
 def summary(peer: str, rows: list[Row]) -> str:
-    text = table(["Model", "Input", "Scull", TITLES[peer], "Speed-up"], [*map(cells, rows)])
+    titles = ["Model", "Input", "Scull", TITLES[peer], "Speed-up", "Peak MB"]
+    text = table(titles, [*map(cells, rows)])
     if ratios := [ratio for row in rows if (ratio := speedup(row))]:
         mean = statistics.geometric_mean(ratios)
         text += f"\n\nGeometric mean of {len(ratios)}: {mean:.2f}x. Least: {min(ratios):.2f}x."

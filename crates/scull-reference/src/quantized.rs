@@ -29,7 +29,18 @@ pub(crate) fn quantize(inputs: [&Tensor; 3], shape: &[usize]) -> Result<Tensor> 
 }
 
 pub(crate) fn dequantize(inputs: [&Tensor; 3], shape: &[usize]) -> Result<Tensor> {
-    converted(inputs, inputs[1].dtype(), shape, |x, scale, zero| (x - zero) * scale)
+    let ([x, scale, zero], function) = (inputs, |x: f64, scale: f64, zero: f64| (x - zero) * scale);
+    if !(x.dtype().is_byte() && scale.dtype() == DType::F32) {
+        return converted(inputs, scale.dtype(), shape, function);
+    }
+    // Weights come this way at load, where copies in f64 would take five times the result's memory.
+    let level = |byte: u8| if x.dtype() == DType::I8 { byte.cast_signed().into() } else { f64::from(byte) };
+    let (mut result, scale, zero) = (Tensor::zeros(DType::F32, shape)?, scale.to_f64(), zero.to_f64());
+    let [xs, scales, zeros] = inputs.map(|input| broadcast(input.shape(), shape));
+    for (to, (i, (j, k))) in result.as_slice_mut::<f32>()?.iter_mut().zip(xs.zip(scales.zip(zeros))) {
+        *to = function(level(x.bytes()[i]), scale[j], zero[k]) as f32;
+    }
+    Ok(result)
 }
 
 /// The result before any epilogue. The sums are whole numbers far below 2^53, so f64 holds them exactly.

@@ -34,23 +34,35 @@ use crate::backend::Integers;
 type Pass = fn(Graph) -> Result<Graph>;
 
 /// Patterns are recognised first, while they still look as exporters wrote them. All that changes weights is here.
-const REWRITING: &[(&str, Pass)] = &[
-    ("hoisting", hoisting::hoist_invariants),
-    ("nested", |graph| in_bodies(graph, rewritten)),
-    ("sums", quantized::scale_operands),
-    ("dequantized", quantized::fold_dequantized),
-    ("simplify", simplify::simplify),
-    ("positions", positions::fold_counting_gathers),
-    ("lookups", lookups::fold_lookups),
-    ("activations", activations::recognise_activations),
-    ("norms", norms::recognise_norms),
-    ("attention", attention::recognise_attention),
-    ("layout", layout::sink_transposes),
-    ("reshapes", reshapes::sink_reshapes),
-    ("affine", affine::fold_affine),
-    ("gating", gating::cheapen_gating),
-    ("projections", projections::pack_projections),
-];
+/// With `SHARED`, another graph keeps the same weights.
+fn rewritten<const SHARED: bool>(graph: Graph) -> Result<Graph> {
+    let passes: &[(&str, Pass)] = &[
+        ("hoisting", hoisting::hoist_invariants),
+        ("nested", |graph| in_bodies(graph, rewritten::<SHARED>)),
+        ("sums", quantized::scale_operands),
+        ("dequantized", quantized::fold_dequantized),
+        ("simplify", simplify::simplify),
+        ("positions", positions::fold_counting_gathers),
+        ("lookups", lookups::fold_lookups),
+        ("activations", activations::recognise_activations),
+        ("norms", norms::recognise_norms),
+        ("attention", attention::recognise_attention),
+        ("layout", layout::sink_transposes),
+        ("reshapes", reshapes::sink_reshapes),
+        // A scale costs an epilogue next to nothing, so it is not worth a second copy of a large weight.
+        ("affine", if SHARED { |graph| sparing_weights(graph, affine::fold_affine) } else { affine::fold_affine }),
+        ("gating", gating::cheapen_gating),
+        ("projections", projections::pack_projections),
+    ];
+    run(passes, graph)
+}
+
+fn sparing_weights(mut graph: Graph, pass: Pass) -> Result<Graph> {
+    let before = std::mem::replace(&mut graph.shares_weights, true);
+    let mut graph = pass(graph)?;
+    graph.shares_weights = before;
+    Ok(graph)
+}
 
 /// A graph made ready for a backend.
 pub struct Optimised {
@@ -69,10 +81,11 @@ impl From<Graph> for Optimised {
 /// Optimises a graph that has no epilogues yet, with integer products if the backend has them.
 pub fn optimise_for(graph: Graph, backend: &dyn Backend) -> Result<Optimised> {
     let integers = backend.offer().integers;
-    let general = rewritten(quantized::form_integer_products(graph, integers)?)?;
+    let general = rewritten::<false>(quantized::form_integer_products(graph, integers)?)?;
     let fused = if integers == Integers::All { fused::<true> } else { fused::<false> };
     // An assumption that makes the graph invalid could never have held.
-    let usual = equalities::expects_equalities(&general).then(|| with_equal_sizes(general.clone()).and_then(rewritten));
+    let usual =
+        equalities::expects_equalities(&general).then(|| with_equal_sizes(general.clone()).and_then(rewritten::<true>));
     Ok(match usual {
         Some(Ok(usual)) => Optimised { usual: fused(usual)?, general: Some(fused(general)?) },
         _ => fused(general)?.into(),
@@ -81,11 +94,7 @@ pub fn optimise_for(graph: Graph, backend: &dyn Backend) -> Result<Optimised> {
 
 /// Optimises for all inputs alike, in floats.
 pub fn optimise(graph: Graph) -> Result<Graph> {
-    fused::<true>(rewritten(graph)?)
-}
-
-fn rewritten(graph: Graph) -> Result<Graph> {
-    run(REWRITING, graph)
+    fused::<true>(rewritten::<false>(graph)?)
 }
 
 /// These come last, because the passes before them do not understand epilogues.

@@ -28,6 +28,7 @@ pub(super) fn pack_projections(graph: Graph) -> Result<Graph> {
             start += width;
             let part = r.add(Op::Slice(ranges), &[product])?;
             let heads = r.reshape(part, r.shape(projection.heads).to_vec())?;
+            r.release_if_sole(projection.constant);
             inputs[index] = r.add(Op::Expand(r.shape(inputs[index]).to_vec()), &[heads])?;
         }
         r.add(node.op.clone(), &inputs).map(Some)
@@ -38,6 +39,8 @@ pub(super) fn pack_projections(graph: Graph) -> Result<Graph> {
 struct Projection {
     heads: ValueId,
     source: ValueId,
+    /// Holds `weights`.
+    constant: ValueId,
     weights: Tensor,
     bias: Tensor,
 }
@@ -47,16 +50,16 @@ fn projection(r: &Rewriter, operand: ValueId) -> Option<Projection> {
     let flat = r.reshaped(heads).filter(|&flat| r.is_sole(heads) && r.is_sole(flat) && r.is_f32(flat))?;
     let biased = r.binary_of(flat, Binary::Add);
     let product = biased.map_or(flat, |(product, _)| product);
-    let (Op::MatMul, &[source, weights]) = r.made_by(product).filter(|_| r.is_sole(product))? else { return None };
-    let is_movable = |own: &Tensor| own.shape().len() == 2 && !own.is_empty() && r.may_rewrite(weights);
-    let weights = r.graph[weights].constant.clone().filter(is_movable)?;
+    let (Op::MatMul, &[source, constant]) = r.made_by(product).filter(|_| r.is_sole(product))? else { return None };
+    let is_movable = |own: &Tensor| own.shape().len() == 2 && !own.is_empty() && r.may_rewrite(constant);
+    let weights = r.graph[constant].constant.clone().filter(is_movable)?;
     let row = [1, weights.shape()[1]];
     let bias = match biased {
         Some((_, bias)) if r.shape(bias).last() != Some(&Dim::from(row[1])) => return None,
         Some((_, bias)) => r.graph[bias].constant.as_ref()?.reshaped(&row).ok()?,
         None => Tensor::zeros(weights.dtype(), &row).ok()?,
     };
-    Some(Projection { heads, source, weights, bias })
+    Some(Projection { heads, source, constant, weights, bias })
 }
 
 /// Joins f32 matrices of equal height.

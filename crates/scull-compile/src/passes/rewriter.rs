@@ -75,14 +75,10 @@ pub(super) fn rewrite_nodes(
             old[before].label.iter().for_each(|label| rewriter.label(after, label));
             renamed[before.index()] = Some(after);
         }
-        // A weight that was folded into another goes at once, so that a pass never holds the model twice.
         let result = original.outputs.first().and_then(|value| renamed[value.index()]);
         if let Some(result) = result.filter(|&result| rewriter.graph[result].constant.is_some()) {
             for value in original.reads().filter_map(|value| renamed[value.index()]).filter(|&value| value != result) {
-                let is_large = rewriter.graph[value].constant.as_ref().is_some_and(|own| own.byte_len() >= LEAST_BYTES);
-                if is_large && rewriter.is_sole(value) {
-                    rewriter.graph.release(value);
-                }
+                rewriter.release_if_sole(value);
             }
         }
     }
@@ -199,6 +195,13 @@ impl Rewriter {
     /// Whether the one reader that the caller came through is the only one.
     pub fn is_sole(&self, value: ValueId) -> bool {
         self.uses(value) <= 1
+    }
+
+    /// Frees a large constant whose one reader has been replaced, so that a pass never holds the model twice.
+    pub fn release_if_sole(&mut self, value: ValueId) {
+        if self.is_sole(value) && self.graph[value].constant.as_ref().is_some_and(|own| own.byte_len() >= LEAST_BYTES) {
+            self.graph.release(value);
+        }
     }
 
     /// Whether a constant may be replaced by another without a large one being held twice.

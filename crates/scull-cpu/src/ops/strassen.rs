@@ -46,7 +46,9 @@ pub(super) fn kernels_for(
     let (filters, channels) = (weights.shape()[0], *weights.shape().last()?);
     let (depth, image) = (weights.len() / filters, &output.shape[1..output.shape.len() - 1]);
     let fits = conv.groups == 1 && filters.is_multiple_of(STEP) && channels.is_multiple_of(STEP);
-    let is_wide = filters >= 96 && (64..=1536).contains(&depth) && weights.len() <= 1 << 19;
+    // A sequence is often short however little it has shrunk, and a large layer then gains too little for its memory.
+    let most_weights = if image.len() == 1 { 1 << 17 } else { 1 << 19 };
+    let is_wide = filters >= 96 && (64..=1536).contains(&depth) && weights.len() <= most_weights;
     let pixels = image.iter().try_fold(1usize, |pixels, size| Some(pixels.saturating_mul(size.size()?)));
     let is_short = image.last()?.size().is_some_and(|width| width % 2 == 1 && width < 24);
     let suits =

@@ -32,7 +32,7 @@ const MAX_DILATION: usize = 4;
 
 /// For a kernel of one line: that limit, the least channels on both sides, and the most weights.
 const MAX_LINE_DILATION: usize = 16;
-const LEAST_LINE_CHANNELS: usize = 32;
+const LEAST_LINE_CHANNELS: usize = 48;
 const MOST_LINE_WEIGHTS: usize = 1 << 18;
 
 /// The outputs of a tile along an axis with so many taps.

@@ -137,7 +137,7 @@ fn winograd_on_larger_and_dilated_kernels() {
 fn winograd_along_one_line() {
     let mut random = fastrand::Rng::with_seed(0);
     for (round, (taps, dilation)) in [(3, 1), (5, 2), (7, 5), (11, 1), (3, 16), (9, 3)].into_iter().enumerate() {
-        let (channels, filters, lines) = (random.usize(32..50), random.usize(32..70), &[3, 1][..round % 2]);
+        let (channels, filters, lines) = (random.usize(48..66), random.usize(48..86), &[3, 1][..round % 2]);
         let mut graph = Graph::default();
         let shape =
             [&[2.into()], &vec![Dim::Fixed(3); lines.len()][..], &[graph.dims.symbol("length"), channels.into()]]

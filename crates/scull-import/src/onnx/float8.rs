@@ -15,13 +15,13 @@ pub fn format(code: i64) -> Option<Float8> {
     }
 }
 
-/// By name: the initializers, constants and casts that have such a type, which a zero point passes on.
+/// By name: the initializers, constants and conversions that have such a type, which a zero point passes on.
 pub fn by_name<'a>(graph: &'a proto::Graph, nodes: &[&'a proto::Node]) -> HashMap<&'a str, Float8> {
     let stored = graph.tensors().into_iter().map(|tensor| (&tensor.name, tensor.data_type.into()));
     let made = nodes.iter().filter_map(|node| {
         let code = node.attributes.iter().find_map(|attribute| match (&*node.op_type, &*attribute.name) {
             ("Constant", "value") => Some(attribute.tensor.as_ref()?.data_type.into()),
-            ("Cast", "to") => Some(attribute.int),
+            ("Cast", "to") | ("QuantizeLinear", "output_dtype") => Some(attribute.int),
             _ => None,
         });
         node.outputs.first().zip(code)

@@ -88,9 +88,12 @@ fn dequantize_linear(b: &mut Builder, c: &Call) -> Result<ValueId> {
     if let Some(dtype) = optional_type(c, "output_dtype")?.filter(|&dtype| lower::computed_type(dtype) != DType::F32) {
         return Err(unsupported("output_dtype", dtype));
     }
+    // Floats can be levels only where a model has 8-bit ones.
+    let dtype = b.dtype(c.input(0)?);
+    ensure!(dtype.is_integer() || !c.importer.float8.is_empty(), Unsupported, "dequantising {dtype} is not supported");
     let result = conversion(b, c, Builder::dequantize)?;
     if let Ok(size @ 1..) = usize::try_from(c.int("block_size", 0)?)
-        && b.dtype(c.input(0)?).is_integer()
+        && dtype.is_integer()
     {
         let bits = if c.importer.four_bit.contains(&*c.node.inputs[0]) { 4 } else { 8 };
         let by = parameters(c, 1, 2, c.int("axis", 1)?)?;

@@ -21,8 +21,21 @@ pub(in crate::passes) fn form_integer_products(graph: Graph, integers: Integers)
         for body in node.op.bodies_mut() {
             *body = Body(Arc::new(form_integer_products(Graph::clone(&body.0), integers)?));
         }
-        replacement(r, &node, integers)?.map_or_else(|| r.keep(node), |value| Ok(vec![value]))
+        let Some(value) = replacement(r, &node, integers)? else { return r.keep(node) };
+        if matches!(node.op, Op::Conv(_) | Op::MatMul) {
+            release_copied_levels(r, node.inputs[1], value);
+        }
+        Ok(vec![value])
     })
+}
+
+/// Frees the levels behind dequantised weights, if nothing else reads them and the integer product has a copy.
+fn release_copied_levels(r: &mut Rewriter, weights: ValueId, product: ValueId) {
+    if let Some((Op::Dequantize, &[levels, ..])) = r.made_by(weights).filter(|_| r.is_sole(weights))
+        && r.made_by(product).is_some_and(|(_, inputs)| !inputs.contains(&levels))
+    {
+        r.release_if_sole(levels);
+    }
 }
 
 fn is_quantized(graph: &Graph) -> bool {
