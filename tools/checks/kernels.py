@@ -30,6 +30,13 @@ TF32 = "tests::tf32::operands_are_rounded"
 F16X3 = "tests::f16x3::operands_of_any_size"
 BYTES = "tests::quantized::a_block_is_exact_in_every_precision"
 TF32_FLAGS = "tests::tf32::each_flag_changes_the_results_of_its_own_operators"
+NEED_TENSOR_CORES = (
+    "attention_flash",
+    "attention_warpgroup",
+    "cells",
+    "f16x3_weights",
+    "gemm_persistent",
+)
 
 # By NVRTC's folder in its environment: the tests' binaries and names.
 COMPILED = {
@@ -66,7 +73,7 @@ CARDS = [
         "AMD with 64 lanes",
         {"AMD": "gfx942"},
         [SAMPLE, SORTS],
-        ("solved", "attention_flash", "attention_warpgroup", "f16x3_weights", "gemm_persistent"),
+        ("solved", *NEED_TENSOR_CORES),
     ),
     Card("Maxwell", {"CAPABILITY": "50", "CUDA": "12000"}, [SAMPLE]),
     Card("a slice of Hopper on CUDA 12.2", {"CLUSTER": "3", "CUDA": "12020"}, [CLUSTERS]),

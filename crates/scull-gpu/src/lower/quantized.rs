@@ -168,7 +168,11 @@ impl Lowering<'_> {
     /// By step: the later `Quantize` of its whole result, which it can do in passing.
     pub(super) fn quantizers_to_take_over(&self) -> HashMap<usize, usize> {
         let (steps, mut writers, mut pairs) = (&self.schedule.steps, HashMap::new(), HashMap::new());
-        let extent = |view: &View| view.dense.then(|| (view.offset, Size::product(&self.sizes(&view.shape))));
+        let extent = |view: &View| {
+            let fixed: usize = view.shape.iter().filter_map(|size| size.size()).product();
+            let open: Vec<Dim> = view.shape.iter().copied().filter(|size| size.size().is_none()).collect();
+            view.dense.then_some((view.offset, fixed, open))
+        };
         for (index, step) in steps.iter().enumerate() {
             if self.rounding(step).is_some()
                 && let Some(&writer) = writers.get(&step.inputs[0].buffer.0)

@@ -97,7 +97,13 @@ fn compile_for_the_oldest_card() {
     compile_for(
         OLDEST_CAPABILITY,
         &architecture,
-        &[Template::AttentionFlash, Template::AttentionWarpgroup, Template::F16x3Weights, Template::GemmPersistent],
+        &[
+            Template::AttentionFlash,
+            Template::AttentionWarpgroup,
+            Template::Cells,
+            Template::F16x3Weights,
+            Template::GemmPersistent,
+        ],
     );
 }
 
