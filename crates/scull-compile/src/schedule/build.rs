@@ -146,9 +146,7 @@ impl Builder<'_> {
                     return;
                 };
                 if let Op::Transpose(axes) = &node.op {
-                    let mut inverse: Vec<usize> = (0..axes.len()).collect();
-                    inverse.sort_by_key(|&axis| axes[axis]);
-                    home = home.transposed(self.dims, &inverse);
+                    home = home.transposed(self.dims, &crate::axes::inverse(axes));
                 }
                 if self.fits(&home, Form::UnitColumns) {
                     self.homes.entry(node.inputs[0]).or_insert(home);

@@ -40,6 +40,11 @@ fn side(kernel: usize) -> usize {
     if kernel == 1 { 1 } else { 4 }
 }
 
+/// The values in a transformed tile.
+fn positions(is_line: bool) -> usize {
+    if is_line { 6 } else { 36 }
+}
+
 /// The filters, lines, columns and channels of 1-D or 2-D weights.
 fn sizes(weights: &[usize]) -> [usize; 4] {
     let [filters, .., width, channels] = *weights else { unreachable!("a convolution has a kernel") };
@@ -77,9 +82,8 @@ pub(super) struct Filters {
     /// The filters as if they were one matrix.
     whole: Panels,
     channels: usize,
-    /// The lines of a piece, and the values in a transformed tile.
-    lines: usize,
-    positions: usize,
+    /// Whether the kernel has only one line.
+    is_line: bool,
     zeros: Weights,
     packed: Weights,
     gains: Vec<f32>,
@@ -121,19 +125,12 @@ impl Filters {
         let (kernels, direct) = (direct.layout.kernels, direct.into());
         let (channels, weights) = (sizes(weights.shape())[3], &in_pieces(weights)?);
         let [count, lines, _, depth] = sizes(weights.shape());
-        let (area, positions) = (3 * lines, if lines == 1 { 6 } else { 36 });
+        let (area, is_line) = (3 * lines, lines == 1);
         let whole = Panels::new(kernels, depth, count);
         let zeros = store.take(channels.max(whole.padded_columns()))?;
-        let mut filters = Self {
-            whole,
-            channels,
-            lines,
-            positions,
-            zeros,
-            packed: store.take(positions * whole.len())?,
-            gains,
-            direct,
-        };
+        let positions = positions(is_line);
+        let mut filters =
+            Self { whole, channels, is_line, zeros, packed: store.take(positions * whole.len())?, gains, direct };
         let mut taps = Vec::new();
         for set in 0..filters.sets() {
             let (columns, layout) = filters.set(set);
@@ -146,7 +143,7 @@ impl Filters {
                     layout.pack(from[tap * depth..].as_ptr(), [1, area * depth], packed.as_mut_ptr());
                 }
                 let [from, to] = [taps.as_mut_ptr(), to.as_mut_ptr()].map(|start| Rows::new(start, layout.len()));
-                (kernels.transform_weights)(from, layout.len(), lines == 1, to);
+                (kernels.transform_weights)(from, layout.len(), is_line, to);
             }
         }
         Ok(filters)
@@ -223,9 +220,9 @@ impl Winograd {
             (whole.depth - filters.channels + filters.channels.next_multiple_of(lanes)).next_multiple_of(lanes);
         let widest = (0..filters.sets()).map(|set| filters.set(set).1.padded_columns()).max().unwrap_or(0);
         // The planes share the cache with the weights and the image. Fewer tiles would not reuse the weights enough.
-        let fitting = site.machine.cache_bytes * 3 / 8 / (filters.positions * 4 * (channels + widest));
-        let block = (fitting / 12 * 12)
-            .clamp(if filters.lines == 1 { 48 } else { 24 }, if filters.lines == 1 { 96 } else { 48 });
+        let fitting = site.machine.cache_bytes * 3 / 8 / (positions(filters.is_line) * 4 * (channels + widest));
+        let least = if filters.is_line { 48 } else { 24 };
+        let block = (fitting / 12 * 12).clamp(least, 2 * least);
         let longest = 4 * block + (geometry.axes[2].kernel + 8) * geometry.axes[2].dilation;
         Self {
             filters: Arc::clone(filters),
@@ -237,8 +234,8 @@ impl Winograd {
                 .map(|axis| axis.output.div_ceil(side(axis.kernel) * axis.dilation) * axis.dilation),
             block,
             table: scratch.reserve::<*const f32>(&[block]),
-            transformed: Planes::new(filters.positions, block, channels, &mut scratch),
-            products: Planes::new(filters.positions, block, widest, &mut scratch),
+            transformed: Planes::new(positions(filters.is_line), block, channels, &mut scratch),
+            products: Planes::new(positions(filters.is_line), block, widest, &mut scratch),
             energies: scratch.reserve::<f32>(&[geometry.axes[1].kernel + 5, longest]),
             direct: conv::Convolution::after(site, Some(conv), &filters.direct, scratch),
         }
@@ -246,7 +243,7 @@ impl Winograd {
 
     unsafe fn transform_inputs(&self, worker: &Worker, tiles: Range<usize>) {
         let ([_, height, width], zeros) = (&self.geometry.axes, self.filters.zeros.start());
-        let (tall, span) = (height.kernel + side(height.kernel) - 1, self.filters.positions / 6);
+        let (tall, span) = (height.kernel + side(height.kernel) - 1, positions(self.filters.is_line) / 6);
         let (channels, pieces_across, mut done) = (self.filters.channels, width.kernel.div_ceil(3), 0);
         for (row, across) in segments(tiles, self.tiles[1]) {
             let (image, y) = (row / self.tiles[0], origin(height, row % self.tiles[0]));
@@ -288,7 +285,7 @@ impl Winograd {
                 let Some(x) = xs.clone().next().filter(|_| first_rows.len() > 0) else { continue };
                 let spaced = |rows: Rows| Rows::new(rows.at(x, 0), rows.pitch * width.dilation);
                 let tile = OutputTile {
-                    is_line: self.filters.lines == 1,
+                    is_line: self.filters.is_line,
                     products: self.products.of_tile(worker, done + index),
                     channels: columns.len(),
                     bias: lines[0].bias.unwrap_or(self.filters.zeros.start()),
@@ -385,7 +382,7 @@ impl Winograd {
 
 impl Task for Winograd {
     fn extent(&self) -> Extent {
-        let positions = self.filters.positions;
+        let positions = positions(self.filters.is_line);
         let (whole, units) = (&self.filters.whole, self.geometry.images * self.tiles[0] * self.tiles[1]);
         Extent {
             units,
@@ -407,8 +404,8 @@ impl Task for Winograd {
                 let left =
                     Left::plain(worker.scratch(self.table), self.transformed.of_position(worker, 0), tiles.len());
                 for (columns, layout) in slices.clone().map(|set| filters.set(set)) {
-                    let packed = filters.packed.start().add(filters.positions * columns.start * layout.depth);
-                    for position in 0..filters.positions {
+                    let packed = filters.packed.start().add(positions(filters.is_line) * columns.start * layout.depth);
+                    for position in 0..positions(filters.is_line) {
                         let (packed, cold) = (packed.add(position * layout.len()), true);
                         let left = Left { offset: position * self.transformed.plane, ..left };
                         let to = Destination::plain(self.products.of_position(worker, position));

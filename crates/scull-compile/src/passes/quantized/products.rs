@@ -123,13 +123,8 @@ fn encoded(r: &mut Rewriter, value: ValueId, steps: usize) -> Result<Option<Valu
     let Some(Node { op, inputs, .. }) = r.graph.producer(value).cloned() else { return Ok(None) };
     match op {
         Op::Unary(Unary::RoundToF8(Float8::E4M3)) => {
-            let divided = r.made_by(inputs[0]).and_then(|(op, operands)| match (op, operands) {
-                (Op::Binary(Binary::Div), &[x, by]) if r.shape(x) == r.shape(value) => {
-                    Some((x, r.graph.scalar_value(by)? as f32))
-                }
-                _ => None,
-            });
-            let (x, scale) = divided.unwrap_or((inputs[0], 1.0));
+            let divided = r.with_scalar(inputs[0], Binary::Div).filter(|&(x, _)| r.shape(x) == r.shape(value));
+            let (x, scale) = divided.map_or((inputs[0], 1.0), |(x, scale)| (x, scale as f32));
             r.add(Op::EncodeF8 { scale }, &[x]).map(Some)
         }
         Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) if steps > 0 => {
