@@ -315,5 +315,7 @@ mod tests {
         config.enable_tensorrt(3).unwrap();
         assert!(config.enable_use_gpu(0, 2, 7).is_err() && config.enable_use_gpu(0, -1, 0).is_err());
         assert_eq!(config.target(), (Some(1), Precision::Bf16));
+        config.enable_tensorrt(1).unwrap();
+        assert_eq!(config.target(), (Some(1), Precision::F16));
     }
 }

@@ -16,9 +16,9 @@ use crate::GpuBackend;
 use crate::launch::COMPILER_OPTIONS;
 use crate::plan::{Scope, Source, Target, Template};
 
-pub fn large_cases() -> [Case; 4] {
+pub fn large_cases() -> [Case; 5] {
     let (product, row) = (linear(530, 456, 224, Unary::Gelu), linear(1, 64, 64, Unary::Gelu));
-    [product, row, convolution(88, 136, 1), attention(520, 530, 128, true, false)]
+    [product, row, convolution(88, 136, 1), attention(150, 300, 128, true, true), attention(520, 530, 128, true, false)]
 }
 
 /// Every kernel, each engine of the products in each precision, and every variant for first sight in f16.
