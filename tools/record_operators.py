@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
 import zlib
 from pathlib import Path
@@ -45,7 +46,7 @@ def record(case: "Case", writer: str, seed: int, root: Path) -> None:
     import numpy as np
     import paddle
 
-    from tools.paddle_cases.draw import Draw
+    from tools.paddle_cases.draw import Draw, Fused
 
     folder = root / f"{case.name}-{writer}"
     feed: dict[str, Any] = {}
@@ -65,18 +66,25 @@ def record(case: "Case", writer: str, seed: int, root: Path) -> None:
     else:
         read = {name for block in program.blocks for op in block.ops for name in op.input_arg_names}
         ports = [program.global_block().var(name) for name in feed if name in read]
-    prefix = str(folder / "model")
     # Old operators and the converter need the training outputs that saving would drop.
     options = {"program": program, "clip_extra": "pir" in case.writers}
-    paddle.static.save_inference_model(prefix, ports, results, executor, **options)
 
-    program, names, targets = paddle.static.load_inference_model(prefix, executor)
+    pairs = [value if isinstance(value, Fused) else Fused(value, value) for value in results]
+
+    def saved(prefix: Path, values: list[Any]) -> Any:
+        paddle.static.save_inference_model(str(prefix), ports, values, executor, **options)
+        return paddle.static.load_inference_model(str(prefix), executor)
+
+    written = saved(folder / "model", [pair.fused for pair in pairs])
+    with tempfile.TemporaryDirectory() as scratch:
+        program, names, targets = saved(Path(scratch) / "model", [pair.plain for pair in pairs])
     feed = {name: feed[name] for name in names}
     arrays = dict(feed)
     for index, output in enumerate(executor.run(program, feed, targets, return_numpy=False)):
         arrays[f"output_{index}"] = np.array(output)
         arrays |= {f"output_{index}.lod": np.array(level, np.int64) for level in output.lod()}
     np.savez(folder / "arrays.npz", **arrays)
+    program = written[0]
     summary = {"inputs": names, "outputs": labels}
     if writer == "pir":
         graph = folder / "model.json"

@@ -113,6 +113,14 @@ class Draw:
         return returned
 
 
+@dataclass(frozen=True)
+class Fused:
+    """A result that no Paddle here computes on a CPU. Scull gets the first, and Paddle runs the second."""
+
+    fused: Value
+    plain: Value
+
+
 Build = Callable[[Draw], Value]
 
 

@@ -101,7 +101,7 @@ impl Demand {
             },
             Op::ReadSizes(_) => Self { is_size: true, ..decisive },
             Op::ArgReduce { .. } | Op::ArgSort { .. } | Op::Nms(_) | Op::Viterbi => decisive,
-            Op::NonZero { .. } | Op::BitCast(_) | Op::SoftmaxPeak => decisive,
+            Op::NonZero { .. } | Op::Factor(_) | Op::BitCast(_) | Op::SoftmaxPeak => decisive,
             Op::RegionPool(_) | Op::CropResize(_) if input == 1 => decisive,
             Op::Gather { .. } | Op::GatherElements { .. } | Op::Scatter(_) if input == 1 => self.stopped(),
             // Networks that use it let their residual stream grow past the range of f16.

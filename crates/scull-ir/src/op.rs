@@ -166,6 +166,8 @@ pub enum Op {
     NonZero {
         count: Dim,
     },
+    /// `(a [.., M, N])` in f64.
+    Factor(Factorization),
     List(ListOp),
     /// `(one boolean, arguments..)`. Both branches take all the arguments. `outputs` holds fixed sizes and fresh
     /// symbols, which are bound to what the branch gives.
@@ -182,6 +184,23 @@ pub enum Op {
         /// How many of the outputs are collected.
         collected: usize,
     },
+}
+
+/// The results follow LAPACK's conventions, but for the signs of singular vectors and eigenvectors and the order of a general
+/// matrix's eigenvalues, which it leaves open. `K` is the lesser of `M` and `N`. The last three refuse what is not finite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Factorization {
+    /// Gives both triangles in one matrix, the i32 rows `[.., K]` that were swapped in, and the i32 step `[..]` of the first
+    /// zero pivot, or 0. Both count from 1.
+    Lu { pivoting: bool },
+    /// Gives `Q [.., M, K]` and `R [.., K, N]`, with `M` for `K` if complete.
+    Qr { complete: bool },
+    /// Gives `U [.., M, K]`, the falling values `[.., K]` and the transpose `[.., K, N]` of `V`. Complete ones are square.
+    Singular { complete: bool },
+    /// Reads the lower triangle. Gives the rising eigenvalues `[.., N]`, and their vectors as columns.
+    SymmetricEigen,
+    /// Gives the eigenvalues and their vectors as columns, each with a last axis of the real and the imaginary part.
+    Eigen,
 }
 
 /// A step on a list of tensors of one type and rank, which is its first input. No step copies an element but `Join`.
@@ -592,6 +611,7 @@ impl Op {
             Self::Seed
                 | Self::ReadSizes(_)
                 | Self::NonZero { .. }
+                | Self::Factor(_)
                 | Self::List(_)
                 | Self::If { .. }
                 | Self::While { .. }
@@ -666,7 +686,7 @@ impl Op {
             Self::SoftmaxPeak | Self::BlockMatMul(_) | Self::EncodeF8 { .. } => Vec::new(),
             Self::Accumulate(_) | Self::Recurrent(_) | Self::Viterbi | Self::RegionPool(_) => Vec::new(),
             Self::Solve | Self::Cholesky | Self::SparseMatMul | Self::Transpose(_) | Self::Concat { .. } => Vec::new(),
-            Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) => Vec::new(),
+            Self::Gather { .. } | Self::GatherElements { .. } | Self::Scatter(_) | Self::Factor(_) => Vec::new(),
             Self::Seed | Self::ReadSizes(_) | Self::NonZero { .. } | Self::If { .. } | Self::While { .. } => Vec::new(),
         }
     }

@@ -4,7 +4,8 @@ use scull_ir::{DType, Dim, Doubt, Graph, Node, Op, Result, Sizes, Tensor, ValueI
 
 use crate::number::{Number, collect};
 use crate::{
-    algebra, boxes, control, elementwise, fourier, image, list, movement, noise, product, quantized, reduce, sequence,
+    algebra, boxes, control, elementwise, factors, fourier, image, list, movement, noise, product, quantized, reduce,
+    sequence,
 };
 
 /// The graph's outputs for these inputs.
@@ -96,6 +97,10 @@ fn step(
         Op::Seed => noise::seed().map(|result| vec![result]),
         Op::ReadSizes(symbols) => control::read_sizes(reads[0], symbols, sizes).map(|()| Vec::new()),
         Op::NonZero { count } => control::non_zero(reads[0], *count, sizes).map(|result| vec![result]),
+        Op::Factor(kind) => {
+            let types = node.outputs.iter().map(|&value| Ok((graph[value].dtype, sizes.shape(&graph[value].shape)?)));
+            factors::factor(*kind, reads[0], types.collect::<Result<_>>()?)
+        }
         _ => compute(graph, node, reads, sizes).map(|result| vec![result]),
     };
     results.map_err(|error| error.at(&node.origin))
@@ -210,7 +215,13 @@ fn apply<T: Number>(op: &Op, inputs: &[&Tensor], parameters: &[i64], dtype: DTyp
         Op::Iota(_) => Tensor::from_slice(shape, &collect(shape[0], 0..shape[0] as i64)?),
         Op::Sizes(_) => Tensor::from_slice(shape, parameters),
 
-        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => {
+        Op::Seed
+        | Op::ReadSizes(_)
+        | Op::NonZero { .. }
+        | Op::Factor(_)
+        | Op::List(_)
+        | Op::If { .. }
+        | Op::While { .. } => {
             unreachable!("host steps have no single result to compute")
         }
     }

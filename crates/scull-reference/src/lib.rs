@@ -9,7 +9,9 @@
 mod algebra;
 mod boxes;
 mod control;
+mod eigen;
 mod elementwise;
+mod factors;
 mod fourier;
 mod image;
 mod interpreter;

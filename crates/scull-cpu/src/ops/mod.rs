@@ -73,7 +73,13 @@ fn takes(op: &Op, dtype: DType) -> bool {
         Op::EncodeF8 { .. } => false,
         // Views and host steps have no task.
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => false,
-        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => false,
+        Op::Seed
+        | Op::ReadSizes(_)
+        | Op::NonZero { .. }
+        | Op::Factor(_)
+        | Op::List(_)
+        | Op::If { .. }
+        | Op::While { .. } => false,
     }
 }
 

@@ -100,7 +100,13 @@ pub fn refusal(target: &Target, graph: &Graph, node: &Node) -> Option<String> {
         // The scheduler makes views and copies of these.
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat { .. } => None,
         // These are the host's on every device.
-        Op::Seed | Op::ReadSizes(_) | Op::NonZero { .. } | Op::List(_) | Op::If { .. } | Op::While { .. } => None,
+        Op::Seed
+        | Op::ReadSizes(_)
+        | Op::NonZero { .. }
+        | Op::Factor(_)
+        | Op::List(_)
+        | Op::If { .. }
+        | Op::While { .. } => None,
     }
 }
 

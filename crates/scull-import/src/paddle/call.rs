@@ -119,6 +119,13 @@ impl<'a> Call<'a> {
         self.variables.extend(variables.iter().map(|&variable| (slot, variable.clone())));
     }
 
+    /// The same call with other tensors in some slots.
+    pub fn with(&self, operands: &[(&'a str, ValueId)]) -> Self {
+        let mut call = self.clone();
+        call.operands.splice(..0, operands.iter().map(|&(slot, value)| (slot, vec![value])));
+        call
+    }
+
     pub fn refuse_fusions(&self) -> Result<()> {
         let is_set = |(name, value): &&(&str, Attribute)| match value {
             _ if !FUSIONS.contains(name) => false,

@@ -35,12 +35,12 @@ pub const OPERATORS: &[Operator] = &[
     }),
 ];
 
-fn triangle(b: &mut Builder, x: ValueId, upper: bool, is_strict: bool) -> Result<ValueId> {
+pub(super) fn triangle(b: &mut Builder, x: ValueId, upper: bool, is_strict: bool) -> Result<ValueId> {
     let diagonal = b.scalar(DType::I64, f64::from(is_strict) * if upper { 1.0 } else { -1.0 })?;
     b.triangle(x, diagonal, upper)
 }
 
-fn identity(b: &mut Builder, like: ValueId) -> Result<ValueId> {
+pub(super) fn identity(b: &mut Builder, like: ValueId) -> Result<ValueId> {
     let [.., rows, columns] = b.shape(like)[..] else { bail!(Model, "expected matrices") };
     let diagonals = b.diagonals(rows, columns)?;
     b.compute(term(diagonals).equals(0.0).cast(b.dtype(like))).and_then(|ones| b.expand(ones, b.shape(like)))

@@ -1,11 +1,14 @@
 //! The Paddle importers. `legacy` and `pir` decode a format each, into calls of one table of operators.
 
 mod algebra;
+mod alignments;
 mod arrays;
 mod blocks;
 mod boxes;
 mod call;
 mod control;
+mod factors;
+mod fused;
 mod index;
 mod json;
 pub mod legacy;
@@ -161,8 +164,7 @@ impl Operator {
     fn lower_strictly(&self, b: &mut Builder, call: &Call) -> Result<Vec<Variable>> {
         call.refuse_fusions()?;
         if let Some(x) = call.optional("X").filter(|&x| self.takes_scalars && b.rank(x) == 0) {
-            let mut on_vector = call.clone();
-            on_vector.operands.insert(0, ("X", vec![b.raise_rank(x, 1)?]));
+            let on_vector = call.with(&[("X", b.raise_rank(x, 1)?)]);
             // Running totals of a flattened tensor stay a vector.
             let shape =
                 vec![Dim::ONE; usize::from(call.flag("flatten", false)? && call.attribute("reverse").is_some())];
@@ -192,6 +194,9 @@ const TABLES: &[&[Operator]] = &[
     quantized::OPERATORS,
     shape::OPERATORS,
     algebra::OPERATORS,
+    alignments::OPERATORS,
+    factors::OPERATORS,
+    fused::OPERATORS,
     boxes::OPERATORS,
     index::OPERATORS,
     recurrent::OPERATORS,
@@ -208,6 +213,17 @@ const TABLES: &[&[Operator]] = &[
     subscript::OPERATORS,
     suppression::OPERATORS,
 ];
+
+/// Lowers a call as the operator on tensors that has this name in either format.
+fn lower_as(b: &mut Builder, call: &Call, name: &str) -> Result<Vec<Variable>> {
+    let is_named = |own: &&Operator| own.pir.split(' ').chain(own.legacy.split(' ')).any(|own| own == name);
+    TABLES.iter().copied().flatten().find(is_named).ok_or_else(|| call::missing(name))?.lower_strictly(b, call)
+}
+
+/// The first result of [`lower_as`].
+fn tensor_as(b: &mut Builder, call: &Call, name: &str) -> Result<ValueId> {
+    lower_as(b, call, name)?.first().ok_or_else(|| call::missing("Out"))?.tensor()
+}
 
 /// The operators by one format's names.
 struct Index {

@@ -4,7 +4,7 @@ use scull_ir::{Binary, DType, Dim, NormKind, PadMode, PoolKind, Result, ValueId,
 
 use super::call::{fused, missing, unsupported};
 use super::{Call, Operator, Slots, one, several};
-use crate::lower::{Builder, Divisor, Layout, Padding, Rounding, TransposedSize, Window};
+use crate::lower::{self, Builder, Divisor, Layout, Padding, Rounding, TransposedSize, Window, term};
 
 pub const OPERATORS: &[Operator] = &[
     one("conv2d conv3d depthwise_conv2d", "conv2d conv3d depthwise_conv2d", "Input Filter", conv).giving("Output"),
@@ -24,7 +24,8 @@ pub const OPERATORS: &[Operator] = &[
         "Out Mask",
         pool_with_indices,
     ),
-    one("unpool", "unpool", "X Indices output_size", unpool),
+    one("unpool unpool3d", "unpool unpool3d", "X Indices output_size", unpool),
+    one("spectral_norm", "spectral_norm", "Weight U V", spectral_norm),
     one("deformable_conv deformable_conv_v1", "deformable_conv", "Input Offset Filter Mask", deformable_conv)
         .giving("Output"),
     one("unfold", "unfold", "X", unfold).giving("Y"),
@@ -132,15 +133,33 @@ fn pool_with_indices(b: &mut Builder, c: &Call) -> Result<Slots> {
 
 fn unpool(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (x, indices) = (c.x()?, c.input("Indices")?);
-    let (&[batch, channels, _, _], &[.., height, width]) = (&b.shape(x)[..], &c.required_sizes(b, "output_size")?[..])
-    else {
-        bail!(Model, "expected an image of rank 4, and an output size");
+    let (shape, sizes, rank) = (b.shape(x), c.required_sizes(b, "output_size")?, b.rank(x));
+    let (&[batch, channels, ..], Some(skipped)) = (&shape[..], (sizes.len() + 2).checked_sub(rank)) else {
+        bail!(Model, "expected an image, and an output size");
     };
-    let (area, zero) = (b.graph.dims.mul(height, width), b.scalar(b.dtype(x), 0.0)?);
+    let (area, zero) = (b.graph.dims.product(&sizes[skipped..]), b.scalar(b.dtype(x), 0.0)?);
     let (blank, updates) =
-        (b.fill(zero, vec![batch, channels, area])?, [b.flatten(indices, 2, 4)?, b.flatten(x, 2, 4)?]);
+        (b.fill(zero, vec![batch, channels, area])?, [b.flatten(indices, 2, rank)?, b.flatten(x, 2, rank)?]);
     let planes = b.scatter_elements(blank, updates, 2, None)?;
-    b.reshape(planes, vec![batch, channels, height, width])
+    b.reshape(planes, [&[batch, channels], &sizes[skipped..]].concat())
+}
+
+/// Divides weights by their largest singular value, as a few steps of the power method estimate it.
+fn spectral_norm(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (weights, mut u, mut v) = (c.input("Weight")?, c.input("U")?, c.input("V")?);
+    let matrix = b.move_axis(weights, lower::axis(c.int("dim", 0)?, b.rank(weights))?, 0)?;
+    let (matrix, epsilon) = (b.as_matrix(matrix, 1)?, c.float("eps", 1e-12)?);
+    let direction = |b: &mut Builder, left, right| {
+        let x = b.matmul(left, right)?;
+        b.vector_norm(x, 2.0, &[0], false).and_then(|length| b.compute(term(x) / (term(length) + epsilon)))
+    };
+    for _ in 0..c.int("power_iters", 1)? {
+        b.count_node()?;
+        v = direction(b, u, matrix)?;
+        u = direction(b, matrix, v)?;
+    }
+    let largest = b.matmul(matrix, v).and_then(|image| b.matmul(u, image))?;
+    b.binary(Binary::Div, weights, largest)
 }
 
 fn deformable_conv(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -178,7 +197,7 @@ fn unfold(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 fn fold(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let ((kernel, window), sizes) = (column_window(b, c)?, c.required_sizes(b, "output_sizes")?);
-    b.add_windows(c.x()?, &sizes, &crate::lower::fixed(&kernel), &window)
+    b.add_windows(c.x()?, &sizes, &lower::fixed(&kernel), &window)
 }
 
 fn affine_grid(b: &mut Builder, c: &Call) -> Result<ValueId> {

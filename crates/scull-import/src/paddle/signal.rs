@@ -4,14 +4,16 @@ use scull_ir::{Binary, DType, Dim, Relation, Result, Unary, ValueId, bail, ensur
 
 use super::call::{missing, unsupported};
 use super::variable::{Kind, Variable};
-use super::{Call, Operator, TABLES, one, whole};
-use crate::lower::{self, Builder, term};
+use super::{Call, Operator, one, tensor_as, whole};
+use crate::lower::{self, Builder, Layout, Padding, Window, term};
 
 /// The real and the imaginary part.
 type Complex = [ValueId; 2];
 
 pub const OPERATORS: &[Operator] = &[
     one("frame", "frame", "X", frame),
+    one("overlap_add", "overlap_add", "X", overlap_add),
+    one("conj", "conj", "X", |_, c| c.x()),
     whole("fft_r2c", "fft_r2c", "X", "Out", from_real),
     whole("complex", "complex", "X Y", "Out", |b, c| {
         let parts = b.expand_together(&[c.x()?, c.input("Y")?])?;
@@ -57,7 +59,7 @@ pub const ON_COMPLEX: &[Operator] = &[
     one("fft_c2r", "fft_c2r", "X", to_real),
 ];
 
-fn complex(parts: Complex) -> Vec<Variable> {
+pub(super) fn complex(parts: Complex) -> Vec<Variable> {
     vec![Variable { kind: Kind::Complex, values: parts.into() }]
 }
 
@@ -70,14 +72,10 @@ fn operand(c: &Call, slot: &str) -> Result<Complex> {
 
 /// Applies the real operator of this PIR name to each part.
 fn by_parts(b: &mut Builder, c: &Call, name: &str, slots: &[&'static str]) -> Result<Vec<Variable>> {
-    let mut operators = TABLES.iter().copied().flatten();
-    let operator = operators.find(|own| own.pir.split(' ').any(|own| own == name)).ok_or_else(|| missing(name))?;
     let [real, imaginary] = [0, 1].map(|part| {
-        let mut call = c.clone();
-        for &slot in slots {
-            call.operands.insert(0, (slot, vec![operand(c, slot)?[part]]));
-        }
-        operator.lower(b, &call)?.first().ok_or_else(|| missing("Out"))?.tensor()
+        let parts = slots.iter().map(|&slot| Ok((slot, operand(c, slot)?[part])));
+        let call = c.with(&parts.collect::<Result<Vec<_>>>()?);
+        tensor_as(b, &call, name)
     });
     Ok(complex([real?, imaginary?]))
 }
@@ -88,7 +86,7 @@ fn together(b: &mut Builder, [real, imaginary]: Complex) -> Result<ValueId> {
     b.concat(&parts, -1)
 }
 
-fn apart(b: &mut Builder, pairs: ValueId) -> Result<Complex> {
+pub(super) fn apart(b: &mut Builder, pairs: ValueId) -> Result<Complex> {
     let last = lower::axis(-1, b.rank(pairs))?;
     b.graph.require(b.shape(pairs)[last], Relation::Equal, Dim::Fixed(2), "the numbers of a complex number's parts")?;
     Ok([b.pick(pairs, last, Dim::ZERO)?, b.pick(pairs, last, Dim::ONE)?])
@@ -100,6 +98,25 @@ fn frame(b: &mut Builder, c: &Call) -> Result<ValueId> {
     ensure!(hop > 0, Model, "hop_length must be positive");
     let frames = b.frames(x, axis, length, Dim::Fixed(hop))?;
     b.matrix_transposed(frames, c.int("axis", -1)? != 0)
+}
+
+/// Adds up what [`frame`] gives.
+fn overlap_add(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (mut x, is_first, hop) = (c.x()?, c.int("axis", -1)? == 0, c.int("hop_length", 1)?);
+    ensure!(b.rank(x) >= 2 && hop > 0, Model, "expected rank 2 or more, and a positive hop_length");
+    let others = b.rank(x) - 2;
+    if is_first {
+        x = b.transpose(x, &Vec::from_iter((2..others + 2).chain([1, 0])))?;
+    }
+    let shape = b.shape(x);
+    let (padding, dims) = (Padding::Explicit(vec![(0, 0)]), &mut b.graph.dims);
+    let window = Window { layout: Layout::ChannelsFirst, strides: vec![hop], dilations: vec![1], padding };
+    let hops = dims.sub(shape[others + 1], Dim::ONE);
+    let last_start = dims.mul(hops, Dim::Fixed(hop));
+    let (samples, frames) = (dims.add(last_start, shape[others]), b.flatten(x, 0, others)?);
+    let sums = b.add_windows(frames, &[samples], &[shape[others]], &window)?;
+    let sums = b.reshape(sums, [&shape[..others], &[samples]].concat())?;
+    b.move_axis(sums, others, if is_first { 0 } else { others })
 }
 
 /// The last transformed axis comes apart, since it alone may be one-sided.

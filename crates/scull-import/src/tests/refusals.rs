@@ -31,11 +31,11 @@ fn all_unsupported_operators_are_listed_once() {
         "unsupported operators: StringSplit, TfIdfVectorizer, com.example.Relu",
     );
     let case = json!({
-        "outputs": "y", "legacy": [["warpctc", {}, {}, {}], ["adam", {}, {}, {}], ["warpctc", {}, {}, {}]],
-        "pir": [["warpctc", "", "", {}], ["if", "", "", {}, [{"nodes": [["adam", "", "", {}]]}]]],
+        "outputs": "y", "legacy": [["yolo_loss", {}, {}, {}], ["adam", {}, {}, {}], ["yolo_loss", {}, {}, {}]],
+        "pir": [["yolo_loss", "", "", {}], ["if", "", "", {}, [{"nodes": [["adam", "", "", {}]]}]]],
     });
     for files in encode::all(&case, Sizing::Fixed) {
-        assert_refused(&files, ErrorKind::Unsupported, "unsupported operators: adam, warpctc");
+        assert_refused(&files, ErrorKind::Unsupported, "unsupported operators: adam, yolo_loss");
     }
 }
 

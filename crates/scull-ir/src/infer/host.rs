@@ -1,7 +1,7 @@
 //! The types of host steps.
 
 use super::{Type, check_axis, check_ranks};
-use crate::{Body, DType, Dim, Graph, ListOp, Op, Port, Relation, Result, Shape, bail, ensure};
+use crate::{Body, DType, Dim, Factorization, Graph, ListOp, Op, Port, Relation, Result, Shape, bail, ensure};
 
 impl Graph {
     pub(super) fn infer_host_step(&mut self, op: &Op, inputs: &[Type]) -> Result<Vec<Type>> {
@@ -14,6 +14,7 @@ impl Graph {
                 Ok(Vec::new())
             }
             (Op::NonZero { count }, [(_, shape)]) => Ok(vec![(DType::I64, vec![shape.len().into(), *count])]),
+            (Op::Factor(kind), [(DType::F64, shape)]) => self.factors(*kind, shape),
             (Op::List(step), [list, others @ ..]) => self.list_results(step, list, others),
             (Op::If { branches: [first, second], outputs }, [condition, arguments @ ..]) => {
                 self.check_condition(condition)?;
@@ -29,6 +30,28 @@ impl Graph {
             }
             _ => bail!(Model, "{} cannot take {} operands", op.name(), inputs.len()),
         }
+    }
+
+    fn factors(&mut self, kind: Factorization, shape: &[Dim]) -> Result<Vec<Type>> {
+        let [ref batch @ .., rows, columns] = shape[..] else { bail!(Model, "only matrices have factors") };
+        if matches!(kind, Factorization::SymmetricEigen | Factorization::Eigen) {
+            self.require(rows, Relation::Equal, columns, "the sides of a square matrix")?;
+        }
+        let (least, two) = (self.dims.min(rows, columns), Dim::Fixed(2));
+        let reals = |sizes: &[Dim]| (DType::F64, [batch, sizes].concat());
+        let steps = |sizes: &[Dim]| (DType::I32, [batch, sizes].concat());
+        let inner = |complete: bool| if complete { [rows, columns] } else { [least; 2] };
+        Ok(match kind {
+            Factorization::Lu { .. } => vec![reals(&[rows, columns]), steps(&[least]), steps(&[])],
+            Factorization::Qr { complete } => {
+                vec![reals(&[rows, inner(complete)[0]]), reals(&[inner(complete)[0], columns])]
+            }
+            Factorization::Singular { complete } => {
+                vec![reals(&[rows, inner(complete)[0]]), reals(&[least]), reals(&[inner(complete)[1], columns])]
+            }
+            Factorization::SymmetricEigen => vec![reals(&[rows]), reals(&[rows, rows])],
+            Factorization::Eigen => vec![reals(&[rows, two]), reals(&[rows, rows, two])],
+        })
     }
 
     fn list_results(&mut self, step: &ListOp, (dtype, shape): &Type, others: &[Type]) -> Result<Vec<Type>> {
