@@ -29,8 +29,12 @@ CLUSTERS = "tests::cards::clusters_are_as_large_as_the_driver_allows"
 TF32 = "tests::tf32::operands_are_rounded"
 F16X3 = "tests::f16x3::operands_of_any_size"
 BYTES = "tests::quantized::a_block_is_exact_in_every_precision"
+NEW_SHAPES = "tests::fused::new_shapes_run_in_updated_graphs"
 TF32_FLAGS = "tests::tf32::each_flag_changes_the_results_of_its_own_operators"
-NEED_TENSOR_CORES = (
+ONLY_NVIDIAS = (
+    "column_sums",
+    "excite",
+    "update_nodes",
     "attention_flash",
     "attention_warpgroup",
     "cells",
@@ -68,12 +72,17 @@ class Card:
 
 
 CARDS = [
-    Card("Hopper", {}, [SAMPLE, SORTS, CLUSTERS, TF32, TF32_FLAGS, F16X3, BYTES], ("solved",)),
+    Card(
+        "Hopper",
+        {},
+        [SAMPLE, SORTS, CLUSTERS, TF32, TF32_FLAGS, F16X3, BYTES, NEW_SHAPES],
+        ("solved",),
+    ),
     Card(
         "AMD with 64 lanes",
         {"AMD": "gfx942"},
         [SAMPLE, SORTS],
-        ("solved", *NEED_TENSOR_CORES),
+        ("solved", *ONLY_NVIDIAS),
     ),
     Card("Maxwell", {"CAPABILITY": "50", "CUDA": "12000"}, [SAMPLE]),
     Card("a slice of Hopper on CUDA 12.2", {"CLUSTER": "3", "CUDA": "12020"}, [CLUSTERS]),

@@ -14,6 +14,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
 inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline void await_inputs() {}
+inline void admit_next() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline int warp_uniform(int value) { return value; }
 inline bool warp_any(bool holds) {

@@ -11,6 +11,7 @@
 #include <elf.h>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -41,6 +42,14 @@ struct Kernel {
 struct Attribute {
     int id, padding;
     unsigned value[16];
+};
+// What a launch holds, which a kernel may change in a node that is updatable.
+struct Node {
+    std::vector<char> bytes;
+    unsigned blocks;
+};
+struct Grid {
+    unsigned x, y, z;
 };
 struct Launch {
     unsigned grid[3], block[3], shared;
@@ -288,15 +297,23 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
     }
     if ((int)launch.shared > kernel->shared_limit) return INVALID_VALUE;
     if (cluster > 1 && (int)cluster > largest_cluster()) return INVALID_CLUSTER_SIZE;
+    const auto node = std::make_shared<Node>(std::vector(arguments[0], arguments[0] + kernel->argument_bytes), launch.grid[0]);
+    if (launch.attribute_count > 0 && launch.attributes[0].id == 13) {
+        if (!named(launch.stream)->capture || cuda_version() < 12040) return NOT_SUPPORTED;
+        *(Node**)(launch.attributes[0].value + 2) = node.get();
+    }
     if (!kernel->entry) return 0;
     if (const char* folder = getenv("SCULL_EMULATED_LAUNCHES")) {
         if (FILE* mark = fopen((folder + ("/" + kernel->name)).c_str(), "w")) fclose(mark);
     }
-    const std::vector<char> bytes(arguments[0], arguments[0] + kernel->argument_bytes);
     return queue(launch.stream, [=] {
-        run_grid(kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared);
+        run_grid(kernel->entry, node->bytes.data(), node->blocks, launch.block[0], cluster, launch.shared);
     });
 }
+int cudaGraphKernelNodeSetParam(Node* node, size_t offset, const void* value, size_t bytes) {
+    return offset + bytes > node->bytes.size() ? INVALID_VALUE : (memcpy(&node->bytes[offset], value, bytes), 0);
+}
+int cudaGraphKernelNodeSetGridDim(Node* node, Grid grid) { return node->blocks = grid.x, 0; }
 
 int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
                            const size_t* strides, const unsigned* box) {

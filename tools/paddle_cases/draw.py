@@ -115,7 +115,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Fused:
-    """A result that no Paddle here computes on a CPU. Scull gets the first, and Paddle runs the second."""
+    """A result that Paddle needs a GPU for. Scull gets the first, and Paddle runs the second."""
 
     fused: Value
     plain: Value

@@ -1,4 +1,4 @@
-"""What Paddle's optimiser fuses. Those for a GPU alone are set against the operators that they replace."""
+"""What Paddle's optimiser fuses. Those for a GPU are set against what they replace."""
 
 import paddle
 from paddle import _C_ops as raw
@@ -13,7 +13,7 @@ NO_QUANTISATION = (-1.0, 0, 0.0, 0.0)
 def unchecked(
     kind: str, inputs: dict[str, Value], outputs: str, like: Value, **attributes: Value
 ) -> Value:
-    """Appends a legacy operator without the inference that needs its kernel. Gives the first output."""
+    """Appends a legacy operator without the inference that needs its kernel."""
     block = paddle.static.default_main_program().current_block()
     node, results = block.desc.append_op(), []
     node.set_type(kind)

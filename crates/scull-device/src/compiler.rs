@@ -70,10 +70,13 @@ impl Compiler {
         let nvrtc = self.libraries.compiler(compiler)?;
         // A source says this to hipRTC with a pragma.
         let applies = |option: &&str| compiler == Component::Nvrtc || *option != "--device-as-default-execution-space";
+        // NVRTC parses one program at a time, however many threads compile. This option nearly halves that turn.
+        let is_recent = compiler == Component::Nvrtc && (nvrtc.version.major, nvrtc.version.minor) >= (12, 4);
         let options = options
             .iter()
             .copied()
             .filter(applies)
+            .chain(is_recent.then_some("--minimal"))
             .chain([target.as_str()])
             .map(c_string)
             .collect::<Result<Vec<_>>>()?;

@@ -180,10 +180,10 @@ KERNEL(THREADS, 1) gemm_persistent(const GRID_CONSTANT Args p) {
         Ring{SharedBarriers::at(0)}.init(p, F16X3 ? 8 : 4);
     }
     __syncthreads();
-    await_inputs();
+    await_inputs(p);
     if (threadIdx.x < 128) {
         give_up_registers<24>();
-        if (threadIdx.x == 0) produce(p);
+        if (threadIdx.x == 0) produce(p), await_overlapped(p);
     } else {
         claim_registers<240>();
         consume(p, warp_uniform(threadIdx.x / 128 - 1));

@@ -41,6 +41,7 @@ DEVICE float unfused_sum(float a, float b) {
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE void await_inputs() {}
+DEVICE void admit_next() {}
 DEVICE void prefetch_to_l2(const void*, int) {}
 // Hiding a pointer's origin would hide its address space too.
 template <class T> DEVICE T* opaque(T* pointer) { return pointer; }

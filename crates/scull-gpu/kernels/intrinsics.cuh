@@ -119,6 +119,14 @@ DEVICE void await_inputs() {
 #endif
 }
 
+// In place of `await_inputs`, if the kernel shares no data with the one before it. It must then call that before it ends, so
+// that the next need wait only for this one.
+DEVICE void admit_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Hides how a pointer was computed, or the compiler would redo that sum in 64 bits at every use.
 template <class T> DEVICE T* opaque(T* pointer) {
     asm("" : "+l"(pointer));

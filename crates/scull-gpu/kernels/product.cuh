@@ -8,6 +8,13 @@ static_assert(SharedRing::at(0) == 0 && SLOT == A_SLOT + TILE_COLUMNS * 128, "of
 
 DEVICE int swizzled(int row, int byte) { return row * 128 + (byte ^ (row & 7) << 4); }
 
+// See `overlap.rs`.
+DEVICE void await_inputs(const Args& p) { p.overlaps ? admit_next() : await_inputs(); }
+
+DEVICE void await_overlapped(const Args& p) {
+    if (p.overlaps && threadIdx.x == 0) await_inputs();
+}
+
 // Every other product walks its rows backwards, and so starts with those that the last one has left in L2.
 DEVICE int row_of_tile(const Args& p, int index) {
     return (p.backwards ? p.row_tiles.value - 1 - index : index) * TILE_ROWS;

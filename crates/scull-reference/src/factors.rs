@@ -199,7 +199,8 @@ mod tests {
             |_, _, _| 0.0,
         ];
         let each = move |at: fn(usize, usize, usize) -> f64| {
-            [1.0, 1e200, 1e-200].map(|scale| (by_rows(&matrix(rows, columns, |i, j| at(i, j, rows) * scale), rows), scale))
+            [1.0, 1e200, 1e-200]
+                .map(|scale| (by_rows(&matrix(rows, columns, |i, j| at(i, j, rows) * scale), rows), scale))
         };
         patterns.into_iter().flat_map(each)
     }
@@ -212,7 +213,8 @@ mod tests {
                 let (u, values, v) = (&parts[0], &parts[1], &parts[2]);
                 assert!(values.is_sorted_by(|a, b| a >= b));
                 for (at, element) in a.iter().enumerate() {
-                    let term = |(k, value): (usize, &f64)| u[at / columns * rows + k] * value * v[k * columns + at % columns];
+                    let term =
+                        |(k, value): (usize, &f64)| u[at / columns * rows + k] * value * v[k * columns + at % columns];
                     assert!((values.iter().enumerate().map(term).sum::<f64>() - element).abs() <= 1e-13 * scale);
                 }
                 for (square, size) in [(u, rows), (v, columns)] {

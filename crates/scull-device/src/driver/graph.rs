@@ -13,6 +13,8 @@ pub struct Graph {
     device: Device,
     /// The driver does not allow two threads into one graph at a time.
     executable: Mutex<Handle>,
+    /// What it was made from, if the handles of its nodes are in use, and otherwise null.
+    source: Handle,
 }
 
 /// Read-locked by every thread that is capturing.
@@ -81,6 +83,15 @@ impl Stream {
     ///
     /// `queue` must not allocate, free, wait or copy from unpinned memory. Other threads may do all of those.
     pub fn capture<E: From<Error>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
+        self.capture_keeping(false, queue)
+    }
+
+    /// As [`Self::capture`]. With `keeps_nodes`, what [`Self::launch_node`] gives stays valid as long as the graph.
+    pub fn capture_keeping<E: From<Error>>(
+        &self,
+        keeps_nodes: bool,
+        queue: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph, E> {
         let _context = self.device().enter()?;
         let driver = self.device().driver();
         let _capturing = Capturing::new();
@@ -92,7 +103,8 @@ impl Stream {
         let mut executable = Handle::NULL;
         // SAFETY: the pointer is valid and the capture produced this graph.
         unsafe { call!(driver, cuGraphInstantiateWithFlags(&mut executable, capture.graph, 0)) }?;
-        Ok(Graph { device: self.device().clone(), executable: Mutex::new(executable) })
+        let source = if keeps_nodes { std::mem::replace(&mut capture.graph, Handle::NULL) } else { Handle::NULL };
+        Ok(Graph { device: self.device().clone(), executable: Mutex::new(executable), source })
     }
 }
 
@@ -120,6 +132,10 @@ impl Drop for Graph {
         let executable = *self.executable.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the graph is destroyed once; the driver defers that while a launch is in flight.
         self.device.release(|driver| unsafe { call!(driver, cuGraphExecDestroy(executable)) });
+        if self.source != Handle::NULL {
+            // SAFETY: as above.
+            self.device.release(|driver| unsafe { call!(driver, cuGraphDestroy(self.source)) });
+        }
     }
 }
 

@@ -25,8 +25,9 @@ impl Binder<'_> {
         let (offsets, size) = lay_out(arguments);
         let (mut bytes, mut varying) = (vec![0; size], Vec::new());
         for (mut argument, offset) in arguments.iter().cloned().zip(offsets) {
-            let is_shared = !matches!(argument, Argument::Counters | Argument::Fault | Argument::Task(_))
-                && argument.buffer().is_none_or(|buffer| self.resident.plan.buffers[buffer].is_constant());
+            let is_shared =
+                !matches!(argument, Argument::Counters | Argument::Fault | Argument::Task(_) | Argument::Overlap(_))
+                    && argument.buffer().is_none_or(|buffer| self.resident.plan.buffers[buffer].is_constant());
             if is_shared && argument.sizes_mut().iter().all(|size| size.fixed().is_some()) {
                 self.write(&argument, &mut bytes[offset..])?;
             } else {
@@ -48,6 +49,7 @@ impl Binder<'_> {
             Argument::Counters => put(&self.counters.to_le_bytes()),
             Argument::Fault => put(&self.fault.address.to_le_bytes()),
             Argument::Task(index) => put(&self.int(&Size::Fixed(self.fault.first_task + *index as i64))?.to_le_bytes()),
+            Argument::Overlap(size) => put(&i32::from(self.is_in_order && self.scope.get(size) > 0).to_le_bytes()),
             Argument::Int(size) => put(&self.int(size)?.to_le_bytes()),
             Argument::Long(size) => put(&self.scope.get(size).to_le_bytes()),
             Argument::Float(value) => put(&value.to_le_bytes()),

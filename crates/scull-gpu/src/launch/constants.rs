@@ -120,6 +120,7 @@ pub fn upload(gpu: &Gpu, memory: &DeviceBuffer, residents: &[Resident], places: 
                         fault: Reporting::default(),
                         handles: &handles,
                         window: None,
+                        is_in_order: false,
                     };
                     binder.launch(packing, 1)?.alone().queue(&stream)?;
                 }

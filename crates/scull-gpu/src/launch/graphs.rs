@@ -13,6 +13,8 @@ use super::{Binder, Launch, Pick, queue_all};
 use crate::OnDevice;
 use crate::memory::Queue;
 
+/// What the driver holds on the host for a node, as measured.
+pub const NODE_BYTES: usize = 6 << 10;
 /// Fewer tasks than this are queued as quickly without a graph.
 const GRAPH_TASKS: usize = 3;
 /// The sets of addresses that a shape remembers, and the run at which one is worth a capture on the caller's thread.
@@ -40,6 +42,7 @@ pub struct Promoted {
     /// The most recent first, to which the loose tasks are bound if `is_bound`.
     address_sets: Vec<AddressSet>,
     is_bound: bool,
+    is_all_own: bool,
 }
 
 struct AddressSet {
@@ -60,7 +63,16 @@ pub fn capture(stream: &Stream, queue: impl FnOnce() -> Result<()>) -> Result<Gr
 impl Promoted {
     /// With no graphs, and nothing bound yet.
     pub fn new(tasks: Vec<Bound>, workspace: Option<DeviceBuffer>) -> Self {
-        Self { tasks, workspace, graphs: Vec::new(), captures: false, address_sets: Vec::new(), is_bound: false }
+        let is_all_own = tasks.iter().all(|bound| matches!(bound.pick, Pick::Own(_)));
+        Self {
+            is_all_own,
+            tasks,
+            workspace,
+            graphs: Vec::new(),
+            captures: false,
+            address_sets: Vec::new(),
+            is_bound: false,
+        }
     }
 
     /// The most graphs that any one task is in.
@@ -95,7 +107,7 @@ impl Promoted {
     }
 
     pub fn bind(&mut self, position: usize, binder: &Binder) -> Result<&[Launch]> {
-        let bound = &mut self.tasks[position];
+        let (bound, binder) = (&mut self.tasks[position], &Binder { is_in_order: self.is_all_own, ..*binder });
         if bound.launches.is_empty() {
             let workspace = self.workspace.as_ref().map_or(0, DeviceBuffer::address);
             bound.launches = bound.pick.launches(binder, &binder.resident.plan.tasks[bound.task], workspace)?;

@@ -9,6 +9,7 @@ mod handles;
 mod library;
 mod linalg;
 mod resident;
+mod updatable;
 
 use scull_device::{AccessWindow, Function, LaunchConfig, Stream};
 use scull_ir::{Result, error};
@@ -17,12 +18,15 @@ pub use self::backlog::COMPILER_STACK;
 #[cfg(test)]
 pub use self::gpu::COMPILER_OPTIONS;
 pub use self::gpu::Gpu;
-pub use self::graphs::{Bound, Promoted, capture};
+pub use self::graphs::{Bound, NODE_BYTES, Promoted, capture};
 pub use self::handles::{Borrowed, Handles};
 use self::library::LibraryCall;
 pub use self::library::{Method, Vendor};
 use self::linalg::LinalgLaunch;
 pub use self::resident::Resident;
+pub use self::updatable::UpdatableGraphs;
+#[cfg(test)]
+pub use self::updatable::update_source;
 use crate::OnDevice;
 use crate::memory::Reporting;
 use crate::plan::{Address, Choice, Scope, Task, Variant};
@@ -106,6 +110,8 @@ pub struct Binder<'a> {
     pub handles: &'a Handles,
     /// What our kernels should keep in the cache.
     pub window: Option<AccessWindow>,
+    /// Whether the launches will follow each other in the plan's order, with no library's among them.
+    pub is_in_order: bool,
 }
 
 impl<'a> Binder<'a> {

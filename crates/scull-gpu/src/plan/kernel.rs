@@ -54,14 +54,16 @@ templates! {
     BlocksUnpack = "blocks_unpack" after "blocks.cuh",
     Cells = "cells",
     Cholesky = "cholesky",
+    ColumnSums = "column_sums",
     Copy = "copy",
     CropResize = "crop_resize",
     Depthwise = "depthwise",
     Elementwise = "elementwise",
+    Excite = "excite",
     F16x3Weights = "f16x3_weights",
     Fourier = "fourier",
     Gather = "gather",
-    Gemm = "gemm" after "product.cuh" "f16x3.cuh",
+    Gemm = "gemm" after "product.cuh" "f16x3.cuh" "row_norm.cuh",
     GemmPersistent = "gemm_persistent" after "product.cuh" "f16x3.cuh",
     Gemv = "gemv",
     Map = "map",
@@ -83,6 +85,7 @@ templates! {
     Solved = "solved",
     Sort = "sort" after "order.cuh",
     Sparse = "sparse",
+    UpdateNodes = "update_nodes",
     Viterbi = "viterbi",
 }
 
@@ -99,7 +102,7 @@ pub struct Source {
 impl Source {
     /// Whether its blocks may be launched in clusters.
     pub fn forms_clusters(&self) -> bool {
-        matches!(self.template, Template::Gemm | Template::Recurrent)
+        matches!(self.template, Template::Gemm | Template::Recurrent | Template::Excite)
     }
 
     pub fn text(&self) -> String {
@@ -135,6 +138,8 @@ pub enum Argument {
     Fault,
     /// The index of a task in its plan, which becomes its number in that report.
     Task(usize),
+    /// Not zero if the kernel may run beside the one before it, given that this is the task before it.
+    Overlap(Size),
     Int(Size),
     Long(Size),
     Divisor(Size),
@@ -166,7 +171,7 @@ pub struct Prepared {
 impl Argument {
     fn size_and_alignment(&self) -> (usize, usize) {
         match self {
-            Self::Int(_) | Self::Task(_) | Self::Float(_) => (4, 4),
+            Self::Int(_) | Self::Overlap(_) | Self::Task(_) | Self::Float(_) => (4, 4),
             Self::Divisor(_) => (12, 4),
             Self::Pointer(_) | Self::Counters | Self::Fault | Self::Long(_) | Self::Double(_) => (8, 8),
             Self::Map(_) => (128, 64),
@@ -185,7 +190,7 @@ impl Argument {
     pub fn sizes_mut(&mut self) -> Vec<&mut Size> {
         match self {
             Self::Pointer(address) => vec![&mut address.offset],
-            Self::Int(size) | Self::Long(size) | Self::Divisor(size) => vec![size],
+            Self::Int(size) | Self::Overlap(size) | Self::Long(size) | Self::Divisor(size) => vec![size],
             Self::Map(mapped) => {
                 mapped.shape.iter_mut().chain(&mut mapped.strides).chain([&mut mapped.address.offset]).collect()
             }
@@ -203,6 +208,8 @@ pub struct Kernel {
     /// Where the three arguments of `prefetch_upcoming` start.
     upcoming: Option<usize>,
     pub arguments: Vec<Argument>,
+    /// The buffers of its outputs.
+    pub written: Vec<usize>,
     pub threads: i64,
     pub blocks: Size,
     shared_bytes: Size,
@@ -233,9 +240,9 @@ pub fn computed(dtype: DType) -> DType {
 
 impl Kernel {
     pub fn new(template: Template, threads: i64) -> Self {
-        let (definitions, fields, code, upcoming, arguments) = Default::default();
+        let (definitions, fields, code, upcoming, arguments, written) = Default::default();
         let (blocks, shared_bytes) = (Size::ONE, Size::ZERO);
-        Self { template, definitions, fields, code, upcoming, arguments, threads, blocks, shared_bytes }
+        Self { template, definitions, fields, code, upcoming, arguments, written, threads, blocks, shared_bytes }
     }
 
     /// With enough blocks for one thread per item.
@@ -306,6 +313,22 @@ impl Kernel {
         self
     }
 
+    /// Adds the arguments and the code of a part that has only an epilogue, as the field `name` and the namespace `name_part`.
+    pub fn embed(&mut self, name: &str, mut part: Self) -> &mut Self {
+        // With this last, and another before the part, its structure has no padding of its own.
+        part.field("end", Argument::Long(Size::ZERO));
+        self.field(&format!("before_{name}"), Argument::Long(Size::ZERO));
+        let Self { definitions, fields, code, .. } = &part;
+        _ = writeln!(
+            self.definitions,
+            "namespace {name}_part {{\n{definitions}struct Args {{\n{fields}}};\n{code}}}\n#undef V"
+        );
+        _ = writeln!(self.fields, "    {name}_part::Args {name};");
+        self.arguments.append(&mut part.arguments);
+        self.written.append(&mut part.written);
+        self
+    }
+
     /// Adds code that may refer to `Args`.
     pub fn code(&mut self, code: &str) -> &mut Self {
         self.code.push_str(code);
@@ -333,6 +356,7 @@ impl Kernel {
     pub fn output(&mut self, name: &str, address: &Address) -> &mut Self {
         let argument = Argument::Pointer(address.clone());
         self.declare(&argument, name, "");
+        self.written.push(address.buffer);
         self.arguments.push(argument);
         self
     }
@@ -388,7 +412,7 @@ impl Kernel {
             Argument::Pointer(address) => &format!("{qualifier}{}*", c_type(address.dtype)),
             Argument::Counters => "unsigned*",
             Argument::Fault => "FaultRecord*",
-            Argument::Int(_) | Argument::Task(_) => "int",
+            Argument::Int(_) | Argument::Overlap(_) | Argument::Task(_) => "int",
             Argument::Long(_) => "i64",
             Argument::Divisor(_) => "Divisor",
             Argument::Float(_) => "float",

@@ -13,7 +13,7 @@ use scull_ir::{Result, Tensor};
 
 use super::GpuWorkspace;
 use crate::OnDevice;
-use crate::launch::{Binder, Launch, Promoted, Resident, queue_all};
+use crate::launch::{Binder, Launch, Promoted, Resident, UpdatableGraphs, queue_all};
 use crate::memory::{GpuMemory, Layout, Queue, Reporting};
 use crate::plan::{Home, Scope};
 use crate::tune::{self, Placement, Shape, Shapes, Tuner};
@@ -26,6 +26,7 @@ const LEAST_ALIGNMENT: u64 = 16;
 pub struct GpuRunner {
     /// First, so that its jobs end before the rest is dropped.
     shapes: Shapes,
+    updatable: UpdatableGraphs,
     /// The addresses of the latest call's buffers in place, and then those of all buffers if there are any.
     in_place: Vec<u64>,
     addresses: Vec<u64>,
@@ -55,7 +56,17 @@ impl GpuRunner {
     pub fn new(loaded: Arc<Resident>, tuner: Arc<Tuner>, workspace: Arc<GpuWorkspace>) -> Self {
         let (shapes, fault) = (Shapes::new(loaded.gpu.options.shape_cache_mib), workspace.faults.add(&loaded.plan));
         let (in_place, addresses, replanner) = Default::default();
-        Self { shapes, in_place, addresses, replanner, fault, workspace, loaded, tuner }
+        Self {
+            shapes,
+            updatable: UpdatableGraphs::new(&loaded),
+            in_place,
+            addresses,
+            replanner,
+            fault,
+            workspace,
+            loaded,
+            tuner,
+        }
     }
 
     /// Makes the call's shape the latest, placing it in the arena if it is new.
@@ -111,11 +122,10 @@ impl GpuRunner {
         })
     }
 
-    fn may_tune(&self, queue: &Queue) -> bool {
-        // Tuning loads kernels and frees memory. For both the driver waits until the device is idle, and meanwhile
-        // holds up the launches of every thread.
-        let may_stall = queue.blocks || Arc::ptr_eq(&queue.stream, &self.workspace.own);
-        may_stall && self.tuner.has_work(&self.loaded.gpu.options)
+    /// Work in the background loads kernels and frees memory. For both the driver waits until the device is idle, and meanwhile
+    /// holds up the launches of every thread.
+    fn may_stall(&self, queue: &Queue) -> bool {
+        queue.blocks || Arc::ptr_eq(&queue.stream, &self.workspace.own)
     }
 
     /// Takes the latest shape as far as it would ever be promoted, and waits for that.
@@ -137,6 +147,11 @@ impl GpuRunner {
         self.shapes.install(promoted, &mut self.workspace.queue());
     }
 
+    #[cfg(test)]
+    pub(crate) fn updatable(&self) -> &UpdatableGraphs {
+        &self.updatable
+    }
+
     /// Fills the arena with NaNs, so that a result which is never written cannot pass for the previous run's.
     #[cfg(test)]
     pub(crate) fn scribble(&self) {
@@ -148,10 +163,15 @@ impl GpuRunner {
 
     /// Queues the latest shape's kernels.
     fn queue_kernels(&mut self, queue: &mut Queue) -> Result<()> {
+        let may_stall = self.may_stall(queue);
         let Shape { placement, promoted, history, .. } = self.shapes.latest_mut();
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
-        let binder = Binder { addresses, ..placement.binder() };
+        let binder = Binder { addresses, is_in_order: true, ..placement.binder() };
         queue.is_busy = true;
+        if promoted.is_none() && self.updatable.can_serve() {
+            // SAFETY: as below.
+            return unsafe { self.updatable.queue(&binder, &queue.stream, may_stall) };
+        }
         if promoted.is_none() && history.has_repeated() {
             *promoted = Some(placement.unbound(HashMap::new())?);
         }
@@ -194,7 +214,7 @@ impl GpuRunner {
             }
         }
         self.queue_kernels(queue)?;
-        self.shapes.start_job(self.may_tune(queue));
+        self.shapes.start_job(self.may_stall(queue) && self.tuner.has_work(&self.loaded.gpu.options));
         let targets = call.outputs.iter_mut().zip(outputs);
         let targets: Vec<_> = targets.filter_map(|(output, at)| at.map(|at| (output.bytes_mut(), at))).collect();
         if targets.is_empty() {

@@ -23,6 +23,14 @@ struct Rounds {
     current: AtomicUsize,
     needed: AtomicUsize,
     picked: Mutex<Vec<(String, usize)>>,
+    /// If set, runs are left as they are, and this sees the runner after each.
+    watch: Option<Box<Watch>>,
+}
+
+type Watch = dyn Fn(&GpuRunner) + Send + Sync;
+
+pub fn watched(backend: &GpuBackend, watch: impl Fn(&GpuRunner) + Send + Sync + 'static) -> impl Backend {
+    Forced(backend, Arc::new(Rounds { watch: Some(Box::new(watch)), ..Rounds::default() }))
 }
 
 /// Runs every task with its candidate number `current`.
@@ -88,6 +96,9 @@ fn candidates(placement: &Placement) -> Result<Candidates> {
 impl Runner for Forced<(GpuRunner, Option<Candidates>)> {
     fn run(&mut self, mut call: Call<'_>) -> Result<()> {
         let Forced((runner, known), rounds) = self;
+        if let Some(watch) = &rounds.watch {
+            return runner.run(call).inspect(|()| watch(runner));
+        }
         let placement = runner.select(&call)?;
         let mut picks = HashMap::new();
         for (&index, list) in known.get_or_insert_with(|| candidates(&placement).unwrap()).iter() {

@@ -5,6 +5,7 @@ mod candidates;
 mod cards;
 mod f16x3;
 mod flags;
+mod fused;
 mod hidden;
 mod lowering;
 mod operators;

@@ -41,7 +41,16 @@ pub struct Placement {
 impl Placement {
     pub fn binder(&self) -> Binder<'_> {
         let Self { ref loaded, ref table, ref addresses, ref handles, counters, fault, window, .. } = *self;
-        Binder { resident: loaded, scope: Scope::new(table), addresses, counters, fault, handles, window }
+        Binder {
+            resident: loaded,
+            scope: Scope::new(table),
+            addresses,
+            counters,
+            fault,
+            handles,
+            window,
+            is_in_order: false,
+        }
     }
 
     /// Touches none of the caller's memory, which may even be freed meanwhile. Tuning compiles on up to `threads` cores.

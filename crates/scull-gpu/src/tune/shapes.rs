@@ -7,12 +7,11 @@ use scull_device::DeviceBuffer;
 
 use super::promotion::{Job, Placement};
 use super::retention::{Budget, History, Holding};
-use crate::launch::Promoted;
+use crate::launch::{NODE_BYTES, Promoted};
 use crate::memory::Queue;
 
-/// What the host holds for a launch and for a graph's node. The latter is the driver's, as measured.
+/// What the host holds for a launch.
 const LAUNCH_BYTES: usize = 640;
-const NODE_BYTES: usize = 6 << 10;
 /// A caller who waits for tuning expects its shapes to stay tuned, and so gets this many times the budget.
 const TOLD_TO_TUNE_FACTOR: usize = 16;
 
