@@ -29,12 +29,9 @@ CLUSTERS = "tests::cards::clusters_are_as_large_as_the_driver_allows"
 TF32 = "tests::tf32::operands_are_rounded"
 F16X3 = "tests::f16x3::operands_of_any_size"
 BYTES = "tests::quantized::a_block_is_exact_in_every_precision"
-NEW_SHAPES = "tests::fused::new_shapes_run_in_updated_graphs"
+NEW_SHAPES = "tests::ordering::new_shapes_run_in_updated_graphs"
 TF32_FLAGS = "tests::tf32::each_flag_changes_the_results_of_its_own_operators"
-ONLY_NVIDIAS = (
-    "column_sums",
-    "excite",
-    "update_nodes",
+NEED_TENSOR_CORES = (
     "attention_flash",
     "attention_warpgroup",
     "cells",
@@ -82,7 +79,7 @@ CARDS = [
         "AMD with 64 lanes",
         {"AMD": "gfx942"},
         [SAMPLE, SORTS],
-        ("solved", *ONLY_NVIDIAS),
+        ("solved", *NEED_TENSOR_CORES),
     ),
     Card("Maxwell", {"CAPABILITY": "50", "CUDA": "12000"}, [SAMPLE]),
     Card("a slice of Hopper on CUDA 12.2", {"CLUSTER": "3", "CUDA": "12020"}, [CLUSTERS]),

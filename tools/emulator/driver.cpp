@@ -11,7 +11,6 @@
 #include <elf.h>
 #include <functional>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -23,7 +22,13 @@ void run_grid(void (*kernel)(const void*), const void* bytes, unsigned grid, uns
 
 namespace {
 
-using Work = std::vector<std::function<void()>>;
+struct Node {
+    std::function<void()> run;
+    // Of a kernel.
+    unsigned cluster, height;
+    size_t index;
+};
+using Work = std::vector<Node>;
 using Time = std::chrono::steady_clock::time_point;
 struct Stream {
     Work* capture = nullptr;
@@ -43,13 +48,10 @@ struct Attribute {
     int id, padding;
     unsigned value[16];
 };
-// What a launch holds, which a kernel may change in a node that is updatable.
-struct Node {
-    std::vector<char> bytes;
-    unsigned blocks;
-};
-struct Grid {
-    unsigned x, y, z;
+struct KernelNode {
+    Kernel* kernel;
+    unsigned grid[3], block[3], shared;
+    char** arguments;
 };
 struct Launch {
     unsigned grid[3], block[3], shared;
@@ -81,9 +83,9 @@ size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * 
 
 Stream* named(Stream* stream) { return (size_t)stream > 2 ? stream : &default_stream; }
 
-int queue(Stream* stream, std::function<void()> work) {
+int queue(Stream* stream, std::function<void()> work, unsigned cluster = 1, unsigned height = 1) {
     const std::lock_guard guard(lock);
-    if (named(stream)->capture) stream->capture->push_back(work);
+    if (named(stream)->capture) stream->capture->push_back({work, cluster, height, stream->capture->size()});
     else work();
     return 0;
 }
@@ -246,7 +248,7 @@ int cuGraphDestroy(Work* graph) { return delete graph, 0; }
 int cuGraphExecDestroy(Work* graph) { return delete graph, 0; }
 int cuGraphLaunch(Work* graph, Stream* stream) {
     return queue(stream, [=] {
-        for (auto& work : *graph) work();
+        for (auto& node : *graph) node.run();
     });
 }
 int cuEventCreate(Time** event, unsigned) { return *event = new Time, 0; }
@@ -297,23 +299,32 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
     }
     if ((int)launch.shared > kernel->shared_limit) return INVALID_VALUE;
     if (cluster > 1 && (int)cluster > largest_cluster()) return INVALID_CLUSTER_SIZE;
-    const auto node = std::make_shared<Node>(std::vector(arguments[0], arguments[0] + kernel->argument_bytes), launch.grid[0]);
-    if (launch.attribute_count > 0 && launch.attributes[0].id == 13) {
-        if (!named(launch.stream)->capture || cuda_version() < 12040) return NOT_SUPPORTED;
-        *(Node**)(launch.attributes[0].value + 2) = node.get();
-    }
     if (!kernel->entry) return 0;
     if (const char* folder = getenv("SCULL_EMULATED_LAUNCHES")) {
         if (FILE* mark = fopen((folder + ("/" + kernel->name)).c_str(), "w")) fclose(mark);
     }
-    return queue(launch.stream, [=] {
-        run_grid(kernel->entry, node->bytes.data(), node->blocks, launch.block[0], cluster, launch.shared);
-    });
+    const std::vector<char> bytes(arguments[0], arguments[0] + kernel->argument_bytes);
+    const auto run = [=] { run_grid(kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared); };
+    return queue(launch.stream, run, cluster, launch.grid[1]);
 }
-int cudaGraphKernelNodeSetParam(Node* node, size_t offset, const void* value, size_t bytes) {
-    return offset + bytes > node->bytes.size() ? INVALID_VALUE : (memcpy(&node->bytes[offset], value, bytes), 0);
+// Last first, since no order is promised.
+int cuGraphGetNodes(Work* graph, Node** nodes, size_t* count) {
+    for (size_t i = 0; i < *count; i++) nodes[i] = i < graph->size() ? &graph->rbegin()[i] : nullptr;
+    return 0;
 }
-int cudaGraphKernelNodeSetGridDim(Node* node, Grid grid) { return node->blocks = grid.x, 0; }
+int cuGraphKernelNodeGetParams_v2(const Node* node, KernelNode* launch) {
+    return node ? (launch->grid[1] = node->height, 0) : INVALID_VALUE;
+}
+int cuGraphExecKernelNodeSetParams_v2(Work* graph, const Node* source, const KernelNode* given) {
+    const KernelNode launch = *given;
+    if ((int)launch.shared > launch.kernel->shared_limit) return INVALID_VALUE;
+    if (launch.grid[0] % source->cluster) return INVALID_CLUSTER_SIZE;
+    const std::vector<char> bytes(launch.arguments[0], launch.arguments[0] + launch.kernel->argument_bytes);
+    graph->at(source->index).run = [=, cluster = source->cluster] {
+        run_grid(launch.kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared);
+    };
+    return 0;
+}
 
 int cuTensorMapEncodeTiled(EmulatedMap* map, int type, unsigned rank, const char* address, const size_t* dims,
                            const size_t* strides, const unsigned* box) {

@@ -35,9 +35,9 @@ pub use compiler::Compiler;
 pub use component::Component;
 pub use cubin_cache::{CubinCache, cache_folder};
 pub use driver::{
-    AccessWindow, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, L2SetAside,
-    LaunchConfig, MappedTensor, MemoryKind, MemoryStats, Module, PinnedBuffer, PointerInfo, Priority, Registration,
-    Stream, Swizzle, TensorMap, Vendor, parse_selected_gpus,
+    AccessWindow, ContextGuard, Device, DeviceBuffer, DeviceInfo, Event, Fence, Function, Graph, KernelLaunch,
+    L2SetAside, LaunchConfig, MappedTensor, MemoryKind, MemoryStats, Module, PinnedBuffer, PointerInfo, Priority,
+    Registration, Stream, Swizzle, TensorMap, Vendor, parse_selected_gpus,
 };
 pub use element::Element;
 pub use error::{Error, Result, take_last_error};

@@ -8,7 +8,6 @@
 // F16X3      whether the last two take f32 operands apart: see f16x3.cuh
 // INTEGERS   whether the last two take bytes, of which those of `b` are signed
 // FLOAT8     whether they take bytes that are codes of e4m3
-// NORMALIZES whether the rows of `a` are normalised first: see row_norm.cuh
 // ROWS       whether `a` is a matrix, or its rows are the windows of a plain or a transposed convolution
 // PHASE_AXES if not 0, a column is a (phase, filter) of a transposed convolution over so many axes: see phases.rs
 // GAPS       whether some phases have no tap for the first input of their window, and a weight of zero instead
@@ -110,11 +109,6 @@ struct WindowLoader {
 // the halves of every other run of 32 columns keeps its reads free of bank conflicts.
 constexpr int SUMS = SharedSums::at(0), SUMS_STRIDE = SharedSums::ITEM / sizeof(real);
 DEVICE int sum_index(int row, int column) { return row * SUMS_STRIDE + (column ^ (column >> 3 & 4)); }
-
-#if NORMALIZES
-// They lie in the spare columns.
-DEVICE RowStatistics& statistics_of(int row) { return *shared_at<RowStatistics>(SharedSums::at(row) + TILE_COLUMNS * 4); }
-#endif
 
 #if F16X3
 // Each warp has sixteen whole rows of the tile.
@@ -239,10 +233,6 @@ struct Finisher {
     Epilogue epilogue;
     Epilogue::Row operands[BATCH];
     int tile_column, column, begin, end, first_row;
-    RowNorm norm;
-#if NORMALIZES
-    Pack<float, V> column_sums;
-#endif
 #if PHASE_AXES
     int phase[3];
 #endif
@@ -267,9 +257,6 @@ struct Finisher {
 #endif
         first_row = tile_row + batch * p.batch_rows, column += batch * p.batch_columns;
         if (live) epilogue.load_columns(p, column);
-#if NORMALIZES
-        if (live) column_sums = load<V>(p.column_sums + column);
-#endif
     }
 
     // Negative for a phase that lies outside the output.
@@ -348,9 +335,6 @@ struct Finisher {
 #endif
                 real values[V];
                 to_real(p, epilogue, target, column, sums, values);
-#if NORMALIZES
-                RowNorm::apply(p, statistics_of(row + i * PASS), target, column, column_sums, values);
-#endif
 #if GAPS
                 UNROLLED for (int j = 0; j < V; j++) {
                     if (values[j] != values[j]) values[j] = without_gaps(p, row + i * PASS, weights + j * p.weights_stride);
@@ -401,16 +385,12 @@ DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& 
     }
     await_inputs(p);
     if (EARLY) finisher.fetch(p, finisher.begin);
-#if KEEPS_NORMAL
-    finisher.norm.fetch(p, work.first_row, RowNorm::first_item(work.first_column));
-#endif
 #if F16X3
     engine.multiply(ring, work.steps);
 #else
     _Pragma("unroll 1") for (int step = 0, previous = 0; step < work.steps; step++, ring.next()) {
         barrier_await(ring.full(), ring.parity);
         engine.multiply(ring.bytes());
-        finisher.norm.see(ring.bytes());
         engine.await<1>();
         if (step > 0 && threadIdx.x % 32 == 0) barrier_arrive(previous);
         previous = ring.empty();
@@ -486,12 +466,6 @@ KERNEL(THREADS, BLOCKS) gemm(const GRID_CONSTANT Args p) {
 
     __syncthreads();
     if (!TMA || threadIdx.x < WORKERS) engine.spill();
-#if NORMALIZES
-    if (warp_uniform(threadIdx.x < WORKERS)) {
-        const RowStatistics own = finisher.norm.finish(p, work.first_row);
-        if (threadIdx.x % 2 == 0) statistics_of(threadIdx.x / 2) = own;
-    }
-#endif
     if (!EARLY) finisher.fetch(p, finisher.begin);
 #if CLUSTERS
     if (p.split.value > 1) cluster_share();
@@ -502,11 +476,6 @@ KERNEL(THREADS, BLOCKS) gemm(const GRID_CONSTANT Args p) {
 #else
     __syncthreads();
     finisher.finish(p);
-#endif
-#if KEEPS_NORMAL
-    if (threadIdx.x < WORKERS) {
-        finisher.norm.keep(p, work.first_row, RowNorm::first_item(work.first_column), [](int row) { return statistics_of(row); });
-    }
 #endif
     await_overlapped(p);
 }

@@ -3,9 +3,7 @@
 //! They then become terms of a sum that rounds anyway. Anywhere else they stay as they are: merging two of them could lose
 //! a small one, or turn a whole number into one just below it.
 
-use std::collections::HashSet;
-
-use scull_ir::{Binary, Dim, Graph, Node, NormKind, Op, Result, Tensor, Unary, ValueId, error};
+use scull_ir::{Binary, Dim, Graph, Node, Op, Result, Tensor, Unary, ValueId, error};
 
 use super::rewriter::{Rewriter, rewrite};
 
@@ -13,27 +11,14 @@ use super::rewriter::{Rewriter, rewrite};
 const MODERATE: f32 = 1e6;
 
 pub(super) fn fold_affine(graph: Graph) -> Result<Graph> {
-    let passing_on = products_that_may_share(&graph);
     rewrite(graph, |r, node| match node.op {
         _ if r.is_sensitive => Ok(None),
         Op::Binary(function) if is_foldable(r, function, node.inputs[0], node.inputs[1]) => {
             absorbed(r, function, node.inputs[0], node.inputs[1])
         }
-        Op::Conv(_) | Op::MatMul => from_input(r, node, passing_on.contains(&node.outputs[0])),
+        Op::Conv(_) | Op::MatMul => from_input(r, node),
         _ => Ok(None),
     })
-}
-
-/// The results of products whose input only products and one sum read, as after a transformer's norm. The sum can take the norm's
-/// scale and shift into its epilogue, which leaves the norm bare, and so fit to run inside a product.
-fn products_that_may_share(graph: &Graph) -> HashSet<ValueId> {
-    let (mut others, mut sums) = (graph.use_counts(), HashSet::<ValueId>::new());
-    let products =
-        || graph.nodes().iter().filter(|node| node.op == Op::MatMul && graph[node.inputs[1]].constant.is_some());
-    products().for_each(|node| others[node.inputs[0].index()] -= 1);
-    graph.nodes().iter().filter(|node| node.op == Op::Binary(Binary::Add)).for_each(|node| sums.extend(&node.inputs));
-    let is_shared = |input: ValueId| others[input.index()] == usize::from(sums.contains(&input));
-    products().filter(|node| is_shared(node.inputs[0])).map(|node| node.outputs[0]).collect()
 }
 
 /// Whether `function(x, constant)` is a moderate scale or shift, by a scalar or by a vector along `x`'s last axis.
@@ -108,18 +93,13 @@ fn is_rounded(r: &Rewriter, value: ValueId) -> bool {
 }
 
 /// Takes the scale and shift of a product's input into its weights and a bias.
-fn from_input(r: &mut Rewriter, node: &Node, may_share: bool) -> Result<Option<ValueId>> {
+fn from_input(r: &mut Rewriter, node: &Node) -> Result<Option<ValueId>> {
     // Padding is not shifted, so a shift can pass only through a convolution that has none.
     let (groups, is_padded) = match &node.op {
         Op::Conv(conv) => (conv.groups, conv.pads.iter().any(|&pad| pad != (Dim::ZERO, Dim::ZERO))),
         _ => (1, false),
     };
-    let of_norm = |&(scaled, shift): &(ValueId, ValueId)| {
-        let is_norm = |(x, _)| matches!(r.made_by(x), Some((Op::Norm { kind: NormKind::Layer, .. }, _)));
-        may_share && is_foldable(r, Binary::Add, scaled, shift) && peeled(r, scaled, Binary::Mul).is_some_and(is_norm)
-    };
-    let shared = || r.binary_of(node.inputs[0], Binary::Add).filter(of_norm);
-    let shifted = peeled(r, node.inputs[0], Binary::Add).filter(|_| !is_padded).or_else(shared);
+    let shifted = peeled(r, node.inputs[0], Binary::Add).filter(|_| !is_padded);
     let unshifted = shifted.map_or(node.inputs[0], |(x, _)| x);
     // A lone shift is a bias of the product before, where it costs no more than here.
     let by = |function| peeled(r, unshifted, function).map(|(x, constant)| (x, function, constant));
@@ -198,7 +178,7 @@ mod tests {
     #[test]
     fn chains_on_both_sides_fold_into_weights_and_one_bias() {
         let s = Sketch::default();
-        let normalised = |x| affine(&s, s.op(Op::Norm { kind: NormKind::Rms, epsilon: 0.5 }, &[x]), 4);
+        let normalised = |x| affine(&s, s.op(Op::Norm { kind: scull_ir::NormKind::Rms, epsilon: 0.5 }, &[x]), 4);
         let x = normalised(s.input("x", &[3, 3, 4]));
         let grouped = s.op(Op::Conv(Sketch::window(0, 2)), &[x, s.constant(&[6, 2, 2, 2])]);
         let product = s.linear(s.with(Binary::Div, s.input("z", &[4]), 255.0), 6);
@@ -212,25 +192,6 @@ mod tests {
                 "%3: f32[n, 6] = MatMul(z, const[4, 6])",
                 "%4: f32[n, 6] = Add(%3, const[1, 6])",
                 "return %2, %4",
-            ],
-        );
-    }
-
-    #[test]
-    fn a_norm_that_a_residual_reads_too_is_left_bare() {
-        let s = Sketch::default();
-        let x = affine(&s, s.op(Op::Norm { kind: NormKind::Layer, epsilon: 0.5 }, &[s.input("x", &[4])]), 4);
-        s.expect(
-            fold_affine,
-            &[s.add(s.linear(x, 4), x)],
-            &[
-                "%0: f32[n, 4] = Norm[Layer](x)",
-                "%1: f32[n, 4] = Mul(%0, const[1, 4])",
-                "%2: f32[n, 4] = Add(%1, const[1, 4])",
-                "%3: f32[n, 4] = MatMul(%0, const[4, 4])",
-                "%4: f32[n, 4] = Add(%3, const[1, 4])",
-                "%5: f32[n, 4] = Add(%4, %2)",
-                "return %5",
             ],
         );
     }

@@ -138,6 +138,14 @@ impl Prepared {
                 write: between,
             });
             jobs.push(Job { step: index, task: product, reads, write });
+        } else if let (Action::Op(Op::Conv(conv)), Some(Packed::Winograd(filters))) = (&step.action, &self.packed)
+            && let Some([inputs, products, outputs]) = filters.stages(&site, conv, buffer_bytes)
+        {
+            let [transformed, sums] = [2, 1].map(|back| Access { buffer: buffer_bytes.len() - back, grid: None });
+            jobs.push(Job { step: index, task: inputs, reads: vec![reads[0]], write: transformed });
+            jobs.push(Job { step: index, task: products, reads: vec![transformed], write: sums });
+            reads.push(sums);
+            jobs.push(Job { step: index, task: outputs, reads, write });
         } else if let Action::Op(Op::Recurrent(settings)) = step.action {
             let filters = if let Some(Packed::Recurrent(filters)) = &self.packed { Some(filters) } else { None };
             let tasks = recurrent::tasks(&site, settings, filters);

@@ -9,6 +9,10 @@ use crate::{backend, guarded, start};
 
 /// A convolution with a bias, a residual and a rectifier, on each of these image sizes.
 fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 3]]) -> Vec<String> {
+    check_on(4, [channels, filters], window, images)
+}
+
+fn check_on(threads: usize, [channels, filters]: [usize; 2], window: [usize; 3], images: &[[usize; 3]]) -> Vec<String> {
     let (mut net, x) = Network::new(0, channels);
     let (y, shortcut) = (net.conv(x, filters, window, 1), net.conv(x, filters, [1, window[1], 1], 1));
     let sum = net.binary(Binary::Add, y, shortcut);
@@ -16,7 +20,7 @@ fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 
     let rectified = net.unary(Unary::Relu, sum);
     let result = net.binary(Binary::Mul, rectified, shortcut);
     net.output(result);
-    let backends = InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), backend(set, 4)]);
+    let backends = InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), backend(set, threads)]);
     let mut executions: Vec<_> = backends.map(|backend| start(&net.graph, &backend)).collect();
     let mut names = Vec::new();
     for &[count, height, width] in images {
@@ -28,7 +32,7 @@ fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 
             assert_eq!(outcome, Ok(()), "{channels} to {filters} channels on {:?}", input.shape());
             assert!(pair[0] == pair[1], "the thread count changed the result on {:?}", input.shape());
         }
-        let steps = executions.iter_mut().step_by(2).flat_map(|execution| execution.profile(&[&input], 1).unwrap());
+        let steps = executions.iter_mut().flat_map(|execution| execution.profile(&[&input], 1).unwrap());
         names.extend(steps.map(|step| step.name));
     }
     names
@@ -119,6 +123,14 @@ fn winograd_on_whole_and_partial_tiles() {
         let large = if channels < 100 { [2, 27, 30] } else { [1, 14, 14] };
         let names = check(channels, filters, [3, 1, 1], &[[1, 1, 1], [3, 4, 8], [1, 5, 7], large]);
         assert!(names.iter().any(|name| name.contains("winograd")), "{names:?}");
+    }
+}
+
+#[test]
+fn winograd_in_stages_for_many_threads() {
+    for (sizes, window) in [([128, 128], [3, 1, 1]), ([101, 90], [3, 1, 2]), ([45, 70], [5, 1, 1])] {
+        let names = check_on(40, sizes, window, &[[1, 14, 14], [2, 5, 7], [1, 9, 27]]);
+        assert!(names.iter().any(|name| name.contains("winograd in stages")), "{names:?}");
     }
 }
 

@@ -1,11 +1,12 @@
 //! Capturing a stream's work as a graph, and replaying it.
 
 use std::cell::Cell;
+use std::ptr;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::sys::Handle;
 use crate::sys::cuda::*;
-use crate::{Device, Error, Result, Stream};
+use crate::{Device, Error, Function, LaunchConfig, Result, Stream};
 
 /// Captured work, ready to launch. It holds the addresses, kernels and plans it was captured with, but owns none.
 #[derive(Debug)]
@@ -13,9 +14,13 @@ pub struct Graph {
     device: Device,
     /// The driver does not allow two threads into one graph at a time.
     executable: Mutex<Handle>,
-    /// What it was made from, if the handles of its nodes are in use, and otherwise null.
+    /// What it was made from and that one's nodes, if it can be updated. Otherwise null, and none.
     source: Handle,
+    nodes: Vec<Handle>,
 }
+
+/// A kernel, and the bytes of its only parameter.
+pub type KernelLaunch<'a> = (&'a Function, &'a LaunchConfig, &'a [u8]);
 
 /// Read-locked by every thread that is capturing.
 static CAPTURES: RwLock<()> = RwLock::new(());
@@ -86,10 +91,39 @@ impl Stream {
         self.capture_keeping(false, queue)
     }
 
-    /// As [`Self::capture`]. With `keeps_nodes`, what [`Self::launch_node`] gives stays valid as long as the graph.
-    pub fn capture_keeping<E: From<Error>>(
+    /// A graph for these launches in turn, which needs [`Graph::update`] before it runs.
+    ///
+    /// # Safety
+    /// Each parameter must have its kernel's size.
+    pub unsafe fn capture_updatable(&self, launches: &[KernelLaunch]) -> Result<Graph> {
+        let (driver, cuda) = (self.device().driver(), self.device().cuda("updating a graph")?);
+        // The driver promises no order of the nodes, so each has its number for the height of its grid.
+        let mut graph = self.capture_keeping(true, || {
+            launches.iter().zip(1..).try_for_each(|(&(function, config, structure), number)| {
+                let grid = [config.grid[0], number, 1];
+                // SAFETY: a capture runs nothing.
+                unsafe { self.launch(function, &LaunchConfig { grid, ..*config }, structure) }
+            })
+        })?;
+        let (_context, mut count) = (self.device().enter()?, launches.len());
+        let (mut nodes, mut numbered) = (vec![Handle::NULL; count], Vec::new());
+        // SAFETY: there is room for `count` nodes.
+        unsafe { call!(driver => cuda, cuGraphGetNodes(graph.source, nodes.as_mut_ptr(), &mut count)) }?;
+        for node in nodes {
+            // SAFETY: it holds only numbers and pointers.
+            let mut parameters: KernelNode = unsafe { std::mem::zeroed() };
+            // SAFETY: the pointer is valid. The driver refuses a null node, which an empty grid would have left.
+            unsafe { call!(driver => cuda, cuGraphKernelNodeGetParams_v2(node, &mut parameters)) }?;
+            numbered.push((parameters.grid[1], node));
+        }
+        numbered.sort_by_key(|&(number, _)| number);
+        graph.nodes = numbered.into_iter().map(|(_, node)| node).collect();
+        Ok(graph)
+    }
+
+    fn capture_keeping<E: From<Error>>(
         &self,
-        keeps_nodes: bool,
+        keeps_source: bool,
         queue: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph, E> {
         let _context = self.device().enter()?;
@@ -103,12 +137,39 @@ impl Stream {
         let mut executable = Handle::NULL;
         // SAFETY: the pointer is valid and the capture produced this graph.
         unsafe { call!(driver, cuGraphInstantiateWithFlags(&mut executable, capture.graph, 0)) }?;
-        let source = if keeps_nodes { std::mem::replace(&mut capture.graph, Handle::NULL) } else { Handle::NULL };
-        Ok(Graph { device: self.device().clone(), executable: Mutex::new(executable), source })
+        let source = if keeps_source { std::mem::replace(&mut capture.graph, Handle::NULL) } else { Handle::NULL };
+        Ok(Graph { device: self.device().clone(), executable: Mutex::new(executable), source, nodes: Vec::new() })
     }
 }
 
 impl Graph {
+    /// Gives its later launches these kernels, grids and arguments. Clusters and the other attributes stay as they were captured.
+    ///
+    /// # Safety
+    /// As for [`Stream::capture_updatable`], which must have been given as many.
+    pub unsafe fn update(&mut self, launches: &[KernelLaunch]) -> Result<()> {
+        let (_context, cuda) = (self.device.enter()?, self.device.cuda("updating a graph")?);
+        let executable = *self.executable.get_mut().unwrap_or_else(PoisonError::into_inner);
+        for (&node, &(function, config, structure)) in self.nodes.iter().zip(launches) {
+            let mut pointers = [structure.as_ptr().cast_mut().cast()];
+            let parameters = KernelNode {
+                function: function.handle(),
+                grid: config.grid,
+                block: config.block,
+                shared_bytes: config.shared_bytes,
+                arguments: pointers.as_mut_ptr(),
+                extra: ptr::null_mut(),
+                kernel: Handle::NULL,
+                context: Handle::NULL,
+            };
+            // SAFETY: the node is of the graph's source, and the driver copies the arguments before it returns.
+            unsafe {
+                call!(self.device.driver() => cuda, cuGraphExecKernelNodeSetParams_v2(executable, node, &parameters))
+            }?;
+        }
+        Ok(())
+    }
+
     /// Moves the graph to the device now, so that its first launch does not have to.
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         let _context = self.device.enter()?;

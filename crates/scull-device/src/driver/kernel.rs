@@ -14,9 +14,6 @@ use crate::{AccessWindow, Device, Error, Result, Stream, Version};
 /// The first driver whose graphs have edges that let a kernel start early.
 const OVERLAP_IN_GRAPHS: Version = Version::new(12, 3, 0);
 
-/// The first driver whose graphs' nodes a kernel can update, and the attribute that asks for such a node.
-const UPDATABLE_NODES: (Version, i32) = (Version::new(12, 4, 0), 13);
-
 /// A cubin or PTX loaded on a device. Clones share it, and its functions keep it loaded.
 #[derive(Clone, Debug)]
 pub struct Module(Arc<LoadedModule>);
@@ -46,25 +43,22 @@ pub struct LaunchConfig {
     pub dependent: bool,
     /// Addresses that should stay in L2. A capture keeps it with the kernel.
     pub window: Option<AccessWindow>,
-    /// In a capture, makes a node whose grid and arguments a kernel can change. Needs [`Device::has_updatable_nodes`].
-    pub updatable: bool,
 }
 
 impl LaunchConfig {
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block, shared_bytes: 0, cluster: None, dependent: false, window: None, updatable: false }
+        Self { grid, block, shared_bytes: 0, cluster: None, dependent: false, window: None }
     }
 
     /// The attributes, and how many of them are set.
-    fn attributes(&self) -> ([LaunchAttribute; 4], u32) {
+    fn attributes(&self) -> ([LaunchAttribute; 3], u32) {
         let numbers = |first: &[u32]| AttributeValue { words: std::array::from_fn(|i| *first.get(i).unwrap_or(&0)) };
         let wanted = [
-            self.updatable.then(|| (UPDATABLE_NODES.1, numbers(&[1]))),
             self.cluster.map(|blocks| (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, numbers(&blocks))),
             self.dependent.then(|| (CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, numbers(&[1]))),
             self.window.map(|window| (CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, window.value())),
         ];
-        let (mut attributes, mut count) = ([LaunchAttribute::default(); 4], 0);
+        let (mut attributes, mut count) = ([LaunchAttribute::default(); 3], 0);
         for (id, value) in wanted.into_iter().flatten() {
             attributes[count] = LaunchAttribute { id, padding: 0, value };
             count += 1;
@@ -74,10 +68,6 @@ impl LaunchConfig {
 }
 
 impl Device {
-    pub fn has_updatable_nodes(&self) -> bool {
-        matches!(self.driver().own, Own::Cuda(_)) && self.0.context.driver.version >= UPDATABLE_NODES.0
-    }
-
     /// Loads what [`crate::Compiler`] gave. The driver trusts the sizes written inside a cubin.
     pub fn load_module(&self, code: &[u8]) -> Result<Module> {
         // PTX is read up to its terminator.
@@ -119,6 +109,10 @@ impl Function {
     /// Tells it from every other function that is loaded.
     pub fn identity(&self) -> usize {
         self.handle.raw()
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.handle
     }
 
     /// Allows launches with this much dynamic shared memory.
@@ -172,17 +166,8 @@ impl Stream {
     /// `structure` must have the parameter's size and layout. The kernel, and all memory it reaches, must stay alive
     /// until it has run.
     pub unsafe fn launch(&self, function: &Function, config: &LaunchConfig, structure: &[u8]) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.launch_node(function, config, structure) }.map(drop)
-    }
-
-    /// As [`Self::launch`]. Gives the device's handle of the node if that is `updatable`, and otherwise 0.
-    ///
-    /// # Safety
-    /// The same.
-    pub unsafe fn launch_node(&self, function: &Function, config: &LaunchConfig, structure: &[u8]) -> Result<u64> {
         if config.grid.contains(&0) {
-            return Ok(0);
+            return Ok(());
         }
         let _context = self.device().enter()?;
         let mut pointers = [structure.as_ptr().cast_mut().cast::<c_void>()];
@@ -210,9 +195,6 @@ impl Stream {
                 // caller's.
                 unsafe { call!(driver => cuda, cuLaunchKernelEx(&launch, function, arguments, extra)) }
             }
-        }?;
-        // SAFETY: every bit pattern is a valid array. The driver has put the handle after the flag and its padding.
-        let [_, _, low, high, ..] = unsafe { attributes[0].value.words };
-        Ok(if config.updatable { u64::from(high) << 32 | u64::from(low) } else { 0 })
+        }
     }
 }

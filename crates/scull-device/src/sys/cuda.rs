@@ -121,6 +121,19 @@ pub struct Launch {
     pub attribute_count: u32,
 }
 
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub struct KernelNode {
+    pub function: Handle,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub arguments: *mut *mut c_void,
+    pub extra: *mut *mut c_void,
+    pub kernel: Handle,
+    pub context: Handle,
+}
+
 functions! {
     fn cuDevicePrimaryCtxRetain(*mut Handle, i32) -> i32;
     fn cuDevicePrimaryCtxRelease_v2(i32) -> i32;
@@ -137,6 +150,9 @@ functions! {
     fn cuFuncSetAttribute(Handle, i32, i32) -> i32;
     fn cuOccupancyMaxPotentialClusterSize(*mut i32, Handle, *const Launch) -> i32;
     fn cuLaunchKernelEx(*const Launch, Handle, *mut *mut c_void, *mut *mut c_void) -> i32;
+    fn cuGraphGetNodes(Handle, *mut Handle, *mut usize) -> i32;
+    fn cuGraphKernelNodeGetParams_v2(Handle, *mut KernelNode) -> i32;
+    fn cuGraphExecKernelNodeSetParams_v2(Handle, Handle, *const KernelNode) -> i32;
     fn cuTensorMapEncodeTiled(
         *mut TensorMap, i32, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32, i32, i32, i32, i32
     ) -> i32;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::cublas::{AlgorithmData, HeuristicResult};
-use super::cuda::{Launch, LaunchAttribute, Window};
+use super::cuda::{KernelNode, Launch, LaunchAttribute, Window};
 use super::hip::{PointerAttributes, Properties};
 use super::miopen::Listed;
 use super::{Handle, cublas, cuda, cudnn, cusolver, cusparse, driver, hip, miopen, nvrtc, ptx};
@@ -37,7 +37,7 @@ macro_rules! plain {
     };
 }
 
-plain!((), i8, u8, i32, u32, f32, i64, usize, TensorMap, Launch, AlgorithmData, HeuristicResult);
+plain!((), i8, u8, i32, u32, f32, i64, usize, TensorMap, KernelNode, Launch, AlgorithmData, HeuristicResult);
 plain!(PointerAttributes, Properties, Listed);
 
 impl Abi for u64 {
@@ -152,6 +152,9 @@ fn driver_and_compiler_declarations_match_the_headers() {
         ("offsetof(CUaccessPolicyWindow, hitRatio)", offset_of!(Window, hit_ratio)),
         ("offsetof(CUaccessPolicyWindow, hitProp)", offset_of!(Window, hit)),
         ("offsetof(CUaccessPolicyWindow, missProp)", offset_of!(Window, miss)),
+        ("sizeof(CUDA_KERNEL_NODE_PARAMS_v2)", size_of::<KernelNode>()),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, sharedMemBytes)", offset_of!(KernelNode, shared_bytes)),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, kernelParams)", offset_of!(KernelNode, arguments)),
         ("offsetof(CUlaunchConfig, gridDimX)", offset_of!(Launch, grid)),
         ("offsetof(CUlaunchConfig, blockDimX)", offset_of!(Launch, block)),
         ("offsetof(CUlaunchConfig, sharedMemBytes)", offset_of!(Launch, shared_bytes)),

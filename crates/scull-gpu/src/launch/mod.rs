@@ -25,8 +25,6 @@ pub use self::library::{Method, Vendor};
 use self::linalg::LinalgLaunch;
 pub use self::resident::Resident;
 pub use self::updatable::UpdatableGraphs;
-#[cfg(test)]
-pub use self::updatable::update_source;
 use crate::OnDevice;
 use crate::memory::Reporting;
 use crate::plan::{Address, Choice, Scope, Task, Variant};

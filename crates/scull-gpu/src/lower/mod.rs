@@ -7,7 +7,6 @@ mod boxes;
 mod cells;
 mod convolution;
 mod epilogue;
-mod excitation;
 mod f16x3;
 mod fourier;
 mod image;
@@ -18,7 +17,6 @@ mod overlap;
 mod phases;
 mod product;
 mod quantized;
-mod row_norm;
 mod rows;
 mod sequence;
 mod tiles;
@@ -130,7 +128,6 @@ pub fn lower(schedule: Schedule, target: &Target) -> Result<Plan> {
         backwards: false,
         levels: None,
         scaling: None,
-        gemv_weights: HashMap::new(),
     };
     for buffer in &schedule.buffers {
         let home = match &buffer.place {
@@ -147,7 +144,6 @@ pub fn lower(schedule: Schedule, target: &Target) -> Result<Plan> {
         (lowering.step, lowering.scaling) = (Arc::new(step.clone()), None);
         lowering.levels = lowering.levels_of(step, taken_over.get(&index).map(|&other| &schedule.steps[other]));
         lowering.lower_step(step).map_err(|error| error.at(&step.origin))?;
-        lowering.fuse_excitation(schedule.steps.get(index + 1));
     }
     let mut plan = lowering.plan;
     plan.touched = plan.tasks.iter().map(|task| Vec::from_iter(task.buffers().collect::<BTreeSet<_>>())).collect();
@@ -182,8 +178,6 @@ struct Lowering<'a> {
     levels: Option<quantized::Levels>,
     /// Set if the step's sums are integers.
     scaling: Option<quantized::Scaling>,
-    /// By task, of those that have a kernel for a few rows.
-    gemv_weights: HashMap<usize, Matrix>,
 }
 
 impl Lowering<'_> {
@@ -309,13 +303,6 @@ impl Lowering<'_> {
     fn push_part(&mut self, kernel: Kernel, outputs: Size, is_main: bool) {
         let (step, variants) = (self.step.clone(), vec![self.only_variant(kernel)]);
         self.plan.tasks.push(Task { step, is_staging: !is_main, outputs, variants, tunable: None, linalg: None });
-    }
-
-    /// Has the tasks from `first` on run only for shapes where `is_large` is 1. Gives the `outputs` of one for the others.
-    fn only_where(&mut self, first: usize, is_large: &Size) -> Size {
-        let outputs = self.plan.tasks[self.plan.tasks.len() - 1].outputs.clone();
-        self.plan.tasks[first..].iter_mut().for_each(|task| task.outputs = &task.outputs * is_large);
-        &outputs * (&(is_large * -1) + 1)
     }
 
     /// Lets the kernel of the next task report bad input.

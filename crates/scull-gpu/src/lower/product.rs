@@ -1,7 +1,5 @@
 //! Matrix products, and the kernel variants that they share with convolutions.
 
-use std::sync::Arc;
-
 use scull_compile::schedule::Step;
 use scull_device::Element;
 use scull_ir::DType;
@@ -10,7 +8,6 @@ use super::Lowering;
 use super::f16x3::{GROUP, Parts};
 use super::movement::Staging;
 use super::phases::Phases;
-use super::row_norm::RowNorm;
 use super::tiles::{f16x3_tiles, tiles};
 use super::warpgroup::{Form, warpgroup_multiply};
 use crate::plan::{
@@ -135,7 +132,6 @@ impl Lowering<'_> {
             self.plan.tasks.last().is_some_and(|task| task.variants.iter().any(|v| v.kernel.can_prefetch()));
         self.backwards = !(follows_product && self.backwards);
         let mut variants = Vec::from_iter(self.gemv_variant(step, product));
-        let norm = if variants.is_empty() && product.is_reachable() { self.norm_before(step, product) } else { None };
         // When the only row count is a small one, no other kernel needs compiling at load.
         let only_gemv = !variants.is_empty() && rows.fixed().is_some_and(|rows| rows <= 2);
         let parts = if only_gemv { None } else { self.weights_in_parts(step, product) };
@@ -148,13 +144,7 @@ impl Lowering<'_> {
             let has_whole_groups = window.is_none() || a.columns.fixed().is_some_and(|channels| channels % GROUP == 0);
             menu.splice(..0, f16x3_tiles(self.target, &b.rows, product.is_reachable() && has_whole_groups));
         }
-        let mut after_norm = Vec::new();
         for (tile, eager) in menu {
-            if let Some(norm) = norm.as_ref().filter(|_| tile.engine == Engine::Tma) {
-                let raw = Product::single(norm.x.clone(), b.clone());
-                let kernel = self.tiled_kernel(step, (&raw, None), tile, width);
-                after_norm.push(self.tile_variant(&raw, (tile, eager), kernel, Some(norm)));
-            }
             let operands = (product, parts.as_ref().filter(|_| tile.f16x3));
             let kernel = match tile.engine {
                 Engine::Persistent | Engine::Direct => self.persistent_kernel(step, operands, tile, width),
@@ -162,7 +152,10 @@ impl Lowering<'_> {
             };
             if let Some(mut kernel) = kernel {
                 self.scaling.as_ref().inspect(|scaling| scaling.add_padding_arguments(&mut kernel, window.as_ref()));
-                variants.push(self.tile_variant(product, (tile, eager && !only_gemv), kernel, None));
+                kernel.int("backwards", i64::from(self.backwards)).field("overlaps", Argument::Overlap(Size::ZERO));
+                let (tiles, steps) = (product.tiles(tile), product.steps(tile));
+                let cost = ProductCost { tile, tiles, steps, shared_bytes: kernel.shared_bytes().unsplit(), element };
+                variants.push(self.variant(tile.name(), kernel, eager && !only_gemv, Cost::Product(cost)));
             }
         }
         let mut sizes = vec![rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone(), a.stride.clone()];
@@ -180,37 +173,7 @@ impl Lowering<'_> {
         let libraries = operations.flat_map(|operation| self.library_problems(step, element, operation)).collect();
         self.prefetch_in_previous_product(&upcoming);
         let flops = vec![2.into(), rows.clone(), b.rows.clone(), b.columns.clone(), batches.clone()];
-        let with_norm = norm.map(|norm| {
-            let (description, sizes, flops) = (format!("{description} after a norm"), sizes.clone(), flops.clone());
-            (norm, Tunable { family, description, sizes, flops, libraries: Vec::new() })
-        });
         self.push(variants, Some(Tunable { family, description, sizes, flops, libraries }));
-        if let Some((norm, tunable)) = with_norm {
-            let outputs = self.only_where(norm.task, &norm.is_large);
-            self.push(after_norm, Some(tunable));
-            self.plan.tasks[norm.task + 2].outputs = outputs;
-        }
-    }
-
-    fn tile_variant(
-        &mut self,
-        product: &Product,
-        (tile, eager): (Tile, bool),
-        mut kernel: Kernel,
-        norm: Option<&RowNorm>,
-    ) -> Variant {
-        kernel.int("backwards", i64::from(self.backwards)).field("overlaps", Argument::Overlap(Size::ZERO));
-        kernel.define("NORMALIZES", u8::from(norm.is_some()));
-        norm.inspect(|norm| norm.add_arguments(&mut kernel, &product.b));
-        let cost = ProductCost {
-            tile,
-            tiles: product.tiles(tile),
-            steps: product.steps(tile),
-            shared_bytes: kernel.shared_bytes().unsplit(),
-            element: self.element(product.a.address.dtype),
-            may_split: self.target.has_clusters() && norm.is_none(),
-        };
-        self.variant(tile.name(), kernel, eager, Cost::Product(cost))
     }
 
     /// At a small batch, a product spends longer waiting for its weights than multiplying them. So the product
@@ -220,10 +183,8 @@ impl Lowering<'_> {
         let buffer = &self.plan.buffers[weights.buffer];
         let Some(elements) = buffer.elements.fixed().filter(|_| buffer.is_constant()) else { return };
         let bytes = (elements * weights.dtype.size() as i64).min(MOST_BYTES);
-        let has_room = |task: &Task| task.variants.iter().any(|variant| variant.kernel.can_prefetch());
-        let mut earlier = self.plan.tasks.iter_mut().rev().filter(|task| has_room(task)).peekable();
-        let step = earlier.peek().map(|task| task.step.clone());
-        for previous in earlier.take_while(|task| step.as_ref().is_some_and(|step| Arc::ptr_eq(step, &task.step))) {
+        let has_room = |task: &&mut Task| task.variants.iter().any(|variant| variant.kernel.can_prefetch());
+        if let Some(previous) = self.plan.tasks.iter_mut().rfind(has_room) {
             previous.variants.iter_mut().for_each(|variant| variant.kernel.set_upcoming(weights, bytes));
         }
     }
@@ -279,7 +240,6 @@ impl Lowering<'_> {
         kernel.int("rows", rows).divisor("columns", &b.rows).int("depth", &b.columns);
         kernel.prefetch_upcoming(&b.address);
         self.add_epilogue(&mut kernel, step, 1);
-        self.gemv_weights.insert(self.plan.tasks.len(), b.clone());
         let limit = b.rows.fixed().map_or(0, |columns| (32 * self.target.multiprocessors / columns.max(1)).max(2));
         Some(self.variant("gemv", kernel, true, Cost::OnlyUpTo(rows.clone(), limit)))
     }

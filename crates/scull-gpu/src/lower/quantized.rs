@@ -161,7 +161,7 @@ impl Lowering<'_> {
         Some(Grid::Integers(self.number(scale)? as f32, self.number(zero)? as i32))
     }
 
-    pub(super) fn has_one_reader(&self, view: &View) -> bool {
+    fn has_one_reader(&self, view: &View) -> bool {
         self.uses[view.buffer.0] <= 2 && matches!(self.schedule.buffers[view.buffer.0].place, Place::Arena)
     }
 

@@ -54,16 +54,14 @@ templates! {
     BlocksUnpack = "blocks_unpack" after "blocks.cuh",
     Cells = "cells",
     Cholesky = "cholesky",
-    ColumnSums = "column_sums",
     Copy = "copy",
     CropResize = "crop_resize",
     Depthwise = "depthwise",
     Elementwise = "elementwise",
-    Excite = "excite",
     F16x3Weights = "f16x3_weights",
     Fourier = "fourier",
     Gather = "gather",
-    Gemm = "gemm" after "product.cuh" "f16x3.cuh" "row_norm.cuh",
+    Gemm = "gemm" after "product.cuh" "f16x3.cuh",
     GemmPersistent = "gemm_persistent" after "product.cuh" "f16x3.cuh",
     Gemv = "gemv",
     Map = "map",
@@ -85,7 +83,6 @@ templates! {
     Solved = "solved",
     Sort = "sort" after "order.cuh",
     Sparse = "sparse",
-    UpdateNodes = "update_nodes",
     Viterbi = "viterbi",
 }
 
@@ -102,7 +99,7 @@ pub struct Source {
 impl Source {
     /// Whether its blocks may be launched in clusters.
     pub fn forms_clusters(&self) -> bool {
-        matches!(self.template, Template::Gemm | Template::Recurrent | Template::Excite)
+        matches!(self.template, Template::Gemm | Template::Recurrent)
     }
 
     pub fn text(&self) -> String {
@@ -310,22 +307,6 @@ impl Kernel {
 
     pub fn define_type(&mut self, name: &str, dtype: DType) -> &mut Self {
         _ = writeln!(self.definitions, "typedef {} {name};", c_type(dtype));
-        self
-    }
-
-    /// Adds the arguments and the code of a part that has only an epilogue, as the field `name` and the namespace `name_part`.
-    pub fn embed(&mut self, name: &str, mut part: Self) -> &mut Self {
-        // With this last, and another before the part, its structure has no padding of its own.
-        part.field("end", Argument::Long(Size::ZERO));
-        self.field(&format!("before_{name}"), Argument::Long(Size::ZERO));
-        let Self { definitions, fields, code, .. } = &part;
-        _ = writeln!(
-            self.definitions,
-            "namespace {name}_part {{\n{definitions}struct Args {{\n{fields}}};\n{code}}}\n#undef V"
-        );
-        _ = writeln!(self.fields, "    {name}_part::Args {name};");
-        self.arguments.append(&mut part.arguments);
-        self.written.append(&mut part.written);
         self
     }
 

@@ -19,7 +19,7 @@ pub use self::fault::FaultRecord;
 pub use self::kernel::{Argument, Kernel, Mapped, Prepared, Source, Template, c_type, computed, lay_out};
 pub use self::library::{Call, Linalg, Operation, Problem};
 pub use self::shared::SharedMemory;
-pub use self::size::{PORTABLE_CLUSTER, Scope, Size, division_constants};
+pub use self::size::{Scope, Size, division_constants};
 pub use self::table::{Table, TableBuilder};
 pub use self::target::Target;
 pub use self::tile::{Engine, ProductCost, Tile};

@@ -107,11 +107,6 @@ impl Size {
         self.apply(Function::Max, other.into())
     }
 
-    /// 1 if it is above the limit, and otherwise 0.
-    pub fn exceeds(&self, limit: i64) -> Self {
-        (self + -limit).max(0).min(1)
-    }
-
     pub fn next_power_of_two(&self) -> Self {
         self.apply(Function::PowerOfTwo, Self::ONE)
     }

@@ -25,8 +25,7 @@ pub struct Target {
     pub conv_tf32: bool,
     pub matmul_tf32: bool,
     pub tensor_cores: bool,
-    /// Whether NVRTC is of that CUDA or later, and so knows warpgroup products of u8 by i8, warp products of e4m3, and updates of
-    /// a graph's nodes.
+    /// Whether NVRTC is of that CUDA or later, and so knows warpgroup products of u8 by i8, and warp products of e4m3.
     pub has_cuda_12_4: bool,
     pub flash_attention: bool,
     pub efficient_attention: bool,

@@ -104,7 +104,6 @@ pub struct ProductCost {
     pub steps: Size,
     pub shared_bytes: Size,
     pub element: Element,
-    pub may_split: bool,
 }
 
 impl ProductCost {
@@ -140,7 +139,7 @@ impl ProductCost {
         let resident = (target.shared_bytes / scope.get(&self.shared_bytes)).clamp(1, tile.blocks(*element));
         for split in [1, 2, 3, 4, 6, 8] {
             let blocks = tiles * split;
-            if split > 1 && !(self.may_split && 2 * split <= steps && blocks <= 2 * target.multiprocessors) {
+            if split > 1 && !(target.has_clusters() && 2 * split <= steps && blocks <= 2 * target.multiprocessors) {
                 break;
             }
             // A cluster lies within one group of multiprocessors, which leaves some of them over.

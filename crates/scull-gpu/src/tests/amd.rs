@@ -12,16 +12,9 @@ use crate::launch::COMPILER_OPTIONS;
 use crate::plan::{Scope, Source, Target, Template};
 
 const LDS_BYTES: i64 = 64 << 10;
-/// They are written for NVIDIA's matrix instructions, clusters or graphs.
-const NEVER_CHOSEN: [Template; 7] = [
-    Template::ColumnSums,
-    Template::Excite,
-    Template::UpdateNodes,
-    Template::AttentionWarpgroup,
-    Template::AttentionFlash,
-    Template::F16x3Weights,
-    Template::GemmPersistent,
-];
+/// They are written for NVIDIA's matrix instructions.
+const NEVER_CHOSEN: [Template; 4] =
+    [Template::AttentionWarpgroup, Template::AttentionFlash, Template::F16x3Weights, Template::GemmPersistent];
 
 fn amd(precision: Precision) -> Target {
     Target { shared_bytes: LDS_BYTES, ..target(0, precision) }

@@ -11,9 +11,9 @@ use scull_testing::{Case, FAMILIES, cases};
 use super::candidates::{attention, check_candidates, convolution, linear};
 use super::lowering::{plans, target};
 use super::operators::{check, recurrent, single};
-use super::{backend_for, case, fused, native, older, options};
+use super::{backend_for, case, native, older, options};
 use crate::GpuBackend;
-use crate::launch::{COMPILER_OPTIONS, update_source};
+use crate::launch::COMPILER_OPTIONS;
 use crate::plan::{Scope, Source, Target, Template};
 
 pub fn large_cases() -> [Case; 5] {
@@ -23,9 +23,7 @@ pub fn large_cases() -> [Case; 5] {
 
 /// Every kernel, each engine of the products in each precision, and every variant for first sight in f16.
 pub fn representatives(target: impl Fn(Precision) -> Target) -> Vec<Source> {
-    let fused = [fused::feed_forward([40, 64, 64], true), fused::excitation([1, 4, 4, 64], 16, true)];
-    let all: Vec<_> =
-        large_cases().into_iter().chain(fused).chain(FAMILIES.iter().flat_map(|family| cases(family, 0))).collect();
+    let all: Vec<_> = large_cases().into_iter().chain(FAMILIES.iter().flat_map(|family| cases(family, 0))).collect();
     let (mut seen, mut sources) = (HashSet::new(), Vec::new());
     for precision in [Precision::F16, Precision::F32, Precision::Tf32, Precision::Bf16] {
         let (target, is_first) = (target(precision), precision == Precision::F16);
@@ -39,7 +37,6 @@ pub fn representatives(target: impl Fn(Precision) -> Target) -> Vec<Source> {
                 let is_tile = is_product || source.template == Template::AttentionFlash;
                 let kind = match source.template {
                     Template::Recurrent => format!("clusters {}", !source.generated.contains("SPLIT 1")),
-                    _ if source.generated.contains("NORMALIZES 1") => "after a norm".into(),
                     _ if source.generated.contains("FLOAT8 true") => format!("{engine} of e4m3"),
                     _ if source.generated.contains("INTEGERS 1") => format!("{engine} of bytes"),
                     _ if is_tile && is_first && variant.eager => variant.name.clone(),
@@ -73,16 +70,8 @@ pub fn assert_every_file_is_in(sources: &[Source], left_out: &[Template]) {
 
 fn compile_for(capability: u32, architecture: &str, left_out: &[Template]) {
     let has_cuda_12_4 = Target::is_cuda_12_4(Libraries::shared().runtime_version().ok());
-    let mut sources = representatives(|precision| Target { has_cuda_12_4, ..target(capability, precision) });
-    let updates_nodes = has_cuda_12_4 && capability >= 90;
-    sources.extend(updates_nodes.then(update_source));
-    let unused = [
-        (Template::ColumnSums, capability != 90),
-        (Template::Excite, capability < 90),
-        (Template::UpdateNodes, !updates_nodes),
-    ];
-    let unused = unused.into_iter().filter_map(|(template, is_unused)| is_unused.then_some(template));
-    assert_every_file_is_in(&sources, &Vec::from_iter(unused.chain(left_out.iter().copied())));
+    let sources = representatives(|precision| Target { has_cuda_12_4, ..target(capability, precision) });
+    assert_every_file_is_in(&sources, left_out);
     let (compiler, mut faults) = (Compiler::with_cache(&Libraries::shared(), None), Vec::new());
     let options = [&COMPILER_OPTIONS[..], &["--ptxas-options=-v"]].concat();
     for source in &sources {

@@ -28,8 +28,6 @@ fn every_family_and_kernel() {
         convolution(40, 24, 2),
         attention(40, 70, 32, true, true),
         super::candidates::long_attention(),
-        super::fused::feed_forward([37, 72, 40], true),
-        super::fused::excitation([1, 5, 3, 72], 20, true),
     ] {
         check(&case, &narrow);
     }

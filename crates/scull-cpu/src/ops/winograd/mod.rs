@@ -7,6 +7,8 @@
 //!
 //! A tile that the [`guard`](super::guard) refuses is computed again directly.
 
+mod staged;
+
 use std::iter::StepBy;
 use std::ops::Range;
 use std::sync::Arc;
@@ -120,6 +122,13 @@ fn outputs(axis: &Axis, tile: usize) -> StepBy<Range<usize>> {
     (first..axis.output.min(first + side(axis.kernel) * axis.dilation)).step_by(axis.dilation)
 }
 
+/// The tiles down and across an image.
+fn tiles_of(geometry: &Geometry) -> [usize; 2] {
+    [1, 2]
+        .map(|axis| geometry.axes[axis])
+        .map(|axis| axis.output.div_ceil(side(axis.kernel) * axis.dilation) * axis.dilation)
+}
+
 impl Filters {
     pub fn new(weights: &Tensor, direct: conv::Filters, gains: Vec<f32>, store: &WeightStore) -> Result<Self> {
         let (kernels, direct) = (direct.layout.kernels, direct.into());
@@ -165,7 +174,6 @@ struct Winograd {
     geometry: Geometry,
     input: Matrix,
     output: Output,
-    /// Tiles down and across an image.
     tiles: [usize; 2],
     /// Tiles to transform at a time.
     block: usize,
@@ -177,27 +185,42 @@ struct Winograd {
     direct: conv::Convolution,
 }
 
-/// A matrix for each position, with a row for each tile of a block.
+#[derive(Clone, Copy)]
+enum Home {
+    /// For a block of tiles, and one set of filters.
+    Scratch(Area),
+    /// For all of both.
+    Buffer(usize),
+}
+
+/// A matrix for each position, with a row for each tile.
 #[derive(Clone, Copy)]
 struct Planes {
-    area: Area,
+    home: Home,
     pitch: usize,
     plane: usize,
 }
 
 impl Planes {
-    fn new(positions: usize, tiles: usize, pitch: usize, scratch: &mut Scratch) -> Self {
+    fn new(tiles: usize, pitch: usize, reserve: impl FnOnce(usize) -> Home) -> Self {
         // An odd number of cache lines, so that a tile's rows fall in different cache sets.
         let plane = ((tiles * pitch).div_ceil(LINE) | 1) * LINE;
-        Self { area: scratch.reserve::<f32>(&[positions, plane]), pitch, plane }
+        Self { home: reserve(plane), pitch, plane }
     }
 
-    fn of_tile(&self, worker: &Worker, tile: usize) -> Rows {
-        Rows::new(worker.scratch(self.area), self.plane).skip(0, tile * self.pitch)
+    /// A row for each position, of a block's first tile and a set's first column.
+    fn of_block(&self, worker: &Worker, tile: usize, column: usize) -> Rows {
+        match self.home {
+            Home::Scratch(area) => Rows::new(worker.scratch(area), self.plane),
+            Home::Buffer(buffer) => {
+                worker.rows(Matrix { buffer, offset: tile * self.pitch + column, pitch: self.plane }, 0)
+            }
+        }
     }
 
-    fn of_position(&self, worker: &Worker, position: usize) -> Rows {
-        Rows::new(worker.scratch(self.area), self.pitch).skip(0, position * self.plane)
+    /// A row for each tile.
+    fn of_position(&self, block: Rows, position: usize) -> Rows {
+        Rows::new(block.at(position, 0), self.pitch)
     }
 }
 
@@ -207,12 +230,13 @@ impl Filters {
         if site.output().rows < LEAST_PIXELS {
             return Box::new(conv::Convolution::new(site, Some(conv), &self.direct));
         }
-        Box::new(Winograd::new(site, conv, self))
+        Box::new(Winograd::new(site, conv, self, None))
     }
 }
 
 impl Winograd {
-    fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
+    /// Given the sizes of the run's buffers, it adds two that hold its planes.
+    fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>, mut buffer_bytes: Option<&mut Vec<usize>>) -> Self {
         let (geometry, whole, mut scratch) = (Geometry::of_conv(site, conv), filters.whole, Scratch::default());
         // The transform writes whole vectors, which spill from each piece into the next.
         let lanes = whole.kernels.lanes;
@@ -224,18 +248,31 @@ impl Winograd {
         let least = if filters.is_line { 48 } else { 24 };
         let block = (fitting / 12 * 12).clamp(least, 2 * least);
         let longest = 4 * block + (geometry.axes[2].kernel + 8) * geometry.axes[2].dilation;
+        let (tiles, positions) = (tiles_of(&geometry), positions(filters.is_line));
+        let [rows, widest] = match buffer_bytes {
+            Some(_) => [geometry.images * tiles[0] * tiles[1], whole.padded_columns()],
+            None => [block, widest],
+        };
+        let table = scratch.reserve::<*const f32>(&[rows]);
+        let [transformed, products] = [channels, widest].map(|pitch| {
+            Planes::new(rows, pitch, |plane| match &mut buffer_bytes {
+                Some(sizes) => {
+                    sizes.push(4 * positions * plane);
+                    Home::Buffer(sizes.len() - 1)
+                }
+                None => Home::Scratch(scratch.reserve::<f32>(&[positions, plane])),
+            })
+        });
         Self {
             filters: Arc::clone(filters),
             geometry,
             input: site.input(0),
             output: site.output(),
-            tiles: [1, 2]
-                .map(|axis| geometry.axes[axis])
-                .map(|axis| axis.output.div_ceil(side(axis.kernel) * axis.dilation) * axis.dilation),
+            tiles,
             block,
-            table: scratch.reserve::<*const f32>(&[block]),
-            transformed: Planes::new(positions(filters.is_line), block, channels, &mut scratch),
-            products: Planes::new(positions(filters.is_line), block, widest, &mut scratch),
+            table,
+            transformed,
+            products,
             energies: scratch.reserve::<f32>(&[geometry.axes[1].kernel + 5, longest]),
             direct: conv::Convolution::after(site, Some(conv), &filters.direct, scratch),
         }
@@ -245,6 +282,7 @@ impl Winograd {
         let ([_, height, width], zeros) = (&self.geometry.axes, self.filters.zeros.start());
         let (tall, span) = (height.kernel + side(height.kernel) - 1, positions(self.filters.is_line) / 6);
         let (channels, pieces_across, mut done) = (self.filters.channels, width.kernel.div_ceil(3), 0);
+        let block = self.transformed.of_block(worker, tiles.start, 0);
         for (row, across) in segments(tiles, self.tiles[1]) {
             let (image, y) = (row / self.tiles[0], origin(height, row % self.tiles[0]));
             for piece in 0..height.kernel.div_ceil(3) * pieces_across {
@@ -262,7 +300,7 @@ impl Winograd {
                             pixels[tap] = line.map_or(zeros, |line| line.at(x, 0));
                         }
                     }
-                    let transformed = self.transformed.of_tile(worker, done + index).skip(0, piece * channels);
+                    let transformed = block.skip(0, (done + index) * self.transformed.pitch + piece * channels);
                     // SAFETY: each pointer is a pixel or the zeros, and the block has room for this tile.
                     unsafe { (worker.kernels.transform_input)(&pixels[..span], channels, transformed) };
                 }
@@ -271,8 +309,37 @@ impl Winograd {
         }
     }
 
+    /// The first `count` rows of the transformed tiles.
+    unsafe fn left(&self, worker: &Worker, count: usize) -> Left {
+        let rows = self.transformed.of_position(self.transformed.of_block(worker, 0, 0), 0);
+        // SAFETY: the table has room for as many tiles as the planes.
+        unsafe { Left::plain(worker.scratch(self.table), rows, count) }
+    }
+
+    unsafe fn multiply(&self, worker: &Worker, left: Left, set: usize, position: usize) {
+        let (filters, (columns, layout)) = (&*self.filters, self.filters.set(set));
+        let offset = positions(filters.is_line) * columns.start * layout.depth + position * layout.len();
+        let left = Left { offset: position * self.transformed.plane, ..left };
+        let to =
+            Destination::plain(self.products.of_position(self.products.of_block(worker, 0, columns.start), position));
+        // Whole vectors: the padding is zero, and partial stores are slow.
+        let layout = Panels { columns: layout.padded_columns(), ..layout };
+        // SAFETY: each set has a packed matrix for every position, and the planes have room for padded columns.
+        unsafe {
+            let packed = filters.packed.start().add(offset);
+            multiply(left, &Right { layout, packed, panels: 0..layout.count, cold: true }, &to, &worker.lookahead);
+        }
+    }
+
+    unsafe fn guard(&self, worker: &Worker, tiles: Range<usize>, sets: &Range<usize>) {
+        let columns = self.filters.whole.columns_of(2 * sets.start..2 * sets.end);
+        // SAFETY: the caller's promise.
+        segments(tiles, self.tiles[1]).for_each(|tiles| unsafe { self.redo_uneven(worker, tiles, columns.clone()) });
+    }
+
     unsafe fn transform_outputs(&self, worker: &Worker, tiles: Range<usize>, columns: Range<usize>) {
         let ([_, height, width], mut done) = (&self.geometry.axes, 0);
+        let block = self.products.of_block(worker, tiles.start, columns.start);
         for (row, across) in segments(tiles, self.tiles[1]) {
             let (image, ys) = (row / self.tiles[0], outputs(height, row % self.tiles[0]));
             let first_rows = ys.map(|y| (image * height.output + y) * width.output);
@@ -286,7 +353,7 @@ impl Winograd {
                 let spaced = |rows: Rows| Rows::new(rows.at(x, 0), rows.pitch * width.dilation);
                 let tile = OutputTile {
                     is_line: self.filters.is_line,
-                    products: self.products.of_tile(worker, done + index),
+                    products: block.skip(0, (done + index) * self.products.pitch),
                     channels: columns.len(),
                     bias: lines[0].bias.unwrap_or(self.filters.zeros.start()),
                     residual: lines[0].residual.map(|_| lines.map(|line| spaced(line.residual.unwrap_or(line.output)))),
@@ -401,27 +468,12 @@ impl Task for Winograd {
             // SAFETY: the caller's promise; the planes and the table were sized for a block.
             unsafe {
                 self.transform_inputs(worker, tiles.clone());
-                let left =
-                    Left::plain(worker.scratch(self.table), self.transformed.of_position(worker, 0), tiles.len());
-                for (columns, layout) in slices.clone().map(|set| filters.set(set)) {
-                    let packed = filters.packed.start().add(positions(filters.is_line) * columns.start * layout.depth);
-                    for position in 0..positions(filters.is_line) {
-                        let (packed, cold) = (packed.add(position * layout.len()), true);
-                        let left = Left { offset: position * self.transformed.plane, ..left };
-                        let to = Destination::plain(self.products.of_position(worker, position));
-                        // Whole vectors: the padding is zero, and partial stores are slow.
-                        let layout = Panels { columns: layout.padded_columns(), ..layout };
-                        multiply(
-                            left,
-                            &Right { layout, packed, panels: 0..layout.count, cold },
-                            &to,
-                            &worker.lookahead,
-                        );
-                    }
-                    self.transform_outputs(worker, tiles.clone(), columns);
+                let left = self.left(worker, tiles.len());
+                for set in slices.clone() {
+                    (0..positions(filters.is_line)).for_each(|position| self.multiply(worker, left, set, position));
+                    self.transform_outputs(worker, tiles.clone(), filters.set(set).0);
                 }
-                let columns = filters.whole.columns_of(2 * slices.start..2 * slices.end);
-                segments(tiles, self.tiles[1]).for_each(|tiles| self.redo_uneven(worker, tiles, columns.clone()));
+                self.guard(worker, tiles, &slices);
             }
         }
     }
