@@ -1,4 +1,5 @@
-// Gathers each STRIDE_Y x STRIDE_X pixels of a padded image of bytes into one cell. A thread makes a cell.
+// Gathers each STRIDE_Y x STRIDE_X pixels of a padded image into one cell of bytes. A thread makes a cell.
+// T is a byte, or a float that STORE quantises.
 
 KERNEL(THREADS, 1) cells(const Args p) {
     const int cell = blockIdx.x * THREADS + threadIdx.x;
@@ -15,5 +16,5 @@ KERNEL(THREADS, 1) cells(const Args p) {
             values[pixel * CHANNELS + i] = inside(at_y, p.in_y) & inside(at_x, p.in_x) ? p.x[from + (i64)i * p.strides[3]] : p.zero;
         }
     }
-    store(p.out + (i64)cell * CELL, values);
+    STORE(p.out + (i64)cell * CELL, values);
 }

@@ -106,11 +106,6 @@ impl Drop for LoadedModule {
 }
 
 impl Function {
-    /// Tells it from every other function that is loaded.
-    pub fn identity(&self) -> usize {
-        self.handle.raw()
-    }
-
     pub(super) fn handle(&self) -> Handle {
         self.handle
     }

@@ -1,7 +1,7 @@
-//! Graphs that serve shapes at first sight: the host gives a node its grid and arguments in less time than it launches a kernel.
+//! Graphs that serve shapes at first sight: the host gives a node its kernel, grid and arguments in less time than a launch takes.
 //!
 //! Tasks are taken in chunks, so that the device runs one while the host updates the next. An update cannot change a cluster, so
-//! a chunk has a graph for each combination of kernels and clusters that has come up.
+//! a chunk has a graph for each combination of clusters that has come up.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use scull_ir::{Result, error};
 use super::{Binder, Gpu, Launch, NODE_BYTES, Resident, queue_all};
 use crate::OnDevice;
 
-const CHUNK_TASKS: usize = 12;
+const CHUNK_TASKS: usize = 16;
 /// Fewer kernels than this are launched as quickly without a graph.
 const LEAST_KERNELS: usize = 3;
 /// Until this run without a shape's own graph, the shapes may be all the same.
@@ -21,13 +21,8 @@ const FIRST_RUN: u64 = 4;
 /// A graph that so many runs have not used gives way to a new one.
 const IDLE_RUNS: u64 = 512;
 
-fn x(n: &str) -> bool {
-    static V: std::sync::OnceLock<String> = std::sync::OnceLock::new();
-    V.get_or_init(|| std::env::var("X").unwrap_or_default()).contains(n)
-}
-
-/// A chunk's place, and the kernel and cluster of each launch.
-type Key = (usize, Vec<(usize, Option<[u32; 3]>)>);
+/// A chunk's place, and the cluster of each launch.
+type Key = (usize, Vec<Option<[u32; 3]>>);
 
 struct Chunk {
     graph: Graph,
@@ -54,7 +49,6 @@ impl UpdatableGraphs {
     pub fn new(Resident { gpu, plan, .. }: &Resident) -> Self {
         // Before kernels overlap, launches keep up with them.
         let suits = gpu.target.overlaps_kernels()
-            && !x("off")
             && plan.tasks.len() > CHUNK_TASKS
             && !plan.tasks.iter().any(|task| task.needs_handle());
         let bytes = if suits { gpu.options.shape_cache_mib.saturating_mul(1 << 20) } else { 0 };
@@ -82,26 +76,13 @@ impl UpdatableGraphs {
         self.catch_up();
         self.runs += 1;
         let mut missing = Vec::new();
-        for (place, tasks) in binder
-            .resident
-            .plan
-            .tasks
-            .chunks(if x("c8") {
-                8
-            } else if x("c20") {
-                20
-            } else {
-                CHUNK_TASKS
-            })
-            .enumerate()
-        {
+        for (place, tasks) in binder.resident.plan.tasks.chunks(CHUNK_TASKS).enumerate() {
             let needed = tasks.iter().filter(|task| task.is_needed(binder.scope));
             let launches =
                 needed.map(|task| binder.own(task, binder.first_choice(task))).collect::<Result<Vec<_>>>()?;
             let kernels = kernels(&launches);
-            let fixed =
-                |(function, config, _): &KernelLaunch| (if x("any") { 0 } else { function.identity() }, config.cluster);
-            let key = kernels.as_ref().map(|kernels| (place, kernels.iter().map(fixed).collect()));
+            let key =
+                kernels.as_ref().map(|kernels| (place, kernels.iter().map(|(_, config, _)| config.cluster).collect()));
             if let Some((chunk, kernels)) = key.as_ref().and_then(|key| self.chunks.get_mut(key)).zip(kernels) {
                 chunk.last_run = self.runs;
                 // SAFETY: passed on to the caller, since the graph then has these very launches.
@@ -111,9 +92,6 @@ impl UpdatableGraphs {
                 unsafe { queue_all(&launches, stream) }?;
                 missing.extend(key.map(|key| (key, launches)));
             }
-        }
-        if x("count") && self.runs % 400 == 0 {
-            eprintln!("chunks {}", self.chunks.len());
         }
         if may_stall && self.runs >= FIRST_RUN && self.job.is_none() {
             self.start_job(&binder.resident.gpu, missing);

@@ -50,9 +50,14 @@ impl Lowering<'_> {
         let address = self.buffer(dtype, &cells * cell, Home::Arena);
         let mut kernel = Kernel::for_items(Template::Cells, &cells);
         kernel.define("STRIDE_Y", down).define("STRIDE_X", across).define("CHANNELS", channels).define("CELL", cell);
+        let (x, store, zero) = match self.take_over_quantizer(&source.address, zero) {
+            Some((floats, levels)) => (floats, format!("{}(p, to, values)", levels.storer(&mut kernel, false)), 0),
+            None => (source.address, "store(to, values)".into(), zero),
+        };
         kernel
-            .define_type("T", dtype)
-            .input("x", &source.address)
+            .define("STORE(to, values)", store)
+            .define_type("T", x.dtype)
+            .input("x", &x)
             .ints("strides", &source.strides)
             .output("out", &address);
         for (axis, name) in [(1, "y"), (2, "x")] {

@@ -209,6 +209,20 @@ impl Lowering<'_> {
         Some(Levels { matrix: own, grid, keeps_floats: false })
     }
 
+    /// If the last task only quantised f32 into the buffer of `bytes`, with this zero point, removes it. Gives the same place among
+    /// the floats, and how to round them.
+    pub(super) fn take_over_quantizer(&mut self, bytes: &Address, zero: i64) -> Option<(Address, Levels)> {
+        let step = self.plan.tasks.last()?.step.clone();
+        let (grid, floats) = (self.rounding(&step)?, &step.inputs[0]);
+        let suits = matches!(grid, Grid::Integers(_, own) if i64::from(own) == zero)
+            && (floats.dtype, floats.dense, floats.offset) == (DType::F32, true, Dim::ZERO)
+            && (step.output.buffer.0, step.output.dense, step.output.offset) == (bytes.buffer, true, Dim::ZERO)
+            && step.epilogue.is_empty()
+            && self.has_one_reader(&step.output);
+        suits.then(|| self.plan.tasks.pop())?;
+        Some((Address { offset: bytes.offset.clone(), ..self.address(floats) }, self.levels_of(&step, None)?))
+    }
+
     pub(super) fn quantize(&mut self, step: &Step) {
         if self.levels.is_none() {
             let function = "level_of<Out>(a / b, c)";

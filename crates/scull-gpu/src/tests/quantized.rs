@@ -48,6 +48,39 @@ pub fn block_above(height: i32, dtype: DType, channels: usize) -> Case {
     Case { name: "block".into(), graph, feeds: vec![vec![feed]], strictness: Default::default() }
 }
 
+/// A network's first convolution, of floats that come channels first.
+fn stem(dtype: DType, zero: i32) -> Case {
+    let (mut graph, mut random) = (Graph::default(), fastrand::Rng::with_seed(zero as u64));
+    let shape = [2, 3, random.usize(30..50), random.usize(30..50)];
+    let feed = filled(DType::F32, &shape, |_| f64::from(random.i32(-400..400)) / 64.0);
+    let x = graph.add_input("x", DType::F32, shape.map(Dim::from).into()).unwrap();
+    let x = convert(&mut graph, Op::Quantize, x, 0.03125, (dtype, zero));
+    let x = graph.add(Op::Transpose(vec![0, 2, 3, 1]), &[x]).unwrap();
+    let x = convert(&mut graph, Op::Dequantize, x, 0.03125, (dtype, zero));
+    let weights = graph.constant(filled(DType::I8, &[32, 7, 7, 3], |_| random.i8(..).into()));
+    let weights = convert(&mut graph, Op::Dequantize, weights, 0.5f64.powi(11), (DType::I8, 0));
+    let conv = Conv { strides: vec![2; 2], dilations: vec![1; 2], pads: vec![(3.into(), 3.into()); 2], groups: 1 };
+    let y = graph.add(Op::Conv(conv), &[x, weights]).unwrap();
+    let y = convert(&mut graph, Op::Quantize, y, 0.0625, (dtype, zero));
+    graph.add_output("y", y);
+    Case { name: "stem".into(), graph, feeds: vec![vec![feed]], strictness: Default::default() }
+}
+
+#[test]
+fn cells_quantise_their_own_input() {
+    let plan = plans(&stem(DType::U8, 114), target(90, Precision::F16)).remove(0);
+    let steps: Vec<_> = plan.tasks.iter().map(|task| task.step.name()).collect();
+    assert!(steps.len() == 2 && steps.iter().all(|name| name.starts_with("QuantizedConv")), "{steps:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stem_is_exact() {
+    for (dtype, zero) in [(DType::U8, 114), (DType::U8, 3), (DType::I8, -13), (DType::I8, 0)] {
+        super::operators::check(&stem(dtype, zero), &mixed(options(Precision::F16)));
+    }
+}
+
 #[test]
 fn a_block_is_two_kernels_where_tensor_cores_take_bytes() {
     for (capability, multiplies_bytes) in [(70, false), (75, true), (86, true), (90, true)] {
