@@ -370,8 +370,9 @@ DEVICE void produce(const Args& p, const Work& work, Ring ring) {
     _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, early.next()) loader.load_b(p, step, early);
     if (p.b_constant) await_inputs(p);
     _Pragma("unroll 1") for (int step = work.first; step < ahead; step++, ring.next()) loader.load_a(p, step, ring);
-    prefetch_upcoming(p);
     loader.stream(p, ahead, end, ring);
+    // Any sooner, it would hold up this product's own weights.
+    prefetch_upcoming(p);
 }
 
 DEVICE void multiply(const Args& p, const Work& work, Engine& engine, Finisher& finisher) {
