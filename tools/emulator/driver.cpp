@@ -299,7 +299,7 @@ int cuLaunchKernelEx(const Launch* given, Kernel* kernel, char** arguments, void
     }
     if ((int)launch.shared > kernel->shared_limit) return INVALID_VALUE;
     if (cluster > 1 && (int)cluster > largest_cluster()) return INVALID_CLUSTER_SIZE;
-    if (!kernel->entry) return 0;
+    if (!kernel->entry) return queue(launch.stream, [] {}, cluster, launch.grid[1]);
     if (const char* folder = getenv("SCULL_EMULATED_LAUNCHES")) {
         if (FILE* mark = fopen((folder + ("/" + kernel->name)).c_str(), "w")) fclose(mark);
     }
@@ -319,6 +319,7 @@ int cuGraphExecKernelNodeSetParams_v2(Work* graph, const Node* source, const Ker
     const KernelNode launch = *given;
     if ((int)launch.shared > launch.kernel->shared_limit) return INVALID_VALUE;
     if (launch.grid[0] % source->cluster) return INVALID_CLUSTER_SIZE;
+    if (!launch.kernel->entry) return 0;
     const std::vector<char> bytes(launch.arguments[0], launch.arguments[0] + launch.kernel->argument_bytes);
     graph->at(source->index).run = [=, cluster = source->cluster] {
         run_grid(launch.kernel->entry, bytes.data(), launch.grid[0], launch.block[0], cluster, launch.shared);

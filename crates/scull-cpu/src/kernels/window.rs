@@ -143,6 +143,8 @@ pub(crate) unsafe fn copy_rows<V: Vector>(from: Rows, to: Rows, rows: usize, col
     unsafe {
         if columns == 1 {
             return (0..rows).for_each(|row| *to.at(row, 0) = *from.at(row, 0));
+        } else if columns == 2 {
+            return (0..rows).for_each(|row| *to.at(row, 0).cast::<[f32; 2]>() = *from.at(row, 0).cast());
         }
         for row in 0..rows {
             for column in (0..columns).step_by(V::LANES) {

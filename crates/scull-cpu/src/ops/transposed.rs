@@ -151,21 +151,32 @@ impl Transposed {
     /// Moves one group's products for some cells of a line to their places, and finishes them.
     unsafe fn store(&self, worker: &Worker, products: Rows, (line, cells): (usize, Range<usize>), group: usize) {
         let (width, count) = (&self.scatter.axes[2], self.output.columns / self.filters.dense.groups);
+        // Where the phases of a cell are all inside the line and adjacent, they move as one.
+        let start = width.outputs_of(0).start.clamp(cells.start, cells.end);
+        let end = width.outputs_of(width.kernel - 1).end.clamp(start, cells.end);
+        let whole = start..if self.output.matrix.pitch == count { end } else { start };
         for (phases_above, row) in self.scatter.lines_under(line) {
             let line = worker.rows(self.output.matrix, row);
-            for phase in 0..width.kernel {
-                let inside = width.outputs_of(phase);
-                let (first, end) = (inside.start.max(cells.start), inside.end.min(cells.end));
-                if first < end {
-                    let column = (phases_above * width.kernel + phase) * count;
-                    let to = Rows::new(
-                        line.at(width.position(first, phase) as usize, group * count),
-                        line.pitch * width.stride,
-                    );
-                    // SAFETY: these cells' pixels of this phase lie inside the output.
-                    unsafe {
-                        (worker.kernels.copy_rows)(products.skip(first - cells.start, column), to, end - first, count)
-                    };
+            let copy = |some: Range<usize>, phase: usize, phases: usize| {
+                if some.is_empty() {
+                    return;
+                }
+                let from = products.skip(some.start - cells.start, (phases_above * width.kernel + phase) * count);
+                let to = line.at(width.position(some.start, phase) as usize, group * count);
+                // SAFETY: these cells' pixels of these phases lie inside the output.
+                unsafe {
+                    (worker.kernels.copy_rows)(
+                        from,
+                        Rows::new(to, line.pitch * width.stride),
+                        some.len(),
+                        phases * count,
+                    )
+                };
+            };
+            copy(whole.clone(), 0, width.kernel);
+            for rest in [cells.start..whole.start, whole.end..cells.end].into_iter().filter(|rest| !rest.is_empty()) {
+                for (phase, inside) in (0..width.kernel).map(|phase| (phase, width.outputs_of(phase))) {
+                    copy(inside.start.max(rest.start)..inside.end.min(rest.end), phase, 1);
                 }
             }
             let edge = |cell| row + width.position(cell, 0).clamp(0, width.input as isize) as usize;

@@ -24,16 +24,18 @@ const IDLE_RUNS: u64 = 512;
 /// A chunk's place, and the cluster of each launch.
 type Key = (usize, Vec<Option<[u32; 3]>>);
 
+type Captured = Vec<(Key, Graph)>;
+
 struct Chunk {
     graph: Graph,
     last_run: u64,
 }
 
 pub struct UpdatableGraphs {
-    job: Option<JoinHandle<Result<Vec<(Key, Graph)>>>>,
+    job: Option<JoinHandle<Result<Captured>>>,
     chunks: HashMap<Key, Chunk>,
     runs: u64,
-    /// None where it cannot work.
+    /// Zero where it does not suit.
     most_chunks: usize,
 }
 
@@ -130,7 +132,7 @@ impl Drop for UpdatableGraphs {
     }
 }
 
-fn capture(gpu: &Gpu, missing: Vec<(Key, Vec<Launch>)>) -> Result<Vec<(Key, Graph)>> {
+fn capture(gpu: &Gpu, missing: Vec<(Key, Vec<Launch>)>) -> Result<Captured> {
     let (stream, mut graphs) = (gpu.device.stream(Priority::Normal).on_device()?, Vec::new());
     for (key, launches) in missing {
         // SAFETY: the binder laid out each kernel's parameter.

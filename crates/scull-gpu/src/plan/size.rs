@@ -45,14 +45,21 @@ impl<'a> Scope<'a> {
     }
 
     /// Saturates, which a launch then refuses as too large.
+    #[inline]
     pub fn get(&self, size: &Size) -> i64 {
         match size {
             Size::Fixed(value) => *value,
             Size::Split => self.split,
             Size::BySplit(values) => values[self.split as usize - 1],
             Size::Tabled(position, _) => self.table[*position as usize],
-            Size::Apply(function, operands) => function.apply(self.get(&operands[0]), self.get(&operands[1])),
+            Size::Apply(function, operands) => self.applied(*function, operands),
         }
+    }
+
+    // Apart, so that the rest of `get` is inlined.
+    #[inline(never)]
+    fn applied(&self, function: Function, [a, b]: &[Size; 2]) -> i64 {
+        function.apply(self.get(a), self.get(b))
     }
 
     pub fn count(&self, size: &Size) -> usize {

@@ -81,7 +81,8 @@ impl ByteRows {
 ///
 /// # Safety
 /// Both sides must be valid, and apart.
-pub(crate) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
+#[inline(always)]
+pub(super) unsafe fn copy_rows(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
     let wide = u64::from_ne_bytes([flip; 8]);
     // SAFETY: the caller's promise; each piece is no longer than a row.
     unsafe {
@@ -107,26 +108,50 @@ unsafe fn copy_pieces<Word: Copy + BitXorAssign, const WORDS: usize>(
     flip: Word,
 ) {
     let (piece, last) = (size_of::<[Word; WORDS]>(), length - size_of::<[Word; WORDS]>());
-    let copy = |row: usize, start: usize| {
-        // SAFETY: the piece lies inside its row.
-        unsafe {
-            let mut words = from.at(row, start).cast::<[Word; WORDS]>().read_unaligned();
-            words.iter_mut().for_each(|word| *word ^= flip);
-            to.at(row, start).cast::<[Word; WORDS]>().write_unaligned(words);
-        }
-    };
     for row in 0..rows {
-        copy(row, 0);
-        if last > piece {
-            (piece..last).step_by(piece).for_each(|start| copy(row, start));
+        let mut start = 0;
+        loop {
+            // SAFETY: the piece lies inside its row.
+            unsafe {
+                let mut words = from.at(row, start).cast::<[Word; WORDS]>().read_unaligned();
+                for word in &mut words {
+                    *word ^= flip;
+                }
+                to.at(row, start).cast::<[Word; WORDS]>().write_unaligned(words);
+            }
+            if start == last {
+                break;
+            }
+            start = last.min(start + piece);
         }
-        copy(row, last);
     }
 }
 
 /// Raises each value of `to` to that of `from`. Both have the type that `flip` stands for.
-pub(crate) fn keep_larger(from: &[u8], to: &mut [u8], flip: u8) {
-    to.iter_mut().zip(from).for_each(|(to, from)| *to = (*to ^ flip).max(from ^ flip) ^ flip);
+///
+/// # Safety
+/// Both sides must be valid, and apart.
+pub(crate) unsafe fn keep_larger(from: ByteRows, to: ByteRows, size @ [_, length]: [usize; 2], flip: u8) {
+    // SAFETY: the caller's promise; each piece is no longer than a row.
+    unsafe {
+        match length {
+            32.. => keep_larger_pieces::<32>(from, to, size, flip),
+            16.. => keep_larger_pieces::<16>(from, to, size, flip),
+            _ => keep_larger_pieces::<1>(from, to, size, flip),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn keep_larger_pieces<const PIECE: usize>(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
+    for row in 0..rows {
+        for start in (0..length.div_ceil(PIECE)).map(|piece| (piece * PIECE).min(length - PIECE)) {
+            let [from, to] = [from, to].map(|side| side.at(row, start).cast::<[u8; PIECE]>());
+            // SAFETY: the piece lies inside its row.
+            let (from, to) = unsafe { (*from, &mut *to) };
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = (*to ^ flip).max(from ^ flip) ^ flip);
+        }
+    }
 }
 
 pub(super) fn look_up(table: &[u8; 256], from: &[u8], to: &mut [u8]) {

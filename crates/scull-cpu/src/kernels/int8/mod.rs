@@ -60,6 +60,7 @@ pub(crate) struct IntegerKernels {
     pub sum_pairs: unsafe fn(&depthwise::PairRun),
     pub finish: unsafe fn(&finish::Finish),
     pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
+    pub copy_rows: unsafe fn(bytes::ByteRows, bytes::ByteRows, [usize; 2], u8),
     pub look_up: unsafe fn(&[u8; 256], &[u8], &mut [u8]),
 }
 
@@ -132,6 +133,11 @@ impl IntegerKernels {
 
     pub fn best(set: InstructionSet) -> &'static Self {
         Self::available(set).last().unwrap_or(&portable::KERNELS)
+    }
+
+    /// Whether the kernels only read the left side.
+    pub fn keeps_left(&self) -> bool {
+        self.narrow.is_none()
     }
 
     fn tiers(&self) -> &[Tier] {
@@ -217,6 +223,12 @@ macro_rules! integer_kernels {
                 bytes::quantize(from, quantization, to);
             }
 
+            #[$attribute]
+            unsafe fn copy_rows(from: bytes::ByteRows, to: bytes::ByteRows, size: [usize; 2], flip: u8) {
+                // SAFETY: the contract is the same.
+                unsafe { bytes::copy_rows(from, to, size, flip) }
+            }
+
             let (name, density, narrow, look_up) = ($name, $density, $narrow, $look_up);
             let (row_multiple, quad_multiple, left_offset, hold) = (12, 1, 0, |_| ());
             IntegerKernels {
@@ -232,6 +244,7 @@ macro_rules! integer_kernels {
                 sum_pairs,
                 finish,
                 quantize,
+                copy_rows,
                 look_up,
             }
         };

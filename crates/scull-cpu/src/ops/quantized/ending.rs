@@ -9,7 +9,7 @@ use scull_ir::{DType, QuantizedProduct, Store, Tensor};
 
 use super::byte_rows;
 use crate::kernels::Rows;
-use crate::kernels::int8::bytes::{ByteRows, Quantization, copy_rows, flip_of};
+use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::finish::{Finish, Side};
 use crate::kernels::int8::tail::Tail;
 use crate::kernels::int8::{GROUP, IntegerKernels, columns_of};
@@ -103,7 +103,7 @@ impl Finisher {
             match ending {
                 Ending::Sums => {
                     let sums = ByteRows { start: sums.as_ptr().cast_mut().cast(), pitch: 4 * GROUP };
-                    copy_rows(sums, output(4), [rows.len(), 4 * columns.len()], 0);
+                    (self.kernels.copy_rows)(sums, output(4), [rows.len(), 4 * columns.len()], 0);
                 }
                 Ending::Floats => {
                     (self.kernels.finish)(&block(Side::Floats(output(4))));

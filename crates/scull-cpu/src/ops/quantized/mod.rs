@@ -170,6 +170,8 @@ impl Task for Lookup {
 /// Units are output lines.
 pub(super) struct MaxPool {
     geometry: Geometry,
+    /// The taps along a line that some output has inside the input. A huge window may have few.
+    taps: Vec<Range<usize>>,
     channels: usize,
     flip: u8,
     input: Matrix,
@@ -179,8 +181,17 @@ pub(super) struct MaxPool {
 impl MaxPool {
     pub fn new(site: &Site, pool: &Pool) -> Self {
         let output = &site.step.output;
+        let geometry = Geometry::new(site, [&pool.kernel, &pool.strides, &pool.dilations], &pool.pads);
+        let (width, mut taps) = (&geometry.axes[2], Vec::<Range<usize>>::new());
+        for own in (0..width.output).rev().map(|x| width.taps_of(x)) {
+            match taps.last_mut() {
+                Some(last) if own.start <= last.end => last.end = own.end,
+                _ => taps.push(own),
+            }
+        }
         Self {
-            geometry: Geometry::new(site, [&pool.kernel, &pool.strides, &pool.dilations], &pool.pads),
+            geometry,
+            taps,
             channels: site.sizes.size(output.columns()),
             flip: flip_of(output.dtype),
             input: site.input(0),
@@ -204,10 +215,12 @@ impl Task for MaxPool {
             (0..width.output).for_each(|x| pixel(x).fill(self.flip));
             for (_, row) in self.geometry.lines_under(line) {
                 let input = byte_rows(worker, self.input, row, 1);
-                for (x, tap) in (0..width.output).flat_map(|x| width.taps_of(x).map(move |tap| (x, tap))) {
-                    // SAFETY: the tap lies inside the input.
-                    let from = unsafe { from_raw_parts(input.at(width.position(x, tap) as usize, 0), self.channels) };
-                    keep_larger(from, pixel(x), self.flip);
+                for tap in self.taps.iter().cloned().flatten() {
+                    let xs = width.outputs_of(tap);
+                    let start = input.at(width.position(xs.start, tap) as usize, 0);
+                    let from = ByteRows { start, pitch: input.pitch.wrapping_mul(width.stride) };
+                    // SAFETY: for these outputs the tap lies inside the input.
+                    unsafe { keep_larger(from, output.skip(xs.start, 0), [xs.len(), self.channels], self.flip) };
                 }
             }
         }

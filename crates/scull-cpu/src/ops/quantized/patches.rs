@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::byte_rows;
-use crate::kernels::int8::bytes::{ByteRows, copy_rows};
+use crate::kernels::int8::IntegerKernels;
+use crate::kernels::int8::bytes::ByteRows;
 use crate::ops::geometry::Geometry;
 use crate::task::{Matrix, Worker, segments};
 
 pub(super) struct Patches {
+    pub kernels: &'static IntegerKernels,
     /// `None` if each output row reads the same input row.
     pub geometry: Option<Geometry>,
     pub input: Matrix,
@@ -25,7 +27,7 @@ impl Patches {
         let Some(geometry) = &self.geometry else {
             let input = byte_rows(worker, self.input, rows.start, 1);
             // SAFETY: the caller's promise.
-            return unsafe { copy_rows(input, block, [rows.len(), self.channels], self.flip) };
+            return unsafe { (self.kernels.copy_rows)(input, block, [rows.len(), self.channels], self.flip) };
         };
         let [depth, height, width] = &geometry.axes;
         for (line, pixels) in segments(rows, width.output) {
@@ -65,14 +67,24 @@ impl Patches {
             // SAFETY: only taps inside the line are read, and the block has room for every tap.
             unsafe {
                 if let Some(line) = line {
-                    copy_rows(from(line, start, first), to(start), [end - start, taps * channels], self.flip);
+                    (self.kernels.copy_rows)(
+                        from(line, start, first),
+                        to(start),
+                        [end - start, taps * channels],
+                        self.flip,
+                    );
                 }
                 for x in (pixels.start..start).chain(end..pixels.end) {
                     to(x).start.write_bytes(zero, taps * channels);
                     if let Some(line) = line.filter(|_| taps > 1) {
                         let inside = width.taps_of(x);
                         let to = to(x).skip(0, inside.start * channels);
-                        copy_rows(from(line, x, inside.start), to, [1, inside.len() * channels], self.flip);
+                        (self.kernels.copy_rows)(
+                            from(line, x, inside.start),
+                            to,
+                            [1, inside.len() * channels],
+                            self.flip,
+                        );
                     }
                 }
             }

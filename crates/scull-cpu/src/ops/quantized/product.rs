@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use scull_ir::Conv;
 
-use super::Parameters;
 use super::ending::{Finisher, Stages};
 use super::patches::Patches;
+use super::{Parameters, byte_rows};
 use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::weights::Packed;
 use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier};
 use crate::kernels::matrix_unit::Claim;
 use crate::ops::Site;
 use crate::ops::geometry::Geometry;
+use crate::system::memory::ALIGNMENT;
 use crate::task::{Area, Extent, Scratch, Task, Worker, blocks, fetch_cost};
 
 /// Weights up to this size stay in the core's caches from one block of rows to the next.
@@ -35,6 +36,8 @@ pub(super) struct Product {
     parameters: Parameters,
     finisher: Finisher,
     block_rows: usize,
+    /// Whether whole tiles of rows need no copy.
+    reads_in_place: bool,
     left: Area,
     outliers: Area,
     row_totals: Area,
@@ -47,6 +50,7 @@ impl Product {
         let (input, pitch, rows) = (&site.step.inputs[0], weights.pitch(), site.step.output.rows(site.sizes));
         let geometry = conv.map(|conv| Geometry::of_conv(site, conv));
         let patches = Patches {
+            kernels: site.machine.integers,
             geometry: geometry.filter(|geometry| !geometry.is_pointwise()),
             input: site.input(0),
             channels: site.sizes.size(input.columns()),
@@ -55,7 +59,11 @@ impl Product {
         let multiple = site.machine.integers.row_multiple;
         let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_resident(weights) { 4 } else { 18 } * multiple);
         let (rows, mut scratch) = (most_rows.min(rows).next_multiple_of(multiple), Scratch::default());
+        let reads_in_place = site.machine.integers.keeps_left()
+            && (patches.geometry.is_none() && patches.flip == 0 && !weights.has_zeros())
+            && [weights.depth, patches.input.pitch].iter().all(|bytes| bytes.is_multiple_of(ALIGNMENT));
         Self {
+            reads_in_place,
             kernels: site.machine.integers,
             weights: Arc::clone(weights),
             patches,
@@ -95,8 +103,16 @@ impl Task for Product {
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
             let zero = zero ^ self.patches.flip;
             for rows in blocks(units, self.block_rows, self.kernels.row_multiple) {
-                let left = Left { start, pitch, rows: rows.len() };
-                self.patches.gather(worker, rows.clone(), zero, ByteRows { start, pitch });
+                let mut left = Left { start, pitch, rows: rows.len() };
+                let has_whole_tiles = self.reads_in_place && rows.len().is_multiple_of(self.kernels.row_multiple);
+                let input = has_whole_tiles.then(|| byte_rows(worker, self.patches.input, rows.start, 1));
+                if let Some(ByteRows { start, pitch }) =
+                    input.filter(|input| input.start.addr().is_multiple_of(ALIGNMENT))
+                {
+                    left = Left { start, pitch, ..left };
+                } else {
+                    self.patches.gather(worker, rows.clone(), zero, ByteRows { start, pitch });
+                }
                 let row_totals = worker.scratch_slice(self.row_totals, rows.len());
                 if weights.has_zeros() {
                     for (total, row) in

@@ -1,7 +1,7 @@
 //! The quantised cases in both of their forms, on more seeds than the backend's own tests take.
 
 use scull_compile::{Program, passes};
-use scull_ir::Precision;
+use scull_ir::{DType, Dim, Graph, Op, Precision, Tensor};
 
 use crate::kernels::int8::IntegerKernels;
 use crate::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
@@ -16,6 +16,33 @@ fn integer_products_match_the_reference_between_guards() {
         for (guard, seeds) in [(Guard::End, 3..7), (Guard::Start, 7..10)] {
             let backend = CpuBackend::for_target(OPTIONS, Target { guard: Some(guard), ..set.into() }).unwrap();
             scull_testing::check_family("quantized", seeds, &backend.with_integers(integers), Precision::F32, &[]);
+        }
+    }
+}
+
+#[test]
+fn rows_of_whole_cache_lines_are_read_where_they_lie() {
+    let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
+    for (rows, depth, columns) in [(48, 64, 70), (144, 192, 16), (random.usize(200..400), 128, 33)] {
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::U8, vec![Dim::from(rows), Dim::from(depth)]).unwrap();
+        let weights: Vec<i8> = (0..depth * columns).map(|_| random.i8(..)).collect();
+        let weights = graph.constant(Tensor::from_slice(&[depth, columns], &weights).unwrap());
+        let operands = [(x, DType::U8, 117.0), (weights, DType::I8, 0.0)].map(|(levels, dtype, zero)| {
+            let [scale, zero] = [(DType::F32, 0.125), (dtype, zero)]
+                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &[1, 1], &[value]).unwrap()));
+            graph.add(Op::Dequantize, &[levels, scale, zero]).unwrap()
+        });
+        let y = graph.add(Op::MatMul, &operands).unwrap();
+        graph.add_output("y", y);
+        let levels: Vec<u8> = (0..rows * depth).map(|_| random.u8(..)).collect();
+        let input = Tensor::from_slice(&[rows, depth], &levels).unwrap();
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        for integers in IntegerKernels::available(set) {
+            let backend = CpuBackend::for_target(OPTIONS, Target { guard: Some(Guard::End), ..set.into() }).unwrap();
+            let program = Program::compile(graph.clone(), &backend.with_integers(integers)).unwrap();
+            assert!(program.summary().steps.iter().any(|step| step.starts_with("QuantizedMatMul")));
+            assert!(program.start().unwrap().run(&[&input]).unwrap() == expected, "{}", integers.name);
         }
     }
 }
