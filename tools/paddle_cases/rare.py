@@ -43,6 +43,54 @@ def gamma_functions(g: Draw) -> Value:
     return each(paddle, "lgamma digamma", x.astype("float32"))
 
 
+@case("pir", draws=4)
+def polygamma(g: Draw) -> Value:
+    values = np.concatenate([g.uniform([20], 0.3, 30), g.uniform([6], 0.2, 0.4) - range(1, 7)])
+    x = g.input(values.astype("float32"))
+    return [paddle.polygamma(x, order).abs().log() for order in (1, 2, 3, 8)] + [paddle.polygamma(x, 2)]
+
+
+@case("pir", draws=6)
+def incomplete_gamma(g: Draw) -> Value:
+    most = g.turn(2, 30, 3000)
+    a = g.uniform([40], 0.01, most).astype("float64")
+    y = np.abs(a + g.uniform([40], -4, 4) * np.sqrt(a)) * (np.arange(40) > 0)
+    return paddle.gammaincc(g.input(a), g.input(y)).log().astype("float32")
+
+
+@case("pir", draws=2)
+def next_floats(g: Draw) -> Value:
+    x = g.input(np.array([0, 0, 1, 1, -1, -1, 3, -0.75, np.nan, 2], "float32"))
+    y = g.input(np.array([1, -1, 2, 0, -2, 5, 3, 0, 1, np.nan], "float32"))
+    steps = paddle.nextafter(x, y).astype("float64") - x.astype("float64")
+    return [(steps * 2.0**23).astype("float32"), steps.sign().astype("float32")]
+
+
+@case("pir", draws=8)
+def diagonals_replaced(g: Draw) -> Value:
+    shape, offset = g.turn([4, 5], [3, 4, 5], [5, 3, 4], [3, 4, 2, 5]), g.number(-1, 1)
+    axes = [int(axis) for axis in g.rng.permutation(len(shape))[:2]]
+    values = np.diagonal(np.zeros(shape), offset, *axes).shape
+    x, y = g.floats(shape, fixed=True), g.floats(values, fixed=True)
+    return paddle.diagonal_scatter(x, y, offset, *axes)
+
+
+@case(RAW, draws=8)
+def diagonals_filled(g: Draw) -> Value:
+    shape = g.turn([4, 5], [9, 3], [8, 3], [3, 3, 3])
+    wrap = len(shape) > 2 or shape[0] == 9
+    return g.op("fill_diagonal", {"X": g.floats(shape)}, value=7.5, offset=g.number(-1, 1), wrap=wrap)
+
+
+@case("pir", draws=16)
+def fractional_pools(g: Draw) -> Value:
+    axes = g.pick(2, 3)
+    x = g.floats([2, 3, *g.numbers(axes, 8, 17)], fixed=[0, 1])
+    pool = functional.fractional_max_pool2d if axes == 2 else functional.fractional_max_pool3d
+    kernel = g.turn(None, g.numbers(axes, 1, 3))
+    return pool(x, g.numbers(axes, 2, 6), kernel, g.real(0.05, 0.95), return_mask=True)
+
+
 @case("pir", draws=2)
 def bessel_functions(g: Draw) -> Value:
     return [

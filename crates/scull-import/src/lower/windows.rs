@@ -73,6 +73,46 @@ impl Builder {
         self.first_peaks(x, peaks, taps)
     }
 
+    /// Graham's max pool, whose windows start at the multiples of a fraction, shifted by the f32 `draw` from 0 to 1. Along an axis whose
+    /// `kernel` is 0 they do not overlap. Gives the peaks and their positions.
+    pub fn fractional_pool(
+        &mut self,
+        x: ValueId,
+        counts: &[i64],
+        kernel: &[i64],
+        draw: ValueId,
+    ) -> Result<[ValueId; 2]> {
+        let (sizes, shape) = (self.spatial_sizes(x, Layout::ChannelsFirst)?, self.shape(x));
+        let (axes, mut positions) = (sizes.len(), self.scalar(DType::I64, 0.0)?);
+        let fits = counts.len() == axes && kernel.len() == axes && counts.iter().all(|&count| count > 0);
+        ensure!(fits && kernel.iter().all(|&taps| taps >= 0), Model, "expected a size and a kernel for each axis");
+        for (axis, (&size, (&count, &taps))) in sizes.iter().zip(counts.iter().zip(kernel)).enumerate() {
+            let least = Dim::Fixed((count - 1).saturating_add(taps.max(1)));
+            self.graph.require(size, Relation::AtLeast, least, "the input of a fractional pool and its windows")?;
+            let (length, even) = (self.number(DType::F32, size)?, self.graph.dims.ceil_div(size, Dim::Fixed(count)));
+            let step = self.compute((term(length) - taps as f64) / (count - taps.min(1)).max(1) as f64)?;
+            let base = self.compute((term(length).cast(DType::I64) / count as f64).cast(DType::F32))?;
+            let most = ((term(base) + 2.0) / step - 1.0).min((term(length) + 1.0 - base) / step - (count - 1) as f64);
+            let shift = if taps > 0 { draw } else { self.compute(most * draw)? };
+            let windows = self.positions(DType::F32, Dim::Fixed(count), axes + axis, 2 * axes)?;
+            let edge = |later: f64| {
+                ((term(windows) + later + shift) * step).cast(DType::I64) - (term(shift) * step).cast(DType::I64)
+            };
+            let (widest, end) = match taps {
+                0 => (self.graph.dims.add(even, Dim::ONE), edge(1.0)),
+                _ => (Dim::Fixed(taps), edge(0.0) + taps as f64),
+            };
+            let offsets = self.positions(DType::I64, widest, axis, 2 * axes)?;
+            let cells = self.compute((edge(0.0) + offsets).min(end.min(size) - 1.0).max(0.0))?;
+            positions = self.offset(positions, size, cells)?;
+        }
+        let (positions, planes) = (self.as_matrix(positions, axes)?, self.flatten(x, 2, axes + 2)?);
+        let peaks = self.gather(planes, positions, 2).and_then(|own| self.reduce(ReduceKind::Max, own, &[2], false))?;
+        let (peaks, inside) =
+            (self.reshape(peaks, [&shape[..2], &super::fixed(counts)].concat())?, self.scalar(DType::Bool, 1.0)?);
+        Ok([peaks, self.first_peaks(x, peaks, [positions, inside])?])
+    }
+
     /// Takes what [`Self::tap_positions`] gives.
     fn first_peaks(&mut self, x: ValueId, peaks: ValueId, [positions, inside]: [ValueId; 2]) -> Result<ValueId> {
         let shape = self.shape(peaks);

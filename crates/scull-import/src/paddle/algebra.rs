@@ -7,6 +7,8 @@ use super::{Call, Operator, one};
 use crate::lower::{self, Builder, Term, term};
 
 pub const OPERATORS: &[Operator] = &[
+    one("fill_diagonal", "fill_diagonal", "X", fill_diagonal),
+    one("fill_diagonal_tensor", "fill_diagonal_tensor", "X Y", replace_diagonal),
     one("matmul matmul_v2 bmm mv", "matmul bmm mv", "X Y", matmul),
     one("mul", "", "", flattening_matmul),
     one("addmm", "addmm baddbmm", "Input X Y", |b, c| {
@@ -172,6 +174,43 @@ fn embed_diagonals(b: &mut Builder, c: &Call) -> Result<ValueId> {
         None => axis - own.iter().filter(|&&own| own < axis).count(),
     };
     b.transpose(matrices, &(0..rank).map(source).collect::<Vec<_>>())
+}
+
+/// With `wrap`, the diagonal of a tall matrix starts again after a row that it leaves alone.
+fn fill_diagonal(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, shape, offset) = (c.x()?, b.shape(c.x()?), c.float("offset", 0.0)?);
+    let [_, side, ..] = shape[..] else { bail!(Model, "expected rank 2 or more") };
+    let dims = &mut b.graph.dims;
+    let (all, square) = (dims.product(&shape), dims.product(&[side, side]));
+    let stride = (1..=shape.len()).fold(Dim::ZERO, |sum, axis| {
+        let own = dims.product(&shape[axis..]);
+        dims.add(sum, own)
+    });
+    let places = b.counting(DType::I64, all).and_then(|own| b.reshape(own, shape))?;
+    let origins = b.compute(term(places) - offset)?;
+    let is_on =
+        term(origins).with(Binary::Rem, stride).equals(0.0) & (term(origins) / side).equals(term(places) / side);
+    let is_inside =
+        term(origins).at_least(0.0) & term(origins).below(if c.flag("wrap", false)? { all } else { square });
+    let value = b.scalar(b.dtype(x), c.float("value", 0.0)?)?;
+    b.compute((is_on & is_inside).select(value, x))
+}
+
+fn replace_diagonal(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, y, offset, rank) = (c.x()?, c.input("Y")?, c.int("offset", 0)?, b.rank(c.x()?));
+    let (own, shape) = (lower::axes(&[c.int("dim1", 0)?, c.int("dim2", 1)?], rank)?, b.shape(x));
+    let others: Vec<Dim> = (0..rank).filter(|axis| !own.contains(axis)).map(|axis| shape[axis]).collect();
+    let Some(&length) = b.shape(y).last() else { bail!(Model, "expected values of rank 1 or more") };
+    // The values run along the axis on which the diagonal starts at 0.
+    let [along, across] = if offset < 0 { [own[1], own[0]] } else { [own[0], own[1]] };
+    let mut pads = vec![(Dim::ZERO, Dim::ZERO); rank - 1];
+    pads[rank - 2].1 = b.graph.dims.sub(shape[along], length);
+    let values =
+        b.reshape(y, [&others[..], &[length]].concat()).and_then(|own| b.pad(own, &pads, PadMode::Constant(0.0)))?;
+    let values = b.move_axis(values, rank - 2, along - usize::from(across < along))?;
+    let values = b.unsqueeze(values, &[across as i64])?;
+    let [rows, columns] = [own[0], own[1]].map(|axis| b.positions(DType::I64, shape[axis], axis, rank));
+    b.compute((term(columns?) - rows?).equals(offset as f64).select(values, x))
 }
 
 fn triangle_indices(b: &mut Builder, c: &Call, upper: bool) -> Result<ValueId> {

@@ -24,6 +24,13 @@ pub const OPERATORS: &[Operator] = &[
         "Out Mask",
         pool_with_indices,
     ),
+    several(
+        "fractional_max_pool2d fractional_max_pool3d",
+        "fractional_max_pool2d fractional_max_pool3d",
+        "x",
+        "out mask",
+        fractional_pool,
+    ),
     one("unpool unpool3d", "unpool unpool3d", "X Indices output_size", unpool),
     one("spectral_norm", "spectral_norm", "Weight U V", spectral_norm),
     one("deformable_conv deformable_conv_v1", "deformable_conv", "Input Offset Filter Mask", deformable_conv)
@@ -128,6 +135,14 @@ fn pool_with_indices(b: &mut Builder, c: &Call) -> Result<Slots> {
     } else {
         c.constants(b, "ksize kernel_size").and_then(|own| b.peak_positions(c.x()?, peaks, &own, &window(b, c)?))?
     };
+    Ok(vec![vec![peaks], vec![b.cast(positions, DType::I32)?]])
+}
+
+fn fractional_pool(b: &mut Builder, c: &Call) -> Result<Slots> {
+    let (counts, kernel, given) =
+        (c.constants(b, "output_size")?, c.constants(b, "kernel_size")?, c.float("random_u", 0.0)?);
+    let draw = if given == 0.0 { b.noise(None, false, Vec::new(), DType::F32)? } else { b.scalar(DType::F32, given)? };
+    let [peaks, positions] = b.fractional_pool(c.input("x")?, &counts, &kernel, draw)?;
     Ok(vec![vec![peaks], vec![b.cast(positions, DType::I32)?]])
 }
 

@@ -1,8 +1,8 @@
-//! The gamma and Bessel functions, computed in f64 to the accuracy of f32.
+//! The gamma and Bessel functions, computed in f64 to the accuracy of f32, and the next float.
 
 use std::f64::consts::{PI, TAU};
 
-use scull_ir::{Binary, DType, Result, Unary, ValueId};
+use scull_ir::{Binary, DType, Op, ReduceKind, Result, Unary, ValueId, ensure};
 
 use super::{Call, Operator, one};
 use crate::lower::{Builder, Term, term};
@@ -10,6 +10,9 @@ use crate::lower::{Builder, Term, term};
 pub const OPERATORS: &[Operator] = &[
     one("lgamma", "lgamma gammaln", "X", |b, c| wide(b, c, log_gamma)),
     one("digamma", "digamma", "X", |b, c| wide(b, c, digamma)),
+    one("polygamma", "polygamma", "x", polygamma).giving("out"),
+    one("gammaincc", "gammaincc", "x y", upper_gamma).giving("out"),
+    one("nextafter", "nextafter", "x y", next_after).giving("out"),
     one("", "i0", "X", |b, c| wide(b, c, |b, x| Ok(scaled_bessel(b, x, 0)? * growth(x)))),
     one("", "i1", "X", |b, c| wide(b, c, |b, x| Ok(scaled_bessel(b, x, 1)? * growth(x)))),
     one("", "i0e", "X", |b, c| wide(b, c, |b, x| scaled_bessel(b, x, 0))),
@@ -54,6 +57,65 @@ fn digamma(b: &mut Builder, x: ValueId) -> Result<Term> {
     let right = b.compute((0..SHIFT).fold(stirling, |sum, step| sum - term(1.0) / (term(near) + f64::from(step))))?;
     let left = term(right) - term(angle).apply(Unary::Cos) * PI / term(angle).apply(Unary::Sin);
     Ok(term(x).below(0.5).select(left, right))
+}
+
+/// The sum of `(x + k)^-power` over all k from 0, for a positive `x`, by Euler and Maclaurin.
+fn hurwitz_zeta(b: &mut Builder, x: ValueId, power: f64) -> Result<ValueId> {
+    let far = b.binary_with(Binary::Add, x, (2 * SHIFT).into())?;
+    let rising = |count: u8| (0..count).map(|k| power + f64::from(k)).product::<f64>();
+    let small = b.compute(term(1.0) / (term(far) * far))?;
+    let series = polynomial(small, &[rising(1) / 12.0, -rising(3) / 720.0, rising(5) / 30240.0]) / far;
+    let tail =
+        (series + 0.5) * term(far).with(Binary::Pow, -power) + term(far).with(Binary::Pow, 1.0 - power) / (power - 1.0);
+    b.compute((0..2 * SHIFT).fold(tail, |sum, k| sum + (term(x) + f64::from(k)).with(Binary::Pow, -power)))
+}
+
+fn polygamma(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (given, order) = (c.input("x")?, c.int("n", 1)?);
+    ensure!((1..=170).contains(&order), Unsupported, "n = {order} is not supported");
+    let (x, power, sign) = (b.cast(given, DType::F64)?, order as f64 + 1.0, if order % 2 == 1 { 1.0 } else { -1.0 });
+    // Below zero, the negative terms are those of one sum less another.
+    let fraction = b.compute(term(x) - term(x).apply(Unary::Floor))?;
+    let starts = [term(x).above(0.0).select(x, fraction), term(1.0) - fraction, term(1.0) + term(x).apply(Unary::Abs)];
+    let [positive, near, far] = starts.map(|start| b.compute(start).and_then(|start| hurwitz_zeta(b, start, power)));
+    let sum = term(x).below(0.0).select((term(near?) - far?) * sign, 0.0) + positive?;
+    b.compute((sum * (sign * (1..=order).map(|k| k as f64).product::<f64>())).cast(b.dtype(given)))
+}
+
+/// The regularised upper incomplete gamma function. Below 1 it is a series. Above, the density is integrated over the logarithm
+/// of its argument, from `y` away from the peak, by the double exponential rule.
+fn upper_gamma(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    const STEP: f64 = 0.125;
+    let [a, y] = ["x", "y"].map(|slot| b.cast(c.input(slot)?, DType::F64));
+    let both = b.expand_together(&[a?, y?])?;
+    let (a, y, last) = (both[0], both[1], b.rank(both[0]));
+    let density = (term(a) * term(y).apply(Unary::Log) - y - log_gamma(b, a)?).apply(Unary::Exp);
+    let series = (1..=16).rev().fold(term(1.0), |sum, k| sum * y / (term(a) + f64::from(k)) + 1.0) / a;
+    let width = term(1.0) - term(y).below(a).cast(DType::F64) * 2.0;
+    let width = b.compute(width / (term(y) - a).apply(Unary::Abs).max(term(y).apply(Unary::Sqrt)))?;
+    let nodes = b.counting(DType::F64, 64.into()).and_then(|index| b.affine(index, STEP, -3.25))?;
+    let fading = b.compute(term(nodes).apply(Unary::Neg).apply(Unary::Exp))?;
+    let [each_a, each_y, each_width] = [a, y, width].map(|own| b.unsqueeze(own, &[-1]));
+    let offsets = b.compute((term(nodes) - fading).apply(Unary::Exp) * each_width?)?;
+    let falls = (term(offsets) * each_a? - (term(offsets).apply(Unary::Exp) - 1.0) * each_y?).apply(Unary::Exp);
+    let parts = b.compute(falls * offsets * (term(fading) + 1.0) * STEP)?;
+    let (integral, density) = (b.reduce(ReduceKind::Sum, parts, &[last], false)?, b.compute(density)?);
+    let far = term(y).below(a).cast(DType::F64) + term(integral) * density;
+    let share = term(y).below(1.0).select(term(1.0) - series * density, term(y).equals(f64::INFINITY).select(0.0, far));
+    b.compute(term(0.0).at_least(term(a).min(y)).select(1.0, share).cast(b.dtype(c.input("x")?)))
+}
+
+fn next_after(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (x, dtype) = (c.input("x")?, b.dtype(c.input("x")?));
+    ensure!(matches!(dtype, DType::F32 | DType::F64), Unsupported, "{dtype} is not supported");
+    let (y, integer) = (b.cast(c.input("y")?, dtype)?, if dtype == DType::F32 { DType::I32 } else { DType::I64 });
+    // A zero takes the sign of the way to go.
+    let start = b.compute(term(x).equals(0.0).select(term(y).apply(Unary::Sign) * 0.0, x))?;
+    let shrinks = (term(x).above(0.0) & term(y).below(x)).with(Binary::Or, term(x).below(0.0) & term(y).above(x));
+    let bits = b.add(Op::BitCast(integer), &[start])?;
+    let next = b.compute(shrinks.select(term(bits) - 1.0, term(bits) + 1.0))?;
+    let (next, differ) = (b.add(Op::BitCast(dtype), &[next])?, term(x).below(y).with(Binary::Or, term(x).above(y)));
+    b.compute(differ.select(next, term(x).apply(Unary::IsNan).select(x, y)))
 }
 
 fn growth(x: ValueId) -> Term {
