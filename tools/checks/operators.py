@@ -24,8 +24,14 @@ from tools.harness.command import CommandError, Scull, build_path, save_inputs
 # units in the last place of its terms. So the bound follows the value, and the output's largest.
 RELATIVE = 1e-4
 OF_LARGEST = 1e-5
-# Neither version of Paddle can run these any more. The importer's own tests have them.
-WITHOUT_KERNEL = {"pad2d"}
+# Neither version of Paddle can run these on a CPU. The importer's own tests have them.
+WITHOUT_KERNEL = {
+    "pad2d",
+    "flash_attn_qkvpacked",
+    "flash_attn_unpadded",
+    "depthwise_conv2d_bias",
+    "depthwise_conv3d_bias",
+}
 
 
 def summary(folder: Path) -> dict[str, Any]:

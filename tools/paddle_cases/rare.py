@@ -43,11 +43,13 @@ def gamma_functions(g: Draw) -> Value:
     return each(paddle, "lgamma digamma", x.astype("float32"))
 
 
-@case("pir", draws=4)
+@case(draws=4)
 def polygamma(g: Draw) -> Value:
     values = np.concatenate([g.uniform([20], 0.3, 30), g.uniform([6], 0.2, 0.4) - range(1, 7)])
     x = g.input(values.astype("float32"))
-    return [paddle.polygamma(x, order).abs().log() for order in (1, 2, 3, 8)] + [paddle.polygamma(x, 2)]
+    return [paddle.polygamma(x, order).abs().log() for order in (1, 2, 3, 8)] + [
+        paddle.polygamma(x, 2)
+    ]
 
 
 @case("pir", draws=6)
@@ -58,7 +60,7 @@ def incomplete_gamma(g: Draw) -> Value:
     return paddle.gammaincc(g.input(a), g.input(y)).log().astype("float32")
 
 
-@case("pir", draws=2)
+@case(draws=2)
 def next_floats(g: Draw) -> Value:
     x = g.input(np.array([0, 0, 1, 1, -1, -1, 3, -0.75, np.nan, 2], "float32"))
     y = g.input(np.array([1, -1, 2, 0, -2, 5, 3, 0, 1, np.nan], "float32"))
@@ -66,7 +68,7 @@ def next_floats(g: Draw) -> Value:
     return [(steps * 2.0**23).astype("float32"), steps.sign().astype("float32")]
 
 
-@case("pir", draws=8)
+@case(draws=8)
 def diagonals_replaced(g: Draw) -> Value:
     shape, offset = g.turn([4, 5], [3, 4, 5], [5, 3, 4], [3, 4, 2, 5]), g.number(-1, 1)
     axes = [int(axis) for axis in g.rng.permutation(len(shape))[:2]]
@@ -79,10 +81,12 @@ def diagonals_replaced(g: Draw) -> Value:
 def diagonals_filled(g: Draw) -> Value:
     shape = g.turn([4, 5], [9, 3], [8, 3], [3, 3, 3])
     wrap = len(shape) > 2 or shape[0] == 9
-    return g.op("fill_diagonal", {"X": g.floats(shape)}, value=7.5, offset=g.number(-1, 1), wrap=wrap)
+    return g.op(
+        "fill_diagonal", {"X": g.floats(shape)}, value=7.5, offset=g.number(-1, 1), wrap=wrap
+    )
 
 
-@case("pir", draws=16)
+@case("pir legacy3", draws=16)
 def fractional_pools(g: Draw) -> Value:
     axes = g.pick(2, 3)
     x = g.floats([2, 3, *g.numbers(axes, 8, 17)], fixed=[0, 1])
@@ -209,6 +213,41 @@ def random_numbers(g: Draw) -> Value:
         paddle.multinomial(chances, 3, replacement=True),
         paddle.multinomial(chances),
         functional.gumbel_softmax(chances * 99, hard=True),
+    ]
+
+
+@case("pir", draws=8)
+def random_counts_and_waits(g: Draw) -> Value:
+    """Whether each sample's mean and variance are near their distribution's."""
+    mean, size = g.turn(0.4, 3.0, 40.0, 5000.0), [20000]
+    x, count = g.input(np.full(size, mean, "float32")), np.ceil(mean * 2)
+    samples = [
+        (paddle.poisson(x), mean, mean),
+        (paddle.standard_gamma(x), mean, mean),
+        (paddle.binomial((x * 2).ceil(), x * 0 + 0.3), count * 0.3, count * 0.21),
+        ((x * 1).exponential_(2.0), 0.5, 0.25),
+        ((x * 1).random_(2, 7), 4, 2),
+    ]
+    return [
+        [(own.mean() - middle).abs() < 0.04 * spread**0.5, (own.var() / spread - 1).abs() < 0.15]
+        for own, middle, spread in ((z.astype("float32"), m, float(v)) for z, m, v in samples)
+    ] + [paddle.poisson(x * 0).max(), paddle.binomial(x * 0 + 9, x * 0 + 1).min()]
+
+
+@case(RAW, draws=2)
+def random_counts_and_moves(g: Draw) -> Value:
+    x = g.input(np.full([20000], 3, "float32"))
+    (waits,) = g.op("exponential", {"X": g.floats([20000])}, **{"lambda": 2.0})
+    means = [(paddle.poisson(x).mean() - 3).abs() < 0.1, (waits.mean() - 0.5).abs() < 0.03]
+    return [means, g.op("memcpy", {"X": g.floats([3, 2])}, dst_place_type=0)]
+
+
+@case("pir", draws=4)
+def closed_ranges_and_moves(g: Draw) -> Value:
+    return [
+        paddle.range(g.number(-3, 3), 9, g.turn(1, 1.5)),
+        paddle.range(7, g.sizes([g.number(-4, 2)])[0], -2, dtype="int32"),
+        (g.floats([3, 2]) * 2).cpu(),
     ]
 
 

@@ -1,6 +1,6 @@
 //! The operators that Paddle's optimiser and its `incubate` functions make of several others.
 
-use scull_ir::{Binary, DType, Dim, NormKind, Result, Unary, ValueId, bail, ensure};
+use scull_ir::{Binary, DType, Dim, NormKind, ReduceKind, Relation, Result, Unary, ValueId, bail, ensure};
 
 use super::call::{Attribute, missing, unsupported};
 use super::variable::Variable;
@@ -73,6 +73,13 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("multihead_matmul", "multihead_matmul", "Input W Bias BiasQK", projected_attention),
     one("flash_attn", "flash_attn", "q k v fixed_seed_offset attn_mask", attention).giving("out"),
+    one("", "flash_attn_qkvpacked", "qkv fixed_seed_offset attn_mask", packed_attention),
+    one(
+        "",
+        "flash_attn_unpadded",
+        "q k v cu_seqlens_q cu_seqlens_k fixed_seed_offset attn_mask max_seqlen_q max_seqlen_k",
+        ragged_attention,
+    ),
     several(
         "fused_rotary_position_embedding",
         "fused_rotary_position_embedding",
@@ -190,6 +197,7 @@ fn attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
     ensure!(c.float("dropout", 0.0)? == 0.0 || c.flag("is_test", false)?, Unsupported, "dropout is for training");
     let [query, key, value] = [c.input("q")?, c.input("k")?, c.input("v")?];
     let ([_, queries, ..], [_, keys, ..]) = (b.image_sizes(query)?, b.image_sizes(key)?);
+    b.image_sizes(value)?;
     let mut scoring = Scoring { causal: c.flag("causal", false)?, ..Scoring::default() };
     scoring.mask = c.optional("attn_mask").map_or(Ok(None), |mask| b.with_mask(None, mask, b.dtype(query)))?;
     if scoring.causal && queries != keys {
@@ -198,6 +206,41 @@ fn attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
         (scoring.mask, scoring.causal) = (b.with_reach(scoring.mask, [query, key], first, reach)?, false);
     }
     b.attend([query, key, value], scoring)
+}
+
+/// Of `[batch, length, groups + 2, heads, size]`, whose last two groups are the keys and the values.
+fn packed_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let all = c.input("qkv")?;
+    let [_, _, parts, _, _] = b.shape(all)[..] else { bail!(Model, "expected rank 5") };
+    b.graph.require(parts, Relation::AtLeast, Dim::Fixed(3), "the parts of packed queries, keys and values")?;
+    let [keys, values] = [2, 1].map(|back| b.graph.dims.sub(parts, Dim::Fixed(back)));
+    let query = b.take_range(all, 2, Dim::ZERO, keys).and_then(|own| b.flatten(own, 2, 4))?;
+    let (key, value) = (b.pick(all, 2, keys)?, b.pick(all, 2, values)?);
+    attention(b, &c.with(&[("q", query), ("k", key), ("v", value)]))
+}
+
+/// Of sequences `[tokens, heads, size]` that lie end to end.
+fn ragged_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    ensure!(c.float("dropout", 0.0)? == 0.0 || c.flag("is_test", false)?, Unsupported, "dropout is for training");
+    ensure!(c.optional("attn_mask").is_none(), Unsupported, "attn_mask is not supported");
+    let [query, key, value] = ["q", "k", "v"].map(|slot| b.unsqueeze(c.input(slot)?, &[0]));
+    let operands = [query?, key?, value?];
+    ensure!(operands.iter().all(|&own| b.rank(own) == 4), Model, "expected operands of rank 3");
+    // For each token, the number of its sequence, and its place from that sequence's end.
+    let mut places = |axis: usize, slot| -> Result<[ValueId; 2]> {
+        let (tokens, bounds) =
+            (b.positions(DType::I64, b.shape(operands[axis])[1], axis, 3)?, b.cast(c.input(slot)?, DType::I64)?);
+        let passed = b.compute(term(tokens).at_least(bounds).cast(DType::I64))?;
+        let ahead = b.compute(term(tokens).below(bounds).select(term(bounds) - tokens, f64::from(i32::MAX)))?;
+        Ok([b.reduce(ReduceKind::Sum, passed, &[2], false)?, b.reduce(ReduceKind::Min, ahead, &[2], false)?])
+    };
+    let ([row, row_left], [column, column_left]) = (places(0, "cu_seqlens_q")?, places(1, "cu_seqlens_k")?);
+    let is_own = term(row).equals(column);
+    let sees =
+        b.compute(if c.flag("causal", false)? { is_own & term(column_left).at_least(row_left) } else { is_own })?;
+    let mask = b.with_mask(None, sees, b.dtype(operands[0]))?;
+    b.attend(operands, Scoring { mask, scale: Some(c.float("scale", 1.0)?), ..Scoring::default() })
+        .and_then(|own| b.squeeze(own, &[0]))
 }
 
 /// What Paddle calls NeoX's style pairs neighbours. The tables have an angle for every element.

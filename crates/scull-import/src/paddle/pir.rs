@@ -71,12 +71,14 @@ pub fn survey(bytes: &[u8]) -> Result<Survey> {
 
 pub fn import(mut b: Builder, bytes: &[u8], parameters: &Parameters) -> Result<Graph> {
     let (block, version) = json::parse_program(bytes)?;
-    let (mut unsupported, mut is_onednn) = (Vec::new(), false);
+    let (mut unsupported, mut is_onednn) = (Vec::<String>::new(), false);
     block.visit(&mut |node| {
         is_onednn |= node.kind.starts_with("onednn_op.");
         unsupported.extend((!is_supported(node)).then(|| short_name(node).into()));
     });
     ensure!(!is_onednn, Unsupported, "Paddle saved this model in one processor's layout (oneDNN): use the original");
+    let is_packed = unsupported.iter().any(|name| name == "weight_only_linear");
+    ensure!(!is_packed, Unsupported, "weight_only_linear has its weights in one GPU's layout: use the original");
     refuse_operators(unsupported)?;
     let outputs = ports(&block, &["1.fetch"])?;
     ensure!(!outputs.is_empty(), Model, "the graph has no outputs: it was not saved for inference");

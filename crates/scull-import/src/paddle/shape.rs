@@ -12,7 +12,7 @@ use crate::lower::{self, Builder, Layout, term};
 const MAX_PARTS: usize = 1 << 16;
 
 pub const OPERATORS: &[Operator] = &[
-    one("assign share_data", "assign assign_out share_data", "X Output", |_, c| c.x()),
+    one("assign share_data memcpy", "assign assign_out share_data memcpy", "X Output", |_, c| c.x()),
     one("assign_value", "assign_value", "Output", |b, c| stored_values(b, c, result_type(c)?)),
     one("", "full_int_array", "", integer_array),
     // Their elements are undefined, so zeros will do.
@@ -22,6 +22,7 @@ pub const OPERATORS: &[Operator] = &[
     one("fill_any_like fill_zeros_like fill_any", "full_like fill", "X ValueTensor", full_like),
     one("fill_constant_batch_size_like", "full_batch_size_like", "Input", full_with_batch),
     one("range", "arange", "Start End Step", arange),
+    one("", "range_v2", "Start End Step", closed_range),
     one("linspace", "linspace", "Start Stop Num", |b, c| linspace(b, c, result_type(c)?)),
     one("logspace", "logspace", "Start Stop Num Base", logspace),
     one("is_empty", "is_empty", "X", |b, c| {
@@ -128,6 +129,16 @@ fn arange(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let dtype = c.dtype("dtype")?.unwrap_or(b.dtype(start));
     let (start, end, step) = (b.cast(start, dtype)?, b.cast(c.input("End")?, dtype)?, b.cast(c.input("Step")?, dtype)?);
     b.arange(start, end, step)
+}
+
+/// It includes its end.
+fn closed_range(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let dtype = c.dtype("dtype")?.unwrap_or(DType::F32);
+    let [start, end, step] =
+        ["Start", "End", "Step"].map(|slot| b.reshape(c.input(slot)?, Vec::new()).and_then(|own| b.cast(own, dtype)));
+    let (start, end, step) = (start?, end?, step?);
+    let count = b.compute(((lower::term(end) - start) / step + 1.0).cast(DType::I64)).and_then(|own| b.size(own))?;
+    b.counting(dtype, count).and_then(|index| b.compute(lower::term(index) * step + start))
 }
 
 fn logspace(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -11,7 +11,7 @@ pub const OPERATORS: &[Operator] = &[
     one("lgamma", "lgamma gammaln", "X", |b, c| wide(b, c, log_gamma)),
     one("digamma", "digamma", "X", |b, c| wide(b, c, digamma)),
     one("polygamma", "polygamma", "x", polygamma).giving("out"),
-    one("gammaincc", "gammaincc", "x y", upper_gamma).giving("out"),
+    one("", "gammaincc", "x y", upper_gamma).giving("out"),
     one("nextafter", "nextafter", "x y", next_after).giving("out"),
     one("", "i0", "X", |b, c| wide(b, c, |b, x| Ok(scaled_bessel(b, x, 0)? * growth(x)))),
     one("", "i1", "X", |b, c| wide(b, c, |b, x| Ok(scaled_bessel(b, x, 1)? * growth(x)))),
@@ -40,7 +40,7 @@ fn reflected(b: &mut Builder, x: ValueId) -> Result<[ValueId; 4]> {
     Ok([near, far, b.compute(term(1.0) / (term(far) * far))?, b.compute((term(x) - term(x).apply(Unary::Round)) * PI)?])
 }
 
-fn log_gamma(b: &mut Builder, x: ValueId) -> Result<Term> {
+pub(super) fn log_gamma(b: &mut Builder, x: ValueId) -> Result<Term> {
     let [near, far, small, angle] = reflected(b, x)?;
     let series = polynomial(small, &[1.0 / 12.0, -1.0 / 360.0, 1.0 / 1260.0, -1.0 / 1680.0]) / far;
     let stirling = (term(far) - 0.5) * term(far).apply(Unary::Log) - far + TAU.ln() / 2.0 + series;

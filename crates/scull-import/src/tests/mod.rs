@@ -1,7 +1,7 @@
 //! Small models, written in each format from the descriptions in `onnx.json` and `paddle.json`.
 //!
 //! The expected values are those of ONNX Runtime 1.32 and of the plain CPU kernels of Paddle 2.6.2 or 3.3.1, to six
-//! digits; the last five Paddle cases are NumPy's.
+//! digits; the last six Paddle cases are NumPy's.
 //! A node is `[operator, inputs, outputs, attributes]`, with `-` for an absent input.
 
 mod encode;
