@@ -16,7 +16,7 @@ use crate::memory::Queue;
 /// What the driver holds on the host for a node, as measured.
 pub const NODE_BYTES: usize = 6 << 10;
 /// Fewer tasks than this are queued as quickly without a graph.
-const GRAPH_TASKS: usize = 3;
+pub(super) const GRAPH_TASKS: usize = 3;
 /// The sets of addresses that a shape remembers, and the run at which one is worth a capture on the caller's thread.
 const ADDRESS_SETS: usize = 6;
 const CAPTURE_AT: u32 = 8;

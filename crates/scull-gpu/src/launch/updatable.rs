@@ -10,12 +10,11 @@ use std::thread::{self, JoinHandle};
 use scull_device::{Graph, KernelLaunch, Priority, Stream};
 use scull_ir::{Result, error};
 
+use super::graphs::GRAPH_TASKS;
 use super::{Binder, Gpu, Launch, NODE_BYTES, Resident, queue_all};
 use crate::OnDevice;
 
 const CHUNK_TASKS: usize = 16;
-/// Fewer kernels than this are launched as quickly without a graph.
-const LEAST_KERNELS: usize = 3;
 /// Until this run without a shape's own graph, the shapes may be all the same.
 const FIRST_RUN: u64 = 4;
 /// A graph that so many runs have not used gives way to a new one.
@@ -44,7 +43,7 @@ fn kernels(launches: &[Launch]) -> Option<Vec<KernelLaunch<'_>>> {
         let Launch::Kernel { function, config, arguments } = launch else { return None };
         (config.grid[0] > 0 && config.window.is_none()).then_some((function, config, arguments))
     }
-    launches.iter().map(parts).collect::<Option<_>>().filter(|_| launches.len() >= LEAST_KERNELS)
+    launches.iter().map(parts).collect::<Option<_>>().filter(|_| launches.len() >= GRAPH_TASKS)
 }
 
 impl UpdatableGraphs {

@@ -134,7 +134,7 @@ const PLAIN: Menu = {
 pub fn tiles(target: &Target, element: Element, columns: &Size, reachable: bool) -> Vec<(Tile, bool)> {
     let menu = match element {
         Element::F32 | Element::F64 => PLAIN,
-        Element::Byte if target.has_warpgroups() && !target.has_cuda_12_4 => WARP,
+        Element::Byte if target.has_warpgroups() && !target.mixes_signs => WARP,
         _ if target.has_warpgroups() && reachable => TMA,
         _ if target.has_warpgroups() => WARPGROUP,
         _ if target.has_tensor_cores() => WARP,

@@ -25,8 +25,8 @@ pub struct Target {
     pub conv_tf32: bool,
     pub matmul_tf32: bool,
     pub tensor_cores: bool,
-    /// Whether NVRTC is of that CUDA or later, and so knows warpgroup products of u8 by i8, and warp products of e4m3.
-    pub has_cuda_12_4: bool,
+    /// Whether NVRTC knows warpgroup products of u8 by i8, and warp products of e4m3.
+    pub mixes_signs: bool,
     pub flash_attention: bool,
     pub efficient_attention: bool,
     /// These two are as in [`Offer`].
@@ -46,7 +46,7 @@ impl Target {
             conv_tf32: options.allows_tf32(options.conv_tf32),
             matmul_tf32: options.allows_tf32(options.matmul_tf32),
             tensor_cores: options.tensor_cores,
-            has_cuda_12_4: Self::is_cuda_12_4(compiler),
+            mixes_signs: Self::compiler_mixes_signs(compiler),
             flash_attention: options.flash_attention && options.tensor_cores && capability >= 75,
             efficient_attention: options.memory_efficient_attention,
             narrows_everything: false,
@@ -58,7 +58,7 @@ impl Target {
         }
     }
 
-    pub fn is_cuda_12_4(version: Option<Version>) -> bool {
+    pub fn compiler_mixes_signs(version: Option<Version>) -> bool {
         version.is_some_and(|version| (version.major, version.minor) >= (12, 4))
     }
 
@@ -100,7 +100,7 @@ impl Target {
             is_coarse: self.precision == Precision::Bf16,
             narrows_everything: self.narrows_everything,
             integers: match self.has_tensor_cores_for(Element::Byte) {
-                true if self.capability >= 89 && self.has_cuda_12_4 => Integers::StaticAndFloat8,
+                true if self.capability >= 89 && self.mixes_signs => Integers::StaticAndFloat8,
                 true => Integers::Static,
                 false => Integers::None,
             },

@@ -69,8 +69,8 @@ pub fn assert_every_file_is_in(sources: &[Source], left_out: &[Template]) {
 }
 
 fn compile_for(capability: u32, architecture: &str, left_out: &[Template]) {
-    let has_cuda_12_4 = Target::is_cuda_12_4(Libraries::shared().runtime_version().ok());
-    let sources = representatives(|precision| Target { has_cuda_12_4, ..target(capability, precision) });
+    let mixes_signs = Target::compiler_mixes_signs(Libraries::shared().runtime_version().ok());
+    let sources = representatives(|precision| Target { mixes_signs, ..target(capability, precision) });
     assert_every_file_is_in(&sources, left_out);
     let (compiler, mut faults) = (Compiler::with_cache(&Libraries::shared(), None), Vec::new());
     let options = [&COMPILER_OPTIONS[..], &["--ptxas-options=-v"]].concat();

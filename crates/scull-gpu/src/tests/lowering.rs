@@ -78,7 +78,7 @@ pub(super) fn target(capability: u32, precision: Precision) -> Target {
         conv_tf32: precision == Precision::Tf32,
         matmul_tf32: precision == Precision::Tf32,
         tensor_cores: true,
-        has_cuda_12_4: true,
+        mixes_signs: true,
         flash_attention,
         efficient_attention: true,
         narrows_everything: true,

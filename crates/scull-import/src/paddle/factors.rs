@@ -10,21 +10,23 @@ use crate::lower::{Builder, Term, term};
 
 pub const OPERATORS: &[Operator] = &[
     several("lu", "lu", "X", "Out Pivots Infos", |b, c| {
-        each_factor(b, c, Factorization::Lu { pivoting: c.flag("pivots pivot", true)? })
+        each_factor(b, c.x()?, Factorization::Lu { pivoting: c.flag("pivots pivot", true)? })
     }),
     several("lu_unpack", "lu_unpack", "X Pivots", "Pmat L U", |b, c| Ok(unpacked(b, c)?.map(|own| vec![own]).into())),
     one("", "lu_solve", "Y X Pivots", solve_with_lu),
     several("qr", "qr", "X", "Q R", |b, c| match c.text("mode", "reduced")? {
-        mode @ ("reduced" | "r" | "complete") => each_factor(b, c, Factorization::Qr { complete: mode == "complete" }),
+        mode @ ("reduced" | "r" | "complete") => {
+            each_factor(b, c.x()?, Factorization::Qr { complete: mode == "complete" })
+        }
         other => Err(unsupported("mode", other)),
     }),
     several("svd", "svd", "X", "U S VH", |b, c| {
-        each_factor(b, c, Factorization::Singular { complete: c.flag("full_matrices", false)? })
+        each_factor(b, c.x()?, Factorization::Singular { complete: c.flag("full_matrices", false)? })
     }),
     one("", "svdvals", "X", |b, c| Ok(factors(b, c.x()?, THIN)?[1])),
     several("eigh eigvalsh", "eigh eigvalsh", "X", "Eigenvalues Eigenvectors", |b, c| {
         let lower = b.matrix_transposed(c.x()?, c.text("UPLO uplo", "L")? == "U")?;
-        Ok(factors(b, lower, Factorization::SymmetricEigen)?.into_iter().map(|own| vec![own]).collect())
+        each_factor(b, lower, Factorization::SymmetricEigen)
     }),
     whole("eig", "eig", "X", "Eigenvalues Eigenvectors", |b, c| {
         factors(b, c.x()?, Factorization::Eigen)?.into_iter().map(|own| Ok(complex(apart(b, own)?).remove(0))).collect()
@@ -45,8 +47,8 @@ fn factors(b: &mut Builder, x: ValueId, kind: Factorization) -> Result<Vec<Value
     results.into_iter().map(|own| if b.dtype(own).is_float() { b.cast(own, b.dtype(x)) } else { Ok(own) }).collect()
 }
 
-fn each_factor(b: &mut Builder, c: &Call, kind: Factorization) -> Result<Slots> {
-    Ok(factors(b, c.x()?, kind)?.into_iter().map(|own| vec![own]).collect())
+fn each_factor(b: &mut Builder, x: ValueId, kind: Factorization) -> Result<Slots> {
+    Ok(factors(b, x, kind)?.into_iter().map(|own| vec![own]).collect())
 }
 
 fn sides(b: &Builder, x: ValueId) -> Result<[Dim; 2]> {

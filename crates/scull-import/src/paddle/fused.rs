@@ -192,9 +192,14 @@ fn projected_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
     b.attend([query?, key?, value?], scoring).and_then(|y| b.join_heads(y, 3))
 }
 
+fn refuse_dropout(c: &Call) -> Result<()> {
+    ensure!(c.float("dropout", 0.0)? == 0.0 || c.flag("is_test", false)?, Unsupported, "dropout is for training");
+    Ok(())
+}
+
 /// In causal order, the last query sees the last key.
 fn attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    ensure!(c.float("dropout", 0.0)? == 0.0 || c.flag("is_test", false)?, Unsupported, "dropout is for training");
+    refuse_dropout(c)?;
     let [query, key, value] = [c.input("q")?, c.input("k")?, c.input("v")?];
     let ([_, queries, ..], [_, keys, ..]) = (b.image_sizes(query)?, b.image_sizes(key)?);
     b.image_sizes(value)?;
@@ -221,7 +226,7 @@ fn packed_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
 
 /// Of sequences `[tokens, heads, size]` that lie end to end.
 fn ragged_attention(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    ensure!(c.float("dropout", 0.0)? == 0.0 || c.flag("is_test", false)?, Unsupported, "dropout is for training");
+    refuse_dropout(c)?;
     ensure!(c.optional("attn_mask").is_none(), Unsupported, "attn_mask is not supported");
     let [query, key, value] = ["q", "k", "v"].map(|slot| b.unsqueeze(c.input(slot)?, &[0]));
     let operands = [query?, key?, value?];

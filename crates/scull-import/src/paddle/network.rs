@@ -9,7 +9,7 @@ use crate::lower::{self, Builder, Divisor, Layout, Padding, Rounding, Transposed
 pub const OPERATORS: &[Operator] = &[
     one("conv2d conv3d depthwise_conv2d", "conv2d conv3d depthwise_conv2d", "Input Filter", conv).giving("Output"),
     one("", "depthwise_conv2d_bias depthwise_conv3d_bias", "Input Filter bias", |b, c| {
-        let y = b.conv(c.x()?, c.input("Filter")?, &window(b, c)?, c.int("groups", 1)?)?;
+        let y = conv(b, c)?;
         b.scale_and_shift(y, c.layout()?.channel_axis(b.rank(y)), [None, c.optional("bias")])
     }),
     one(
