@@ -1,15 +1,13 @@
-//! Integer products on AMX, whose tiles of the right side are sixteen quads of a panel as they lie.
+//! Integer products on AMX.
 
 use std::arch::asm;
 
+use super::finish::Finish;
+use super::squares::{self, Overlapped, SIDE, Squares, Unit};
 use super::tile::LINE;
 use super::vnni::KERNELS_512;
-use super::{GROUP, IntegerKernels, PANEL, Strip};
+use super::{IntegerKernels, PANEL};
 use crate::kernels::amx::{hold, is_granted};
-use crate::vector::prefetch;
-
-/// The rows of a tile, and its quads.
-const SIDE: usize = 16;
 
 pub(super) fn detect() -> Option<&'static IntegerKernels> {
     static KERNELS: IntegerKernels = IntegerKernels {
@@ -18,7 +16,8 @@ pub(super) fn detect() -> Option<&'static IntegerKernels> {
         row_multiple: SIDE,
         quad_multiple: SIDE,
         hold,
-        multiply,
+        multiply: squares::multiply::<Tiles>,
+        multiply_and_finish: Some(multiply_and_finish),
         ..KERNELS_512
     };
     super::vnni::detect_512().filter(|_| is_granted()).map(|_| &KERNELS)
@@ -34,51 +33,58 @@ macro_rules! amx {
     };
 }
 
-/// Up to 32 rows by 32 columns at a time: four tiles of sums, two of the left side and two of the right.
-unsafe fn multiply(strip: &Strip) {
-    let Strip { left, quads, weights, panels, ref initial, sums } = *strip;
-    let lines = (2 * SIDE).div_ceil(left.rows.div_ceil(2 * SIDE));
-    // Weights that are few stay in the cache, or soon will.
-    let lines = if quads > 4 * SIDE { lines } else { 0 };
-    for panel in (0..panels).step_by(2) {
-        let (is_wide, right) = (panel + 1 < panels, weights.wrapping_add(panel * quads * LINE));
-        let mut upcoming = right.wrapping_add(2 * quads * LINE).cast::<u8>();
-        for row in (0..left.rows).step_by(2 * SIDE) {
-            let is_tall = row + SIDE < left.rows;
-            // SAFETY: the strip is valid, its rows and quads are padded to whole tiles, and the tiles are claimed.
-            unsafe {
-                let (first, to) = (initial.as_ptr().add(panel * PANEL), sums.add(row * GROUP + panel * PANEL));
-                amx!("tileloadd tmm0, [{} + {}]", first, 0usize);
-                amx!("tileloadd tmm1, [{} + {}]", first.add(PANEL), 0usize);
-                amx!("tileloadd tmm2, [{} + {}]", first, 0usize);
-                amx!("tileloadd tmm3, [{} + {}]", first.add(PANEL), 0usize);
-                for quad in (0..quads).step_by(SIDE) {
-                    let rows = left.start.add(row * left.pitch + 4 * quad);
-                    amx!("tileloadd tmm4, [{} + {}]", rows, left.pitch);
-                    amx!("tileloadd tmm6, [{} + {}]", right.add(quad * LINE), LINE);
-                    amx!("tdpbusd tmm0, tmm4, tmm6");
-                    if is_wide {
-                        amx!("tileloadd tmm7, [{} + {}]", right.add((quads + quad) * LINE), LINE);
-                        amx!("tdpbusd tmm1, tmm4, tmm7");
-                    }
-                    if is_tall {
-                        amx!("tileloadd tmm5, [{} + {}]", rows.add(SIDE * left.pitch), left.pitch);
-                        amx!("tdpbusd tmm2, tmm5, tmm6");
-                        if is_wide {
-                            amx!("tdpbusd tmm3, tmm5, tmm7");
-                        }
-                    }
-                    for _ in 0..lines {
-                        prefetch(upcoming);
-                        upcoming = upcoming.wrapping_add(LINE);
-                    }
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
+    // SAFETY: the contract is the same.
+    unsafe { block.visit(Overlapped(squares, Tiles)) }
+}
+
+/// Registers 0 to 3 have the sums, 4 and 5 the left side, and 6 and 7 the right. It is only used while they are claimed.
+#[derive(Default)]
+struct Tiles;
+
+impl Unit for Tiles {
+    #[inline(always)]
+    unsafe fn start(&mut self, initial: *const i32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            amx!("tileloadd tmm0, [{} + {}]", initial, 0usize);
+            amx!("tileloadd tmm1, [{} + {}]", initial.add(PANEL), 0usize);
+            amx!("tileloadd tmm2, [{} + {}]", initial, 0usize);
+            amx!("tileloadd tmm3, [{} + {}]", initial.add(PANEL), 0usize);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add(&mut self, (left, pitch): (*const u8, usize), right: [*const i8; 2], [is_tall, is_wide]: [bool; 2]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            amx!("tileloadd tmm4, [{} + {}]", left, pitch);
+            amx!("tileloadd tmm6, [{} + {}]", right[0], LINE);
+            amx!("tdpbusd tmm0, tmm4, tmm6");
+            if is_wide {
+                amx!("tileloadd tmm7, [{} + {}]", right[1], LINE);
+                amx!("tdpbusd tmm1, tmm4, tmm7");
+            }
+            if is_tall {
+                amx!("tileloadd tmm5, [{} + {}]", left.add(SIDE * pitch), pitch);
+                amx!("tdpbusd tmm2, tmm5, tmm6");
+                if is_wide {
+                    amx!("tdpbusd tmm3, tmm5, tmm7");
                 }
-                amx!("tilestored [{} + {}], tmm0", to, 4 * GROUP);
-                amx!("tilestored [{} + {}], tmm1", to.add(PANEL), 4 * GROUP);
-                if is_tall {
-                    amx!("tilestored [{} + {}], tmm2", to.add(SIDE * GROUP), 4 * GROUP);
-                    amx!("tilestored [{} + {}], tmm3", to.add(SIDE * GROUP + PANEL), 4 * GROUP);
-                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            amx!("tilestored [{} + {}], tmm0", to, 4 * pitch);
+            amx!("tilestored [{} + {}], tmm1", to.add(PANEL), 4 * pitch);
+            if is_tall {
+                amx!("tilestored [{} + {}], tmm2", to.add(SIDE * pitch), 4 * pitch);
+                amx!("tilestored [{} + {}], tmm3", to.add(SIDE * pitch + PANEL), 4 * pitch);
             }
         }
     }

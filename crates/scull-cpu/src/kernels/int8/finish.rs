@@ -3,8 +3,11 @@
 //! A first stage scales, shifts and clamps each column. A second may round that, as quantising does, then scale it, add a
 //! residual and clamp again. The result is stored as f32 or rounded to 8 bits.
 
+use std::marker::PhantomData;
+
 use super::GROUP;
 use super::bytes::{Bounds, ByteRows, ROUNDER, level};
+use crate::vector::prefetch_soon;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Second {
@@ -29,13 +32,11 @@ pub(crate) enum Side {
 }
 
 pub(crate) struct Finish<'a> {
-    /// `[rows][GROUP]`.
-    pub sums: &'a [i32],
     pub columns: usize,
     /// The input's scale, which multiplies the gains.
     pub scale: f32,
-    pub gains: &'a [f32; GROUP],
-    pub biases: &'a [f32; GROUP],
+    pub gains: &'a [f32],
+    pub biases: &'a [f32],
     pub bounds: Bounds,
     pub second: Option<Second>,
     /// Only with a second stage.
@@ -44,9 +45,20 @@ pub(crate) struct Finish<'a> {
 }
 
 /// An element of a [`Side`], given its byte.
-trait Element: Copy {
+pub(super) trait Element: Copy {
     fn read(self, flip: u8) -> f32;
     fn written(value: f32, zero: u8) -> Self;
+}
+
+/// No residual.
+impl Element for () {
+    #[inline(always)]
+    fn read(self, _: u8) -> f32 {
+        0.0
+    }
+
+    #[inline(always)]
+    fn written(_: f32, _: u8) -> Self {}
 }
 
 impl Element for f32 {
@@ -73,95 +85,150 @@ impl Element for u8 {
     }
 }
 
-/// # Safety
-/// The residual and the output must be valid for the block, and apart.
-#[inline(always)]
-pub(super) unsafe fn finish(block: &Finish) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match block.output {
-            Side::Floats(output) => finish_to::<f32>(block, (output, 0)),
-            Side::Bytes(output, zero) => finish_to::<u8>(block, (output, zero)),
-        }
-    }
+/// Goes through a block, in code that is made for the block's types.
+pub(super) trait Walk {
+    /// # Safety
+    /// The block's residual and output must be valid, and apart.
+    unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>);
 }
 
-#[inline(always)]
-unsafe fn finish_to<O: Element>(block: &Finish, output: (ByteRows, u8)) {
-    static ZEROS: [u8; GROUP] = [0; GROUP];
-    let nothing = (ByteRows { start: ZEROS.as_ptr().cast_mut(), pitch: 0 }, 0);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match (block.second, block.residual) {
-            (None, _) => rows::<u8, O, false>(block, Second::IDENTITY, nothing, output),
-            (Some(second), Some(Side::Floats(residual))) => rows::<f32, O, true>(block, second, (residual, 0), output),
-            (Some(second), Some(Side::Bytes(residual, flip))) => {
-                rows::<u8, O, true>(block, second, (residual, flip), output)
-            }
-            (Some(second), None) => rows::<u8, O, true>(block, second, nothing, output),
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn rows<R: Element, O: Element, const SECOND: bool>(
-    block: &Finish,
+/// A block whose residual has the type `R` and whose output has `O`.
+pub(super) struct Typed<'a, R, O, const SECOND: bool> {
+    pub columns: usize,
+    scale: f32,
+    gains: &'a [f32],
+    biases: &'a [f32],
+    bounds: Bounds,
     second: Second,
     residual: (ByteRows, u8),
     output: (ByteRows, u8),
-) {
-    let (mut done, sides) = (0, [residual, output]);
-    while done < block.columns {
-        // SAFETY: the caller's promise. A last run may overlap the one before, and then writes the same values again.
-        done = unsafe {
-            match block.columns - done {
-                32.. => columns::<R, O, SECOND, 32>(block, done, second, sides),
-                9.. if block.columns >= 16 => {
-                    columns::<R, O, SECOND, 16>(block, done.min(block.columns - 16), second, sides)
-                }
-                _ if block.columns >= 8 => {
-                    columns::<R, O, SECOND, 8>(block, done.min(block.columns - 8), second, sides)
-                }
-                _ => columns::<R, O, SECOND, 1>(block, done, second, sides),
+    types: PhantomData<(R, O)>,
+}
+
+/// The gains and biases of `WIDTH` columns from `first` on. A fixed width unrolls into several independent vectors, which hides
+/// the latency of the long chain.
+pub(super) struct Columns<const WIDTH: usize> {
+    first: usize,
+    gains: [f32; WIDTH],
+    biases: [f32; WIDTH],
+}
+
+impl Finish<'_> {
+    /// # Safety
+    /// As for [`Walk::walk`].
+    #[inline(always)]
+    pub(super) unsafe fn visit(&self, walk: impl Walk) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.output {
+                Side::Floats(output) => self.visit_to::<f32>(walk, (output, 0)),
+                Side::Bytes(output, zero) => self.visit_to::<u8>(walk, (output, zero)),
             }
-        };
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn visit_to<O: Element>(&self, walk: impl Walk, output: (ByteRows, u8)) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.second, self.residual) {
+                (None, _) => walk.walk::<(), O, false>(&self.typed((output.0, 0), output)),
+                (_, None) => walk.walk::<(), O, true>(&self.typed((output.0, 0), output)),
+                (_, Some(Side::Floats(rows))) => walk.walk::<f32, O, true>(&self.typed((rows, 0), output)),
+                (_, Some(Side::Bytes(rows, flip))) => walk.walk::<u8, O, true>(&self.typed((rows, flip), output)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn typed<R, O, const SECOND: bool>(
+        &self,
+        residual: (ByteRows, u8),
+        output: (ByteRows, u8),
+    ) -> Typed<'_, R, O, SECOND> {
+        let Self { columns, scale, gains, biases, bounds, second, .. } = *self;
+        let second = second.unwrap_or(Second::IDENTITY);
+        Typed { columns, scale, gains, biases, bounds, second, residual, output, types: PhantomData }
     }
 }
 
-/// Finishes `WIDTH` columns from `first` on, and gives the next column. A fixed width unrolls into several
-/// independent vectors, which hides the latency of the long chain.
-#[inline(always)]
-unsafe fn columns<R: Element, O: Element, const SECOND: bool, const WIDTH: usize>(
-    block: &Finish,
-    first: usize,
-    second: Second,
-    [(residual, flip), (output, zero)]: [(ByteRows, u8); 2],
-) -> usize {
-    let (mut gains, mut biases) = ([0.0; WIDTH], [0.0; WIDTH]);
-    biases.copy_from_slice(&block.biases[first..first + WIDTH]);
-    for (to, gain) in gains.iter_mut().zip(&block.gains[first..first + WIDTH]) {
-        *to = gain * block.scale;
-    }
-    let (bounds, rounder) = (block.bounds, if second.rounds { ROUNDER } else { 0.0 });
-    for (row, sums) in block.sums.as_chunks::<GROUP>().0.iter().enumerate() {
-        let (sums, mut values) = (&sums[first..first + WIDTH], [0.0; WIDTH]);
-        for index in 0..WIDTH {
-            values[index] = bounds.clamp((sums[index] as f32).mul_add(gains[index], biases[index]));
+impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
+    #[inline(always)]
+    pub fn columns<const WIDTH: usize>(&self, first: usize) -> Columns<WIDTH> {
+        let (mut gains, mut biases) = ([0.0; WIDTH], [0.0; WIDTH]);
+        biases.copy_from_slice(&self.biases[first..first + WIDTH]);
+        for (to, gain) in gains.iter_mut().zip(&self.gains[first..first + WIDTH]) {
+            *to = gain * self.scale;
         }
-        if SECOND {
-            // SAFETY: the row lies inside the residual.
-            let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
-            for index in 0..WIDTH {
-                let addend = residual[index].read(flip).mul_add(second.residual_gain, second.offset);
-                values[index] = second.bounds.clamp((values[index] + rounder - rounder).mul_add(second.gain, addend));
+        Columns { first, gains, biases }
+    }
+
+    /// Asks for the cache lines of the residual and the output.
+    #[inline(always)]
+    pub fn request<const WIDTH: usize>(&self, row: usize, column: usize) {
+        for (rows, size) in [(self.residual.0, size_of::<R>()), (self.output.0, size_of::<O>())] {
+            for line in 0..(WIDTH * size).div_ceil(64) {
+                prefetch_soon(rows.at(row, column * size + 64 * line));
             }
         }
+    }
+
+    /// # Safety
+    /// The row and the columns must lie inside the block.
+    #[inline(always)]
+    pub unsafe fn finish<const WIDTH: usize>(&self, row: usize, columns: &Columns<WIDTH>, sums: [i32; WIDTH]) {
+        let Self { bounds, second, residual: (residual, flip), output: (output, zero), .. } = *self;
+        let (Columns { first, gains, biases }, rounder) = (columns, if second.rounds { ROUNDER } else { 0.0 });
+        // SAFETY: the caller's promise.
+        let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
         let mut results = [O::written(0.0, 0); WIDTH];
         for index in 0..WIDTH {
-            results[index] = O::written(values[index], zero);
+            let mut value = bounds.clamp((sums[index] as f32).mul_add(gains[index], biases[index]));
+            if SECOND {
+                let addend = residual[index].read(flip).mul_add(second.residual_gain, second.offset);
+                value = second.bounds.clamp((value + rounder - rounder).mul_add(second.gain, addend));
+            }
+            results[index] = O::written(value, zero);
         }
-        // SAFETY: the row lies inside the output.
+        // SAFETY: the caller's promise.
         unsafe { output.at(row, first * size_of::<O>()).cast::<[O; WIDTH]>().write(results) };
     }
-    first + WIDTH
+}
+
+/// `[rows][GROUP]`.
+pub(super) struct Stored<'a>(pub &'a [i32]);
+
+impl Stored<'_> {
+    /// Gives the next column.
+    #[inline(always)]
+    unsafe fn run<R: Element, O: Element, const SECOND: bool, const WIDTH: usize>(
+        &self,
+        block: &Typed<R, O, SECOND>,
+        first: usize,
+    ) -> usize {
+        let columns = block.columns::<WIDTH>(first);
+        for (row, sums) in self.0.as_chunks::<GROUP>().0.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { block.finish(row, &columns, sums[first..].as_chunks().0[0]) };
+        }
+        first + WIDTH
+    }
+}
+
+impl Walk for Stored<'_> {
+    #[inline(always)]
+    unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
+        let (mut done, all) = (0, block.columns);
+        while done < all {
+            // SAFETY: the caller's promise. A last run may overlap the one before, and then writes the same values again.
+            done = unsafe {
+                match all - done {
+                    32.. => self.run::<R, O, SECOND, 32>(block, done),
+                    9.. if all >= 16 => self.run::<R, O, SECOND, 16>(block, done.min(all - 16)),
+                    _ if all >= 8 => self.run::<R, O, SECOND, 8>(block, done.min(all - 8)),
+                    _ => self.run::<R, O, SECOND, 1>(block, done),
+                }
+            };
+        }
+    }
 }

@@ -13,6 +13,8 @@ pub(crate) mod finish;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86-64 has a matrix unit"))]
+pub(crate) mod squares;
 pub(crate) mod tail;
 #[cfg(test)]
 mod tests;
@@ -58,7 +60,10 @@ pub(crate) struct IntegerKernels {
     narrow: Option<Narrow>,
     pub pair: unsafe fn(&depthwise::Pairing),
     pub sum_pairs: unsafe fn(&depthwise::PairRun),
-    pub finish: unsafe fn(&finish::Finish),
+    /// Takes one group's sums, as `[rows][GROUP]`.
+    pub finish: unsafe fn(&[i32], &finish::Finish),
+    /// On a matrix unit, both at once.
+    pub multiply_and_finish: Option<unsafe fn(squares::Squares, &finish::Finish)>,
     pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
     pub copy_rows: unsafe fn(bytes::ByteRows, bytes::ByteRows, [usize; 2], u8),
     pub look_up: unsafe fn(&[u8; 256], &[u8], &mut [u8]),
@@ -128,7 +133,11 @@ impl IntegerKernels {
             InstructionSet::Neon => [neon::detect_dot(), neon::detect_i8mm(), None, None],
             _ => [None; 4],
         };
-        [&portable::KERNELS].into_iter().chain(faster.into_iter().flatten())
+        #[cfg(not(test))]
+        let anywhere = [&portable::KERNELS];
+        #[cfg(test)]
+        let anywhere = [&squares::emulated::KERNELS, &portable::KERNELS];
+        anywhere.into_iter().chain(faster.into_iter().flatten())
     }
 
     pub fn best(set: InstructionSet) -> &'static Self {
@@ -213,9 +222,9 @@ macro_rules! integer_kernels {
             }
 
             #[$attribute]
-            unsafe fn finish(block: &finish::Finish) {
+            unsafe fn finish(sums: &[i32], block: &finish::Finish) {
                 // SAFETY: the contract is the same.
-                unsafe { finish::finish(block) }
+                unsafe { block.visit(finish::Stored(sums)) }
             }
 
             #[$attribute]
@@ -243,6 +252,7 @@ macro_rules! integer_kernels {
                 pair,
                 sum_pairs,
                 finish,
+                multiply_and_finish: None,
                 quantize,
                 copy_rows,
                 look_up,

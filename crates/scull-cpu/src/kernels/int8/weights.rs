@@ -3,6 +3,7 @@
 use scull_ir::{DType, Result, Tensor};
 
 use super::bytes::flip_of;
+use super::squares::Squares;
 use super::tile::LINE;
 use super::{GROUP, IntegerKernels, Left, PANEL, PITCH_MULTIPLE, Strip};
 use crate::system::memory::{WeightStore, Weights};
@@ -68,12 +69,33 @@ impl Packed {
     /// The product of a block, less its zero point, with one group of columns.
     pub fn strip(&self, left: Left, zero: u8, group: usize, sums: *mut i32) -> Strip {
         let (columns, quads, mut initial) = (self.columns_of(group), self.quads, [0; GROUP]);
+        self.start_sums(zero, columns.clone(), &mut initial);
+        Strip {
+            left,
+            quads,
+            weights: self.panels_from(columns.start),
+            panels: columns.len().div_ceil(PANEL),
+            initial,
+            sums,
+        }
+    }
+
+    /// As a strip, from a group to the end. `initial` has what [`Self::start_sums`] gives for all columns.
+    pub fn squares<'a>(&self, left: Left, group: usize, initial: &'a [i32], is_cold: bool) -> Squares<'a> {
+        let (weights, initial) = (self.panels_from(group * GROUP), &initial[group * GROUP..]);
+        Squares { left, quads: self.quads, weights, initial, is_cold }
+    }
+
+    /// What takes the left side's zero point out of some columns' sums.
+    pub fn start_sums(&self, zero: u8, columns: std::ops::Range<usize>, initial: &mut [i32]) {
         let totals = &self.totals[columns.clone()];
         initial.iter_mut().zip(totals).for_each(|(initial, total)| *initial = -i32::from(zero) * total);
-        let offsets = self.offsets.get(columns.clone()).unwrap_or_default();
+        let offsets = self.offsets.get(columns).unwrap_or_default();
         initial.iter_mut().zip(offsets).for_each(|(initial, offset)| *initial = offset.wrapping_add(*initial));
-        let weights = self.values.start().cast::<i8>().wrapping_add(columns.start / PANEL * quads * LINE);
-        Strip { left, quads, weights, panels: columns.len().div_ceil(PANEL), initial, sums }
+    }
+
+    fn panels_from(&self, column: usize) -> *const i8 {
+        self.values.start().cast::<i8>().wrapping_add(column / PANEL * self.quads * LINE)
     }
 
     /// Whether a strip's sums still need [`Self::remove_zeros`].

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use scull_ir::Conv;
 
-use super::ending::{Finisher, Stages};
+use super::ending::{Finisher, Stages, Sums};
 use super::{Parameters, byte_rows};
 use crate::kernels::int8::bytes::{Quantization, flip_of};
 use crate::kernels::int8::depthwise::{PairRun, PairTap, PairWeights, Pairing, Pairs};
@@ -155,7 +155,7 @@ impl Task for Depthwise {
                     (self.kernels.sum_pairs)(&PairRun { taps, pixels: count, panels, sums });
                     let (sums, row) =
                         (worker.scratch_slice(self.sums, count * GROUP), line * width + strip.pixels.start);
-                    self.finisher.finish(worker, sums, row..row + count, group, scale);
+                    self.finisher.finish(worker, Sums::Stored(sums), row..row + count, group..group + 1, scale);
                 }
             }
         }

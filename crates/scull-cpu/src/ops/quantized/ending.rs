@@ -11,8 +11,9 @@ use super::byte_rows;
 use crate::kernels::Rows;
 use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::finish::{Finish, Side};
+use crate::kernels::int8::squares::Squares;
 use crate::kernels::int8::tail::Tail;
-use crate::kernels::int8::{GROUP, IntegerKernels, columns_of};
+use crate::kernels::int8::{GROUP, IntegerKernels};
 use crate::ops::Site;
 use crate::task::epilogue::{Argument, Form, Fusing, Output};
 use crate::task::{Area, Scratch, Worker};
@@ -51,6 +52,15 @@ impl Stages {
     }
 }
 
+/// Where a block's sums come from.
+#[derive(Clone, Copy)]
+pub(super) enum Sums<'a> {
+    /// One group's, as `[rows][GROUP]`.
+    Stored(&'a [i32]),
+    /// The kernel that makes and finishes them, and its product.
+    Pending(unsafe fn(Squares, &Finish), Squares<'a>),
+}
+
 /// The stages at one shape.
 pub(super) struct Finisher {
     kernels: &'static IntegerKernels,
@@ -72,13 +82,23 @@ impl Finisher {
         }
     }
 
-    /// Takes one group's sums for a block of rows to the output. `scale` is the input's.
+    /// How many groups of pending sums it takes at once, which may be none.
+    pub fn most_pending_groups(&self) -> usize {
+        match self.stages.ending {
+            Ending::Sums => 0,
+            Ending::Floats if !self.output.has_program() => usize::MAX,
+            Ending::Bytes(_) => usize::MAX,
+            Ending::Floats | Ending::Staged(_) => 1,
+        }
+    }
+
+    /// Takes some groups' sums for a block of rows to the output. `scale` is the input's.
     ///
     /// # Safety
     /// As for [`Task::run`](crate::task::Task::run); the block must belong to this thread.
-    pub unsafe fn finish(&self, worker: &Worker, sums: &[i32], rows: Range<usize>, group: usize, scale: f32) {
+    pub unsafe fn finish(&self, worker: &Worker, sums: Sums, rows: Range<usize>, groups: Range<usize>, scale: f32) {
         let Stages { tail, ending } = &*self.stages;
-        let columns = columns_of(group, self.output.columns);
+        let columns = groups.start * GROUP..self.output.columns.min(groups.end * GROUP);
         let output =
             |size: usize| byte_rows(worker, self.output.matrix, rows.start, size).skip(0, columns.start * size);
         let staged = ByteRows { start: worker.scratch(self.floats), pitch: 4 * GROUP };
@@ -88,11 +108,10 @@ impl Finisher {
             if residual.dtype == DType::F32 { Side::Floats(rows) } else { Side::Bytes(rows, flip_of(residual.dtype)) }
         });
         let block = |output| Finish {
-            sums,
             columns: columns.len(),
             scale,
-            gains: &tail.gains.as_chunks().0[group],
-            biases: &tail.biases.as_chunks().0[group],
+            gains: &tail.gains[columns.start..],
+            biases: &tail.biases[columns.start..],
             bounds: tail.bounds,
             second: tail.second,
             residual,
@@ -100,18 +119,23 @@ impl Finisher {
         };
         // SAFETY: the block belongs to this thread, and the scratch memory was sized for one.
         unsafe {
+            let finish = |output| match sums {
+                Sums::Stored(sums) => (self.kernels.finish)(sums, &block(output)),
+                Sums::Pending(kernel, squares) => kernel(squares, &block(output)),
+            };
             match ending {
                 Ending::Sums => {
+                    let Sums::Stored(sums) = sums else { unreachable!("it takes no pending sums") };
                     let sums = ByteRows { start: sums.as_ptr().cast_mut().cast(), pitch: 4 * GROUP };
                     (self.kernels.copy_rows)(sums, output(4), [rows.len(), 4 * columns.len()], 0);
                 }
                 Ending::Floats => {
-                    (self.kernels.finish)(&block(Side::Floats(output(4))));
+                    finish(Side::Floats(output(4)));
                     self.output.finish(worker, rows.clone(), columns.clone());
                 }
-                Ending::Bytes(zero) => (self.kernels.finish)(&block(Side::Bytes(output(1), *zero))),
+                Ending::Bytes(zero) => finish(Side::Bytes(output(1), *zero)),
                 Ending::Staged(quantization) => {
-                    (self.kernels.finish)(&block(Side::Floats(staged)));
+                    finish(Side::Floats(staged));
                     let origin = staged.start.cast::<f32>().wrapping_sub(rows.start * GROUP + columns.start);
                     self.output.finish_in(worker, Rows::new(origin, GROUP), rows.clone(), columns.clone());
                     for row in 0..rows.len() {

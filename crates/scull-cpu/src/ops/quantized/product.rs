@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use scull_ir::Conv;
 
-use super::ending::{Finisher, Stages};
+use super::ending::{Finisher, Stages, Sums};
 use super::patches::Patches;
 use super::{Parameters, byte_rows};
 use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
+use crate::kernels::int8::squares::SQUARE;
 use crate::kernels::int8::weights::Packed;
 use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier};
 use crate::kernels::matrix_unit::Claim;
@@ -41,6 +42,7 @@ pub(super) struct Product {
     left: Area,
     outliers: Area,
     row_totals: Area,
+    initial: Area,
     sums: Area,
     scratch: Scratch,
 }
@@ -73,6 +75,7 @@ impl Product {
             left: scratch.reserve::<u8>(&[rows, pitch]),
             outliers: scratch.reserve::<Outlier>(&[Outlier::capacity(rows, pitch)]),
             row_totals: scratch.reserve::<i32>(&[rows]),
+            initial: scratch.reserve::<i32>(&[weights.columns]),
             sums: scratch.reserve::<i32>(&[rows, GROUP]),
             scratch,
         }
@@ -102,6 +105,13 @@ impl Task for Product {
             let _claim = Claim::new(self.kernels.hold);
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
             let zero = zero ^ self.patches.flip;
+            // The groups that are finished while they are multiplied come first.
+            let at_once = self.finisher.most_pending_groups();
+            let overlapped = self.kernels.multiply_and_finish.filter(|_| at_once > 0 && !weights.has_zeros());
+            let whole = if weights.columns.is_multiple_of(SQUARE) { weights.groups() } else { weights.groups() - 1 };
+            let middle = overlapped.map_or(slices.start, |_| whole.clamp(slices.start, slices.end));
+            let (initial, early) = (worker.scratch_slice(self.initial, weights.columns), slices.start * GROUP);
+            weights.start_sums(zero, early..weights.columns.min(middle * GROUP), &mut initial[early..]);
             for rows in blocks(units, self.block_rows, self.kernels.row_multiple) {
                 let mut left = Left { start, pitch, rows: rows.len() };
                 let has_whole_tiles = self.reads_in_place && rows.len().is_multiple_of(self.kernels.row_multiple);
@@ -124,13 +134,25 @@ impl Task for Product {
                 let list = worker.scratch_slice(self.outliers, Outlier::capacity(rows.len(), pitch));
                 let method = self.kernels.prepare(&left, weights, tier, list);
                 tier = method.tier;
-                for group in slices.clone() {
+                if let Some(kernel) = overlapped {
+                    for first in (slices.start..middle).step_by(at_once) {
+                        let sums = Sums::Pending(kernel, weights.squares(left, first, initial, !is_resident(weights)));
+                        self.finisher.finish(
+                            worker,
+                            sums,
+                            rows.clone(),
+                            first..first + at_once.min(middle - first),
+                            scale,
+                        );
+                    }
+                }
+                for group in middle..slices.end {
                     self.kernels.sum(&weights.strip(left, zero, group, worker.scratch(self.sums)), method);
                     let sums = worker.scratch_slice(self.sums, rows.len() * GROUP);
                     if weights.has_zeros() {
                         weights.remove_zeros(group, row_totals, sums);
                     }
-                    self.finisher.finish(worker, sums, rows.clone(), group, scale);
+                    self.finisher.finish(worker, Sums::Stored(sums), rows.clone(), group..group + 1, scale);
                 }
             }
         }

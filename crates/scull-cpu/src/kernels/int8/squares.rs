@@ -1,0 +1,181 @@
+//! Integer products on a matrix unit, which holds four tiles of sums: a *square* of 32 rows by 32 columns.
+
+use super::finish::{Element, Typed, Walk};
+use super::tile::LINE;
+use super::{GROUP, Left, PANEL, Strip};
+use crate::vector::prefetch;
+
+/// The rows of a tile, and its quads. A tile of the right side is so many quads of a panel as they lie.
+pub(super) const SIDE: usize = 16;
+pub(crate) const SQUARE: usize = 2 * SIDE;
+
+/// `shape` says whether the square has its lower tiles, and its right ones.
+pub(super) trait Unit: Default {
+    /// # Safety
+    /// There must be a value for each column, with which all its rows start.
+    unsafe fn start(&mut self, initial: *const i32);
+    /// # Safety
+    /// Both sides must have a tile's quads.
+    unsafe fn add(&mut self, left: (*const u8, usize), right: [*const i8; 2], shape: [bool; 2]);
+    /// # Safety
+    /// There must be room for whole rows of the square, `pitch` values apart.
+    unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool);
+}
+
+/// # Safety
+/// The strip must be valid, with its rows and quads padded to whole tiles, and the unit claimed.
+#[inline(always)]
+pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
+    let (Strip { left, quads, weights, panels, initial, sums }, mut unit) = (strip, U::default());
+    // Weights that are few stay in the cache, or soon will.
+    let lines = if *quads > 4 * SIDE { SQUARE.div_ceil(left.rows.div_ceil(SQUARE)) } else { 0 };
+    for panel in (0..*panels).step_by(2) {
+        let mut upcoming = weights.wrapping_add((panel + 2) * quads * LINE).cast();
+        for row in (0..left.rows).step_by(SQUARE) {
+            let shape = [row + SIDE < left.rows, panel + 1 < *panels];
+            // SAFETY: the caller's promise.
+            unsafe {
+                unit.start(initial.as_ptr().add(panel * PANEL));
+                for quad in (0..*quads).step_by(SIDE) {
+                    let right = [0, 1].map(|half| weights.wrapping_add(((panel + half) * quads + quad) * LINE));
+                    unit.add((left.start.add(row * left.pitch + 4 * quad), left.pitch), right, shape);
+                    request(&mut upcoming, lines);
+                }
+                unit.store(sums.add(row * GROUP + panel * PANEL), GROUP, shape[0]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn request(upcoming: &mut *const u8, lines: usize) {
+    for _ in 0..lines {
+        prefetch(*upcoming);
+        *upcoming = upcoming.wrapping_add(LINE);
+    }
+}
+
+/// A product of whole squares' columns, whose sums are finished as they come.
+#[derive(Clone, Copy)]
+pub(crate) struct Squares<'a> {
+    pub left: Left,
+    pub quads: usize,
+    /// As in a [`Strip`].
+    pub weights: *const i8,
+    pub initial: &'a [i32],
+    /// Whether the weights come from afar. All rows then meet one group while the next is fetched.
+    pub is_cold: bool,
+}
+
+/// While the unit sums one square, the vector units finish the one before.
+pub(super) struct Overlapped<'a, U>(pub Squares<'a>, pub U);
+
+#[repr(align(64))]
+struct Sums([[[i32; SQUARE]; SQUARE]; 2]);
+
+impl<U: Unit> Walk for Overlapped<'_, U> {
+    #[inline(always)]
+    unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
+        let Self(Squares { left, quads, weights, initial, is_cold }, mut unit) = self;
+        let mut sums = std::mem::MaybeUninit::<Sums>::uninit();
+        // SAFETY: this only takes an address.
+        let stored = unsafe { &raw mut (*sums.as_mut_ptr()).0 }.cast::<[[i32; SQUARE]; SQUARE]>();
+        let (mut filled, mut free) = (stored, stored.wrapping_add(1));
+        let span = if is_cold { GROUP } else { block.columns };
+        let lines = if is_cold { SQUARE.div_ceil(left.rows.div_ceil(SQUARE)) } else { 0 };
+        // Some rows are left for after the store, whose sums take a while to arrive.
+        let share = SQUARE.div_ceil(quads / SIDE + 1);
+        let (mut earlier_row, mut earlier_rows, mut earlier) = (0, 0, block.columns::<SQUARE>(0));
+        // SAFETY: the caller's promise. Only rows that were stored are read.
+        unsafe {
+            for first in (0..block.columns).step_by(span) {
+                let mut upcoming = weights.wrapping_add((first + span) / PANEL * quads * LINE).cast();
+                for row in (0..left.rows).step_by(SQUARE) {
+                    for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
+                        let (is_tall, mut done) = (row + SIDE < left.rows, 0);
+                        macro_rules! finish_until {
+                            ($end:expr) => {
+                                let end = earlier_rows.min($end);
+                                while done < end {
+                                    block.request::<SQUARE>(row + done, column);
+                                    block.finish(
+                                        earlier_row + done,
+                                        &earlier,
+                                        *filled.cast::<[i32; SQUARE]>().add(done),
+                                    );
+                                    done += 1;
+                                }
+                            };
+                        }
+                        unit.start(initial[column..][..SQUARE].as_ptr());
+                        for quad in (0..quads).step_by(SIDE) {
+                            let right = weights.add((column / PANEL * quads + quad) * LINE);
+                            let rows = left.start.add(row * left.pitch + 4 * quad);
+                            unit.add((rows, left.pitch), [right, right.add(quads * LINE)], [is_tall, true]);
+                            request(&mut upcoming, lines);
+                            finish_until!(done + share);
+                        }
+                        unit.store(free.cast(), SQUARE, is_tall);
+                        finish_until!(SQUARE);
+                        (filled, free) = (free, filled);
+                        (earlier_row, earlier_rows, earlier) =
+                            (row, SQUARE.min(left.rows - row), block.columns(column));
+                    }
+                }
+            }
+            for row in 0..earlier_rows {
+                block.finish(earlier_row + row, &earlier, *filled.cast::<[i32; SQUARE]>().add(row));
+            }
+        }
+    }
+}
+
+/// Gives AMX's results on any CPU, so that tests reach its paths.
+#[cfg(test)]
+pub(crate) mod emulated {
+    use super::super::finish::Finish;
+    use super::super::{IntegerKernels, portable};
+    use super::*;
+
+    pub static KERNELS: IntegerKernels = IntegerKernels {
+        name: "emulated tiles",
+        row_multiple: SIDE,
+        quad_multiple: SIDE,
+        multiply: multiply::<Tiles>,
+        multiply_and_finish: Some(multiply_and_finish),
+        ..portable::KERNELS
+    };
+
+    unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
+        // SAFETY: the contract is the same.
+        unsafe { block.visit(Overlapped(squares, Tiles::default())) }
+    }
+
+    #[derive(Default)]
+    struct Tiles([[i32; SQUARE]; SQUARE]);
+
+    impl Unit for Tiles {
+        unsafe fn start(&mut self, initial: *const i32) {
+            // SAFETY: the caller's promise.
+            self.0.fill(unsafe { *initial.cast() });
+        }
+
+        unsafe fn add(&mut self, (left, pitch): (*const u8, usize), right: [*const i8; 2], shape: [bool; 2]) {
+            let [rows, columns] = shape.map(|has_both| SIDE << u8::from(has_both));
+            for (row, column, k) in
+                (0..rows * columns * LINE).map(|at| (at / LINE / columns, at / LINE % columns, at % LINE))
+            {
+                // SAFETY: the caller's promise.
+                let (x, w) = unsafe {
+                    (*left.add(row * pitch + k), *right[column / PANEL].add(k / 4 * LINE + column % PANEL * 4 + k % 4))
+                };
+                self.0[row][column] = self.0[row][column].wrapping_add(i32::from(x) * i32::from(w));
+            }
+        }
+
+        unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool) {
+            // SAFETY: the caller's promise.
+            (0..SIDE << u8::from(is_tall)).for_each(|row| unsafe { *to.add(row * pitch).cast() = self.0[row] });
+        }
+    }
+}
