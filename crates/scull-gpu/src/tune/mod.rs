@@ -4,6 +4,7 @@ mod promotion;
 mod retention;
 mod search;
 mod shapes;
+mod trial;
 
 pub use promotion::Placement;
 pub use search::{Tuner, time};

@@ -13,7 +13,7 @@ use super::search::{Search, Tuner};
 use crate::OnDevice;
 use crate::launch::{Binder, Borrowed, Bound, COMPILER_STACK, Handles, Named, Pick, Promoted, Resident};
 use crate::memory::{Faults, Layout, Reporting};
-use crate::plan::Scope;
+use crate::plan::{Home, MOST_COUNTERS, Scope};
 
 /// Each compilation takes a core and much memory from a process that is serving requests.
 const BACKGROUND_THREADS: usize = 2;
@@ -72,14 +72,27 @@ impl Placement {
         let device = &self.loaded.gpu.device;
         let arena = device.alloc_unpooled(layout.packing.arena_bytes).on_device()?;
         let stream = device.stream(Priority::Normal).on_device()?;
-        // SAFETY: the arena outlives the wait. This byte makes a small, normal number in every float type.
-        unsafe { stream.fill(arena.address(), 0x2b, arena.bytes()) }.and(stream.synchronize()).on_device()?;
+        let (counters, plan) = (device.alloc(4 * MOST_COUNTERS as usize).on_device()?, &self.loaded.plan);
         let addresses = layout.addresses(&self.loaded.constants, arena.address(), 0);
+        // SAFETY: each range lies in one of the two buffers, which outlive the wait.
+        let fill = || unsafe {
+            // This byte makes a small, normal number in every float type.
+            stream.fill(arena.address(), 0x2b, arena.bytes())?;
+            // Ones are valid as tokens, masks and lengths.
+            for (buffer, &address) in plan.buffers.iter().zip(&addresses) {
+                if matches!(buffer.home, Home::Input(_)) && !buffer.dtype.is_float() {
+                    let one = &1u64.to_le_bytes()[..buffer.dtype.size()];
+                    stream.upload(address, &one.repeat(self.binder().scope.count(&buffer.elements)))?;
+                }
+            }
+            stream.fill(counters.address(), 0, counters.bytes())
+        };
+        fill().and(stream.synchronize()).on_device()?;
         // What the candidates make of such data is no fault of the caller's.
         let faults = Faults::new(device)?;
-        let binder =
-            Binder { addresses: &addresses, window: None, fault: faults.add(&self.loaded.plan), ..self.binder() };
-        // SAFETY: the arena and the fault record are private, and outlive the search. No tunable task uses the counters.
+        let (counters, fault) = (counters.address(), faults.add(plan));
+        let binder = Binder { addresses: &addresses, window: None, counters, fault, ..self.binder() };
+        // SAFETY: the arena, the counters and the fault record are private, and outlive the search.
         work(&mut unsafe { Search::new(binder, &self.tuner, cancelled) }?)
     }
 

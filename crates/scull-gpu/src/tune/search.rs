@@ -12,6 +12,7 @@ use scull_device::miopen::Miopen;
 use scull_device::{Component, DeviceBuffer, Priority, Stream};
 use scull_ir::{Result, error};
 
+use super::trial::Contest;
 use crate::launch::{Binder, Gpu, Launch, Method, Named, Pick, Vendor, capture, queue_all};
 use crate::plan::{Choice, Family, Task, Tunable};
 use crate::{GpuOptions, OnDevice};
@@ -139,18 +140,20 @@ pub unsafe fn time(stream: &Stream, launches: &[Launch], samples: usize) -> Resu
 
 /// One shape's search. Candidates run in an arena of their own, so that requests go on meanwhile.
 pub struct Search<'a> {
-    binder: Binder<'a>,
+    pub(super) binder: Binder<'a>,
     tuner: &'a Tuner,
-    stream: Stream,
+    pub(super) stream: Stream,
     workspace_limit: usize,
     /// Not from the pool, which would keep the room of the hungriest loser.
     workspace: Option<DeviceBuffer>,
-    cancelled: &'a (dyn Fn() -> bool + Sync),
+    pub(super) cancelled: &'a (dyn Fn() -> bool + Sync),
+    /// Library plans that were restored, for their problem's other tasks.
+    built: HashMap<String, Method>,
 }
 
 impl<'a> Search<'a> {
     /// # Safety
-    /// The binder's arena must be the search's alone, and outlive it.
+    /// The binder's arena and counters must be the search's alone, and outlive it.
     pub unsafe fn new(binder: Binder<'a>, tuner: &'a Tuner, cancelled: &'a (dyn Fn() -> bool + Sync)) -> Result<Self> {
         let Gpu { device, options, .. } = &*binder.resident.gpu;
         let workspace_limit = match usize::try_from(options.workspace_limit_mib) {
@@ -164,6 +167,7 @@ impl<'a> Search<'a> {
             workspace_limit,
             workspace: None,
             cancelled,
+            built: HashMap::new(),
         })
     }
 
@@ -196,17 +200,22 @@ impl<'a> Search<'a> {
         // A kernel that does not compile loses when its turn comes.
         _ = binder.resident.compile(sources, threads, self.cancelled);
 
-        let (mut picks, mut built) = (HashMap::new(), HashMap::new());
+        let (mut picks, mut contests) = (HashMap::new(), Vec::<Contest>::new());
         let cancelled = self.cancelled;
         for (index, task, tunable, key) in problems.into_iter().take_while(|_| !cancelled()) {
             let store = tuner.store(tunable.family);
-            let stored = store.get(&key).and_then(|entry| self.restore(task, tunable, entry.choice, &mut built, &key));
+            let stored = store.get(&key).and_then(|entry| self.restore(task, entry.choice, &key));
             let winner = stored.or_else(|| {
-                let (named, microseconds) = self.fastest(task, tunable, store.settings(), &key)?;
-                store.insert(key, Entry { choice: named.0.clone(), microseconds });
+                let (named, field) = self.fastest(task, tunable, store.settings(), &key)?;
+                store.insert(key.clone(), field[0].clone());
+                contests.push(Contest { store, key: key.clone(), field, tasks: Vec::new() });
                 Some(named)
             });
+            contests.iter_mut().filter(|contest| contest.key == key).for_each(|contest| contest.tasks.push(index));
             picks.extend(winner.map(|winner| (index, winner)));
+        }
+        if let Err(error) = self.settle_in_whole_runs(contests, &mut picks) {
+            tracing::debug!("kernels were timed only alone: {error}");
         }
         // The store has already warned of a failure.
         _ = tuner.save();
@@ -229,26 +238,20 @@ impl<'a> Search<'a> {
         self.binder.choices(task).into_iter().find(|&choice| task.name_of(choice) == name)
     }
 
-    /// A stored choice, if it is valid here and runs. `built` keeps library plans for the problem's other tasks.
-    fn restore(
-        &mut self,
-        task: &Task,
-        tunable: &Tunable,
-        name: String,
-        built: &mut HashMap<String, Method>,
-        key: &Key,
-    ) -> Option<Named> {
+    /// A stored choice, if it is valid here and runs.
+    pub(super) fn restore(&mut self, task: &Task, name: String, key: &Key) -> Option<Named> {
+        let tunable = task.tunable.as_ref()?;
         let pick = match name.split_once(' ') {
             None => Pick::Own(self.own_named(task, &name)?),
             Some((library, text)) => {
                 let index = tunable.libraries.iter().position(|problem| problem.name(&self.vendor()) == library)?;
                 let problem = &tunable.libraries[index];
                 let identity = format!("{} {name} {}", key.problem, problem.layout(&self.binder));
-                if !built.contains_key(&identity) {
+                if !self.built.contains_key(&identity) {
                     let described = problem.describe(&self.binder, &self.vendor())?.ok()?;
-                    built.insert(identity.clone(), described.restore(text, self.workspace_limit).ok()?);
+                    self.built.insert(identity.clone(), described.restore(text, self.workspace_limit).ok()?);
                 }
-                Pick::Library(index, built[&identity].clone())
+                Pick::Library(index, self.built[&identity].clone())
             }
         };
         self.rehearse(task, &pick).ok().map(|()| (name, pick))
@@ -285,10 +288,17 @@ impl<'a> Search<'a> {
         picks
     }
 
-    /// `None` if nothing was timed or the search was cancelled.
-    fn fastest(&mut self, task: &Task, tunable: &Tunable, settings: &Settings, key: &Key) -> Option<(Named, f32)> {
+    /// The winner, and all that were timed with the winner first. `None` if there are none or the search was cancelled.
+    fn fastest(
+        &mut self,
+        task: &Task,
+        tunable: &Tunable,
+        settings: &Settings,
+        key: &Key,
+    ) -> Option<(Named, Vec<Entry>)> {
         let own = self.own_choices(task, settings).into_iter().map(|choice| (task.name_of(choice), Pick::Own(choice)));
-        let mut best = self.race(task, own.collect(), None, key);
+        let mut field = Vec::new();
+        let mut best = self.race(task, own.collect(), None, key, &mut field);
         let is_heavy =
             tunable.flops.iter().map(|size| self.binder.scope.get(size) as f64).product::<f64>() >= HEAVY_FLOPS;
         let may_load =
@@ -301,9 +311,12 @@ impl<'a> Search<'a> {
                 self.library_picks(tunable, settings.candidates_to_time(), settings.level > 1),
                 best,
                 key,
+                &mut field,
             );
         }
-        best.filter(|_| !(self.cancelled)())
+        let (winner, _) = best.filter(|_| !(self.cancelled)())?;
+        field.sort_by_key(|entry| (entry.choice != winner.0, entry.microseconds.to_bits()));
+        Some((winner, field))
     }
 
     fn race(
@@ -312,12 +325,14 @@ impl<'a> Search<'a> {
         candidates: Vec<Named>,
         mut best: Option<(Named, f32)>,
         key: &Key,
+        field: &mut Vec<Entry>,
     ) -> Option<(Named, f32)> {
         let cancelled = self.cancelled;
         for named in candidates.into_iter().take_while(|_| !cancelled()) {
             // SAFETY: the arena and the workspace are the search's own, and `time` waits for what it queues.
             let timed = self.launches(task, &named.1).and_then(|launches| unsafe { time(&self.stream, &launches, 5) });
             tracing::debug!("{}: {} takes {timed:?} us", key.problem, named.0);
+            field.extend(timed.iter().map(|&microseconds| Entry { choice: named.0.clone(), microseconds }));
             // A later candidate needs a clear lead. A library needs a greater one, since a time taken alone does not
             // show what our kernels gain from their neighbours.
             let lead = if matches!((&best, &named.1), (Some(((_, Pick::Own(_)), _)), Pick::Library(..))) {
@@ -335,10 +350,16 @@ impl<'a> Search<'a> {
     }
 
     fn launches(&mut self, task: &Task, pick: &Pick) -> Result<Vec<Launch>> {
-        if pick.workspace_bytes() > self.workspace.as_ref().map_or(0, DeviceBuffer::bytes) {
+        let workspace = self.workspace_of(pick.workspace_bytes())?;
+        pick.launches(&self.binder, task, workspace)
+    }
+
+    /// The address of at least so many bytes. An earlier one may no longer be valid.
+    pub(super) fn workspace_of(&mut self, bytes: usize) -> Result<u64> {
+        if bytes > self.workspace.as_ref().map_or(0, DeviceBuffer::bytes) {
             self.workspace = None;
-            self.workspace = Some(self.stream.device().alloc_unpooled(pick.workspace_bytes()).on_device()?);
+            self.workspace = Some(self.stream.device().alloc_unpooled(bytes).on_device()?);
         }
-        pick.launches(&self.binder, task, self.workspace.as_ref().map_or(0, DeviceBuffer::address))
+        Ok(self.workspace.as_ref().map_or(0, DeviceBuffer::address))
     }
 }
