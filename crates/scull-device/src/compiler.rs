@@ -12,6 +12,8 @@ use crate::sys::nvrtc::Rtc;
 use crate::sys::{Handle, buffer_text, ptx};
 use crate::{Component, CubinCache, Error, Libraries, OLDEST_CAPABILITY, Result};
 
+const LEAN_OPTIONS: [&str; 3] = ["--minimal", "--builtin-move-forward=false", "--builtin-initializer-list=false"];
+
 /// Any number of threads may compile at once.
 #[derive(Clone)]
 pub struct Compiler {
@@ -70,13 +72,13 @@ impl Compiler {
         let nvrtc = self.libraries.compiler(compiler)?;
         // A source says this to hipRTC with a pragma.
         let applies = |option: &&str| compiler == Component::Nvrtc || *option != "--device-as-default-execution-space";
-        // NVRTC parses one program at a time, however many threads compile. This option nearly halves that turn.
+        // NVRTC parses one program at a time, however many threads compile. These options halve that turn.
         let is_recent = compiler == Component::Nvrtc && (nvrtc.version.major, nvrtc.version.minor) >= (12, 4);
         let options = options
             .iter()
             .copied()
             .filter(applies)
-            .chain(is_recent.then_some("--minimal"))
+            .chain(LEAN_OPTIONS.into_iter().filter(|_| is_recent))
             .chain([target.as_str()])
             .map(c_string)
             .collect::<Result<Vec<_>>>()?;

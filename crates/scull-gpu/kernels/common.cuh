@@ -48,6 +48,7 @@ DEVICE float round_to_tf32(float value) {
     return (bits & 0x7fffffff) < 0x7f7ff000 ? __uint_as_float((bits + 0x1000) & ~0x1fff) : value;
 }
 
+#if TILED
 template <class T> DEVICE void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     if constexpr (same_type<T, f16>) mma_f16(d, a, b0, b1);
     else if constexpr (same_type<T, bf16>) mma_bf16(d, a, b0, b1);
@@ -59,6 +60,7 @@ template <class T> DEVICE void mma(int* d, const unsigned (&a)[4], unsigned b0, 
     if constexpr (same_type<T, signed char>) mma_s8(d, a, b0, b1);
     else mma_u8(d, a, b0, b1);
 }
+#endif
 
 // N adjacent items that move as one access. Narrow items share registers, two or four to each.
 template <class T, int N,

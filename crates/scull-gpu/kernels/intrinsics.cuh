@@ -145,6 +145,9 @@ DEVICE void prefetch_to_l2(const void* address, int bytes) {
 #endif
 }
 
+// The rest serves kernels that work on tiles. The others are spared the time to parse it.
+#if TILED
+
 // Shared memory is addressed by byte offsets from the start of the block's dynamic allocation.
 DEVICE unsigned shared_address(int offset) { return (unsigned)__cvta_generic_to_shared(shared_memory) + offset; }
 
@@ -345,4 +348,5 @@ DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, 
 }
 #endif
 
+#endif
 #endif

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
 
 use crate::libraries::Loaded;
 use crate::sys::Handle;
@@ -13,30 +14,47 @@ use crate::{DeviceInfo, Result};
 pub(crate) struct Context {
     pub driver: Arc<Loaded<Driver>>,
     pub device: i32,
-    /// Null under HIP.
-    pub handle: Handle,
+    /// The driver takes a fifth of a second to make it, in which a model can be read and compiled.
+    making: Mutex<Option<JoinHandle<Result<Handle>>>>,
+    handle: OnceLock<Result<Handle>>,
     pub info: DeviceInfo,
 }
 
+fn retain(driver: &Driver, device: i32) -> Result<Handle> {
+    let mut handle = Handle::NULL;
+    if let Own::Cuda(cuda) = &driver.own {
+        // SAFETY: the pointer is valid and the driver named this device.
+        unsafe { call!(driver => cuda, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+    }
+    Ok(handle)
+}
+
 impl Context {
-    pub fn new(driver: Arc<Loaded<Driver>>, device: i32, info: DeviceInfo) -> Result<Self> {
-        let mut handle = Handle::NULL;
-        if let Own::Cuda(cuda) = &driver.own {
-            // SAFETY: the pointer is valid and the driver named this device.
-            unsafe { call!(driver => cuda, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
-        }
-        Ok(Self { driver, device, handle, info })
+    pub fn new(driver: Arc<Loaded<Driver>>, device: i32, info: DeviceInfo) -> Self {
+        let shared = driver.clone();
+        let making = thread::Builder::new().name("scull-open".into()).spawn(move || retain(&shared, device));
+        Self { driver, device, making: Mutex::new(making.ok()), handle: OnceLock::new(), info }
+    }
+
+    /// Waits until it is made. Null under HIP.
+    pub fn handle(&self) -> Result<Handle> {
+        let made = || self.making.lock().unwrap_or_else(PoisonError::into_inner).take()?.join().ok();
+        self.handle.get_or_init(|| made().unwrap_or_else(|| retain(&self.driver, self.device))).clone()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.handle.get().is_some_and(Result::is_err)
     }
 
     pub fn enter(&self) -> Result<ContextGuard<'_>> {
-        let driver: &Driver = &self.driver;
+        let (driver, handle): (&Driver, _) = (&self.driver, self.handle()?);
         let (mut context, mut device) = (Handle::NULL, 0);
         // SAFETY: the pointers are valid, and the context is retained for as long as the guard borrows `self`.
         let switched = unsafe {
             match &driver.own {
                 Own::Cuda(cuda) => {
                     call!(driver => cuda, cuCtxGetCurrent(&mut context))?;
-                    (context != self.handle).then(|| call!(driver => cuda, cuCtxPushCurrent_v2(self.handle)))
+                    (context != handle).then(|| call!(driver => cuda, cuCtxPushCurrent_v2(handle)))
                 }
                 Own::Hip(hip) => {
                     call!(driver, cuCtxGetDevice(&mut device))?;
@@ -72,8 +90,8 @@ impl fmt::Debug for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Own::Cuda(cuda) = &self.driver.own {
-            // SAFETY: balances the retain in `new`; every object made in the context held it and is gone.
+        if let (Ok(_), Own::Cuda(cuda)) = (self.handle(), &self.driver.own) {
+            // SAFETY: balances `retain`; every object made in the context held it and is gone.
             unsafe { (cuda.cuDevicePrimaryCtxRelease_v2)(self.device) };
         }
     }

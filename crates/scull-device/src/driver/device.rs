@@ -50,9 +50,16 @@ impl Device {
     }
 
     pub fn open(libraries: &Arc<Libraries>, ordinal: usize) -> Result<Self> {
+        let device = Self::start_opening(libraries, ordinal)?;
+        device.0.context.handle().map(|_| device)
+    }
+
+    /// As [`Self::open`], but the first call that needs the context waits for it, and fails if there is none.
+    pub fn start_opening(libraries: &Arc<Libraries>, ordinal: usize) -> Result<Self> {
         let mut opened = libraries.opened.0.lock().unwrap_or_else(PoisonError::into_inner);
         opened.retain(|device| device.strong_count() > 0);
-        if let Some(open) = opened.iter().filter_map(Weak::upgrade).find(|open| open.context.info.ordinal == ordinal) {
+        let is_wanted = |open: &Arc<Shared>| open.context.info.ordinal == ordinal && !open.context.has_failed();
+        if let Some(open) = opened.iter().filter_map(Weak::upgrade).find(is_wanted) {
             return Ok(Self(open));
         }
         let driver = libraries.driver()?;
@@ -61,7 +68,7 @@ impl Device {
             return Err(Error::NoSuchDevice { ordinal, count }.noted());
         }
         let (device, info) = identify(&driver, ordinal)?;
-        let context = Arc::new(Context::new(driver, device, info)?);
+        let context = Arc::new(Context::new(driver, device, info));
         tracing::info!("opened {context:?}, {}", context.info.architecture);
         let pool = Pool::new(context.clone());
         let shared = Arc::new(Shared { libraries: libraries.clone(), context, pool, set_asides: Mutex::default() });

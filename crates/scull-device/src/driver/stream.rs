@@ -76,7 +76,7 @@ impl Device {
         let handle = Handle::from_raw(if is_hip && raw == 1 { 0 } else { raw });
         if raw > LAST_DEFAULT_STREAM {
             let _context = self.enter()?;
-            let (mut context, mut device) = (own.handle, own.device);
+            let (mut context, mut device) = (own.handle()?, own.device);
             // SAFETY: the pointers are valid, and the rest is passed on to the caller.
             unsafe {
                 match &driver.own {
@@ -84,7 +84,7 @@ impl Device {
                     Own::Hip(hip) => call!(driver => hip, hipStreamGetDevice(handle, &mut device)),
                 }
             }?;
-            if (context, device) != (own.handle, own.device) {
+            if (context, device) != (own.handle()?, own.device) {
                 return Err(Error::Invalid(format!(
                     "stream {raw:#x} belongs to another device or context than {self:?}"
                 )));
@@ -221,11 +221,12 @@ impl Stream {
     /// As for [`Stream::copy`].
     pub unsafe fn copy_from_peer(&self, to: u64, source: &Device, from: u64, bytes: usize) -> Result<()> {
         let (own, peer, stream) = (&self.device.0.context, &source.0.context, self.handle);
+        let (own_handle, peer_handle) = (own.handle()?, peer.handle()?);
         // SAFETY: passed on to the caller.
         self.transfer(bytes, |driver| unsafe {
             match &driver.own {
                 Own::Cuda(cuda) => {
-                    call!(driver => cuda, cuMemcpyPeerAsync(to, own.handle, from, peer.handle, bytes, stream))
+                    call!(driver => cuda, cuMemcpyPeerAsync(to, own_handle, from, peer_handle, bytes, stream))
                 }
                 Own::Hip(hip) => {
                     call!(driver => hip, hipMemcpyPeerAsync(to, own.device, from, peer.device, bytes, stream))

@@ -8,6 +8,7 @@ use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use scull_device::Unfinished;
 use scull_ir::Result;
@@ -18,6 +19,9 @@ use crate::plan::Source;
 
 /// NVRTC recurses deeply, and expects a main thread's stack.
 pub const COMPILER_STACK: usize = 16 << 20;
+
+/// NVRTC parses one kernel at a time, and takes a little longer than this.
+const PARSING_TURN: Duration = Duration::from_millis(15);
 
 /// A kernel on its way to the device.
 #[derive(Default)]
@@ -61,7 +65,6 @@ impl Slot {
 type Waiting = Mutex<VecDeque<(Arc<Slot>, Source)>>;
 
 /// Dropping it waits, and so does the end of the process. So one load always fills the cache on disk.
-#[derive(Default)]
 pub struct Backlog {
     waiting: Arc<Waiting>,
     threads: Vec<JoinHandle<()>>,
@@ -72,10 +75,12 @@ impl Backlog {
         let (count, waiting) = (cores().min(kernels.len()), Arc::new(Mutex::new(kernels)));
         let working = Arc::new(AtomicUsize::new(count));
         // Whatever a thread that cannot start would have done is left to those who need it.
-        let start = |_| {
+        let start = |place| {
             let (gpu, waiting, working, unfinished) =
                 (gpu.clone(), waiting.clone(), working.clone(), Unfinished::new());
             let work = move || {
+                // A thread that waited inside NVRTC would hold on to a kernel that the first shape may not need.
+                (0..place).take_while(|_| !lock(&waiting).is_empty()).for_each(|_| thread::sleep(PARSING_TURN));
                 let next = || lock(&waiting).pop_front();
                 while let Some((slot, source)) = next() {
                     slot.compile(&gpu, &source);
@@ -91,8 +96,11 @@ impl Backlog {
     }
 
     pub fn hurry(&self, slots: &[&Arc<Slot>]) {
-        let can_wait = |(own, _): &(Arc<Slot>, Source)| !slots.iter().any(|slot| Arc::ptr_eq(own, slot));
-        lock(&self.waiting).make_contiguous().sort_by_key(can_wait);
+        let urgency = |(own, source): &(Arc<Slot>, Source)| {
+            let is_needed = slots.iter().any(|slot| Arc::ptr_eq(own, slot));
+            (!is_needed, is_needed.then(|| longest_first(source)))
+        };
+        lock(&self.waiting).make_contiguous().sort_by_cached_key(urgency);
     }
 }
 
@@ -100,6 +108,10 @@ impl Drop for Backlog {
     fn drop(&mut self) {
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
+}
+
+pub fn longest_first(source: &Source) -> impl Ord + use<> {
+    std::cmp::Reverse(source.own_length())
 }
 
 fn cores() -> usize {

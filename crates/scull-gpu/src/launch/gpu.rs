@@ -1,6 +1,7 @@
 //! A device with the options and the compiler that a model's kernels are made with.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use scull_device::{Compiler, Device, Function, Libraries};
 use scull_ir::Result;
@@ -30,7 +31,7 @@ pub const COMPILER_OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-exe
 
 impl Gpu {
     pub fn open(libraries: &Arc<Libraries>, options: GpuOptions) -> Result<Self> {
-        let device = Device::open(libraries, options.ordinal).on_device()?;
+        let device = Device::start_opening(libraries, options.ordinal).on_device()?;
         device.info().check_supported().on_device()?;
         let (architecture, target) = (
             device.info().architecture.clone(),
@@ -45,7 +46,10 @@ impl Gpu {
 
     /// Does not call the driver.
     pub fn compile(&self, source: &Source) -> Result<Vec<u8>> {
-        of_kernel(source, self.compiler.compile(&source.text(), &self.architecture, &COMPILER_OPTIONS))
+        let start = Instant::now();
+        let code = self.compiler.compile(&source.text(), &self.architecture, &COMPILER_OPTIONS);
+        tracing::debug!("compiled a {} kernel in {:.0?}", source.template.name(), start.elapsed());
+        of_kernel(source, code)
     }
 
     pub fn load(&self, source: &Source, code: &[u8]) -> Result<Compiled> {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use scull_device::DeviceBuffer;
 use scull_ir::Result;
 
-use super::backlog::{Backlog, Slot, in_parallel};
+use super::backlog::{Backlog, Slot, in_parallel, longest_first};
 use super::constants;
 use super::gpu::{Compiled, Gpu};
 use crate::OnDevice;
@@ -32,24 +32,22 @@ impl Resident {
     /// Loads the plans of one model, and also gives the bytes of their constants.
     pub fn all(gpu: &Arc<Gpu>, plans: Vec<Plan>) -> Result<(Vec<Arc<Self>>, usize)> {
         let (places, bytes) = constants::place(&plans)?;
-        let memory = Arc::new(gpu.device.alloc(bytes).on_device()?);
         let mut by_source: HashMap<&Source, Arc<Slot>> = HashMap::new();
         let functions = plans.iter().map(|plan| {
             plan.sources.iter().map(|source| by_source.entry(source).or_default().clone()).collect::<Vec<_>>()
         });
         let functions: Vec<_> = functions.collect();
-        let mut residents = Vec::new();
+        let backlog = Arc::new(start_backlog(gpu, &plans, &functions)?);
+        let (memory, mut residents) = (Arc::new(gpu.device.alloc(bytes).on_device()?), Vec::new());
         for ((plan, places), functions) in plans.into_iter().zip(&places).zip(functions) {
             let constants =
                 places.iter().map(|place| place.map_or(0, |place| memory.address() + place.offset)).collect();
             let is_port = |&buffer: &usize| matches!(plan.buffers[buffer].home, Home::Input(_) | Home::Output(_));
             let ports = (0..plan.buffers.len()).filter(is_port).collect();
             let (_constants, gpu) = (memory.clone(), gpu.clone());
-            let (backlog, is_complete) = Default::default();
+            let (backlog, is_complete) = (backlog.clone(), AtomicBool::new(false));
             residents.push(Resident { plan, constants, ports, functions, backlog, is_complete, _constants, gpu });
         }
-        let backlog = Arc::new(start_backlog(gpu, &residents)?);
-        residents.iter_mut().for_each(|resident| resident.backlog = backlog.clone());
         residents.iter_mut().try_for_each(Resident::fit_clusters)?;
         constants::upload(gpu, &memory, &residents, &places)?;
         for buffer in residents.iter_mut().flat_map(|resident| &mut resident.plan.buffers) {
@@ -132,19 +130,15 @@ impl Resident {
     }
 }
 
-/// Products have the longest generated parts, and take the longest to compile.
-fn longest_first(source: &Source) -> impl Ord + use<> {
-    std::cmp::Reverse(source.generated.len())
-}
-
-/// Loads the kernels that are cached, and starts on the others in the order of need: for packing, for every shape, for some.
-fn start_backlog(gpu: &Arc<Gpu>, residents: &[Resident]) -> Result<Backlog> {
+/// Loads the kernels that are cached, and starts on the others in the order of need: for packing, and then by their place among
+/// their tasks' variants, of which the earlier serve smaller shapes.
+fn start_backlog(gpu: &Arc<Gpu>, plans: &[Plan], functions: &[Vec<Arc<Slot>>]) -> Result<Backlog> {
     let mut kernels = Vec::new();
-    for Resident { plan, functions, .. } in residents {
+    for (plan, functions) in plans.iter().zip(functions) {
         let mut add = |need: usize, source: usize| kernels.push((need, &functions[source], &plan.sources[source]));
         plan.packing.iter().for_each(|variant| add(0, variant.source));
         for task in &plan.tasks {
-            task.eager_sources().for_each(|source| add(task.eager_sources().count().min(2), source));
+            (1..).zip(task.eager_sources()).for_each(|(need, source)| add(need, source));
         }
     }
     kernels.sort_by_key(|&(need, _, source)| (need, longest_first(source)));

@@ -8,6 +8,9 @@ use super::Lowering;
 use super::epilogue::{binary_function, unary_call};
 use crate::plan::{Argument, Home, Kernel, Size, Strided, Template, computed, widest};
 
+/// That of a 2-D convolution's weights.
+const PACKING_RANK: usize = 4;
+
 /// The layout of a staged copy: dense, with the last axis padded with zeros to `columns`.
 pub struct Staging {
     pub dtype: DType,
@@ -91,13 +94,25 @@ impl Lowering<'_> {
         let mut axes: Vec<usize> = (0..last).filter(|&axis| target.shape[axis] != Size::ONE).collect();
         // A lone item is no axis to pack along.
         axes.extend((target.shape[last] != Size::ONE || axes.is_empty()).then_some(last));
-        let (source, target) = (source.permuted(&axes), target.permuted(&axes));
-        let (last, width) = (axes.len() - 1, target.width());
-        let packed_reads =
-            source.width() >= width.min(widest(source.address.dtype)) && source.shape[last].alignment() >= width;
+        let (mut source, mut target) = (source.permuted(&axes), target.permuted(&axes));
+        let mut width = target.width();
+        // A copy that runs once takes far less time than its compilation, so all such get one of two forms.
+        let is_once = self.is_constant(&target.address);
+        if is_once {
+            for view in [&mut source, &mut target] {
+                let missing = PACKING_RANK.saturating_sub(view.shape.len());
+                view.shape.splice(..0, vec![Size::ONE; missing]);
+                view.strides.splice(..0, vec![Size::ZERO; missing]);
+            }
+            width = if width == widest(target.address.dtype) { width } else { 1 };
+        }
+        let last = target.shape.len() - 1;
+        let packed_reads = !is_once
+            && source.width() >= width.min(widest(source.address.dtype))
+            && source.shape[last].alignment() >= width;
 
         let mut order: Vec<usize> = (0..=last).collect();
-        if let Some(adjacent) = source.strides.iter().rposition(|stride| *stride == Size::ONE) {
+        if let Some(adjacent) = source.strides.iter().rposition(|stride| *stride == Size::ONE).filter(|_| !is_once) {
             order[adjacent..].rotate_left(1);
         }
         let mut packs = target.clone();

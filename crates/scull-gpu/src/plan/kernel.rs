@@ -102,10 +102,17 @@ impl Source {
         matches!(self.template, Template::Gemm | Template::Recurrent)
     }
 
+    /// Without the prelude. The time to compile goes with it.
+    pub fn own_length(&self) -> usize {
+        self.generated.len() + self.template.text().len()
+    }
+
     pub fn text(&self) -> String {
+        use Template::{AttentionFlash, AttentionWarpgroup, Gemm, GemmPersistent, Recurrent};
         let Self { template, fast_math, generated, .. } = self;
+        let is_tiled = matches!(template, AttentionFlash | AttentionWarpgroup | Gemm | GemmPersistent | Recurrent);
         format!(
-            "#define FAST_MATH {fast_math}\n{}{PRELUDE}\n{generated}\n{}",
+            "#define FAST_MATH {fast_math}\n#define TILED {is_tiled}\n{}{PRELUDE}\n{generated}\n{}",
             super::fault::DECLARATION,
             template.text()
         )

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use scull_compile::backend::{Backend, Executable, Offer, Peaks, Runner, Workspace, own_workspace};
 use scull_compile::schedule::Schedule;
-use scull_device::Libraries;
+use scull_device::{Device, Libraries};
 use scull_ir::{Graph, Node, Result, ensure};
 
 use super::{GpuRunner, GpuWorkspace, WorkspaceOptions};
@@ -44,6 +44,10 @@ impl GpuBackend {
         let plans = schedules.into_iter().map(|schedule| lower::lower(schedule, &self.gpu.target));
         let (segments, weight_bytes) = Resident::all(&self.gpu, plans.collect::<Result<_>>()?)?;
         Ok(GpuExecutable { gpu: self.gpu.clone(), tuner: self.tuner.clone(), segments, weight_bytes })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.gpu.device
     }
 
     /// What `flash_attn_available` reports: whether the device has the kernel and it is not turned off.

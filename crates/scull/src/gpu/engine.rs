@@ -41,7 +41,8 @@ pub(super) fn backend(options: &GpuOptions) -> Result<GpuBackend> {
 impl OnGpu {
     pub fn open(flags: Flags) -> Result<(Box<dyn Backend>, Self)> {
         flags.check_selected(flags.gpu.ordinal)?;
-        let (backend, gpu) = (backend(&flags.gpu)?, flags.open(flags.gpu.ordinal)?);
+        let backend = backend(&flags.gpu)?;
+        let gpu = Gpu(backend.device().clone());
         flags.prepare_pool(&gpu);
         Ok((
             Box::new(backend),
