@@ -7,6 +7,7 @@
 mod activations;
 mod affine;
 mod attention;
+mod branches;
 mod epilogues;
 mod equalities;
 mod gating;
@@ -22,6 +23,7 @@ mod rewriter;
 mod sensitivity;
 mod sharing;
 mod simplify;
+mod slices;
 #[cfg(test)]
 pub(crate) mod testing;
 
@@ -52,6 +54,8 @@ fn rewritten<const SHARED: bool>(graph: Graph) -> Result<Graph> {
         // A scale costs an epilogue next to nothing, so it is not worth a second copy of a large weight.
         ("affine", if SHARED { |graph| sparing_weights(graph, affine::fold_affine) } else { affine::fold_affine }),
         ("gating", gating::cheapen_gating),
+        ("branches", branches::join_branches),
+        ("slices", slices::slice_early),
         ("projections", projections::pack_projections),
     ];
     run(passes, graph)
