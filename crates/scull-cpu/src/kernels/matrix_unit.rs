@@ -41,9 +41,11 @@ impl Drop for Claim {
 
 pub(crate) trait Unit<V: Vector>: Default {
     fn zero(&mut self);
+    /// A tile that `streams` should displace nothing from the first-level cache.
+    ///
     /// # Safety
     /// A tile must be readable.
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32);
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool);
     /// # Safety
     /// As above.
     unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32);
@@ -258,12 +260,12 @@ unsafe fn add_step<V: Vector, U: Unit<V>>(
     unit: &mut U,
     left: [*const f32; 2],
     right: *const f32,
-    [is_tall, is_wide]: [bool; 2],
+    [is_tall, is_wide, streams]: [bool; 3],
 ) {
     let tile = V::LANES * V::LANES;
     // SAFETY: both sides have this step.
     unsafe {
-        unit.load_left::<0>(left[0]);
+        unit.load_left::<0>(left[0], streams);
         unit.load_right::<0>(right);
         unit.add::<0, 0>();
         if is_wide {
@@ -271,7 +273,7 @@ unsafe fn add_step<V: Vector, U: Unit<V>>(
             unit.add::<0, 1>();
         }
         if is_tall {
-            unit.load_left::<1>(left[1]);
+            unit.load_left::<1>(left[1], streams);
             unit.add::<1, 0>();
             if is_wide {
                 unit.add::<1, 1>();
@@ -301,6 +303,8 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
     let (sums, mut unit) = (Rows::new(stored.0.as_mut_ptr().cast(), 2 * side), U::default());
     let Converted { start, tiles, steps, targets } = job.left;
     let counts = [targets.len(), job.columns].map(|count| count.div_ceil(2 * side));
+    // A lone strip stays in the first-level cache while the rows go past.
+    let streams = counts[1] == 1 && job.columns == 2 * side;
     let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * steps.len());
     let (share, mut upcoming, mut earlier) = ((2 * side).div_ceil(steps.len()), job.upcoming.start, Square::default());
     // SAFETY: the caller's promise.
@@ -314,7 +318,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                     column,
                     columns: (job.columns - column).min(2 * side),
                 };
-                let shape = [square.rows > side, square.columns > side];
+                let shape = [square.rows > side, square.columns > side, streams];
                 let left = [0, usize::from(shape[0])].map(|half| start.add(tiles[2 * band + half]));
                 let (mut asked, mut done) = (targets[row..][..square.rows].chunks(share), 0);
                 unit.zero();

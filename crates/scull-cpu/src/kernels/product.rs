@@ -11,7 +11,8 @@ use crate::vector::MAX_LANES;
 /// A multiple of every tile's height.
 pub(crate) const ROW_MULTIPLE: usize = 24;
 
-/// The bytes of a panel that one pass over the rows uses. Deeper products take several passes.
+/// The bytes of a panel that one pass over the rows uses. Deeper products take several passes. With AVX-512 half as many
+/// are quicker, since they stay in the first-level cache.
 const PASS_BYTES: usize = 64 << 10;
 
 /// A right side smaller than this stays in the cache between row blocks, so it needs no prefetching.
@@ -228,7 +229,7 @@ pub(crate) unsafe fn multiply_taps(
         // SAFETY: the caller's promise.
         panels = unsafe { stream_panels(left, [skipped, run], right, to) };
     }
-    let limit = PASS_BYTES / 4 / layout.usual_width();
+    let limit = (PASS_BYTES >> u8::from(kernels.lanes == LINE)) / 4 / layout.usual_width();
     let mut position = 0;
     loop {
         let pass = Pass::at(position, left.taps, run, limit);

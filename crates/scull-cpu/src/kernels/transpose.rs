@@ -43,6 +43,25 @@ pub(crate) unsafe fn interleave_three(planes: Rows, to: *mut f32, pixels: usize)
     }
 }
 
+/// The same in bytes.
+///
+/// # Safety
+/// As for [`transpose`].
+pub(crate) unsafe fn interleave_three_bytes(planes: [*const u8; 3], to: *mut u8, pixels: usize) {
+    const RUN: usize = 64;
+    // SAFETY: the caller's promise. A pixel's fourth byte spills into the next, which is written later.
+    unsafe {
+        let whole = pixels.saturating_sub(1) / RUN * RUN;
+        for first in (0..whole).step_by(RUN) {
+            let [a, b, c] = planes.map(|plane| *plane.add(first).cast::<[u8; RUN]>());
+            let words: [u32; RUN] =
+                std::array::from_fn(|at| u32::from(a[at]) | u32::from(b[at]) << 8 | u32::from(c[at]) << 16);
+            (first..).zip(words).for_each(|(pixel, word)| *to.add(3 * pixel).cast() = word.to_le_bytes());
+        }
+        (whole..pixels).for_each(|pixel| *to.add(3 * pixel).cast() = planes.map(|plane| *plane.add(pixel)));
+    }
+}
+
 /// Writes the four rows of the result in order.
 #[inline(always)]
 unsafe fn square(from: [*mut f32; 4], to: Rows) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Site;
 use crate::kernels::Rows;
-use crate::kernels::transpose::{interleave_three, transpose};
+use crate::kernels::transpose::{interleave_three, interleave_three_bytes, transpose};
 use crate::task::{Extent, Lines, Task, Worker, blocks, segments};
 
 /// Elements along each side of a block of a transpose, few enough for both sides' cache lines to stay put.
@@ -121,6 +121,9 @@ impl Copy {
                         (3, 3) => interleave_three(from, to.cast(), rows),
                         (_, pitch) => transpose(from, Rows::new(to.cast(), pitch as usize), columns, rows),
                     }
+                }
+                1 if (self.rows.from, self.rows.to, self.columns.to, columns) == (1, 3, 1, 3) => {
+                    interleave_three_bytes([0, 1, 2].map(|plane| from.offset(plane * self.columns.from)), to, rows)
                 }
                 1 => self.strided::<u8>(from, to, rows, columns),
                 2 => self.strided::<u16>(from, to, rows, columns),

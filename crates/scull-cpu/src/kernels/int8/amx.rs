@@ -40,6 +40,8 @@ unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
 }
 
 /// Registers 0 to 3 have the sums, 4 and 5 the left side, and 6 and 7 the right. It is only used while they are claimed.
+///
+/// Weights pass the first-level cache by, which then keeps the rows for the next square.
 #[derive(Default)]
 struct Tiles;
 
@@ -60,10 +62,10 @@ impl Unit for Tiles {
         // SAFETY: the caller's promise.
         unsafe {
             amx!("tileloadd tmm4, [{} + {}]", left, pitch);
-            amx!("tileloadd tmm6, [{} + {}]", right[0], LINE);
+            amx!("tileloaddt1 tmm6, [{} + {}]", right[0], LINE);
             amx!("tdpbusd tmm0, tmm4, tmm6");
             if is_wide {
-                amx!("tileloadd tmm7, [{} + {}]", right[1], LINE);
+                amx!("tileloaddt1 tmm7, [{} + {}]", right[1], LINE);
                 amx!("tdpbusd tmm1, tmm4, tmm7");
             }
             if is_tall {

@@ -131,10 +131,12 @@ unsafe fn copy_pieces<Word: Copy + BitXorAssign, const WORDS: usize>(
 ///
 /// # Safety
 /// Both sides must be valid, and apart.
-pub(crate) unsafe fn keep_larger(from: ByteRows, to: ByteRows, size @ [_, length]: [usize; 2], flip: u8) {
+#[inline(always)]
+pub(super) unsafe fn keep_larger(from: ByteRows, to: ByteRows, size @ [_, length]: [usize; 2], flip: u8) {
     // SAFETY: the caller's promise; each piece is no longer than a row.
     unsafe {
         match length {
+            64.. => keep_larger_pieces::<64>(from, to, size, flip),
             32.. => keep_larger_pieces::<32>(from, to, size, flip),
             16.. => keep_larger_pieces::<16>(from, to, size, flip),
             _ => keep_larger_pieces::<1>(from, to, size, flip),

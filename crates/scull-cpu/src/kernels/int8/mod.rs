@@ -66,6 +66,7 @@ pub(crate) struct IntegerKernels {
     pub multiply_and_finish: Option<unsafe fn(squares::Squares, &finish::Finish)>,
     pub quantize: unsafe fn(&[f32], &bytes::Quantization, &mut [u8]),
     pub copy_rows: unsafe fn(bytes::ByteRows, bytes::ByteRows, [usize; 2], u8),
+    pub keep_larger: unsafe fn(bytes::ByteRows, bytes::ByteRows, [usize; 2], u8),
     pub look_up: unsafe fn(&[u8; 256], &[u8], &mut [u8]),
 }
 
@@ -238,6 +239,12 @@ macro_rules! integer_kernels {
                 unsafe { bytes::copy_rows(from, to, size, flip) }
             }
 
+            #[$attribute]
+            unsafe fn keep_larger(from: bytes::ByteRows, to: bytes::ByteRows, size: [usize; 2], flip: u8) {
+                // SAFETY: the contract is the same.
+                unsafe { bytes::keep_larger(from, to, size, flip) }
+            }
+
             let (name, density, narrow, look_up) = ($name, $density, $narrow, $look_up);
             let (row_multiple, quad_multiple, left_offset, hold) = (12, 1, 0, |_| ());
             IntegerKernels {
@@ -255,6 +262,7 @@ macro_rules! integer_kernels {
                 multiply_and_finish: None,
                 quantize,
                 copy_rows,
+                keep_larger,
                 look_up,
             }
         };

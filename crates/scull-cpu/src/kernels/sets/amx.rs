@@ -75,10 +75,14 @@ impl Unit<Avx512> for Tiles {
     }
 
     #[inline(always)]
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32) {
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool) {
         // SAFETY: the caller's promise.
         unsafe {
-            asm!("tileloadd tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+            if streams {
+                asm!("tileloaddt1 tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+            } else {
+                asm!("tileloadd tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+            }
         }
     }
 

@@ -62,7 +62,7 @@ impl Unit<Portable> for Tiles {
         self.sums = Default::default();
     }
 
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32) {
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, _: bool) {
         // SAFETY: the caller's promise.
         self.left[ROW] = unsafe { *tile.cast() };
     }

@@ -20,7 +20,7 @@ use scull_ir::{Pool, QuantizedProduct, Result, Tensor};
 use super::Site;
 use super::geometry::Geometry;
 use crate::kernels::int8::IntegerKernels;
-use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of, keep_larger};
+use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::depthwise::PairWeights;
 use crate::kernels::int8::weights::Packed;
 use crate::system::memory::WeightStore;
@@ -169,6 +169,7 @@ impl Task for Lookup {
 
 /// Units are output lines.
 pub(super) struct MaxPool {
+    kernels: &'static IntegerKernels,
     geometry: Geometry,
     /// The taps along a line that some output has inside the input. A huge window may have few.
     taps: Vec<Range<usize>>,
@@ -190,6 +191,7 @@ impl MaxPool {
             }
         }
         Self {
+            kernels: site.machine.integers,
             geometry,
             taps,
             channels: site.sizes.size(output.columns()),
@@ -220,7 +222,9 @@ impl Task for MaxPool {
                     let start = input.at(width.position(xs.start, tap) as usize, 0);
                     let from = ByteRows { start, pitch: input.pitch.wrapping_mul(width.stride) };
                     // SAFETY: for these outputs the tap lies inside the input.
-                    unsafe { keep_larger(from, output.skip(xs.start, 0), [xs.len(), self.channels], self.flip) };
+                    unsafe {
+                        (self.kernels.keep_larger)(from, output.skip(xs.start, 0), [xs.len(), self.channels], self.flip)
+                    };
                 }
             }
         }

@@ -70,3 +70,18 @@ fn both_forms_mean_what_the_model_does() {
     }
     assert_eq!(products, 58, "all but the bare conversions and the attentions have a product");
 }
+
+#[test]
+fn planes_of_bytes_become_pixels() {
+    let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
+    for pixels in [1, 64, 65, random.usize(100..400)] {
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::U8, vec![Dim::from(3), Dim::from(pixels)]).unwrap();
+        let y = graph.add(Op::Transpose(vec![1, 0]), &[x]).unwrap();
+        graph.add_output("y", y);
+        let input = Tensor::from_slice(&[3, pixels], &Vec::from_iter((0..3 * pixels).map(|_| random.u8(..)))).unwrap();
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        let backend = CpuBackend::for_target(OPTIONS, Target { guard: Some(Guard::End), ..set.into() }).unwrap();
+        assert!(Program::compile(graph, &backend).unwrap().start().unwrap().run(&[&input]).unwrap() == expected);
+    }
+}
