@@ -1,24 +1,35 @@
 //! Graphs that serve shapes at first sight: the host gives a node its kernel, grid and arguments in less time than a launch takes.
 //!
-//! Tasks are taken in chunks, so that the device runs one while the host updates the next. An update cannot change a cluster, so
-//! a chunk has a graph for each combination of clusters that has come up.
+//! Tasks are taken in chunks, which a few threads bind and update while the caller sends the inputs and launches the earlier ones.
+//! An update cannot change a cluster, so a chunk has a graph for each combination of clusters that has come up.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use scull_device::{Graph, KernelLaunch, Priority, Stream};
+use scull_ir::fork::Lazy;
 use scull_ir::{Result, error};
+use scull_threads::Pool;
 
 use super::graphs::GRAPH_TASKS;
 use super::{Binder, Gpu, Launch, NODE_BYTES, Resident, queue_all};
-use crate::OnDevice;
+use crate::{OnDevice, lock};
 
 const CHUNK_TASKS: usize = 16;
 /// Until this run without a shape's own graph, the shapes may be all the same.
 const FIRST_RUN: u64 = 4;
 /// A graph that so many runs have not used gives way to a new one.
 const IDLE_RUNS: u64 = 512;
+
+/// The caller is one of its threads.
+static BINDERS: Lazy<Pool> = Lazy::new(|| {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    Pool::new((cores / 4).clamp(1, 4), "scull-bind", || ())
+});
 
 /// A chunk's place, and the cluster of each launch.
 type Key = (usize, Vec<Option<[u32; 3]>>);
@@ -30,9 +41,16 @@ struct Chunk {
     last_run: u64,
 }
 
+/// A chunk's launches for one shape.
+enum Prepared<'a> {
+    Updated(&'a Mutex<Chunk>),
+    /// With a key if a graph could serve them.
+    Loose(Vec<Launch>, Option<Key>),
+}
+
 pub struct UpdatableGraphs {
     job: Option<JoinHandle<Result<Captured>>>,
-    chunks: HashMap<Key, Chunk>,
+    chunks: HashMap<Key, Mutex<Chunk>>,
     runs: u64,
     /// Zero where it does not suit.
     most_chunks: usize,
@@ -66,45 +84,82 @@ impl UpdatableGraphs {
         while self.job.as_ref().is_some_and(|job| !job.is_finished()) {
             thread::yield_now();
         }
-        self.chunks.values().filter(|chunk| chunk.last_run == self.runs).count()
+        self.chunks.values().filter(|chunk| lock(chunk).last_run == self.runs).count()
     }
 
-    /// Queues each task's first choice. If it `may_stall` the device, it starts to make the graphs that it lacked.
+    /// Calls `upload`, and then queues each task's first choice. If it `may_stall` the device, it starts to make the graphs that
+    /// it lacked.
     ///
     /// # Safety
     /// As for [`Launch::queue`].
-    pub unsafe fn queue(&mut self, binder: &Binder, stream: &Stream, may_stall: bool) -> Result<()> {
+    pub unsafe fn queue(
+        &mut self,
+        (binder, stream): (&Binder, &Stream),
+        upload: &mut (dyn FnMut() -> Result<()> + Send),
+        may_stall: bool,
+    ) -> Result<()> {
         self.catch_up();
         self.runs += 1;
-        let mut missing = Vec::new();
-        for (place, tasks) in binder.resident.plan.tasks.chunks(CHUNK_TASKS).enumerate() {
-            let needed = tasks.iter().filter(|task| task.is_needed(binder.scope));
-            let launches =
-                needed.map(|task| binder.own(task, binder.first_choice(task))).collect::<Result<Vec<_>>>()?;
-            let kernels = kernels(&launches);
-            let key =
-                kernels.as_ref().map(|kernels| (place, kernels.iter().map(|(_, config, _)| config.cluster).collect()));
-            if let Some((chunk, kernels)) = key.as_ref().and_then(|key| self.chunks.get_mut(key)).zip(kernels) {
-                chunk.last_run = self.runs;
-                // SAFETY: passed on to the caller, since the graph then has these very launches.
-                unsafe { chunk.graph.update(&kernels).and_then(|()| chunk.graph.launch(stream)) }.on_device()?;
-            } else {
-                // SAFETY: passed on to the caller.
-                unsafe { queue_all(&launches, stream) }?;
-                missing.extend(key.map(|key| (key, launches)));
-            }
-        }
+        let slots = Vec::from_iter(binder.resident.plan.tasks.chunks(CHUNK_TASKS).map(|_| OnceLock::new()));
+        let (next, upload, outcome) = (AtomicUsize::new(0), Mutex::new(upload), OnceLock::new());
+        let prepare_next = || {
+            let place = next.fetch_add(1, Relaxed);
+            let prepare = || catch_unwind(AssertUnwindSafe(|| self.prepare(binder, place)));
+            slots
+                .get(place)
+                .map(|slot| slot.get_or_init(|| prepare().unwrap_or_else(|_| Err(error!(Device, "binding panicked")))))
+        };
+        let launch_all = || {
+            lock(&upload)()?;
+            slots.iter().try_for_each(|slot| {
+                while slot.get().is_none() {
+                    _ = prepare_next().ok_or_else(std::hint::spin_loop);
+                }
+                // SAFETY: passed on to the caller, since a graph then has these very launches.
+                unsafe {
+                    match slot.wait().as_ref().map_err(Clone::clone)? {
+                        Prepared::Updated(chunk) => lock(chunk).graph.launch(stream).on_device(),
+                        Prepared::Loose(launches, _) => queue_all(launches, stream),
+                    }
+                }
+            })
+        };
+        BINDERS.run(BINDERS.threads(), &|_, thread| {
+            let _context = binder.resident.gpu.device.enter();
+            if thread == 0 { _ = outcome.get_or_init(launch_all) } else { while prepare_next().is_some() {} }
+        });
+        // The others may have taken the caller's part too.
+        outcome.get_or_init(launch_all).clone()?;
+        let missing = slots.into_iter().filter_map(|slot| match slot.into_inner()? {
+            Ok(Prepared::Loose(launches, key)) => Some((key?, launches)),
+            _ => None,
+        });
+        let missing = missing.collect();
         if may_stall && self.runs >= FIRST_RUN && self.job.is_none() {
             self.start_job(&binder.resident.gpu, missing);
         }
         Ok(())
     }
 
+    fn prepare(&self, binder: &Binder, place: usize) -> Result<Prepared<'_>> {
+        let tasks = binder.resident.plan.tasks[place * CHUNK_TASKS..].iter().take(CHUNK_TASKS);
+        let needed = tasks.filter(|task| task.is_needed(binder.scope));
+        let launches = needed.map(|task| binder.own(task, binder.first_choice(task))).collect::<Result<Vec<_>>>()?;
+        let Some(kernels) = kernels(&launches) else { return Ok(Prepared::Loose(launches, None)) };
+        let key = (place, kernels.iter().map(|(_, config, _)| config.cluster).collect());
+        let Some(shared) = self.chunks.get(&key) else { return Ok(Prepared::Loose(launches, Some(key))) };
+        let mut chunk = lock(shared);
+        chunk.last_run = self.runs;
+        // SAFETY: the binder laid out each kernel's parameter, and the key has one entry for each node.
+        unsafe { chunk.graph.update(&kernels) }.on_device().map(|()| Prepared::Updated(shared))
+    }
+
     fn catch_up(&mut self) {
         let Some(job) = self.job.take_if(|job| job.is_finished()) else { return };
         match job.join().unwrap_or_else(|_| Err(error!(Device, "the capture panicked"))) {
             Ok(graphs) => {
-                self.chunks.extend(graphs.into_iter().map(|(key, graph)| (key, Chunk { graph, last_run: self.runs })));
+                self.chunks
+                    .extend(graphs.into_iter().map(|(key, graph)| (key, Chunk { graph, last_run: self.runs }.into())));
             }
             Err(error) => {
                 tracing::warn!("new shapes launch their kernels one by one: {error}");
@@ -115,7 +170,7 @@ impl UpdatableGraphs {
 
     fn start_job(&mut self, gpu: &Arc<Gpu>, mut missing: Vec<(Key, Vec<Launch>)>) {
         if self.chunks.len() + missing.len() > self.most_chunks {
-            self.chunks.retain(|_, chunk| self.runs - chunk.last_run < IDLE_RUNS);
+            self.chunks.retain(|_, chunk| self.runs - lock(chunk).last_run < IDLE_RUNS);
         }
         missing.truncate(self.most_chunks.saturating_sub(self.chunks.len()));
         if !missing.is_empty() {

@@ -161,17 +161,29 @@ impl GpuRunner {
         unsafe { stream.fill(arena.address(), 0xff, arena.bytes()) }.and(stream.synchronize()).unwrap();
     }
 
-    /// Queues the latest shape's kernels.
-    fn queue_kernels(&mut self, queue: &mut Queue) -> Result<()> {
+    /// Queues the copies of these inputs to their addresses, which have room for them, and then the latest shape's kernels.
+    fn queue_kernels(&mut self, inputs: &[(&Tensor, u64)], queue: &mut Queue) -> Result<()> {
         let may_stall = self.may_stall(queue);
         let Shape { placement, promoted, history, .. } = self.shapes.latest_mut();
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
         let binder = Binder { addresses, is_in_order: true, ..placement.binder() };
         queue.is_busy = true;
+        let Queue { stream, staging, blocks, .. } = &mut *queue;
+        let mut upload = || {
+            // SAFETY: the address has room for the input, and the workspace outlives its work.
+            let copy = |&(input, address): &(&Tensor, u64)| unsafe {
+                match GpuMemory::of(input) {
+                    Some(memory) => stream.copy(address, memory.address(), input.byte_len()),
+                    None => staging.upload(stream, address, input.bytes(), *blocks),
+                }
+            };
+            inputs.iter().try_for_each(copy).on_device()
+        };
         if promoted.is_none() && self.updatable.can_serve() {
             // SAFETY: as below.
-            return unsafe { self.updatable.queue(&binder, &queue.stream, may_stall) };
+            return unsafe { self.updatable.queue((&binder, stream), &mut upload, may_stall) };
         }
+        upload()?;
         if promoted.is_none() && history.has_repeated() {
             *promoted = Some(placement.unbound(HashMap::new())?);
         }
@@ -195,25 +207,17 @@ impl GpuRunner {
 
     fn queue_call(&mut self, placement: &Placement, call: &mut Call, queue: &mut Queue) -> Result<()> {
         let (loaded, mut outputs) = (&placement.loaded, vec![None; call.outputs.len()]);
-        queue.is_busy = true;
+        let mut inputs = Vec::new();
         for &buffer in loaded.ports.iter().filter(|buffer| placement.in_place.binary_search(buffer).is_err()) {
             let address = placement.addresses[buffer];
             match loaded.plan.buffers[buffer].home {
-                // SAFETY: the layout gave the input room for its shape, and the workspace outlives its work.
-                Home::Input(index) => unsafe {
-                    let input = call.inputs[index];
-                    match GpuMemory::of(input) {
-                        Some(memory) => queue.stream.copy(address, memory.address(), input.byte_len()),
-                        None => queue.staging.upload(&queue.stream, address, input.bytes(), queue.blocks),
-                    }
-                    .on_device()?
-                },
+                Home::Input(index) => inputs.push((call.inputs[index], address)),
                 // An output on the device is in place unless it is empty.
                 Home::Output(index) if call.outputs[index].device_memory().is_none() => outputs[index] = Some(address),
                 _ => {}
             }
         }
-        self.queue_kernels(queue)?;
+        self.queue_kernels(&inputs, queue)?;
         self.shapes.start_job(self.may_stall(queue) && self.tuner.has_work(&self.loaded.gpu.options));
         let targets = call.outputs.iter_mut().zip(outputs);
         let targets: Vec<_> = targets.filter_map(|(output, at)| at.map(|at| (output.bytes_mut(), at))).collect();
@@ -306,7 +310,7 @@ impl Runner for GpuRunner {
             return Ok(false);
         }
         self.shapes.count_run(&mut queue);
-        self.queue_kernels(&mut queue).and(queue.wait()).and(workspace.faults.take()).map(|()| true)
+        self.queue_kernels(&[], &mut queue).and(queue.wait()).and(workspace.faults.take()).map(|()| true)
     }
 }
 
