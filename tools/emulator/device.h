@@ -82,14 +82,16 @@ struct EmulatedBarrier {
     int pending;
     short count, parity;
 };
-inline void barrier_count(int barrier, int arrivals) {
-    EmulatedBarrier& state = *(EmulatedBarrier*)(shared_memory + barrier);
+inline void barrier_count(int barrier, int arrivals, unsigned char* memory = shared_memory) {
+    EmulatedBarrier& state = *(EmulatedBarrier*)(memory + barrier);
     if ((state.pending -= arrivals) == 0) state.pending = state.count, state.parity ^= 1;
 }
 inline void barrier_init(int barrier, int count) {
     *(EmulatedBarrier*)(shared_memory + barrier) = {count, (short)count, 0};
 }
 inline void barrier_arrive(int barrier) { barrier_count(barrier, 1); }
+inline void barrier_arrive_in(int rank, int barrier) { barrier_count(barrier, 1, cluster_memory(rank)); }
+inline void share_barriers() {}
 inline void barrier_arrive_expecting(int barrier, int bytes) { barrier_count(barrier, 1 - bytes); }
 inline void barrier_await(int barrier, int parity) {
     while (((EmulatedBarrier*)(shared_memory + barrier))->parity == parity) emulated_yield();
@@ -99,8 +101,15 @@ inline void copy_box(int offset, const void* map, int barrier, int k, int x, int
     const int at[] = {k, x, y, z, w};
     barrier_count(barrier, emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false));
 }
-inline void copy_groups(int offset, const void* map, int barrier, int k, int group) {
-    copy_box(offset, map, barrier, k, 0, 0, 0, group);
+inline void copy_box_to_pair(int offset, const void* map, int barrier, int k, int row, int group = 0) {
+    const int at[] = {k, row, 0, 0, group}, bytes = emulated_copy_box(offset, (const EmulatedMap*)map, at, 0, 0, false);
+    for (int rank = 0; rank < 2; rank++) {
+        __builtin_memmove(cluster_memory(rank) + offset, shared_memory + offset, bytes);
+        barrier_count(barrier, bytes, cluster_memory(rank));
+    }
+}
+template <bool TO_PAIR> void copy_groups(int offset, const void* map, int barrier, int k, int group) {
+    TO_PAIR ? copy_box_to_pair(offset, map, barrier, k, 0, group) : copy_box(offset, map, barrier, k, 0, 0, 0, group);
 }
 inline void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx,
                          int dy) {

@@ -3,15 +3,25 @@
 // One thread feeds the ring through TMA. Two warpgroups take whole tiles in turns, so that one runs its
 // epilogue while the other keeps the tensor cores busy. Under F16X3 a group has registers for half a tile only. Both then
 // work on each tile, and one takes its rows apart while the other multiplies.
+//
+// PAIRED blocks form clusters of two, whose tiles have the same columns. A slot is free once both have read it.
 
 constexpr int HALVES = F16X3 ? 1 : TILE_ROWS / 64, STRIPS = TILE_COLUMNS / 64;
 static_assert(THREADS == 3 * 128 && SharedPatches::COUNT == 8 * !DIRECT && SharedPatches::ITEM == 16 * 64 * sizeof(float));
+
+// Gives a tile's number across, and leaves its number down.
+DEVICE int take_column(const Args& p, int& tile) {
+    int pair = tile >> PAIRED;
+    const int column = p.column_tiles.take(pair);
+    tile = PAIRED ? 2 * pair + tile % 2 : pair;
+    return column;
+}
 
 DEVICE void produce(const Args& p) {
     Ring ring{SharedBarriers::at(0)};
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
         int row = tile;
-        const int column = p.column_tiles.take(row);
+        const int column = take_column(p, row);
         TmaLoader(p, row_of_tile(p, row), column * TILE_COLUMNS).stream(p, 0, p.steps, ring);
     }
 }
@@ -36,7 +46,7 @@ struct Finisher {
     }
 
     DEVICE Finisher(const Args& p, int tile) {
-        first_column = p.column_tiles.take(tile) * TILE_COLUMNS + threadIdx.x % 4 * 8;
+        first_column = take_column(p, tile) * TILE_COLUMNS + threadIdx.x % 4 * 8;
         first_row = row_of_tile(p, tile) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
         epilogues[0].load_columns(p, column_of(p, 0));
         UNROLLED for (int run = 0; run < AHEAD; run++) fetch(p, run);
@@ -81,7 +91,7 @@ struct Finisher {
     }
 
     DEVICE Finisher(const Args& p, int tile) {
-        first_column = p.column_tiles.take(tile) * TILE_COLUMNS + lane % 8 * 8;
+        first_column = take_column(p, tile) * TILE_COLUMNS + lane % 8 * 8;
         first_row = row_of_tile(p, tile) + (F16X3 ? threadIdx.x / 32 - 4 : threadIdx.x / 32 % 4) * 16 + lane / 8;
         UNROLLED for (int index = 0; index < AHEAD; index++) fetch(p, index);
     }
@@ -124,7 +134,7 @@ DEVICE void consume(const Args& p, int) {
     Ring ring{SharedBarriers::at(0)};
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
         int row = tile;
-        const int column = p.column_tiles.take(row) * TILE_COLUMNS;
+        const int column = take_column(p, row) * TILE_COLUMNS;
         const F16x3::Scales scales(p, 0, column);
         F16x3 product(threadIdx.x / 32 - 4);
         product.multiply(ring, p.steps);
@@ -136,6 +146,11 @@ DEVICE void consume(const Args& p, int) {
     }
 }
 #else
+DEVICE void release(int barrier) {
+    if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
+    if (PAIRED && threadIdx.x % 32 == 1) barrier_arrive_in(blockIdx.x % 2 ^ 1, barrier);
+}
+
 DEVICE void consume(const Args& p, int group) {
     const bool leader = threadIdx.x % 32 == 0;
     const u64 descriptor = tile_descriptor(0);
@@ -159,12 +174,12 @@ DEVICE void consume(const Args& p, int group) {
             }
             warpgroup_commit();
             warpgroup_await<1>();
-            if (step > 0 && leader) barrier_arrive(previous);
+            if (step > 0) release(previous);
             previous = ring.empty();
         }
         if (leader) barrier_arrive(SharedTurns::at(group ^ 1));
         warpgroup_await<0>();
-        if (leader) barrier_arrive(previous);
+        release(previous);
         UNROLLED for (int half = 0; half < HALVES; half++) {
             UNROLLED for (int i = 0; i < TILE_COLUMNS / 2; i++) pin_register(sums[half][i]);
         }
@@ -177,9 +192,11 @@ DEVICE void consume(const Args& p, int group) {
 KERNEL(THREADS, 1) gemm_persistent(const GRID_CONSTANT Args p) {
     if (threadIdx.x == 0) {
         barrier_init(SharedTurns::at(0), 4), barrier_init(SharedTurns::at(1), 4);
-        Ring{SharedBarriers::at(0)}.init(p, F16X3 ? 8 : 4);
+        Ring{SharedBarriers::at(0)}.init(p, F16X3 || PAIRED ? 8 : 4);
+        if (PAIRED) share_barriers();
     }
     __syncthreads();
+    if (PAIRED) cluster_share();
     await_inputs(p);
     if (threadIdx.x < 128) {
         give_up_registers<24>();
@@ -188,4 +205,6 @@ KERNEL(THREADS, 1) gemm_persistent(const GRID_CONSTANT Args p) {
         claim_registers<240>();
         consume(p, warp_uniform(threadIdx.x / 128 - 1));
     }
+    // No block may leave while the other still reaches its barriers.
+    if (PAIRED) __syncwarp(), cluster_meet();
 }

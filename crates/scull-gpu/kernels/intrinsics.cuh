@@ -295,6 +295,17 @@ DEVICE void barrier_arrive(int barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// At the barrier of block `rank` of this cluster.
+DEVICE void barrier_arrive_in(int rank, int barrier) {
+    asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(
+                     shared_address(barrier)),
+                 "r"(rank)
+                 : "memory");
+}
+
+// Between `barrier_init` and the cluster's barrier after which other blocks use it.
+DEVICE void share_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 DEVICE void barrier_arrive_expecting(int barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                  : "memory");
@@ -320,6 +331,14 @@ DEVICE void copy_box(int offset, const void* map, int barrier, int k, int row) {
         : "memory");
 }
 
+// To the same place and barrier in both blocks of a cluster of two.
+DEVICE void copy_box_to_pair(int offset, const void* map, int barrier, int k, int row) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(offset)),
+                 "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(row), "h"((unsigned short)3)
+                 : "memory");
+}
+
 DEVICE void copy_box(int offset, const void* map, int barrier, int k, int x, int y, int z) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
@@ -329,12 +348,18 @@ DEVICE void copy_box(int offset, const void* map, int barrier, int k, int x, int
 }
 
 // A box that is whole along the three axes in the middle.
-DEVICE void copy_groups(int offset, const void* map, int barrier, int k, int group) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, 0, 0, 0, %4}], [%2];" ::
-            "r"(shared_address(offset)),
-        "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(group)
-        : "memory");
+template <bool TO_PAIR> DEVICE void copy_groups(int offset, const void* map, int barrier, int k, int group) {
+    if constexpr (TO_PAIR) {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%3, 0, 0, 0, %4}], [%2], %5;" ::"r"(shared_address(offset)),
+                     "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(group), "h"((unsigned short)3)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%3, 0, 0, 0, %4}], [%2];" ::"r"(shared_address(offset)),
+                     "l"(map), "r"(shared_address(barrier)), "r"(k), "r"(group)
+                     : "memory");
+    }
 }
 
 DEVICE void copy_windows(int offset, const void* map, int barrier, int channel, int x, int y, int image, int dx,

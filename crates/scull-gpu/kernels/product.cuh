@@ -132,8 +132,10 @@ struct TmaLoader {
     // The first of a step's two loads.
     DEVICE void load_b(const Args& p, int step, const Ring& ring) const {
         barrier_arrive_expecting(ring.full(), SLOT);
-        if (DIRECT) copy_groups(ring.bytes() + A_SLOT, &p.b, ring.full(), first_k(p, step), column / 32);
-        else copy_box(ring.bytes() + A_SLOT, &p.b, ring.full(), first_k(p, step), column);
+        const int half = PAIRED ? blockIdx.x % 2 * (TILE_COLUMNS / 2) : 0, to = ring.bytes() + A_SLOT + half * 128;
+        if (DIRECT) copy_groups<PAIRED>(to, &p.b, ring.full(), first_k(p, step), (column + half) / 32);
+        else if (PAIRED) copy_box_to_pair(to, &p.b, ring.full(), first_k(p, step), column + half);
+        else copy_box(to, &p.b, ring.full(), first_k(p, step), column);
     }
 
     // Loads steps as fast as the readers free their slots.

@@ -1,7 +1,7 @@
 //! Convolutions: depthwise ones directly, and all others as products.
 
 use scull_compile::schedule::{Action, Place, Step};
-use scull_ir::Conv;
+use scull_ir::{Conv, DType};
 
 use super::Lowering;
 use super::image::{three_axes, window_axes};
@@ -9,7 +9,8 @@ use super::movement::Staging;
 use super::phases::Phases;
 use super::product::Product;
 use crate::plan::{
-    Cost, Family, Kernel, Mapped, Matrix, Operation, Problem, Size, Strided, Template, Tunable, Variant, Window, widest,
+    Address, Cost, Family, Home, Kernel, Mapped, Matrix, Operation, Problem, Size, Strided, Template, Tunable, Variant,
+    Window, widest,
 };
 
 const AXES: [&str; 3] = ["z", "y", "x"];
@@ -105,6 +106,13 @@ impl Lowering<'_> {
         let weights = Strided::dense(weights.address, vec![filters.clone(), taps.into(), channels.clone()]);
         if groups > 1 && !transposed && filters == Size::Fixed(groups) && channels == Size::ONE {
             return self.depthwise(step, &window, &weights);
+        }
+        let reads_picture = (groups, window.axes, window.dilations, transposed) == (1, 2, [1; 3], false)
+            && channels.fixed().is_some_and(|channels| (1..=4).contains(&channels))
+            && (dtype.size() == 2 && self.target.has_tensor_cores_for(self.element(dtype)))
+            && self.is_fixed_constant(&weights);
+        if reads_picture && (self.stem(step, &window, &weights) || self.patch_convolution(step, &window, &weights)) {
+            return;
         }
         let (is_constant, columns) = (self.is_fixed_constant(&weights), filters.divide_up(groups));
         // Only packed weights start out as zeros, which a phase with fewer taps than the others needs.
@@ -202,6 +210,23 @@ impl Lowering<'_> {
             .then(|| self.strided(&last.step.inputs[0]))?;
         self.plan.tasks.pop();
         Some(source)
+    }
+
+    /// Packs 2-D weights of `[filters, taps, channels]` with these strides from filter to filter, down and across, and zeros between.
+    pub(super) fn spread_weights(
+        &mut self,
+        weights: &Strided,
+        window: &Window,
+        strides: [i64; 3],
+        dtype: DType,
+    ) -> Address {
+        let shape =
+            vec![weights.shape[0].clone(), window.taps[1].into(), window.taps[2].into(), weights.shape[2].clone()];
+        let (elements, from) = (&shape[0] * strides[0], Strided::dense(weights.address.clone(), shape.clone()));
+        let strides = strides.into_iter().chain([1]).map(Size::Fixed).collect();
+        let to = Strided { address: self.buffer(dtype, elements.clone(), Home::Packed), shape, strides };
+        self.push_staging(self.copy_kernel(&from, &to, false), true, &elements);
+        to.address
     }
 
     /// `weights` are `[channels, taps, 1]`.

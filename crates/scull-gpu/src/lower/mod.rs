@@ -19,6 +19,7 @@ mod product;
 mod quantized;
 mod rows;
 mod sequence;
+mod stem;
 mod tiles;
 mod warpgroup;
 

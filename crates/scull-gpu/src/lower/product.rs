@@ -46,8 +46,13 @@ impl Product {
         }
     }
 
+    /// A pair's second tile may lie wholly past the end.
+    fn row_tiles(&self, tile: Tile) -> Size {
+        self.rows.divide_up(tile.rows).round_up(tile.sharers())
+    }
+
     fn tiles(&self, tile: Tile) -> Size {
-        Size::product(&[self.rows.divide_up(tile.rows), self.b.rows.divide_up(tile.columns), self.batches.clone()])
+        Size::product(&[self.row_tiles(tile), self.b.rows.divide_up(tile.columns), self.batches.clone()])
     }
 
     fn steps_over(&self, depth: &Size) -> Size {
@@ -278,9 +283,11 @@ impl Lowering<'_> {
     }
 
     fn persistent_kernel(&self, step: &Step, (product, parts): Operands, tile: Tile, width: i64) -> Option<Kernel> {
-        let is_direct = tile.engine == Engine::Direct;
+        let (is_direct, blocks) =
+            (tile.engine == Engine::Direct, self.target.multiprocessors / tile.sharers() * tile.sharers());
         if width != 8
             || product.phases.is_some()
+            || (tile.is_paired && !(self.target.has_clusters() && blocks > 0))
             || (is_direct && product.b.rows.fixed().is_none_or(|columns| columns % 32 != 0))
         {
             return None;
@@ -288,7 +295,7 @@ impl Lowering<'_> {
         let element = self.element(product.a.address.dtype);
         let mut kernel =
             product_kernel(Template::GemmPersistent, (product, parts), tile, (element, self.multiplies_float8()));
-        kernel.define("DIRECT", is_direct).blocks = product.tiles(tile).min(self.target.multiprocessors);
+        kernel.define("DIRECT", is_direct).blocks = product.tiles(tile).min(blocks);
         kernel.shared_memory(&tile.shared_memory(element, &tile.stages.into())).int("tiles", product.tiles(tile));
         self.add_epilogue(&mut kernel, step, width);
         Some(kernel)
@@ -320,14 +327,14 @@ fn product_kernel(
     });
     kernel.switch("ROWS", &[Rows::Matrix, Rows::Windows, Rows::TransposedWindows], rows_are);
     kernel.int("rows", rows).int("columns", &b.rows).int("steps", product.steps(tile));
-    kernel.divisor("row_tiles", rows.divide_up(tile.rows)).divisor("column_tiles", b.rows.divide_up(tile.columns));
+    kernel.divisor("row_tiles", product.row_tiles(tile)).divisor("column_tiles", b.rows.divide_up(tile.columns));
     if !tile.uses_tma() {
         kernel.input("a", &a.address).input("b", &b.address).int("a_stride", &a.stride).int("b_stride", &b.stride);
         kernel.int("depth", &product.b.columns);
         product.window.as_ref().inspect(|window| window.add_arguments(&mut kernel, &a.columns));
         return kernel;
     }
-    let [mut a_map, mut b_map] = [(a, tile.rows), (b, tile.columns)].map(|(matrix, rows)| {
+    let [mut a_map, mut b_map] = [(a, tile.rows), (b, tile.columns / tile.sharers())].map(|(matrix, rows)| {
         let (shape, strides) = (vec![matrix.columns.clone(), matrix.rows.clone()], vec![matrix.stride.clone()]);
         Mapped { element, address: matrix.address.clone(), shape, strides, rows: [rows as u32, 1, 1, 1], windows: None }
     });
@@ -335,7 +342,7 @@ fn product_kernel(
         // A lane's sums are pairs that lie eight columns apart. Read in this order, its four pairs in every 32 are adjacent.
         b_map.shape = vec![b.columns.clone(), 2.into(), 4.into(), 4.into(), b.rows.divide_up(32)];
         (b_map.strides, b_map.rows) =
-            ([1, 8, 2, 32].map(|rows| &b.stride * rows).into(), [2, 4, 4, tile.columns as u32 / 32]);
+            ([1, 8, 2, 32].map(|rows| &b.stride * rows).into(), [2, 4, 4, b_map.rows[0] / 32]);
     }
     if let Some(window) = &product.window {
         window.add_tma_arguments(&mut kernel, &mut a_map);
@@ -347,7 +354,11 @@ fn product_kernel(
 
 fn define_tile(kernel: &mut Kernel, tile: Tile, dtype: DType, is_float8: bool) {
     kernel.define("TILE_ROWS", tile.rows).define("TILE_COLUMNS", tile.columns).define("STAGES", tile.stages);
-    kernel.define("TMA", tile.uses_tma()).define("F16X3", u8::from(tile.f16x3)).define_type("T", dtype);
+    kernel
+        .define("PAIRED", tile.is_paired)
+        .define("TMA", tile.uses_tma())
+        .define("F16X3", u8::from(tile.f16x3))
+        .define_type("T", dtype);
     kernel.define("INTEGERS", u8::from(dtype.is_byte() && !is_float8)).define("FLOAT8", is_float8);
     kernel.switch("ENGINE", &[Engine::Plain, Engine::Warp, Engine::Warpgroup], tile.engine.min(Engine::Warpgroup));
     if tile.engine >= Engine::Warpgroup {

@@ -5,11 +5,15 @@ use scull_device::Element;
 use crate::plan::{Engine, Size, Target, Tile};
 
 const fn tile(engine: Engine, rows: i64, columns: i64, stages: i64) -> Tile {
-    Tile { engine, rows, columns, stages, f16x3: false }
+    Tile { engine, rows, columns, stages, f16x3: false, is_paired: false }
 }
 
 const fn f16x3(engine: Engine, rows: i64, columns: i64, stages: i64) -> Tile {
-    Tile { engine, rows, columns, stages, f16x3: true }
+    Tile { f16x3: true, ..tile(engine, rows, columns, stages) }
+}
+
+const fn paired(engine: Engine, rows: i64, columns: i64, stages: i64) -> Tile {
+    Tile { is_paired: true, ..tile(engine, rows, columns, stages) }
 }
 
 /// The tiles that serve at first sight, for up to 16, up to 32 and more columns, and those that only tuning tries.
@@ -30,6 +34,7 @@ const TMA: Menu = {
         tuned: &[
             tile(Tma, 64, 16, 10),
             tile(Tma, 64, 48, 7),
+            tile(Tma, 64, 96, 5),
             tile(Tma, 64, 64, 6),
             tile(Tma, 128, 16, 6),
             tile(Tma, 128, 48, 5),
@@ -42,6 +47,12 @@ const TMA: Menu = {
             tile(Direct, 128, 128, 7),
             tile(Direct, 64, 192, 7),
             tile(Direct, 64, 256, 5),
+            paired(Persistent, 128, 128, 6),
+            paired(Persistent, 64, 192, 6),
+            paired(Persistent, 64, 256, 4),
+            paired(Direct, 128, 128, 7),
+            paired(Direct, 64, 192, 7),
+            paired(Direct, 64, 256, 5),
             tile(Warpgroup, 64, 32, 8),
             tile(Warpgroup, 64, 64, 6),
             tile(Warpgroup, 128, 32, 3),

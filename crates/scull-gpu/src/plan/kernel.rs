@@ -83,6 +83,7 @@ templates! {
     Solved = "solved",
     Sort = "sort" after "order.cuh",
     Sparse = "sparse",
+    Stem = "stem",
     Viterbi = "viterbi",
 }
 
@@ -99,7 +100,7 @@ pub struct Source {
 impl Source {
     /// Whether its blocks may be launched in clusters.
     pub fn forms_clusters(&self) -> bool {
-        matches!(self.template, Template::Gemm | Template::Recurrent)
+        matches!(self.template, Template::Gemm | Template::GemmPersistent | Template::Recurrent)
     }
 
     /// Without the prelude. The time to compile goes with it.
@@ -108,9 +109,10 @@ impl Source {
     }
 
     pub fn text(&self) -> String {
-        use Template::{AttentionFlash, AttentionWarpgroup, Gemm, GemmPersistent, Recurrent};
+        use Template::{AttentionFlash, AttentionWarpgroup, Gemm, GemmPersistent, Recurrent, Stem};
         let Self { template, fast_math, generated, .. } = self;
-        let is_tiled = matches!(template, AttentionFlash | AttentionWarpgroup | Gemm | GemmPersistent | Recurrent);
+        let is_tiled =
+            matches!(template, AttentionFlash | AttentionWarpgroup | Gemm | GemmPersistent | Recurrent | Stem);
         format!(
             "#define FAST_MATH {fast_math}\n#define TILED {is_tiled}\n{}{PRELUDE}\n{generated}\n{}",
             super::fault::DECLARATION,

@@ -25,6 +25,8 @@ pub struct Tile {
     pub stages: i64,
     /// Whether it multiplies f32 as three products of f16 parts.
     pub f16x3: bool,
+    /// Whether two blocks take tiles one above the other, and each loads half of their weights for both.
+    pub is_paired: bool,
 }
 
 impl Tile {
@@ -38,7 +40,19 @@ impl Tile {
             Engine::Persistent => "persistent",
             Engine::Direct => "direct",
         };
-        format!("{engine}{}-{}x{}x{}", if self.f16x3 { "_f16x3" } else { "" }, self.rows, self.columns, self.stages)
+        let form = if self.f16x3 {
+            "_f16x3"
+        } else if self.is_paired {
+            "_paired"
+        } else {
+            ""
+        };
+        format!("{engine}{form}-{}x{}x{}", self.rows, self.columns, self.stages)
+    }
+
+    /// The blocks that work together.
+    pub fn sharers(&self) -> i64 {
+        1 + i64::from(self.is_paired)
     }
 
     pub fn uses_tma(&self) -> bool {
@@ -113,7 +127,8 @@ impl ProductCost {
         const LOADED_BYTES_PER_CYCLE: f64 = 56.0;
         let Self { tile, element, .. } = self;
         let (tiles, steps, area) = (scope.get(&self.tiles), scope.get(&self.steps), (tile.rows * tile.columns) as f64);
-        let load = tile.slot_bytes() as f64 / LOADED_BYTES_PER_CYCLE;
+        let load =
+            (tile.slot_bytes() - if tile.is_paired { tile.columns * 64 } else { 0 }) as f64 / LOADED_BYTES_PER_CYCLE;
         // The warps that take `a` apart are about as busy as the tensor cores.
         let apart = (tile.rows * (240 + tile.columns)) as f64 / 128.0;
         let step = match tile.engine {
@@ -132,7 +147,7 @@ impl ProductCost {
                 let epilogue = area / if tile.engine == Engine::Direct { 4.5 } else { 3.9 };
                 let product = step * steps as f64;
                 let each = if tile.f16x3 { product + epilogue / 2.0 } else { product.max(epilogue) };
-                visit(1, 1260.0 + rounds(tiles, target.multiprocessors) * each + epilogue);
+                visit(tile.sharers(), 1260.0 + rounds(tiles, target.multiprocessors) * each + epilogue);
             }
             return;
         }

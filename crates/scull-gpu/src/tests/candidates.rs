@@ -281,6 +281,30 @@ fn persistent_products() {
     let backend = small_chip(Precision::F16);
     let names = check_candidates(&linear(530, 456, 200, Unary::Gelu), &backend);
     assert_eq!(has(&names, "persistent"), backend.gpu.target.has_warpgroups());
+    assert_eq!(has(&names, "paired"), backend.gpu.target.has_warpgroups() && backend.gpu.target.has_clusters());
+}
+
+/// A NaN in the first pixel that a window leaves out must not reach it.
+#[test]
+#[ignore = "needs a GPU"]
+fn stems_and_patches() {
+    let windows =
+        [(7, 2, 3, 3, 64), (3, 2, 1, 3, 24), (5, 2, 1, 4, 48), (2, 2, 0, 1, 8), (8, 2, 2, 2, 32), (4, 4, 0, 3, 40)];
+    for (taps, stride, pad, channels, filters) in windows {
+        let mut sample = Sample::new();
+        let x = sample.input(&[2, channels, 39, 36]);
+        let weights = sample.weights(&[filters, taps, taps, channels], taps * taps * channels);
+        let x = sample.graph.add(Op::Transpose(vec![0, 2, 3, 1]), &[x]).unwrap();
+        let pads = vec![(Dim::from(pad), Dim::from(pad)); 2];
+        let conv = Conv { strides: vec![stride; 2], dilations: vec![1; 2], pads, groups: 1 };
+        let y = sample.graph.add(Op::Conv(conv), &[x, weights]).unwrap();
+        let y = sample.biased(y, filters, Unary::HardSwish);
+        let mut case = sample.finish(y);
+        case.feeds[0][0].as_slice_mut::<f32>().unwrap()[(taps - pad) * 37] = f32::NAN;
+        let backend = small_chip(Precision::F16);
+        let has_cores = backend.gpu.target.has_tensor_cores_for(scull_device::Element::F16);
+        assert_eq!(has(&check_candidates(&case, &backend), "stem"), has_cores && stride == 2);
+    }
 }
 
 #[test]
