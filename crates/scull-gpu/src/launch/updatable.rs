@@ -19,9 +19,7 @@ use super::graphs::GRAPH_TASKS;
 use super::{Binder, Gpu, Launch, NODE_BYTES, Resident, queue_all};
 use crate::{OnDevice, lock};
 
-const CHUNK_TASKS: usize = 16;
-/// Until this run without a shape's own graph, the shapes may be all the same.
-const FIRST_RUN: u64 = 4;
+const CHUNK_TASKS: usize = 12;
 /// A graph that so many runs have not used gives way to a new one.
 const IDLE_RUNS: u64 = 512;
 
@@ -87,7 +85,7 @@ impl UpdatableGraphs {
         self.chunks.values().filter(|chunk| lock(chunk).last_run == self.runs).count()
     }
 
-    /// Calls `upload`, and then queues each task's first choice. If it `may_stall` the device, it starts to make the graphs that
+    /// Calls `upload`, and then queues each task's first choice. If it `may_capture`, which stalls the device, it starts to make the graphs that
     /// it lacked.
     ///
     /// # Safety
@@ -96,7 +94,7 @@ impl UpdatableGraphs {
         &mut self,
         (binder, stream): (&Binder, &Stream),
         upload: &mut (dyn FnMut() -> Result<()> + Send),
-        may_stall: bool,
+        may_capture: bool,
     ) -> Result<()> {
         self.catch_up();
         self.runs += 1;
@@ -135,7 +133,7 @@ impl UpdatableGraphs {
             _ => None,
         });
         let missing = missing.collect();
-        if may_stall && self.runs >= FIRST_RUN && self.job.is_none() {
+        if may_capture && self.job.is_none() {
             self.start_job(&binder.resident.gpu, missing);
         }
         Ok(())

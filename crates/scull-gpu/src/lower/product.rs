@@ -287,7 +287,7 @@ impl Lowering<'_> {
             (tile.engine == Engine::Direct, self.target.multiprocessors / tile.sharers() * tile.sharers());
         if width != 8
             || product.phases.is_some()
-            || (tile.is_paired && !(self.target.has_clusters() && blocks > 0))
+            || (tile.is_paired && !(self.target.has_clusters() && blocks > 0 && product.window.is_none()))
             || (is_direct && product.b.rows.fixed().is_none_or(|columns| columns % 32 != 0))
         {
             return None;

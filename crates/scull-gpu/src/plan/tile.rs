@@ -127,8 +127,7 @@ impl ProductCost {
         const LOADED_BYTES_PER_CYCLE: f64 = 56.0;
         let Self { tile, element, .. } = self;
         let (tiles, steps, area) = (scope.get(&self.tiles), scope.get(&self.steps), (tile.rows * tile.columns) as f64);
-        let load =
-            (tile.slot_bytes() - if tile.is_paired { tile.columns * 64 } else { 0 }) as f64 / LOADED_BYTES_PER_CYCLE;
+        let load = tile.slot_bytes() as f64 / LOADED_BYTES_PER_CYCLE;
         // The warps that take `a` apart are about as busy as the tensor cores.
         let apart = (tile.rows * (240 + tile.columns)) as f64 / 128.0;
         let step = match tile.engine {

@@ -163,7 +163,7 @@ impl GpuRunner {
 
     /// Queues the copies of these inputs to their addresses, which have room for them, and then the latest shape's kernels.
     fn queue_kernels(&mut self, inputs: &[(&Tensor, u64)], queue: &mut Queue) -> Result<()> {
-        let may_stall = self.may_stall(queue);
+        let may_capture = self.may_stall(queue) && self.shapes.have_varied();
         let Shape { placement, promoted, history, .. } = self.shapes.latest_mut();
         let addresses = if self.in_place.is_empty() { &placement.addresses } else { &self.addresses };
         let binder = Binder { addresses, is_in_order: true, ..placement.binder() };
@@ -181,7 +181,7 @@ impl GpuRunner {
         };
         if promoted.is_none() && self.updatable.can_serve() {
             // SAFETY: as below.
-            return unsafe { self.updatable.queue((&binder, stream), &mut upload, may_stall) };
+            return unsafe { self.updatable.queue((&binder, stream), &mut upload, may_capture) };
         }
         upload()?;
         if promoted.is_none() && history.has_repeated() {

@@ -8,7 +8,8 @@ use scull_compile::Program;
 use scull_compile::backend::{Backend, Call, Executable, Offer, Peaks, Runner, StepTime, Usage, Workspace};
 use scull_compile::schedule::Schedule;
 use scull_ir::{
-    Attention, Binary, Conv, DType, Dim, Graph, Node, Op, Precision, ReduceKind, Result, Tensor, Unary, ValueId,
+    Attention, Binary, Conv, DType, Dim, Graph, Node, Op, Precision, ReduceKind, Result, Rounding, Tensor, Unary,
+    ValueId,
 };
 use scull_testing::{Case, cases};
 
@@ -246,11 +247,24 @@ pub fn biased_linear(rows: usize, depth: usize, columns: usize) -> Case {
 }
 
 pub fn attention(queries: usize, keys: usize, head: usize, causal: bool, masked: bool) -> Case {
+    rounded_attention([queries, keys, head], causal, masked, [None; 2])
+}
+
+fn rounded_attention(
+    [queries, keys, head]: [usize; 3],
+    causal: bool,
+    masked: bool,
+    rounded: [Option<Rounding>; 2],
+) -> Case {
     let mut sample = Sample::new();
+    if rounded != [None; 2] {
+        // Eighths keep their levels in f16.
+        sample.adjust = |value| (value * 8.0).round() / 8.0;
+    }
     let mut inputs = [queries, keys, keys].map(|length| sample.input(&[2, length, 3, head])).to_vec();
     inputs.extend(masked.then(|| sample.input(&[2, 1, queries, keys])));
     let attention = Attention::new((head as f32).powf(-0.5), causal, scull_ir::ZeroedRows::None);
-    let y = sample.graph.add(Op::Attention(attention), &inputs).unwrap();
+    let y = sample.graph.add(Op::Attention(Attention { rounded, ..attention }), &inputs).unwrap();
     sample.finish(y)
 }
 
@@ -383,6 +397,19 @@ fn attention_by_warpgroups() {
     {
         let backend = small_chip(precision);
         assert_eq!(has(&check_candidates(case, &backend), "warpgroup"), backend.gpu.target.has_warpgroups());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_that_rounds() {
+    let products = Some(Rounding { step: 0.125, low: -100.0, high: 155.0 });
+    let weights = Some(Rounding { step: 1.0 / 2048.0, low: 0.0, high: 255.0 });
+    let backend = small_chip(Precision::F16);
+    for (keys, masked, rounded) in
+        [(128, false, [products, weights]), (70, true, [None, weights]), (150, true, [products, None])]
+    {
+        assert!(!check_candidates(&rounded_attention([90, keys, 64], masked, masked, rounded), &backend).is_empty());
     }
 }
 

@@ -66,5 +66,5 @@ fn new_shapes_run_in_updated_graphs() {
         case.strictness.compare(&expected[0], &actual[0], Precision::F16).unwrap();
     }
     let used = used.lock().unwrap();
-    assert!(used[..3] == [0; 3] && used[5..].iter().sum::<usize>() >= 6, "{used:?}");
+    assert!(used[..2] == [0; 2] && used[5..].iter().sum::<usize>() >= 6, "{used:?}");
 }

@@ -67,6 +67,7 @@ pub struct Shapes {
     generation: u64,
     budget_bytes: usize,
     was_told_to_tune: bool,
+    inserted: u64,
 }
 
 impl Shapes {
@@ -82,8 +83,13 @@ impl Shapes {
         self.by_key.get_mut(&self.key).expect("a shape is selected before it is used")
     }
 
+    pub fn have_varied(&self) -> bool {
+        self.inserted > 1
+    }
+
     /// Adds the shape in use.
     pub fn insert(&mut self, placement: Placement) {
+        self.inserted += 1;
         let (placement, history, tier) = (Arc::new(placement), History::default(), Tier::Launches);
         self.by_key.insert(self.key.clone(), Shape { placement, promoted: None, history, tier, reached: tier });
     }

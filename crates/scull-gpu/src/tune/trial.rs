@@ -82,9 +82,9 @@ impl Search<'_> {
                 let needs = picks.values().chain(tried.values()).map(|(_, pick)| pick.workspace_bytes());
                 let workspace = self.workspace_of(needs.max().unwrap_or(0))?;
                 let (holder, challenger) = (self.whole_run(picks, workspace)?, self.whole_run(&tried, workspace)?);
-                let wins =
-                    || Ok::<_, scull_ir::Error>(is_clearly_faster(&self.sample(&challenger)?, &self.sample(&holder)?));
-                if wins()? && wins()? {
+                // A card is quickest after a pause, so each goes first once.
+                let (first, second) = (self.sample(&challenger)?, self.sample(&holder)?);
+                if is_clearly_faster(&first, &second) && self.wins_after(&holder, &challenger)? {
                     tracing::debug!("{}: {} wins in the whole run", contest.key.problem, entry.choice);
                     contest.store.insert(contest.key.clone(), entry.clone());
                     *picks = tried;
@@ -104,6 +104,11 @@ impl Search<'_> {
         // SAFETY: a capture runs nothing.
         let graph = capture(&self.stream, || unsafe { queue_all(&launches, &self.stream) })?;
         Ok(Run { graph, _launches: launches })
+    }
+
+    fn wins_after(&self, holder: &Run, challenger: &Run) -> Result<bool> {
+        let first = self.sample(holder)?;
+        Ok(is_clearly_faster(&self.sample(challenger)?, &first))
     }
 
     /// The runs are queued together, which leaves the host's part out of their times.
