@@ -37,6 +37,7 @@ NEED_TENSOR_CORES = (
     "cells",
     "f16x3_weights",
     "gemm_persistent",
+    "stem",
 )
 
 # By NVRTC's folder in its environment: the tests' binaries and names.

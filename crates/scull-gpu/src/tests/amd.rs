@@ -13,8 +13,14 @@ use crate::plan::{Scope, Source, Target, Template};
 
 const LDS_BYTES: i64 = 64 << 10;
 /// They are written for NVIDIA's matrix instructions.
-const NEVER_CHOSEN: [Template; 4] =
-    [Template::AttentionWarpgroup, Template::AttentionFlash, Template::F16x3Weights, Template::GemmPersistent];
+const NEVER_CHOSEN: [Template; 6] = [
+    Template::AttentionWarpgroup,
+    Template::AttentionFlash,
+    Template::Cells,
+    Template::F16x3Weights,
+    Template::GemmPersistent,
+    Template::Stem,
+];
 
 fn amd(precision: Precision) -> Target {
     Target { shared_bytes: LDS_BYTES, ..target(0, precision) }

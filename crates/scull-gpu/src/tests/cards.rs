@@ -103,6 +103,7 @@ fn compile_for_the_oldest_card() {
             Template::Cells,
             Template::F16x3Weights,
             Template::GemmPersistent,
+            Template::Stem,
         ],
     );
 }

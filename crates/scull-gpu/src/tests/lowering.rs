@@ -175,10 +175,10 @@ fn only_fixed_sizes_reach_the_copies_that_run_at_load() {
 }
 
 #[test]
-fn an_image_changes_layout_type_and_channel_count_in_one_copy() {
-    for variant in 0..3 {
+fn an_image_is_copied_at_most_once_before_its_convolution() {
+    for (variant, copies) in [0, 0, 1].into_iter().enumerate() {
         let plan = plans(&case(&format!("conv/stem/{variant}")), target(90, Precision::F16)).remove(0);
-        assert_eq!(plan.tasks.iter().position(|task| task.tunable.is_some()), Some(1));
+        assert_eq!(plan.tasks.iter().position(|task| task.tunable.is_some()), Some(copies));
     }
 }
 
@@ -193,6 +193,7 @@ fn no_hot_kernel_spills_registers_or_serialises_its_products() {
         attention(20, 30, 64, false, false),
         attention(20, 30, 128, true, false),
         case("depthwise/square/3"),
+        case("conv/stem/1"),
         super::quantized::block(DType::U8, 128),
         super::quantized::block_above(0, DType::U8, 128),
         super::quantized::float8_block(),

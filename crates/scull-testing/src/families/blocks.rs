@@ -1,6 +1,6 @@
 //! The blocks of real models. In every other case, some intermediate results are outputs too.
 
-use scull_ir::{Dim, PoolKind, Unary, ValueId};
+use scull_ir::{Dim, PoolKind, Range, Unary, ValueId};
 
 use super::Recipe;
 use crate::builder::{Builder, Fill};
@@ -13,7 +13,9 @@ pub(super) const RECIPES: &[Recipe] = &[
     ("pyramid", 2, pyramid),
     ("detection_head", 2, detection_head),
     ("bottleneck", 4, bottleneck),
+    ("widening_bottleneck", 4, widening_bottleneck),
     ("transformer", 4, transformer),
+    ("one_token", 4, one_token),
     ("recognition_head", 2, recognition_head),
     ("classifier", 2, classifier),
 ];
@@ -90,6 +92,14 @@ fn bottleneck(b: &Builder) {
     b.output(b.unary(Unary::Relu, b.add(tapped(b, b.batch_norm(b.pointwise(y, 64))), shortcut)));
 }
 
+/// The shortcut is a product too.
+fn widening_bottleneck(b: &Builder) {
+    let (x, filters) = (b.unary(Unary::Relu, b.image(b.in_turn(&[16, 32]), 1, 15)), b.pick(&[96, 104, 128]));
+    let y = normalised(b, b.conv(x, 16, &Window::square(3, 1), 1), Unary::Relu);
+    let [y, shortcut] = [y, x].map(|x| b.batch_norm(b.pointwise(x, filters)));
+    b.output(b.unary(Unary::Relu, b.add(tapped(b, y), shortcut)));
+}
+
 fn transformer_layer(b: &Builder, x: ValueId, heads: usize, norm_first: bool) -> ValueId {
     let width = b.length(x, 2);
     let sublayer = |x, layer: &dyn Fn(ValueId) -> ValueId| {
@@ -102,6 +112,20 @@ fn transformer_layer(b: &Builder, x: ValueId, heads: usize, norm_first: bool) ->
 fn transformer(b: &Builder) {
     let (heads, size) = b.in_turn(&[(2, 32), (4, 15), (1, 64)]);
     b.output(transformer_layer(b, b.sequence(40, heads * size), heads, b.variant < 2));
+}
+
+fn one_token(b: &Builder) {
+    let (heads, size) = b.in_turn(&[(2, 32), (4, 15), (1, 64)]);
+    let y = transformer_layer(b, b.sequence(40, heads * size), heads, b.variant < 2);
+    let start = if b.chance(0.5) {
+        Dim::ZERO
+    } else {
+        {
+            let length = b.shape(y)[1];
+            b.dims(|dims| dims.sub(length, Dim::ONE))
+        }
+    };
+    b.output(b.linear(b.slice(y, 1, Range { start, step: 1, length: Dim::ONE }), 10));
 }
 
 /// An image one pixel high becomes a sequence, and then a distribution over characters.

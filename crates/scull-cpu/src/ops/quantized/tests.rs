@@ -23,7 +23,9 @@ fn integer_products_match_the_reference_between_guards() {
 #[test]
 fn rows_of_whole_cache_lines_are_read_where_they_lie() {
     let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
-    for (rows, depth, columns) in [(48, 64, 70), (144, 192, 16), (random.usize(200..400), 128, 33)] {
+    for (rows, depth, columns) in
+        [(48, 64, 70), (144, 192, 16), (70, 320, 256), (100, 64, 160), (random.usize(200..400), 128, 33)]
+    {
         let mut graph = Graph::default();
         let x = graph.add_input("x", DType::U8, vec![Dim::from(rows), Dim::from(depth)]).unwrap();
         let weights: Vec<i8> = (0..depth * columns).map(|_| random.i8(..)).collect();
