@@ -120,9 +120,11 @@ def timed_cases(session: Session) -> list[str]:
 
 
 def peer_times(session: Session, case: str) -> dict[str, float]:
-    """The recorded time counts unless this run measured PyTorch at its best setting."""
+    """A peer's recorded time counts unless this run measured it at its best setting."""
     measured = session.results.get(f"peer {case}", {}).values()
     times = {"peer_ms": min(measured)} if measured else {}
+    ort = session.results.get(f"onnxruntime f16 {case}", {})
+    times["onnxruntime_ms"] = ort.get("resident_ms", RECORDED_ORT_MS[case]["f16"][1])
     if not measured or session.peer_mode != "max-autotune":
         times["recorded_peer_ms"] = RECORDED_PEER_MS[case]
     return times
@@ -155,7 +157,7 @@ def note_means(session: Session, name: str, ratios: dict[str, list[float]]) -> N
 
 
 def speed(session: Session) -> None:
-    """Repeated shapes by `scull bench`, in f16 beside PyTorch's measured or recorded times."""
+    """Repeated shapes by `scull bench`, in f16 beside the peers' measured or recorded times."""
     speedups: dict[str, list[float]] = {}
     for precision, case in product(session.precisions, timed_cases(session)):
         runs = "300" if case.endswith(":1") else "40"
@@ -167,8 +169,9 @@ def speed(session: Session) -> None:
             figures |= peers | {"speedup": min(peers.values()) / figures["resident_ms"]}
             group = "batch 1" if case.endswith(":1") else "large batch"
             speedups.setdefault(group, []).append(figures["speedup"])
-        shown = "resident_ms", "median_ms", "peer_ms", "recorded_peer_ms", "speedup"
-        session.note(f"speed {precision} {case}", figures, *shown, "resident_ratio", "median_ratio")
+        shown = "resident_ms", "median_ms", "peer_ms", "recorded_peer_ms", "onnxruntime_ms"
+        ratios = "speedup", "resident_ratio", "median_ratio"
+        session.note(f"speed {precision} {case}", figures, *shown, *ratios)
     note_means(session, "speed f16", speedups)
 
 
