@@ -24,6 +24,8 @@ pub(super) struct Rewriter {
     siblings: Vec<Option<ValueId>>,
     /// One constant per type, rank and bits for elementwise operators, so that equal work has equal inputs.
     scalars: HashMap<(DType, usize, [u8; 8]), ValueId>,
+    /// Large constants that were made from others, by those others.
+    derived: HashMap<Vec<ValueId>, (Op, ValueId)>,
 }
 
 /// Calls `rule` on each node in order. The node's reads are already the new graph's, while its outputs are still the
@@ -115,9 +117,9 @@ impl Rewriter {
     /// Gives the result of an operator: a constant, a value that exists, or a new node's.
     pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
         if inputs.iter().all(|&input| self.graph[input].constant.is_some()) {
-            let value = self.graph.add(op.clone(), inputs)?;
-            if let Some(tensor) = self.folded(value)? {
-                return Ok(self.graph.constant(tensor));
+            let fold = |r: &mut Self| r.graph.add(op.clone(), inputs).and_then(|value| r.folded(value));
+            if let Some(value) = self.derive(&op, inputs, fold)? {
+                return Ok(value);
             }
         } else if let Some(value) = super::simplify::simplified(self, &op, inputs)? {
             return Ok(value);
@@ -134,6 +136,24 @@ impl Rewriter {
         self.siblings.resize(self.graph.value_count(), None);
         self.siblings[value.index()] = self.computed.insert(hash, value);
         Ok(value)
+    }
+
+    /// The constant that `make` gives, which `op` and `sources` must decide. Layers that share weights get one copy of a large one.
+    pub fn derive(
+        &mut self,
+        op: &Op,
+        sources: &[ValueId],
+        make: impl FnOnce(&mut Self) -> Result<Option<Tensor>>,
+    ) -> Result<Option<ValueId>> {
+        let known = self.derived.get(sources).filter(|(own, value)| own == op && self.graph[*value].constant.is_some());
+        if let Some(&(_, value)) = known {
+            self.count_uses(value, 2);
+            return Ok(Some(value));
+        }
+        let Some(tensor) = make(self)? else { return Ok(None) };
+        let (is_large, value) = (tensor.byte_len() >= LEAST_BYTES, self.graph.constant(tensor));
+        self.derived.extend(is_large.then(|| (sources.to_vec(), (op.clone(), value))));
+        Ok(Some(value))
     }
 
     fn shared_scalar(&mut self, value: ValueId) -> ValueId {

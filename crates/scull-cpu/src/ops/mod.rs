@@ -148,7 +148,7 @@ impl Prepared {
             jobs.push(Job { step: index, task: outputs, reads, write });
         } else if let Action::Op(Op::Recurrent(settings)) = step.action {
             let filters = if let Some(Packed::Recurrent(filters)) = &self.packed { Some(filters) } else { None };
-            let tasks = recurrent::tasks(&site, settings, filters);
+            let tasks = recurrent::tasks(&site, settings, filters)?;
             jobs.extend(tasks.map(|task| Job { step: index, task, reads: reads.clone(), write }));
         } else {
             jobs.push(Job {

@@ -1,9 +1,9 @@
 //! Recurrent layers. Threads take different sequences or, where the weights are large, different units of each state.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use scull_ir::{Binary, Cell, Result, Tensor, Unary};
+use scull_ir::{Binary, Cell, DType, Result, Tensor, Unary};
 
 use super::Site;
 use crate::kernels::blocks::LEVEL_VECTORS;
@@ -11,7 +11,7 @@ use crate::kernels::elementwise::{Block, Function, Source};
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::tile::STREAMS;
 use crate::kernels::{Kernels, Rows};
-use crate::system::memory::{WeightStore, Weights};
+use crate::system::memory::{Guard, WeightStore, Weights};
 use crate::task::{Area, Dense, Extent, Scratch, Task, Worker, blocks, fetch_cost};
 
 /// The sequences that advance together.
@@ -40,6 +40,13 @@ impl Layout {
         self.count * self.panels.len()
     }
 
+    fn packed(&self, weights: &Tensor, store: &WeightStore) -> Result<Arc<Weights>> {
+        let mut packed = store.take(self.len())?;
+        // SAFETY: inference checked the weights' shape, and the room is the layout's.
+        unsafe { self.pack(weights.as_slice()?.as_ptr(), packed.values_mut().as_mut_ptr()) };
+        Ok(packed.into())
+    }
+
     /// # Safety
     /// The weights must be readable, and `packed` must have room for them.
     unsafe fn pack(&self, weights: *const f32, packed: *mut f32) {
@@ -58,7 +65,8 @@ impl Layout {
 }
 
 pub(super) struct Filters {
-    packed: Weights,
+    /// Beside levels, it waits for the first batch of several sequences.
+    packed: Mutex<Option<Arc<Weights>>>,
     /// For a lone sequence, which waits on the weights.
     levels: Option<Levels>,
 }
@@ -90,23 +98,48 @@ impl Levels {
         }
         Ok(Some(Self { bytes, scales }))
     }
+
+    /// The weights as they were.
+    fn widened(&self, depth: usize, width: usize) -> Result<Tensor> {
+        let mut weights = Tensor::zeroed_weights(DType::F32, &[depth, self.scales.len()])?;
+        let values = weights.as_slice_mut::<f32>()?;
+        for (index, from) in bytemuck::cast_slice::<_, i8>(self.bytes.values()).chunks_exact(width).enumerate() {
+            let (row, first) = (index % depth * self.scales.len(), index / depth * width);
+            (first..)
+                .zip(from)
+                .for_each(|(column, &level)| values[row + column] = f32::from(level) * self.scales[column]);
+        }
+        Ok(weights)
+    }
 }
 
 impl Filters {
     pub fn new(cell: Cell, weights: &Tensor, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
-        let layout = Layout::new(cell, weights.shape()[0], kernels);
-        let mut packed = store.take(layout.len())?;
-        // SAFETY: inference checked the weights' shape, and the room is the layout's.
-        unsafe { layout.pack(weights.as_slice()?.as_ptr(), packed.values_mut().as_mut_ptr()) };
-        let width = LEVEL_VECTORS * kernels.lanes;
+        let (layout, width) = (Layout::new(cell, weights.shape()[0], kernels), LEVEL_VECTORS * kernels.lanes);
         let suits = layout.len() >= LARGE && layout.panels.depth.is_multiple_of(width);
-        Ok(Self { packed, levels: if suits { Levels::new(weights, width, store)? } else { None } })
+        let levels = if suits { Levels::new(weights, width, store)? } else { None };
+        let packed = levels.is_none().then(|| layout.packed(weights, store)).transpose()?;
+        Ok(Self { packed: Mutex::new(packed), levels })
+    }
+
+    fn held(self: &Arc<Self>, layout: Layout, batch: usize, guard: Option<Guard>) -> Result<Held> {
+        let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
+        match (&self.levels, &*packed) {
+            (Some(_), _) if batch == 1 => Ok(Held::Levels(Arc::clone(self))),
+            (_, Some(packed)) => Ok(Held::Packed(Arc::clone(packed))),
+            (Some(levels), None) => {
+                let weights = levels.widened(layout.panels.depth, LEVEL_VECTORS * layout.panels.kernels.lanes)?;
+                Ok(Held::Packed(Arc::clone(packed.insert(layout.packed(&weights, &WeightStore::new(guard))?))))
+            }
+            (None, None) => unreachable!("weights without levels are packed at load"),
+        }
     }
 }
 
 #[derive(Clone)]
 enum Held {
-    Packed(Arc<Filters>),
+    Packed(Arc<Weights>),
+    Levels(Arc<Filters>),
     /// Packed for each run, in scratch memory.
     Computed(Dense, Area),
 }
@@ -136,7 +169,7 @@ pub(super) fn tasks(
     site: &Site,
     settings: scull_ir::Recurrent,
     filters: Option<&Arc<Filters>>,
-) -> impl Iterator<Item = Box<dyn Task>> + use<> {
+) -> Result<impl Iterator<Item = Box<dyn Task>> + use<>> {
     let (shape, size, mut scratch) = (site.input_shape(0), site.input_shape(1)[0], Scratch::default());
     let (layout, steps, threads) =
         (Layout::new(settings.cell, size, site.kernels()), shape[0], site.machine.pool.threads());
@@ -150,9 +183,10 @@ pub(super) fn tasks(
     let whole = Recurrent {
         settings,
         inputs: [0, 2].map(|index| site.dense_input(index)),
-        weights: filters
-            .cloned()
-            .map_or_else(|| Held::Computed(site.dense_input(1), scratch.reserve::<f32>(&[layout.len()])), Held::Packed),
+        weights: match filters {
+            Some(filters) => filters.held(layout, shape[1], site.machine.guard)?,
+            None => Held::Computed(site.dense_input(1), scratch.reserve::<f32>(&[layout.len()])),
+        },
         vector: (site.step.inputs.len() > 3).then(|| site.dense_input(3)),
         output: site.dense_output(),
         steps: 0..steps,
@@ -165,8 +199,8 @@ pub(super) fn tasks(
         table: scratch.reserve::<*const f32>(&[BLOCK_ROWS]),
         scratch_bytes: scratch.bytes,
     };
-    blocks(0..steps, if is_shared { 1 } else { steps }, 1)
-        .map(move |steps| Box::new(Recurrent { steps, ..whole.clone() }) as _)
+    let parts = blocks(0..steps, if is_shared { 1 } else { steps }, 1);
+    Ok(parts.map(move |steps| Box::new(Recurrent { steps, ..whole.clone() }) as _))
 }
 
 impl Recurrent {
@@ -194,9 +228,10 @@ impl Recurrent {
             let binary = |function, a, b, to| apply(Function::Binary(function), [a, b, b], to);
             let add_product = |a, b, to| apply(Function::MulAdd, [a, b, to], to);
             let product = |left: Rows, index: usize, residual: Option<Rows>, to: Rows| {
-                let right = Right { packed: weights.packed.add(index * weights.layout.len()), ..weights.clone() };
+                let right =
+                    Right { packed: weights.packed.wrapping_add(index * weights.layout.len()), ..weights.clone() };
                 let to = Destination { residual, ..Destination::plain(to) };
-                if let (Held::Packed(filters), 1) = (&self.weights, self.batch)
+                if let Held::Levels(filters) = &self.weights
                     && let Some(Levels { bytes, scales }) = &filters.levels
                 {
                     for first in own.clone().step_by(LEVEL_VECTORS * worker.kernels.lanes) {
@@ -274,7 +309,8 @@ impl Task for Recurrent {
         // SAFETY: the caller's promise; the scratch memory was sized for the weights.
         unsafe {
             let packed = match &self.weights {
-                Held::Packed(filters) => filters.packed.start(),
+                Held::Packed(packed) => packed.start(),
+                Held::Levels(_) => std::ptr::null(),
                 Held::Computed(weights, area) => {
                     self.layout.pack(weights.at(worker, 0).cast(), worker.scratch(*area));
                     worker.scratch(*area)

@@ -55,7 +55,8 @@ impl Filters {
         let (kernel, channels, per_group) =
             (&shape[1..shape.len() - 1], shape[shape.len() - 1], shape[0] / conv.groups);
         let [taps, phases, cells] = [kernel, &conv.strides, &spans].map(|sizes| sizes.iter().product::<usize>());
-        let mut expanded = Tensor::zeros(DType::F32, &[&[shape[0] * phases], &spans[..], &[channels]].concat())?;
+        let mut expanded =
+            Tensor::zeroed_weights(DType::F32, &[&[shape[0] * phases], &spans[..], &[channels]].concat())?;
         let (values, mut absent) = (expanded.as_slice_mut::<f32>()?, vec![true; phases * cells]);
         for (index, from) in weights.as_slice::<f32>()?.chunks_exact(channels).enumerate() {
             let (filter, mut phase, mut cell, mut inner) = (index / taps, 0, 0, taps);

@@ -1,7 +1,7 @@
 //! Loading: packs the weights of every step, in parallel, and lets go of the originals.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use scull_compile::schedule::{Action, Buffer, BufferId, Place, Schedule, Step};
 use scull_compile::weights::are_trained;
@@ -23,8 +23,30 @@ pub(crate) struct Loaded {
 /// A tensor to pack. It is taken when its turn comes, and so freed as soon as it is packed.
 struct Original {
     weights: Mutex<Option<Tensor>>,
+    bytes: usize,
     /// Each is a schedule and a step.
     readers: Vec<[usize; 2]>,
+}
+
+/// The bytes that threads may still take to pack. A tensor is held twice meanwhile, so they share an eighth of the model.
+struct Allowance(Mutex<isize>, Condvar);
+
+struct Share<'a>(&'a Allowance, isize);
+
+impl Allowance {
+    /// Waits until something is left, which the share may exceed.
+    fn take(&self, bytes: usize) -> Share<'_> {
+        let left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *self.1.wait_while(left, |left| *left < 0).unwrap_or_else(PoisonError::into_inner) -= bytes.cast_signed();
+        Share(self, bytes.cast_signed())
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        *self.0.0.lock().unwrap_or_else(PoisonError::into_inner) += self.1;
+        self.0.1.notify_all();
+    }
 }
 
 /// Also gives the bytes of the weights.
@@ -40,8 +62,11 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedules: Vec<Schedule>) -> Resu
     };
     let packed: Vec<Vec<OnceLock<Result<Prepared>>>> =
         schedules.iter().map(|schedule| schedule.steps.iter().map(|_| OnceLock::new()).collect()).collect();
+    let total: usize = originals.iter().map(|original| original.bytes).sum();
+    let allowance = Allowance(Mutex::new((total / 8).cast_signed()), Condvar::new());
     machine.pool.run(originals.len(), &|index, _| {
-        let Original { weights, readers } = &originals[index];
+        let Original { weights, bytes, readers } = &originals[index];
+        let _share = allowance.take(*bytes);
         let Some(weights) = weights.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
         let mut packer = Packer::new(weights, machine, &store, flushes);
         for &[segment, index] in readers {
@@ -100,7 +125,11 @@ fn take_weights(schedules: &mut [Schedule]) -> (Vec<Original>, bool) {
             let (Some(weights), Action::Op(op)) = (weights, &step.action) else { continue };
             let position = *positions.entry(weights.identity()).or_insert_with(|| {
                 has_dead = has_dead || (has_dead_weights(weights) && are_trained(op, weights));
-                originals.push(Original { weights: Mutex::new(Some(weights.clone())), readers: Vec::new() });
+                originals.push(Original {
+                    weights: Mutex::new(Some(weights.clone())),
+                    bytes: weights.byte_len(),
+                    readers: Vec::new(),
+                });
                 originals.len() - 1
             });
             originals[position].readers.push([segment, index]);

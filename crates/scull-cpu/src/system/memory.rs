@@ -146,6 +146,11 @@ impl Weights {
         self.count * 4
     }
 
+    pub fn values(&self) -> &[f32] {
+        // SAFETY: as in `values_mut`.
+        unsafe { std::slice::from_raw_parts(self.start(), self.count) }
+    }
+
     pub fn values_mut(&mut self) -> &mut [f32] {
         // SAFETY: the range lies in the pages, is initialised and aligned, and belongs to this handle alone.
         unsafe { std::slice::from_raw_parts_mut(self.start().cast_mut(), self.count) }

@@ -17,26 +17,24 @@ pub const OPERATORS: Table = &[
 /// The weights are transposed, with a scale for each direction or each gate. The input is quantised as a whole, and the
 /// states stay floats.
 fn quantized_lstm(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let mut inputs: Vec<_> = (0..12).map(|index| c.optional(index)).collect();
-    let [scale, zero] = [10, 11].map(|parameter| {
-        let rows = b.align(c.input(parameter)?, 0, 2)?;
-        b.unsqueeze(rows, &[1])
-    });
-    let weights = b.dequantize(c.input(2)?, Quantization { scale: scale?, zero: Some(zero?), axis: 0 })?;
-    inputs[2] = Some(b.transpose(weights, &[0, 2, 1])?);
+    c.input(8)?;
     c.expect_int("input_forget", 0)?;
-    layer(b, &c.with_inputs(inputs), Cell::Lstm)
+    layer(b, c, Cell::Lstm)
 }
 
-/// The input's share of a quantised layer's gates, in the IR's order.
-fn quantized_share(
+fn is_quantized(c: &Call) -> bool {
+    c.optional(8).is_some()
+}
+
+/// One direction's weights from these inputs' levels, scale and zero point, with the gates in the IR's order.
+fn dequantized(
     b: &mut Builder,
     c: &Call,
-    x: ValueId,
+    inputs: [usize; 3],
     (order, size): (&[usize], Dim),
     direction: usize,
 ) -> Result<ValueId> {
-    let [weights, scale, zero] = [1, 8, 9].map(|index| {
+    let [weights, scale, zero] = inputs.map(|index| {
         let own = b.pick(c.input(index)?, 0, direction.into())?;
         if b.shape(own).last().is_none_or(|&columns| columns == Dim::ONE) {
             return Ok(own);
@@ -44,11 +42,7 @@ fn quantized_share(
         let gates = b.split(own, b.rank(own) - 1, &vec![size; order.len()])?;
         b.concat(&order.iter().map(|&gate| gates[gate]).collect::<Vec<_>>(), -1)
     });
-    let weights = b.dequantize(weights?, Quantization { scale: scale?, zero: Some(zero?), axis: 1 })?;
-    let by = b.fitted_quantization(x)?;
-    let levels = b.quantize(x, by, DType::U8)?;
-    let x = b.dequantize(levels, by)?;
-    b.matmul(x, weights)
+    b.dequantize(weights?, Quantization { scale: scale?, zero: Some(zero?), axis: 1 })
 }
 
 /// Gives every step's output, and then each part of the last state.
@@ -59,7 +53,8 @@ fn layer(b: &mut Builder, c: &Call, cell: Cell) -> Result<Vec<ValueId>> {
         "bidirectional" => &[false, true],
         other => return Err(unsupported("direction", other)),
     };
-    let [given, _, size] = b.shape(c.input(2)?)[..] else { bail!(Model, "expected recurrent weights of rank 3") };
+    let [given, rows, columns] = b.shape(c.input(2)?)[..] else { bail!(Model, "expected recurrent weights of rank 3") };
+    let size = if is_quantized(c) { rows } else { columns };
     b.graph.require(given, scull_ir::Relation::Equal, directions.len().into(), "the numbers of directions")?;
     let stated = c.optional_int("hidden_size")?.map_or(size, Dim::Fixed);
     b.graph.require(size, scull_ir::Relation::Equal, stated, "hidden sizes")?;
@@ -142,11 +137,17 @@ fn gate_operands(
         let rows = join(b, &rows, order)?;
         b.transpose(rows, &[1, 0])
     };
-    let (of_state, mut vector) = (ordered(b, 2), None);
-    let mut gates = match c.optional(8) {
-        Some(_) => quantized_share(b, c, x, (order, size), direction)?,
-        None => ordered(b, 1).and_then(|weights| b.matmul(x, weights))?,
+    let (mut gates, of_state) = if is_quantized(c) {
+        let [of_input, of_state] =
+            [[1, 8, 9], [2, 10, 11]].map(|inputs| dequantized(b, c, inputs, (order, size), direction));
+        let by = b.fitted_quantization(x)?;
+        let levels = b.quantize(x, by, DType::U8)?;
+        let x = b.dequantize(levels, by)?;
+        (b.matmul(x, of_input?)?, of_state)
+    } else {
+        (ordered(b, 1).and_then(|weights| b.matmul(x, weights))?, ordered(b, 2))
     };
+    let mut vector = None;
     if let Some(biases) = c.optional(3) {
         let mut biases = blocks(b, biases, direction, size, 2 * order.len())?;
         let mut of_state = biases.split_off(order.len());

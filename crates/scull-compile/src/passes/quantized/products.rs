@@ -22,20 +22,30 @@ pub(in crate::passes) fn form_integer_products(graph: Graph, integers: Integers)
             *body = Body(Arc::new(form_integer_products(Graph::clone(&body.0), integers)?));
         }
         let Some(value) = replacement(r, &node, integers)? else { return r.keep(node) };
-        if matches!(node.op, Op::Conv(_) | Op::MatMul) {
-            release_copied_levels(r, node.inputs[1], value);
-        }
+        let replaced = match node.op {
+            Op::Conv(_) | Op::MatMul => Some(node.inputs[1]),
+            Op::Cast(_) => behind_transposes(r, node.inputs[0]).and_then(|sums| Some(r.made_by(sums)?.1[1])),
+            _ => None,
+        };
+        replaced.inspect(|&weights| release_copied_levels(r, weights, value));
         Ok(vec![value])
     })
 }
 
 /// Frees the levels behind dequantised weights, if nothing else reads them and the integer product has a copy.
 fn release_copied_levels(r: &mut Rewriter, weights: ValueId, product: ValueId) {
-    if let Some((Op::Dequantize, &[levels, ..])) = r.made_by(weights).filter(|_| r.is_sole(weights))
+    let product = r.transposed(product).map_or(product, |(source, _)| source);
+    if let Some((Op::Dequantize, &[levels, ..])) = behind_transposes(r, weights).and_then(|own| r.made_by(own))
         && r.made_by(product).is_some_and(|(_, inputs)| !inputs.contains(&levels))
     {
         r.release_if_sole(levels);
     }
+}
+
+/// `None` if anything on the way has another reader.
+fn behind_transposes(r: &Rewriter, value: ValueId) -> Option<ValueId> {
+    let source = r.transposed(value).map_or(value, |(source, _)| source);
+    (r.is_sole(value) && r.is_sole(source)).then_some(source)
 }
 
 fn is_quantized(graph: &Graph) -> bool {
@@ -99,9 +109,10 @@ fn centred(r: &mut Rewriter, weights: Conversion) -> Result<Option<Conversion>> 
     let level = |byte: u8| if is_signed { i64::from(byte.cast_signed()) } else { byte.into() };
     let runs = levels.bytes().chunks(run).zip(zeros.iter().cycle());
     let centred = runs.flat_map(|(bytes, zero)| bytes.iter().map(move |&byte| i8::try_from(level(byte) - zero).ok()));
-    let Some(centred) = centred.collect::<Option<Vec<i8>>>() else { return Ok(None) };
-    let [x, zero] = [Tensor::from_slice(shape, &centred)?, Tensor::zeros(DType::I8, &vec![1; shape.len()])?];
-    Ok(Some(Conversion { x: r.graph.constant(x), zero: r.graph.constant(zero), ..weights }))
+    let make =
+        |_: &mut Rewriter| centred.collect::<Option<Vec<i8>>>().map(|own| Tensor::from_slice(shape, &own)).transpose();
+    let Some(x) = r.derive(&Op::Cast(DType::I8), &[weights.x, weights.zero], make)? else { return Ok(None) };
+    Ok(Some(Conversion { x, zero: r.graph.constant(Tensor::zeros(DType::I8, &vec![1; shape.len()])?), ..weights }))
 }
 
 /// The product of the codes, if both operands hold values of e4m3.
@@ -111,8 +122,11 @@ fn float8_product(r: &mut Rewriter, op: &Op, [x, w]: [Conversion; 2]) -> Result<
     let weights = r.graph[w.x].constant.clone().filter(|_| r.is_f32(w.x) && is_zero(x.zero) && is_zero(w.zero));
     let Some((weights, codes_of_x)) = weights.zip(encoded(r, x.x, MAX_STEPS)?) else { return Ok(None) };
     let exact_code = |&value: &f32| (Float8::E4M3.round(value) == value).then(|| Float8::E4M3.encode(value));
-    let Some(codes) = weights.as_slice()?.iter().map(exact_code).collect::<Option<Vec<u8>>>() else { return Ok(None) };
-    let codes = r.graph.constant(Tensor::from_slice(weights.shape(), &codes)?);
+    let make = |_: &mut Rewriter| {
+        let codes: Option<Vec<u8>> = weights.as_slice()?.iter().map(exact_code).collect();
+        codes.map(|codes| Tensor::from_slice(weights.shape(), &codes)).transpose()
+    };
+    let Some(codes) = r.derive(&Op::EncodeF8 { scale: 1.0 }, &[w.x], make)? else { return Ok(None) };
     let zero = r.graph.constant(Tensor::zeros(DType::U8, &vec![1; r.graph.rank(x.x)])?);
     let x = Conversion { x: codes_of_x, zero, ..x };
     integer_product(r, op, [x, Conversion { x: codes, ..w }], (Store::Float, true))

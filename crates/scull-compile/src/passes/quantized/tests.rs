@@ -102,3 +102,21 @@ fn scales_after_exact_sums_move_to_the_operands() {
         ["%2: f32[n, 4] = Map() + Div.Equal.Select.Clip.Round.Mul(x, %1)", "%3: f32[n, 3] = MatMul(%2, const[4, 3])"];
     s.expect(optimise, &[y], &[&start[..], &floats, &["return %3"]].concat());
 }
+
+#[test]
+fn layers_that_share_levels_share_their_copy() {
+    for integers in [crate::backend::Integers::All, crate::backend::Integers::Static] {
+        let s = Sketch::default();
+        let levels: Vec<u8> = (0..300 * 300).map(|index: usize| (index * 37) as u8).collect();
+        let levels = s.tensor(Tensor::from_slice(&[300, 300], &levels).unwrap());
+        let y = (0..3).fold(s.input("x", &[1, 1, 300]), |x, _| {
+            let weights = s.op(Op::Dequantize, &[levels, s.scalar(2, 1.0 / 1024.0), filled(&s, DType::U8, 2, 128.0)]);
+            s.op(Op::MatMul, &[rounded(&s, x, 0.25, 128.0), weights])
+        });
+        let graph =
+            form_integer_products(crate::passes::simplify::simplify(s.finish(&[y])).unwrap(), integers).unwrap();
+        let products = graph.nodes().iter().filter(|node| matches!(node.op, Op::QuantizedProduct(_)));
+        let weights: Vec<ValueId> = products.map(|node| node.inputs[1]).collect();
+        assert_eq!(weights, [weights[0]; 3]);
+    }
+}
