@@ -8,9 +8,7 @@ use super::Lowering;
 use crate::plan::{Cost, Family, Kernel, SharedMemory, Size, Strided, Template, Tunable, Window};
 
 /// A block's warps, and each one's lines of sixteen pixels. The first two serve small and large pictures at first sight.
-const GRIDS: [[i64; 2]; 4] = [[4, 1], [8, 2], [4, 2], [4, 4]];
-/// The most sums that a thread holds.
-const MOST_SUMS: i64 = 128;
+const GRIDS: [[i64; 2]; 4] = [[4, 1], [4, 2], [8, 2], [4, 4]];
 
 impl Lowering<'_> {
     /// Gives false, and does nothing, unless the kernel takes this convolution.
@@ -37,7 +35,12 @@ impl Lowering<'_> {
                 8 * patch[1],
                 patch[0],
             ));
-            let registers = if lines * slots / 2 >= MOST_SUMS { 256 } else { 128 };
+            // By the sums that a thread holds.
+            let registers = match lines * slots / 2 {
+                ..64 => 128,
+                64..96 => 168,
+                _ => 256,
+            };
             let resident = (65536 / registers / kernel.threads)
                 .min(self.target.shared_bytes / memory.bytes().fixed().unwrap_or(1));
             let counts = [window.output[1].divide_up(warps * lines), window.output[2].divide_up(16)];

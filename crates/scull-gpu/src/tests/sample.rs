@@ -26,6 +26,7 @@ fn every_family_and_kernel() {
     for case in [
         linear(260, 200, 256, Unary::Gelu),
         convolution(40, 24, 2),
+        super::case("conv/stem/0"),
         attention(40, 70, 32, true, true),
         super::candidates::long_attention(),
     ] {
