@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -190,7 +191,11 @@ def test_the_drawing_has_the_outlines(reader):
 
 
 def reading_threads():
-    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        # It may have ended since the listing.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            names.append((thread / "comm").read_text())
     return names.count("scull-ocr\n")
 
 

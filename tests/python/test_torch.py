@@ -219,3 +219,20 @@ def test_submitted_runs_follow_torchs_work_and_fill_its_tensors(model):
     host = torch.empty(40, 64)
     model.run({"x": seeds[0] * 2}, out={"y": host})
     assert torch.equal(host, outs[0].cpu())
+
+
+def test_an_output_on_its_way_to_pinned_memory_lends_its_block_to_nobody(product, weights):
+    model, stream = scull.Model(product, "gpu"), torch.cuda.Stream()
+    context, x = model.context(), np.ones((64, 3), np.float32)
+    context.set_stream(stream)
+    given, out = model.gpu.from_host(x), model.gpu.zeros((64, 4), memory="pinned")
+    sevens = np.full((64, 4), 7, np.float32)
+    warm_up()
+    context.run({"x": given}, out={"p": out})["y"].numpy()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(BUSY_CYCLES // 2)
+    outputs = context.run({"x": given}, out={"p": out})
+    bystanders = [model.gpu.from_host(sevens) for _ in range(8)]
+    np.testing.assert_array_equal(outputs["p"].numpy(), x @ weights)
+    for bystander in bystanders:
+        np.testing.assert_array_equal(bystander.numpy(), sevens)

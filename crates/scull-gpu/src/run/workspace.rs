@@ -36,6 +36,8 @@ pub struct GpuWorkspace {
     /// Made for the first batch that runs in pieces.
     pub(super) copies: OnceLock<Stream>,
     spares: Arc<Spares>,
+    /// The current run's outputs, until `finish` notes their use. One that the run copies and drops would go back to the pool too soon.
+    detached: Mutex<Vec<Tensor>>,
     queue: Mutex<Queue>,
 }
 
@@ -90,6 +92,7 @@ impl GpuWorkspace {
             own,
             copies: OnceLock::new(),
             spares: Arc::default(),
+            detached: Mutex::default(),
             queue: Mutex::new(queue),
         }))
     }
@@ -159,8 +162,7 @@ impl Remote for GpuWorkspace {
             // The new buffer takes the place of one that is too small, so that their number stays bounded.
             position.checked_sub(1).map_or(Ok(()), |outgrown| queue.release(spares.remove(outgrown)))?;
             let roomy = if bytes < 1 << 20 { bytes.next_power_of_two().max(ALIGNMENT) } else { bytes };
-            // A run that fails drops the outputs that it has detached, which nothing may still be writing.
-            queue.stream.alloc(roomy).on_device().inspect_err(|_| _ = queue.wait())?
+            queue.stream.alloc(roomy).on_device()?
         };
         drop(spares);
         GpuMemory::intermediate(&self.device, buffer, &self.spares, dtype, shape)
@@ -205,6 +207,7 @@ impl Remote for GpuWorkspace {
     fn detach(&self, output: Tensor) -> Result<Tensor> {
         let is_alone = output.device_memory().is_some_and(|memory| Arc::strong_count(memory) == 1);
         if is_alone && GpuMemory::of(&output).is_some_and(GpuMemory::leave_home) {
+            lock(&self.detached).push(output.clone());
             return Ok(output);
         }
         let mut copy = self.allocate(output.dtype(), output.shape())?;
@@ -212,20 +215,20 @@ impl Remote for GpuWorkspace {
     }
 
     fn finish(&self, read: &[&Tensor], written: &[&Tensor]) -> Result<()> {
-        let mut queue = self.queue();
+        let (mut queue, detached) = (self.queue(), std::mem::take(&mut *lock(&self.detached)));
         let outcome = queue.finish().and_then(|fence| {
             let Some(fence) = fence else { return self.faults.take() };
             read.iter()
                 .filter_map(|tensor| GpuMemory::of(tensor))
                 .for_each(|memory| memory.note(&queue.stream, &fence, false));
-            for memory in written.iter().filter_map(|tensor| GpuMemory::of(tensor)) {
+            for memory in written.iter().copied().chain(&detached).filter_map(GpuMemory::of) {
                 memory.note(&queue.stream, &fence, true);
                 memory.answer_for(&self.faults);
             }
             self.fast_buffer().inspect(|memory| memory.note(&queue.stream, &fence, true));
             Ok(())
         });
-        drop(queue);
+        drop((queue, detached));
         deferred::collect(1);
         outcome
     }
