@@ -19,17 +19,17 @@ MIN_COSINE = 0.999
 # Of f32 on tensor cores, over that of plain f32.
 MOST_ERROR_RATIO = 4
 
-# The faster of PyTorch 2.11 eager and torch.compile, each in a CUDA graph, recorded on an H100
-# in ms. The `peer` stage measures them afresh.
+# The fastest of PyTorch 2.11 eager and torch.compile, with and without max-autotune, each in a
+# CUDA graph, recorded on an H100 in ms. The `peer` stage measures them afresh.
 RECORDED_PEER_MS = {
-    "resnet50:1": 0.480,
-    "mobilenetv3_large_100:1": 0.456,
-    "vit_base_patch16_224:1": 0.649,
-    "bert:1": 0.612,
+    "resnet50:1": 0.368,
+    "mobilenetv3_large_100:1": 0.356,
+    "vit_base_patch16_224:1": 0.586,
+    "bert:1": 0.601,
     "minilm:1": 0.221,
-    "resnet50:64": 2.88,
-    "vit_base_patch16_224:64": 6.47,
-    "bert:32": 2.97,
+    "resnet50:64": 2.73,
+    "vit_base_patch16_224:64": 6.17,
+    "bert:32": 2.83,
 }
 # ONNX Runtime's CUDA provider on an H100, in ms from host to host and resident, by default and in
 # f16. The `onnxruntime` stage measures them afresh.
