@@ -253,7 +253,6 @@ impl Loaded {
 impl Compiled {
     pub fn new(graph: Graph, backend: Box<dyn Backend>) -> Result<Arc<Self>> {
         let program = Program::compile(graph, &*backend)?;
-        scull_device::trim_heap();
         for fallback in &program.summary().fallbacks {
             let origin = scull_ir::printable(&fallback.origin);
             tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
