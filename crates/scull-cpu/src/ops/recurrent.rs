@@ -1,8 +1,9 @@
 //! Recurrent layers. Threads take different sequences or, where the weights are large, different units of each state.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use scull_ir::fork::Brief;
 use scull_ir::{Binary, Cell, DType, Result, Tensor, Unary};
 
 use super::Site;
@@ -66,7 +67,7 @@ impl Layout {
 
 pub(super) struct Filters {
     /// Beside levels, it waits for the first batch of several sequences.
-    packed: Mutex<Option<Arc<Weights>>>,
+    packed: Brief<Option<Arc<Weights>>>,
     /// For a lone sequence, which waits on the weights.
     levels: Option<Levels>,
 }
@@ -119,17 +120,19 @@ impl Filters {
         let suits = layout.len() >= LARGE && layout.panels.depth.is_multiple_of(width);
         let levels = if suits { Levels::new(weights, width, store)? } else { None };
         let packed = levels.is_none().then(|| layout.packed(weights, store)).transpose()?;
-        Ok(Self { packed: Mutex::new(packed), levels })
+        Ok(Self { packed: Brief::new(packed), levels })
     }
 
     fn held(self: &Arc<Self>, layout: Layout, batch: usize, guard: Option<Guard>) -> Result<Held> {
-        let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
-        match (&self.levels, &*packed) {
+        let packed = self.packed.lock().clone();
+        match (&self.levels, packed) {
             (Some(_), _) if batch == 1 => Ok(Held::Levels(Arc::clone(self))),
-            (_, Some(packed)) => Ok(Held::Packed(Arc::clone(packed))),
+            (_, Some(packed)) => Ok(Held::Packed(packed)),
             (Some(levels), None) => {
                 let weights = levels.widened(layout.panels.depth, LEVEL_VECTORS * layout.panels.kernels.lanes)?;
-                Ok(Held::Packed(Arc::clone(packed.insert(layout.packed(&weights, &WeightStore::new(guard))?))))
+                // Outside the lock, for which a fork waits. Of two copies made at once, the first stays.
+                let own = layout.packed(&weights, &WeightStore::new(guard))?;
+                Ok(Held::Packed(Arc::clone(self.packed.lock().get_or_insert(own))))
             }
             (None, None) => unreachable!("weights without levels are packed at load"),
         }
