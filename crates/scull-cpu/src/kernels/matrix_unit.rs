@@ -304,7 +304,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
     let Converted { start, tiles, steps, targets } = job.left;
     let counts = [targets.len(), job.columns].map(|count| count.div_ceil(2 * side));
     // A lone strip stays in the first-level cache while the rows go past.
-    let streams = counts[1] == 1 && job.columns == 2 * side;
+    let streams = job.columns == 2 * side;
     let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * steps.len());
     let (share, mut upcoming, mut earlier) = ((2 * side).div_ceil(steps.len()), job.upcoming.start, Square::default());
     // SAFETY: the caller's promise.
