@@ -7,23 +7,28 @@ OpenVINO has bf16, and int8 means a file that ONNX Runtime's quantiser wrote.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import onnx
 
 from benchmarks.cpu import processor, take_turns
+from benchmarks.f64 import MOST_ERROR_RATIO, in_f64
 from benchmarks.timing.report import Result, Row, markdown
 from benchmarks.timing.runtimes import Job, python_with, start_peer, start_scull
 from tools.harness import agreement
 from tools.harness.cache import REPOSITORY, models_folder
-from tools.harness.command import Scull, build_path
+from tools.harness.command import Scull, build_path, save_inputs
 from tools.harness.peers import Inputs, onnxruntime_runner
 
 SHAPES = {
@@ -120,6 +125,24 @@ def measure(name: str, precision: str, threads: int, options: argparse.Namespace
     return Row(f"{name}, {precision}", "x".join(map(str, SHAPES[name])), threads, results)
 
 
+def error_ratio(name: str, options: argparse.Namespace) -> float:
+    """The error of f32 against f64, over that of f32 on the vector units."""
+    model, inputs, scull = (
+        model_file(options.exports, name, "f32"),
+        sample(name),
+        Scull(options.scull),
+    )
+    wide = {key: x.astype(np.float64) if x.dtype == np.float32 else x for key, x in inputs.items()}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        found = scull.run(model, save_inputs(inputs, folder), folder / "f32")[0]
+        with patch.dict(os.environ, SCULL_CPU_ISA="avx512"):
+            plain = scull.run(model, save_inputs(inputs, folder), folder / "plain")[0]
+        (folder / "f64.onnx").write_bytes(in_f64(onnx.load(model)))
+        exact = scull.run(folder / "f64.onnx", save_inputs(wide, folder), folder / "f64")[0]
+    return float(np.linalg.norm(found - exact) / np.linalg.norm(plain - exact))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("exports", type=Path, help="a folder for the models, which is kept")
@@ -129,9 +152,19 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 8, 16])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument(
+        "--accuracy", action="store_true", help="first check the error of f32 on AMX"
+    )
     options = parser.parse_args()
     options.exports.mkdir(parents=True, exist_ok=True)
     make_models(options.exports)
+    if options.accuracy:
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+            errors = pool.map(error_ratio, options.models, repeat(options))
+        for name, ratio in zip(options.models, errors, strict=True):
+            print(f"{name}: f32 has {ratio:.2f} times the plain error", flush=True)
+            if not ratio <= MOST_ERROR_RATIO:
+                sys.exit(f"error: it may have at most {MOST_ERROR_RATIO}")
     for precision in options.precisions:
         rows = []
         for name in (own for own in options.models if precision != "int8" or own in QUANTISED):

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.f64 import MOST_ERROR_RATIO
 from benchmarks.gpu.inputs import seeded_input
 from benchmarks.gpu.peer import Peer
 from benchmarks.ocr.lines import LEAST_SAME
 from tools.gpu.session import F16, MODELS, PEER, SCULL, Session
 
 MIN_COSINE = 0.999
-# Of f32 on tensor cores, over that of plain f32.
-MOST_ERROR_RATIO = 4
 
 # The fastest of PyTorch 2.11 eager and torch.compile, with and without max-autotune, each in a
 # CUDA graph, recorded on an H100 in ms. The `peer` stage measures them afresh.
