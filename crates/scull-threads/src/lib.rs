@@ -10,7 +10,7 @@ mod model;
 mod system;
 mod threads;
 
-pub use threads::Pool;
+pub use threads::{Pool, share};
 
 #[cfg(test)]
 mod tests {

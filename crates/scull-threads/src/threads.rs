@@ -3,6 +3,7 @@
 //! Twice, each of two threads writes one variable and then reads the other's: the caller opens a job as a worker goes to
 //! sleep, and closes it as a worker enters. A fence on both sides makes at least one of them see the other.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -43,6 +44,11 @@ struct Padded<T>(T);
 /// parts stay consecutive.
 #[derive(Default)]
 struct Share(AtomicU64);
+
+/// The parts that one of a pool's threads starts on, in order.
+pub fn share(parts: usize, thread: usize, threads: usize) -> Range<usize> {
+    (parts * thread).div_ceil(threads)..(parts * (thread + 1)).div_ceil(threads)
+}
 
 impl Share {
     fn take(&self, from_front: bool) -> Option<usize> {
@@ -148,10 +154,9 @@ impl Crew {
     /// Returns whether every part ran without a panic.
     fn run(&self, parts: usize, work: Work<'_>) -> bool {
         let shared = &*self.shared;
-        let threads = shared.shares.len();
-        let edge = |index: usize| (parts * index).div_ceil(threads) as u64;
-        for (index, Padded(share)) in shared.shares.iter().enumerate() {
-            share.0.store(edge(index) << 32 | edge(index + 1), Relaxed);
+        for (thread, Padded(own)) in shared.shares.iter().enumerate() {
+            let Range { start, end } = share(parts, thread, shared.shares.len());
+            own.0.store((start as u64) << 32 | end as u64, Relaxed);
         }
         // SAFETY: no job is open, and the borrow outlives its use: this function waits for all who entered.
         shared.work.with_mut(|slot| unsafe { *slot = Some(std::mem::transmute::<Work<'_>, Work<'static>>(work)) });

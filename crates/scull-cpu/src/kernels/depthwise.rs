@@ -1,12 +1,13 @@
-//! Depthwise convolution of one output line, for the common kernel widths and strides.
+//! Depthwise convolution of an output line, for the common kernel widths and strides.
 //!
 //! Eight output pixels of one vector of channels stay in registers, and each input vector is loaded once per kernel
-//! row and used for every output that it touches.
+//! row and used for every output that it touches. With 32 registers two neighbouring lines can share those loads.
 
 use std::ops::Range;
 
+use super::Rows;
+use super::product::Destination;
 use super::tile::LINE;
-use super::{Activation, Rows};
 use crate::vector::{Vector, prefetch_soon};
 
 pub(crate) const PIXELS: usize = 8;
@@ -14,8 +15,9 @@ pub(crate) const PIXELS: usize = 8;
 pub(crate) struct DepthwiseLine<'a> {
     /// The input lines under the kernel, without those in the padding.
     pub lines: &'a [*const f32],
-    /// The kernel row of `lines[0]`.
+    /// The kernel row of `lines[0]` for the first output line, and the kernel's rows. The second line's lie one lower.
     pub first_kernel_row: usize,
+    pub kernel_rows: usize,
     pub input_pitch: usize,
     pub input_width: usize,
     pub padding: usize,
@@ -24,9 +26,8 @@ pub(crate) struct DepthwiseLine<'a> {
     /// For each vector of channels: the bias, then a vector per tap. `weights_pitch` values in all.
     pub weights: *const f32,
     pub weights_pitch: usize,
-    pub residual: Option<Rows>,
-    pub activation: Activation,
-    pub output: Rows,
+    /// For each output line.
+    pub destinations: &'a [Destination],
     /// The outputs to compute.
     pub pixels: Range<usize>,
 }
@@ -34,7 +35,9 @@ pub(crate) struct DepthwiseLine<'a> {
 /// # Safety
 /// Everything that `line` describes must be valid, and the output must overlap nothing else.
 #[inline(always)]
-pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usize>(line: &DepthwiseLine) {
+pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usize, const LINES: usize>(
+    line: &DepthwiseLine,
+) {
     let span = (PIXELS - 1) * STRIDE + WIDTH;
     for x in line.pixels.clone().step_by(PIXELS) {
         // The block reads padded columns `x * STRIDE ..+ span`, of which `first..end` exist.
@@ -44,9 +47,9 @@ pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usiz
         // SAFETY: the caller's promise; `present` keeps reads inside the lines.
         unsafe {
             if first == 0 && end == span && x + PIXELS <= line.pixels.end {
-                block::<V, WIDTH, STRIDE>(line, x, u32::MAX, PIXELS);
+                block::<V, WIDTH, STRIDE, LINES>(line, x, u32::MAX, PIXELS);
             } else {
-                block::<V, WIDTH, STRIDE>(line, x, present, line.pixels.end - x);
+                block::<V, WIDTH, STRIDE, LINES>(line, x, present, line.pixels.end - x);
             }
         }
     }
@@ -67,14 +70,14 @@ macro_rules! for_each_column {
 }
 
 #[inline(always)]
-unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize>(
+unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize, const LINES: usize>(
     line: &DepthwiseLine,
     x: usize,
     present: u32,
     pixels: usize,
 ) {
     const { assert!((PIXELS - 1) * STRIDE + WIDTH <= 21) };
-    let pitch = line.input_pitch;
+    let (pitch, destinations) = (line.input_pitch, &line.destinations[..LINES]);
     let start = (x * STRIDE).wrapping_sub(line.padding).wrapping_mul(pitch);
     for vector in 0..line.channels.div_ceil(V::LANES) {
         let channel = (vector * V::LANES).min(line.channels - V::LANES);
@@ -84,40 +87,71 @@ unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize>(
         // SAFETY: the caller's promise.
         unsafe {
             let bias = line.weights.add(vector * line.weights_pitch);
-            let mut weights = bias.add((1 + line.first_kernel_row * WIDTH) * V::LANES);
-            let mut sums = [[V::load(bias); PIXELS]];
-            for &input in line.lines {
-                let mut taps = [V::zero(); WIDTH];
-                for (index, tap) in taps.iter_mut().enumerate() {
-                    *tap = V::load(weights.add(index * V::LANES));
+            let mut sums = [[V::load(bias); PIXELS]; LINES];
+            for (row, &input) in (line.first_kernel_row..).zip(line.lines) {
+                let (input, weights) =
+                    (input.wrapping_add(start.wrapping_add(channel)), bias.wrapping_add((1 + row * WIDTH) * V::LANES));
+                let input = (Rows::new(input, pitch), present, ahead);
+                if LINES == 1 || row == 0 {
+                    add_line::<V, WIDTH, STRIDE, 1>(std::array::from_mut(&mut sums[0]), input, weights);
+                } else if row == line.kernel_rows {
+                    add_line::<V, WIDTH, STRIDE, 1>(
+                        std::array::from_mut(&mut sums[LINES - 1]),
+                        input,
+                        weights.sub(WIDTH * V::LANES),
+                    );
+                } else {
+                    add_line::<V, WIDTH, STRIDE, LINES>(&mut sums, input, weights);
                 }
-                weights = weights.add(WIDTH * V::LANES);
-                let input = input.wrapping_add(start.wrapping_add(channel));
-                for_each_column!(COLUMN, {
-                    if const { COLUMN < (PIXELS - 1) * STRIDE + WIDTH } && present & (1 << COLUMN) != 0 {
-                        let value = V::load(input.wrapping_byte_add(COLUMN.wrapping_mul(pitch * 4)));
-                        if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) } {
-                            prefetch_soon(
-                                input.wrapping_add(ahead).wrapping_byte_add(COLUMN.wrapping_mul(pitch * 4)).cast(),
-                            );
-                        }
-                        spread::<V, WIDTH, STRIDE>(&mut sums[0], value, &taps, COLUMN);
+            }
+            for (sums, to) in sums.iter_mut().zip(destinations) {
+                if let Some(residual) = to.residual {
+                    for (pixel, sum) in sums.iter_mut().enumerate() {
+                        *sum = *sum + V::load(residual.at(x + pixel.min(pixels - 1), channel));
                     }
-                });
-            }
-            if let Some(residual) = line.residual {
-                for (pixel, sum) in sums[0].iter_mut().enumerate() {
-                    *sum = *sum + V::load(residual.at(x + pixel.min(pixels - 1), channel));
                 }
             }
-            line.activation.apply(&mut sums);
-            let output = line.output.skip(x, channel);
-            for (pixel, sum) in sums[0].iter().enumerate() {
-                if pixel < pixels {
-                    sum.store(output.at(pixel, 0));
+            destinations[0].activation.apply(&mut sums);
+            for (sums, to) in sums.iter().zip(destinations) {
+                let output = to.output.skip(x, channel);
+                for (pixel, sum) in sums.iter().enumerate() {
+                    if pixel < pixels {
+                        sum.store(output.at(pixel, 0));
+                    }
                 }
             }
         }
+    }
+}
+
+/// Adds the `present` pixels of an input line to some output lines. `weights` are the first line's kernel row.
+#[inline(always)]
+unsafe fn add_line<V: Vector, const WIDTH: usize, const STRIDE: usize, const LINES: usize>(
+    sums: &mut [[V; PIXELS]; LINES],
+    (input, present, ahead): (Rows, u32, usize),
+    weights: *const f32,
+) {
+    let mut taps = [[V::zero(); WIDTH]; LINES];
+    // SAFETY: see `block`.
+    unsafe {
+        for (line, taps) in taps.iter_mut().enumerate() {
+            for (index, tap) in taps.iter_mut().enumerate() {
+                *tap = V::load(weights.sub(line * WIDTH * V::LANES).add(index * V::LANES));
+            }
+        }
+        for_each_column!(COLUMN, {
+            if const { COLUMN < (PIXELS - 1) * STRIDE + WIDTH } && present & (1 << COLUMN) != 0 {
+                let pixel = input.start.wrapping_byte_add(COLUMN.wrapping_mul(input.pitch * 4));
+                let value = V::load(pixel);
+                if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) } {
+                    prefetch_soon(pixel.wrapping_add(ahead).cast());
+                }
+                spread::<V, WIDTH, STRIDE>(&mut sums[0], value, &taps[0], COLUMN);
+                if const { LINES > 1 } {
+                    spread::<V, WIDTH, STRIDE>(&mut sums[LINES - 1], value, &taps[LINES - 1], COLUMN);
+                }
+            }
+        });
     }
 }
 

@@ -5,6 +5,8 @@
 
 use std::cell::Cell;
 
+use crate::vector::prefetch;
+
 const CAPACITY: usize = 8;
 
 /// Bytes in order. Never dereferenced, so it may be anywhere.
@@ -16,6 +18,33 @@ pub(crate) struct Span {
 
 impl Span {
     pub const EMPTY: Self = Self { start: std::ptr::null(), bytes: 0 };
+}
+
+/// Fetches a span over a number of turns, as four streams. A Xeon's memory delivers those a third faster than one.
+pub(crate) struct Prefetcher {
+    next: *const u8,
+    /// The bytes from one stream to the next.
+    quarter: usize,
+    /// The bytes of a stream that a turn covers, and those that are due.
+    share: isize,
+    due: isize,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    pub fn new(span: Span, turns: usize) -> Self {
+        let quarter = span.bytes.div_ceil(4 * 64) * 64;
+        Self { next: span.start, quarter, share: quarter.div_ceil(turns.max(1)).cast_signed(), due: 0 }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.due += self.share;
+        while self.due > 0 {
+            (0..4).for_each(|stream| prefetch(self.next.wrapping_add(stream * self.quarter)));
+            (self.next, self.due) = (self.next.wrapping_add(64), self.due - 64);
+        }
+    }
 }
 
 /// A queue of spans.

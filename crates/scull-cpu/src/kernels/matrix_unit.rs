@@ -4,9 +4,9 @@
 //! depth of one tile. The right side is laid out as `[strip][step][2][tile]`, where a strip is two tiles' columns. Tables say
 //! where the left side's tiles lie, so they may overlap, as a convolution's do.
 
-use super::lookahead::Span;
+use super::lookahead::{Prefetcher, Span};
 use super::{Activation, Rows};
-use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_soon};
+use crate::vector::{MAX_LANES, Vector, prefetch_soon};
 
 /// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
 pub(crate) struct MatrixKernels {
@@ -48,7 +48,7 @@ pub(crate) trait Unit<V: Vector>: Default {
     unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool);
     /// # Safety
     /// As above.
-    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32);
+    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, streams: bool);
     fn add<const ROW: usize, const COLUMN: usize>(&mut self);
     /// # Safety
     /// A tile must be writable.
@@ -160,6 +160,9 @@ pub(crate) struct Product<'a> {
     pub upcoming: Span,
 }
 
+/// The steps of a strip that fit the first-level cache.
+const RESIDENT_STEPS: usize = 16;
+
 /// The part of the output that four tiles of sums cover.
 #[derive(Clone, Copy, Default)]
 struct Square {
@@ -260,16 +263,17 @@ unsafe fn add_step<V: Vector, U: Unit<V>>(
     unit: &mut U,
     left: [*const f32; 2],
     right: *const f32,
-    [is_tall, is_wide, streams]: [bool; 3],
+    [is_tall, is_wide]: [bool; 2],
+    [streams, right_streams]: [bool; 2],
 ) {
     let tile = V::LANES * V::LANES;
     // SAFETY: both sides have this step.
     unsafe {
         unit.load_left::<0>(left[0], streams);
-        unit.load_right::<0>(right);
+        unit.load_right::<0>(right, right_streams);
         unit.add::<0, 0>();
         if is_wide {
-            unit.load_right::<1>(right.add(tile));
+            unit.load_right::<1>(right.add(tile), right_streams);
             unit.add::<0, 1>();
         }
         if is_tall {
@@ -303,10 +307,11 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
     let (sums, mut unit) = (Rows::new(stored.0.as_mut_ptr().cast(), 2 * side), U::default());
     let Converted { start, tiles, steps, targets } = job.left;
     let counts = [targets.len(), job.columns].map(|count| count.div_ceil(2 * side));
-    // A lone strip stays in the first-level cache while the rows go past.
-    let streams = job.columns == 2 * side;
-    let lines = job.upcoming.bytes.div_ceil(64 * counts[0] * counts[1] * steps.len());
-    let (share, mut upcoming, mut earlier) = ((2 * side).div_ceil(steps.len()), job.upcoming.start, Square::default());
+    // What stays in the first-level cache: a convolution's planes, which all its taps read, or else as much of a lone strip as fits.
+    let is_overlapping = steps.len() > RESIDENT_STEPS + 2 && steps[1].wrapping_sub(steps[0]) != step;
+    let (streams, resident) = if is_overlapping { (false, 0) } else { (job.columns == 2 * side, RESIDENT_STEPS) };
+    let mut upcoming = Prefetcher::new(job.upcoming, counts[0] * counts[1] * steps.len());
+    let (share, mut earlier) = ((2 * side).div_ceil(steps.len()), Square::default());
     // SAFETY: the caller's promise.
     unsafe {
         for strip in 0..counts[1] {
@@ -318,7 +323,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                     column,
                     columns: (job.columns - column).min(2 * side),
                 };
-                let shape = [square.rows > side, square.columns > side, streams];
+                let shape = [square.rows > side, square.columns > side];
                 let left = [0, usize::from(shape[0])].map(|half| start.add(tiles[2 * band + half]));
                 let (mut asked, mut done) = (targets[row..][..square.rows].chunks(share), 0);
                 unit.zero();
@@ -328,11 +333,9 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                         [left[0].add(offset), left[1].add(offset)],
                         job.right.at(strip, index * step),
                         shape,
+                        [streams, index >= resident],
                     );
-                    for _ in 0..lines {
-                        prefetch(upcoming);
-                        upcoming = upcoming.wrapping_add(64);
-                    }
+                    upcoming.advance();
                     for &target in asked.next().unwrap_or_default().iter().filter(|&&target| target != NO_ROW) {
                         job.residual.inspect(|&rows| request(rows, job.are_narrow[0], target as usize, square));
                         request(job.output, job.are_narrow[1], target as usize, square);

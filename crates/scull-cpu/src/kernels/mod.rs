@@ -4,6 +4,7 @@
 mod activation;
 pub(crate) mod blocks;
 pub(crate) mod depthwise;
+pub(crate) mod digits;
 pub(crate) mod elementwise;
 pub(crate) mod int8;
 pub(crate) mod lookahead;
@@ -45,6 +46,8 @@ pub(crate) struct Kernels {
     pub strassen: Option<&'static strassen::StrassenKernels>,
     /// By kernel width (3, 5, 7), then stride (1, 2).
     pub depthwise: [[DepthwiseKernel; 2]; 3],
+    /// For two lines of stride 1, by kernel width. Where the registers hold them, and in the portable set for tests.
+    pub depthwise_pairs: Option<[DepthwiseKernel; 3]>,
     pub window: unsafe fn(&window::WindowRun),
     pub stretch: unsafe fn(Rows, &[window::Position], usize, Rows),
     pub row_by_rows: unsafe fn(*const f32, Rows, [usize; 2], &Destination),
@@ -72,6 +75,7 @@ macro_rules! kernel_table {
         $vector:ty, #[$attribute:meta],
         panel_vectors: $panel_vectors:literal,
         strassen: $strassen:expr,
+        pairs_lines: $pairs_lines:literal,
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
@@ -92,9 +96,9 @@ macro_rules! kernel_table {
             }
 
             #[$attribute]
-            unsafe fn line<const WIDTH: usize, const STRIDE: usize>(line: &depthwise::DepthwiseLine) {
+            unsafe fn line<const WIDTH: usize, const STRIDE: usize, const LINES: usize>(line: &depthwise::DepthwiseLine) {
                 // SAFETY: the contract is the same.
-                unsafe { depthwise::depthwise::<$vector, WIDTH, STRIDE>(line) }
+                unsafe { depthwise::depthwise::<$vector, WIDTH, STRIDE, LINES>(line) }
             }
 
             #[$attribute]
@@ -110,7 +114,12 @@ macro_rules! kernel_table {
                 tiles: &[$(&[$(tiles::<$rows, $vectors>),+]),+],
                 streaming: Some(streaming),
                 strassen: $strassen,
-                depthwise: [[line::<3, 1>, line::<3, 2>], [line::<5, 1>, line::<5, 2>], [line::<7, 1>, line::<7, 2>]],
+                depthwise: [
+                    [line::<3, 1, 1>, line::<3, 2, 1>],
+                    [line::<5, 1, 1>, line::<5, 2, 1>],
+                    [line::<7, 1, 1>, line::<7, 2, 1>],
+                ],
+                depthwise_pairs: if $pairs_lines { Some([line::<3, 1, 2>, line::<5, 1, 2>, line::<7, 1, 2>]) } else { None },
             }
                 window::window(run: &window::WindowRun) -> ();
                 window::stretch(line: Rows, positions: &[window::Position], channels: usize, output: Rows) -> ();

@@ -106,6 +106,7 @@ impl Task for BlockMatMul {
             unit_setup: fetch_cost(depth),
             slices_setup: 3 * vectors,
             cost: vectors + self.output.cost(lanes),
+            kept_units: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

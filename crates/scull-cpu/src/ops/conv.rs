@@ -205,6 +205,7 @@ impl Task for Convolution {
             unit_setup: fetch_cost(self.filters.channels)
                 + if self.narrower.is_some() { 4 * layout.depth / lanes } else { 0 },
             slices_setup: if self.filters.layout.is_cold() { fetch_cost(groups * layout.len()) } else { 0 },
+            kept_units: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use scull_ir::{Conv, Result, Tensor};
 
 use super::Site;
-use super::geometry::Geometry;
+use super::geometry::{Axis, Geometry};
 use crate::kernels::depthwise::{DepthwiseLine, PIXELS};
 use crate::kernels::{DepthwiseKernel, Kernels};
 use crate::system::memory::{WeightStore, Weights};
@@ -51,6 +51,8 @@ impl Filters {
 pub(super) struct Depthwise {
     filters: Arc<Filters>,
     kernel: DepthwiseKernel,
+    /// For two neighbouring lines.
+    pair: Option<DepthwiseKernel>,
     geometry: Geometry,
     input: Matrix,
     output: Output,
@@ -59,7 +61,13 @@ pub(super) struct Depthwise {
 
 impl Depthwise {
     pub fn new(site: &Site, conv: &Conv, filters: &Arc<Filters>) -> Self {
+        let is_dense = conv.strides == [1, 1] && conv.dilations == [1, 1] && site.input_shape(1)[1] > 1;
         Self {
+            pair: site
+                .kernels()
+                .depthwise_pairs
+                .filter(|_| is_dense)
+                .map(|pairs| pairs[site.input_shape(1)[2] / 2 - 1]),
             filters: Arc::clone(filters),
             kernel: kernel(site.kernels(), conv, &site.input_shape(1)).expect("the filters were packed for a kernel"),
             geometry: Geometry::of_conv(site, conv),
@@ -81,38 +89,45 @@ impl Task for Depthwise {
         let [_, height, width] = &self.geometry.axes;
         let pixels = slices.start * PIXELS..width.output.min(slices.end * PIXELS);
         let _mode = self.output.kernel_mode();
-        for line in units {
-            let (image, y, row) = (line / height.output, line % height.output, line * width.output);
-            let (taps, mut lines) = (height.taps_of(y), [std::ptr::null(); MAX_HEIGHT]);
+        let mut next = units.start;
+        while next < units.end {
+            let (image, y, row) = (next / height.output, next % height.output, next * width.output);
+            let pair = self.pair.filter(|_| next + 1 < units.end && y + 1 < height.output);
+            let count = 1 + usize::from(pair.is_some());
+            let taps = Axis { kernel: height.kernel + count - 1, ..*height }.taps_of(y);
+            let mut lines = [std::ptr::null(); MAX_HEIGHT + 1];
             for (pointer, tap) in lines.iter_mut().zip(taps.clone()) {
                 let first_row = self.geometry.first_row(image, 0, height.position(y, tap) as usize);
                 *pointer = worker.rows(self.input, first_row).start.cast_const();
             }
-            let destination = self.output.destination(worker, row);
+            let rows = [row, row + (count - 1) * width.output];
+            let first = self.output.destination(worker, row);
             let line = DepthwiseLine {
                 lines: &lines[..taps.len()],
                 first_kernel_row: taps.start,
+                kernel_rows: height.kernel,
                 input_pitch: self.input.pitch,
                 input_width: width.input,
                 padding: width.padding as usize,
                 channels: self.output.columns,
                 weights: self.filters.packed.start(),
                 weights_pitch: self.filters.pitch,
-                residual: destination.residual,
-                activation: destination.activation,
-                output: destination.output,
+                destinations: &[first, pair.map_or(first, |_| self.output.destination(worker, rows[1]))],
                 pixels: pixels.clone(),
             };
             // SAFETY: the caller's promise; only lines inside the image are listed.
             unsafe {
-                (self.kernel)(&line);
-                self.output.finish(worker, row + pixels.start..row + pixels.end, 0..self.output.columns);
+                pair.unwrap_or(self.kernel)(&line);
+                for row in &rows[..count] {
+                    self.output.finish(worker, row + pixels.start..row + pixels.end, 0..self.output.columns);
+                }
             }
+            next += count;
         }
     }
 
     fn lines(&self) -> Option<Lines> {
-        Some(Lines::of_windows())
+        Some(Lines { least_units: 1 + usize::from(self.pair.is_some()), ..Lines::of_windows() })
     }
 
     fn reach(&self, line: isize) -> Range<isize> {

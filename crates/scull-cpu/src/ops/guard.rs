@@ -7,7 +7,7 @@
 use scull_ir::{Result, Tensor};
 
 /// A filter or a channel whose weights are all this much smaller than the largest is dead.
-const DEAD: f32 = 1e-6;
+pub(super) const DEAD: f32 = 1e-6;
 
 /// Whether an output may share a computation with other pixels. Each argument is an energy, a sum of squares: that of the
 /// output's own inputs, and that of all that were mixed. Their sizes may differ 32-fold, which costs five bits.

@@ -69,6 +69,7 @@ impl Task for MatMul {
             unit_setup: fetch_cost(self.depth),
             slices_setup: fetch_cost(self.depth * columns),
             cost: self.depth * columns.div_ceil(lanes) + self.output.cost(lanes),
+            kept_units: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -7,6 +7,7 @@ mod computed;
 mod conv;
 mod copy;
 mod depthwise;
+mod digits;
 mod exact;
 mod geometry;
 mod guard;
@@ -106,6 +107,12 @@ impl Prepared {
         jobs: &mut Vec<Job>,
     ) -> Result<()> {
         let site = Site { step, sizes, machine, form: &self.form };
+        if let Some(Packed::Deferred(deferred)) = &self.packed
+            && let Some(filters) = deferred.filters(&site)?
+        {
+            let prepared = Self { form: Arc::clone(&self.form), packed: Some(Packed::Winograd(filters)) };
+            return prepared.add_jobs(index, step, sizes, machine, buffer_bytes, jobs);
+        }
         let is_tiled = matches!(self.packed, Some(Packed::Tiled(_)));
         let access = |view: &View| Access::new(view, sizes, buffer_bytes, is_tiled);
         let inputs = step.inputs.iter().enumerate().filter(|&(index, _)| index != 1 || self.packed.is_none());
@@ -167,7 +174,9 @@ impl Prepared {
             (Op::Conv(conv) | Op::ConvTranspose(conv), Some(packed)) => match packed {
                 Packed::Dense(filters) => Box::new(conv::Convolution::new(site, Some(conv), filters)),
                 Packed::Tiled(filters) => Box::new(tiled::Tiled::new(site, Some(conv), filters)),
+                Packed::Digits(filters) => Box::new(digits::Digits::new(site, Some(conv), filters)),
                 Packed::Winograd(filters) => filters.task(site, conv),
+                Packed::Deferred(own) => Box::new(conv::Convolution::new(site, Some(conv), &own.direct)),
                 Packed::Strassen(filters) => Box::new(strassen::Strassen::new(site, conv, filters)),
                 Packed::Depthwise(filters) => Box::new(depthwise::Depthwise::new(site, conv, filters)),
                 Packed::Channelwise(filters) => Box::new(sample::Sample::convolution(site, conv, filters)?),
@@ -178,6 +187,7 @@ impl Prepared {
             },
             (Op::MatMul, Some(Packed::Dense(filters))) => Box::new(conv::Convolution::new(site, None, filters)),
             (Op::MatMul, Some(Packed::Tiled(filters))) => Box::new(tiled::Tiled::new(site, None, filters)),
+            (Op::MatMul, Some(Packed::Digits(filters))) => Box::new(digits::Digits::new(site, None, filters)),
             (Op::BlockMatMul(_), Some(Packed::Blocks(filters))) => Box::new(blocks::BlockMatMul::new(site, filters)),
             (Op::Conv(conv), None) => Box::new(computed::Convolution::new(site, conv)),
             (Op::MatMul, _) if site.step.output.dtype != DType::F32 => Box::new(exact::Fold::product(site)),

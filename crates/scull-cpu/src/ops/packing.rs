@@ -7,7 +7,7 @@ use scull_compile::weights::are_trained;
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
 use super::{
-    Prepared, Tiling, blocks, conv, depthwise, guard, narrowed, quantized, recurrent, sample, strassen, tiled,
+    Prepared, Tiling, blocks, conv, depthwise, digits, guard, narrowed, quantized, recurrent, sample, strassen, tiled,
     transposed, winograd,
 };
 use crate::system::memory::WeightStore;
@@ -30,7 +30,9 @@ type Purpose = (Vec<f32>, bool);
 pub(super) enum Packed {
     Dense(Arc<conv::Filters>),
     Tiled(Arc<tiled::Filters>),
+    Digits(Arc<digits::Filters>),
     Winograd(Arc<winograd::Filters>),
+    Deferred(Arc<winograd::Deferred>),
     Strassen(Arc<strassen::Filters>),
     Depthwise(Arc<depthwise::Filters>),
     /// For a depthwise convolution with no kernel of its own.
@@ -108,11 +110,34 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Trained weights as digits, if they suit those and no other method should be quicker.
+    fn in_digits(&self, step: &Step, op: &Op, shrinkage: usize) -> Result<Option<digits::Filters>> {
+        let (shape, is_conv) = (self.weights.shape(), matches!(op, Op::Conv(Conv { groups: 1, .. })));
+        let Some(unit) = self.machine.digits.filter(|_| is_conv || *op == Op::MatMul) else { return Ok(None) };
+        let rival = match op {
+            Op::Conv(conv) if winograd::pays(conv, shape, &step.output, shrinkage) => {
+                winograd::relative_cost(shape, shrinkage)
+            }
+            // The unit slows the core's clock, and on a shared host it may give under half its rate.
+            _ => 0.75,
+        };
+        let columns = shape[usize::from(!is_conv)];
+        if digits::relative_cost(unit, self.weights.len() / columns, columns) > rival {
+            return Ok(None);
+        }
+        digits::Filters::new((&self.weights, is_conv), unit, self.machine.kernels, self.store)
+    }
+
     /// `shrinkage` is given if the weights are trained. Only then may a method save multiplications, and round more.
     fn pack(&self, step: &Step, op: &Op, bias: &[f32], shrinkage: Option<usize>) -> Result<Packed> {
         let (weights, kernels, store) = (&self.weights, self.machine.kernels, self.store);
         if let Some(tiling) = Tiling::of(self.machine, step, weights) {
             return Ok(Packed::Tiled(tiled::Filters::new(tiling, weights, store)?.into()));
+        }
+        if let Some(shrinkage) = shrinkage
+            && let Some(filters) = self.in_digits(step, op, shrinkage)?
+        {
+            return Ok(Packed::Digits(filters.into()));
         }
         let conv = match op {
             Op::Conv(conv) if self.is_channelwise(conv) => {
@@ -143,7 +168,10 @@ impl<'a> Packer<'a> {
         if winograd::pays(conv, weights.shape(), &step.output, shrinkage)
             && let Some(gains) = guard::channel_gains(weights)?
         {
-            return Ok(Packed::Winograd(winograd::Filters::new(weights, direct, gains, store)?.into()));
+            return Ok(match winograd::defers(weights.shape(), shrinkage) {
+                true => Packed::Deferred(winograd::Deferred::new(direct, gains).into()),
+                false => Packed::Winograd(winograd::Filters::new(weights, direct.into(), gains, store)?.into()),
+            });
         }
         match strassen::kernels_for(kernels, conv, weights, &step.output, shrinkage) {
             Some(kernels) if guard::channel_gains(weights)?.is_some() => {

@@ -184,6 +184,7 @@ impl Task for Strassen {
             cost: filters.packed.bytes() / 4 / CHUNK + 2 * self.output.cost(CHUNK),
             unit_setup: 2 * fetch_cost(filters.channels) + 2 * filters.input_scales.len(),
             slices_setup: fetch_cost(filters.packed.bytes() / 4),
+            kept_units: 0,
             scratch_bytes: self.direct.scratch_bytes(),
         }
     }

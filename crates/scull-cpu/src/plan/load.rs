@@ -28,8 +28,10 @@ struct Original {
     readers: Vec<[usize; 2]>,
 }
 
-/// The bytes that threads may still take to pack. A tensor is held twice meanwhile, so they share an eighth of the model.
-struct Allowance(Mutex<isize>, Condvar);
+/// The bytes that threads may still take to pack, and by how many that may yet grow. A tensor is held twice meanwhile.
+///
+/// They start with a 32nd of the model. It grows to an eighth no faster than weights shrink on a matrix unit, whose peak is the start.
+struct Allowance(Mutex<[isize; 2]>, Condvar);
 
 struct Share<'a>(&'a Allowance, isize);
 
@@ -37,14 +39,17 @@ impl Allowance {
     /// Waits until something is left, which the share may exceed.
     fn take(&self, bytes: usize) -> Share<'_> {
         let left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *self.1.wait_while(left, |left| *left < 0).unwrap_or_else(PoisonError::into_inner) -= bytes.cast_signed();
+        self.1.wait_while(left, |[left, _]| *left < 0).unwrap_or_else(PoisonError::into_inner)[0] -=
+            bytes.cast_signed();
         Share(self, bytes.cast_signed())
     }
 }
 
 impl Drop for Share<'_> {
     fn drop(&mut self) {
-        *self.0.0.lock().unwrap_or_else(PoisonError::into_inner) += self.1;
+        let [left, growth] = &mut *self.0.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let more = (self.1 / 5).min(*growth);
+        (*left, *growth) = (*left + self.1 + more, *growth - more);
         self.0.1.notify_all();
     }
 }
@@ -63,7 +68,7 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedules: Vec<Schedule>) -> Resu
     let packed: Vec<Vec<OnceLock<Result<Prepared>>>> =
         schedules.iter().map(|schedule| schedule.steps.iter().map(|_| OnceLock::new()).collect()).collect();
     let total: usize = originals.iter().map(|original| original.bytes).sum();
-    let allowance = Allowance(Mutex::new((total / 8).cast_signed()), Condvar::new());
+    let allowance = Allowance(Mutex::new([1, 3].map(|parts| (total / 32 * parts).cast_signed())), Condvar::new());
     machine.pool.run(originals.len(), &|index, _| {
         let Original { weights, bytes, readers } = &originals[index];
         let _share = allowance.take(*bytes);

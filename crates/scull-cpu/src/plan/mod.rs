@@ -14,8 +14,12 @@ use scull_ir::{Result, Sizes, ensure};
 use self::band::Band;
 pub(crate) use self::load::{Loaded, load};
 use self::split::Split;
+use crate::kernels::lookahead::Span;
 use crate::system::memory::{ALIGNMENT, Pages};
 use crate::task::Job;
+
+/// In the measure of [`Extent::cost`](crate::task::Extent::cost): about 20 µs.
+const LIGHT_PHASE: usize = 100_000;
 
 /// What runs between two joins of the threads.
 pub(crate) enum Phase {
@@ -28,6 +32,13 @@ impl Phase {
         match self {
             Self::Split(split) => split.job..split.job + 1,
             Self::Band(band) => band.jobs.clone(),
+        }
+    }
+
+    fn parts(&self) -> usize {
+        match self {
+            Self::Split(split) => split.parts(),
+            Self::Band(band) => band.parts,
         }
     }
 
@@ -53,6 +64,8 @@ pub(crate) enum Location {
 pub(crate) struct Plan {
     pub jobs: Vec<Job>,
     pub phases: Vec<Phase>,
+    /// By job.
+    phase_of: Vec<usize>,
     /// By buffer: the schedule's, then the jobs' own.
     pub locations: Vec<Location>,
     pub buffer_bytes: Vec<usize>,
@@ -60,6 +73,8 @@ pub(crate) struct Plan {
     /// For each thread.
     pub scratch_bytes: usize,
     pub ring_bytes: usize,
+    /// The cost of all jobs, if threads share some and the phases are so short that this may not pay.
+    pub light_cost: Option<usize>,
 }
 
 impl Plan {
@@ -117,7 +132,26 @@ impl Plan {
         }
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
         let ring_bytes = phases.iter().map(Phase::ring_bytes).max().unwrap_or(0);
-        Ok(Self { jobs, phases, locations, buffer_bytes, packing, scratch_bytes, ring_bytes })
+        let costs = jobs.iter().map(|job| job.task.extent()).map(|extent| extent.units.saturating_mul(extent.cost));
+        let light_cost = phases.iter().any(|phase| phase.parts() > 1).then(|| costs.fold(1, usize::saturating_add));
+        let light_cost = light_cost.filter(|&cost| cost / phases.len() < LIGHT_PHASE);
+        Ok(Self { jobs, phases, phase_of, locations, buffer_bytes, packing, scratch_bytes, ring_bytes, light_cost })
+    }
+
+    /// The weights that a thread should start on after this part. `share` gives its own among so many parts.
+    pub fn next_weights(&self, split: &Split, part: usize, share: impl Fn(usize) -> Range<usize>) -> Option<Span> {
+        let of = |split: &Split, part: usize| self.jobs[split.job].task.first_weights(&split.part(part).1);
+        let own = share(split.parts());
+        if own.contains(&part) && own.contains(&(part + 1)) {
+            return Some(of(split, part + 1));
+        }
+        let of_phase = |phase: &Phase| match phase {
+            Phase::Split(split) => share(split.parts()).next().map(|part| of(split, part)),
+            Phase::Band(_) => None,
+        };
+        // A norm and a conversion may lie between two products.
+        let later = self.phases[self.phase_of[split.job] + 1..].iter().take(3);
+        Some(later.map_while(of_phase).find(|span| span.bytes > 0).unwrap_or(Span::EMPTY))
     }
 }
 

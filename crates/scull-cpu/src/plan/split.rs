@@ -16,6 +16,7 @@ pub(crate) struct Split {
     extent: Extent,
     unit_parts: usize,
     slice_parts: usize,
+    are_kept: bool,
 }
 
 impl Split {
@@ -24,15 +25,26 @@ impl Split {
         // Alone, a thread first fetches the others' shares, and a byte from another core takes about an instruction.
         let gathering = (spread_bytes - spread_bytes / threads) as f32;
         let groups = extent.units.div_ceil(extent.unit_multiple);
+        let units_of = |unit_parts: usize| extent.units.min(groups.div_ceil(unit_parts) * extent.unit_multiple);
         let time = |(unit_parts, slice_parts): (usize, usize)| {
-            let units = extent.units.min(groups.div_ceil(unit_parts) * extent.unit_multiple) as f32;
-            let share = extent.slices.div_ceil(slice_parts) as f32 / extent.slices as f32;
-            let work = (units * extent.cost as f32 + extent.slices_setup as f32) * share;
-            let part = work + units * extent.unit_setup as f32 + PART_COST as f32;
-            match unit_parts * slice_parts {
-                1 => part + gathering,
-                // Cores differ in speed from moment to moment, and the others then wait for some of the last part.
-                parts => part * (parts.div_ceil(threads) as f32 + 0.25) + JOIN_COST as f32,
+            let (units, parts) = (units_of(unit_parts), unit_parts * slice_parts);
+            let all = units as f32 * extent.cost as f32 + extent.slices_setup as f32;
+            let work = |slices: f32| all * slices / extent.slices as f32 + PART_COST as f32;
+            let (most, setup) =
+                (work(extent.slices.div_ceil(slice_parts) as f32), units as f32 * extent.unit_setup as f32);
+            // Cores differ in speed from moment to moment, and the others then wait for some of the last part. Where parts are
+            // cheap, count all of it: a matrix unit's speed differs threefold.
+            let rounds = parts.div_ceil(threads);
+            match parts {
+                1 => most + setup + gathering,
+                _ if units <= extent.kept_units => {
+                    let setups = rounds.div_ceil(slice_parts) as f32 + 0.25;
+                    work(extent.slices as f32 / slice_parts as f32) * rounds as f32
+                        + most
+                        + setup * setups
+                        + JOIN_COST as f32
+                }
+                _ => (most + setup) * (rounds as f32 + 0.25) + JOIN_COST as f32,
             }
         };
         let mut best = ((1, 1), time((1, 1)));
@@ -48,18 +60,28 @@ impl Split {
             }
         }
         let (unit_parts, slice_parts) = best.0;
-        Self { job, extent, unit_parts, slice_parts }
+        Self { job, extent, unit_parts, slice_parts, are_kept: units_of(unit_parts) <= extent.kept_units }
+    }
+
+    /// Whether a thread's next part may find its units set up.
+    pub fn keeps_units(&self) -> bool {
+        self.are_kept && self.slice_parts > 1
     }
 
     pub fn parts(&self) -> usize {
         self.unit_parts * self.slice_parts
     }
 
-    /// Its units and slices. Neighbouring parts go to one thread, so they share the weights or the input, whichever is
-    /// larger.
+    /// All units and slices.
+    pub fn whole(&self) -> (Range<usize>, Range<usize>) {
+        (0..self.extent.units, 0..self.extent.slices)
+    }
+
+    /// Its units and slices. Neighbouring parts go to one thread, so they share the weights or the input: the one that
+    /// is kept, or else the larger.
     pub fn part(&self, part: usize) -> (Range<usize>, Range<usize>) {
         let Extent { units, unit_multiple, slices, unit_setup, slices_setup, .. } = self.extent;
-        let (unit_part, slice_part) = if slices_setup > unit_setup.saturating_mul(units) {
+        let (unit_part, slice_part) = if !self.are_kept && slices_setup > unit_setup.saturating_mul(units) {
             (part % self.unit_parts, part / self.unit_parts)
         } else {
             (part / self.slice_parts, part % self.slice_parts)

@@ -97,10 +97,17 @@ impl From<InstructionSet> for Target {
     }
 }
 
+/// An instruction set that is asked for by name also keeps f32 on its vectors.
+fn own_target(precision: Precision) -> Result<Target> {
+    let keeps_vectors = precision == Precision::F32 && std::env::var_os(VARIABLE).is_some_and(|name| !name.is_empty());
+    let matrix_unit = if keeps_vectors { MatrixUnit::Unused } else { MatrixUnit::Own };
+    Ok(Target { matrix_unit, ..cpu_info()?.instruction_set.into() })
+}
+
 impl CpuBackend {
     /// Uses the instruction set of [`cpu_info`].
     pub fn new(options: CpuOptions) -> Result<Self> {
-        Self::for_target(options, cpu_info()?.instruction_set.into())
+        Self::for_target(options, own_target(options.precision)?)
     }
 
     pub fn for_target(options: CpuOptions, target: Target) -> Result<Self> {
@@ -109,7 +116,7 @@ impl CpuBackend {
 
     /// As [`Self::new`], on threads that other backends may use too.
     pub fn with_pool(precision: Precision, pool: &ThreadPool) -> Result<Self> {
-        Self::build(precision, pool, cpu_info()?.instruction_set.into())
+        Self::build(precision, pool, own_target(precision)?)
     }
 
     #[cfg(test)]
@@ -132,10 +139,12 @@ impl CpuBackend {
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
         let integers = IntegerKernels::best(instruction_set);
+        let digits = instruction_set.digit_kernels(matrix_unit);
         let matrix_unit = pairs.and_then(|_| instruction_set.matrix_kernels(matrix_unit));
         // Beside such quick arithmetic, bands that fill the whole cache wait for it.
         let cache_bytes = if matrix_unit.is_some() { cache_bytes.min(1 << 20) } else { cache_bytes };
-        let machine = Machine { kernels, integers, pairs, matrix_unit, pool: Arc::clone(&pool.0), cache_bytes, guard };
+        let machine =
+            Machine { kernels, integers, pairs, matrix_unit, digits, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
@@ -159,6 +168,7 @@ impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.machine.pool.threads();
         let unit = self.machine.matrix_unit.map(|unit| unit.name).or(self.machine.pairs.map(|pairs| pairs.name));
+        let unit = unit.or(self.machine.digits.map(|unit| unit.name));
         let pairs = unit.map(|name| format!(" with {name}")).unwrap_or_default();
         format!("cpu ({}{pairs}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
     }

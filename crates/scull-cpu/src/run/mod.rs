@@ -4,5 +4,6 @@ mod backend;
 mod guarded;
 mod peaks;
 mod runner;
+mod solo;
 
 pub use backend::{CpuBackend, CpuInfo, CpuOptions, Target, ThreadPool, cpu_info, default_threads};

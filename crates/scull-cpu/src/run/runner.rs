@@ -1,5 +1,6 @@
 //! One caller's state: an arena for all shapes, scratch memory for each thread, and the plans of recent shapes.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -11,6 +12,7 @@ use scull_compile::interrupt;
 use scull_compile::schedule::Place;
 use scull_ir::{Result, error};
 
+use super::solo::Choice;
 use crate::kernels::lookahead::Lookahead;
 use crate::plan::Loaded;
 use crate::plan::{Location, Phase, Plan};
@@ -30,8 +32,29 @@ pub(crate) struct CpuRunner {
     /// By thread.
     private: Vec<Private>,
     slots: Vec<Slot>,
-    /// For each thread, the part of the current band that its rings are ready for.
-    next_parts: Vec<AtomicUsize>,
+    /// By thread.
+    progress: Vec<Progress>,
+    /// Counts those that have run.
+    phases: Cell<usize>,
+    /// For light plans, by the logarithm of their cost.
+    choices: Vec<Choice>,
+    /// Whether this run leaves the workers out.
+    is_solo: bool,
+}
+
+/// What a thread's own memory is ready for in the current phase: a band's next part, or a task's units. It has a cache line to
+/// itself, and stays there from phase to phase.
+#[repr(align(128))]
+#[derive(Default)]
+struct Progress([AtomicUsize; 2]);
+
+impl Progress {
+    /// Tells whether the thread was ready for `now`.
+    fn advance(&self, phase: usize, now: usize, next: usize) -> bool {
+        let before = self.0.each_ref().map(|own| own.load(Relaxed));
+        self.0.iter().zip([phase, next]).for_each(|(own, value)| own.store(value, Relaxed));
+        before == [phase, now]
+    }
 }
 
 /// What a caller's segments share. A run holds the lock, which nobody else wants then.
@@ -87,8 +110,18 @@ impl Growing {
 
 impl CpuRunner {
     pub fn new(loaded: Arc<Loaded>, memory: Arc<Memory>) -> Self {
-        let next_parts = (0..loaded.machine.pool.threads()).map(|_| AtomicUsize::new(0)).collect();
-        Self { loaded, plans: Vec::new(), memory, private: Vec::new(), slots: Vec::new(), next_parts }
+        let progress = (0..loaded.machine.pool.threads()).map(|_| Progress::default()).collect();
+        Self {
+            loaded,
+            plans: Vec::new(),
+            memory,
+            private: Vec::new(),
+            slots: Vec::new(),
+            progress,
+            phases: Cell::new(0),
+            choices: Vec::new(),
+            is_solo: false,
+        }
     }
 
     /// Brings the call's plan to the front, and points the slots at its buffers.
@@ -103,7 +136,7 @@ impl CpuRunner {
         let plan = &self.plans[0].1;
         let arena = regions.arena.reserve(plan.packing.arena_bytes)?;
         let (bytes, threads) =
-            ((REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes), self.next_parts.len());
+            ((REGISTER_BYTES + plan.ring_bytes).saturating_add(plan.scratch_bytes), self.progress.len());
         let start = regions.private.reserve(bytes.saturating_mul(threads))?;
         self.private.clear();
         self.private.extend((0..threads).map(|thread| {
@@ -121,6 +154,7 @@ impl CpuRunner {
                 Some(Place::Arena) | None => arena,
             }),
         };
+        self.is_solo = false;
         self.slots.clear();
         self.slots.extend(plan.locations.iter().enumerate().map(slot));
         Ok(())
@@ -131,34 +165,48 @@ impl CpuRunner {
     fn run_phase(&self, phase: &Phase, slots: &[Slot], fenced: &[Fenced], clocks: Option<&[AtomicU64]>) -> Result<()> {
         interrupt::poll()?;
         let (pool, plan, failure) = (&self.loaded.machine.pool, &self.plans[0].1, OnceLock::new());
-        let worker = |thread: usize| {
-            let (Private { registers, rings, scratch }, fenced) = (self.private[thread], fenced.get(thread));
+        let (number, kernels) = (self.phases.get().wrapping_add(1), self.loaded.machine.kernels);
+        let (private, progress) = (&self.private[..], &self.progress[..]);
+        self.phases.set(number);
+        let worker = |thread: usize, has_units: bool| {
+            let (Private { registers, rings, scratch }, fenced) = (private[thread], fenced.get(thread));
             Worker {
-                kernels: self.loaded.machine.kernels,
+                kernels,
                 slots,
                 registers: fenced.map_or(registers, |fenced| fenced.start(Part::Registers, REGISTER_BYTES)).cast(),
                 scratch,
                 rings,
                 fenced,
                 in_band: matches!(phase, Phase::Band(_)),
+                has_units,
+                next: &|| None,
                 lookahead: Lookahead::new(),
                 failure: &failure,
             }
         };
         match phase {
+            Phase::Split(split) if self.is_solo => {
+                let (units, slices) = split.whole();
+                // SAFETY: `bind` placed every buffer.
+                unsafe { plan.jobs[split.job].task.run(units, slices, &worker(0, false)) };
+            }
+            // SAFETY: as above, and the parts come in order.
+            Phase::Band(band) if self.is_solo => (0..band.parts).for_each(|part| unsafe {
+                band.run(&plan.jobs, part, true, &worker(0, false), clocks);
+            }),
             Phase::Split(split) => pool.run(split.parts(), &|part, thread| {
                 let (units, slices) = split.part(part);
+                let has_units = split.keeps_units() && progress[thread].advance(number, units.start, units.start);
+                let next =
+                    &|| plan.next_weights(split, part, |parts| scull_threads::share(parts, thread, pool.threads()));
                 // SAFETY: `bind` placed every buffer, parts are disjoint, and the pool gives a thread one at a time.
-                unsafe { plan.jobs[split.job].task.run(units, slices, &worker(thread)) };
+                unsafe { plan.jobs[split.job].task.run(units, slices, &Worker { next, ..worker(thread, has_units) }) };
             }),
-            Phase::Band(band) => {
-                self.next_parts.iter().for_each(|next| next.store(0, Relaxed));
-                pool.run(band.parts, &|part, thread| {
-                    let continues = self.next_parts[thread].swap(part + 1, Relaxed) == part;
-                    // SAFETY: as above.
-                    unsafe { band.run(&plan.jobs, part, continues, &worker(thread), clocks) };
-                });
-            }
+            Phase::Band(band) => pool.run(band.parts, &|part, thread| {
+                let continues = progress[thread].advance(number, part, part + 1);
+                // SAFETY: as above.
+                unsafe { band.run(&plan.jobs, part, continues, &worker(thread, false), clocks) };
+            }),
         }
         failure.into_inner().map_or(Ok(()), Err)
     }
@@ -203,11 +251,20 @@ impl Runner for CpuRunner {
         self.bind(&mut call, &mut regions)?;
         let _mode = Subnormals::kept();
         let plan = &self.plans[0].1;
+        let timed = plan.light_cost.map(|cost| (cost.ilog2() as usize, cost as f32, Instant::now()));
+        if let Some((size, ..)) = timed {
+            self.choices.resize(self.choices.len().max(size + 1), Choice::FIRST);
+            self.is_solo = self.choices[size].is_solo();
+        }
         let run_phase = |phase: &Phase, slots: &[Slot], fenced: &[Fenced]| self.run_phase(phase, slots, fenced, None);
         match self.loaded.machine.guard {
-            None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &[])),
-            Some(guard) => super::guarded::run((&self.loaded, plan), &mut call, guard, run_phase),
+            None => plan.phases.iter().try_for_each(|phase| run_phase(phase, &self.slots, &[]))?,
+            Some(guard) => super::guarded::run((&self.loaded, plan), &mut call, guard, run_phase)?,
         }
+        if let Some((size, cost, start)) = timed {
+            self.choices[size].record(start.elapsed().as_secs_f32() / cost);
+        }
+        Ok(())
     }
 
     fn profile(&mut self, mut call: Call<'_>, runs: usize) -> Result<Vec<StepTime>> {

@@ -103,6 +103,12 @@ impl WeightStore {
         cursor.take(count).ok_or_else(|| error!(Memory, "cannot allocate room for {count} weights"))
     }
 
+    pub fn copy(&self, values: &[f32]) -> Result<Weights> {
+        let mut weights = self.take(values.len())?;
+        weights.values_mut().copy_from_slice(values);
+        Ok(weights)
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).total
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use scull_threads::Pool;
 
 use crate::kernels::Kernels;
+use crate::kernels::digits::DigitKernels;
 use crate::kernels::int8::IntegerKernels;
 use crate::kernels::matrix_unit::MatrixKernels;
 use crate::kernels::pairs::PairKernels;
@@ -18,6 +19,8 @@ pub(crate) struct Machine {
     pub pairs: Option<&'static PairKernels>,
     /// Takes their place if the CPU has one.
     pub matrix_unit: Option<&'static MatrixKernels>,
+    /// For f32, if the CPU has such a unit.
+    pub digits: Option<&'static DigitKernels>,
     pub pool: Arc<Pool>,
     /// One core's second-level cache.
     pub cache_bytes: usize,

@@ -17,7 +17,7 @@ pub(crate) use self::dense::Dense;
 pub(crate) use self::fenced::{Fenced, Part, poisoned};
 pub(crate) use self::job::{Access, Grid, Job};
 pub(crate) use self::machine::Machine;
-use crate::kernels::lookahead::Lookahead;
+use crate::kernels::lookahead::{Lookahead, Span};
 use crate::kernels::{Kernels, Rows};
 use crate::system::memory::ALIGNMENT;
 
@@ -29,6 +29,11 @@ pub(crate) trait Task: Send + Sync {
     /// The worker's buffers must be those that the task was planned for, with the scratch memory that it asked for, and
     /// no other thread may run the same units and slices.
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker);
+
+    /// The weights that a call with these slices starts on, if they are worth fetching during the call before.
+    fn first_weights(&self, _slices: &Range<usize>) -> Span {
+        Span::EMPTY
+    }
 
     /// Set if the task can make its output, an image, a few lines at a time.
     fn lines(&self) -> Option<Lines> {
@@ -59,6 +64,8 @@ pub(crate) struct Extent {
     pub unit_setup: usize,
     /// What each cut between units repeats, over all slices: fetching their weights.
     pub slices_setup: usize,
+    /// Up to so many units, what is set up for them stays in the scratch memory. See [`Worker::has_units`].
+    pub kept_units: usize,
     pub scratch_bytes: usize,
 }
 
@@ -69,7 +76,16 @@ pub(crate) fn fetch_cost(values: usize) -> usize {
 
 impl Extent {
     pub fn new(units: usize, cost: usize) -> Self {
-        Self { units, unit_multiple: 1, slices: 1, cost, unit_setup: 0, slices_setup: 0, scratch_bytes: 0 }
+        Self {
+            units,
+            unit_multiple: 1,
+            slices: 1,
+            cost,
+            unit_setup: 0,
+            slices_setup: 0,
+            kept_units: 0,
+            scratch_bytes: 0,
+        }
     }
 }
 
@@ -159,12 +175,21 @@ pub(crate) struct Worker<'a> {
     pub fenced: Option<&'a Fenced>,
     /// A band fills the lookahead; a task on its own must prefetch for itself.
     pub in_band: bool,
+    /// Whether this thread has just run other slices of the same units, which are few enough for the task to keep.
+    pub has_units: bool,
+    /// See [`Self::next_weights`].
+    pub next: &'a dyn Fn() -> Option<Span>,
     pub lookahead: Lookahead,
     /// The first fault found in the input's contents.
     pub failure: &'a OnceLock<Error>,
 }
 
 impl Worker<'_> {
+    /// The weights that this thread should start on after this call, perhaps in a later step. `None` if that is not known.
+    pub fn next_weights(&self) -> Option<Span> {
+        (self.next)()
+    }
+
     #[inline]
     pub fn address(&self, buffer: usize, byte: usize) -> *mut u8 {
         match self.slots[buffer] {

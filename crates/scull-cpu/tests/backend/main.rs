@@ -3,6 +3,7 @@
 mod bands;
 mod batches;
 mod bf16;
+mod digits;
 mod functions;
 mod network;
 mod products;

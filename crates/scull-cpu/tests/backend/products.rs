@@ -1,11 +1,11 @@
 //! Products large enough for every tile, for several passes over the depth, and for Winograd's and Strassen's blocks.
 
-use scull_cpu::{Guard, InstructionSet};
+use scull_cpu::{CpuBackend, Guard, InstructionSet, MatrixUnit, Target};
 use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
 use scull_testing::Strictness;
 
 use crate::network::{Network, uniform};
-use crate::{backend, guarded, start};
+use crate::{backend, guarded, options, start};
 
 /// A convolution with a bias, a residual and a rectifier, on each of these image sizes.
 fn check(channels: usize, filters: usize, window: [usize; 3], images: &[[usize; 3]]) -> Vec<String> {
@@ -127,6 +127,30 @@ fn winograd_on_whole_and_partial_tiles() {
 }
 
 #[test]
+fn winograd_waits_for_a_large_image_where_they_are_usually_small() {
+    let (mut net, x) = Network::new(0, 2);
+    let small = net.conv(x, 70, [1, 17, 1], 1);
+    let y = net.conv(small, 65, [3, 1, 1], 1);
+    net.output(y);
+    let backends = InstructionSet::available().map(|instruction_set| {
+        let target = Target { matrix_unit: MatrixUnit::Unused, guard: Some(Guard::End), ..instruction_set.into() };
+        CpuBackend::for_target(options(2), target).unwrap()
+    });
+    let mut executions = Vec::from_iter(backends.map(|backend| start(&net.graph, &backend)));
+    for (side, is_large) in [(170, false), (200, true), (100, false), (230, true)] {
+        let input = uniform(&mut net.random, &[2, side, side, 2], 1.7);
+        let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+        for execution in &mut executions {
+            assert_eq!(
+                scull_testing::compare(&expected[0], &execution.run(&[&input]).unwrap()[0], Precision::F32),
+                Ok(())
+            );
+            assert_eq!(execution.profile(&[&input], 1).unwrap()[1].name.contains("winograd"), is_large);
+        }
+    }
+}
+
+#[test]
 fn winograd_in_stages_for_many_threads() {
     for (sizes, window) in [([128, 128], [3, 1, 1]), ([101, 90], [3, 1, 2]), ([45, 70], [5, 1, 1])] {
         let names = check_on(40, sizes, window, &[[1, 14, 14], [2, 5, 7], [1, 9, 27]]);
@@ -176,7 +200,8 @@ fn winograd_along_one_line() {
                 let outcome =
                     Strictness::Row.compare(&expected[0], &execution.run(&[&input]).unwrap()[0], Precision::F32);
                 assert_eq!(outcome, Ok(()), "{taps} taps on {:?}", input.shape());
-                assert!(length == 1 || execution.profile(&[&input], 1).unwrap()[0].name.contains("winograd"));
+                let name = execution.profile(&[&input], 1).unwrap().remove(0).name;
+                assert!(length == 1 || name.contains("winograd") || name.contains("digits"), "{name}");
             }
         }
     }

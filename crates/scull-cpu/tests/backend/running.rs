@@ -1,8 +1,8 @@
 //! What a runner promises beyond right answers: flat memory, sharing, and errors that leave it usable.
 
 use scull_compile::{Backend, Program};
-use scull_cpu::CpuBackend;
-use scull_ir::{DType, ErrorKind, Graph, Op, ReduceKind, Tensor, Unary};
+use scull_cpu::{CpuBackend, Guard, Target, cpu_info};
+use scull_ir::{DType, ErrorKind, Graph, Op, Precision, ReduceKind, Tensor, Unary};
 
 use crate::network::{Network, uniform};
 use crate::{options, start};
@@ -67,9 +67,12 @@ fn weights_are_held_once() {
     let (mut net, x) = Network::new(0, 256);
     let y = net.conv(x, 1000, [1; 3], 1);
     net.output(y);
-    let program = Program::compile(net.graph, &CpuBackend::new(options(1)).unwrap()).unwrap();
+    let backend = CpuBackend::new(options(1)).unwrap();
+    let program = Program::compile(net.graph, &backend).unwrap();
     let original = 256 * 1000 * 4;
-    assert!((original..original + original / 50).contains(&program.summary().weight_bytes));
+    // As digits, a weight takes three bytes.
+    let least = if backend.description().contains("amx") { original / 4 * 3 } else { original };
+    assert!((least..original + original / 50).contains(&program.summary().weight_bytes));
 }
 
 #[test]
@@ -113,4 +116,24 @@ fn running_out_of_memory_is_an_error_that_leaves_the_model_usable() {
     assert_eq!(Program::compile(heavy.graph, &backend).err().map(|error| error.kind()), Some(ErrorKind::Memory));
     assert_eq!(execution.run(&[&large]).unwrap_err().kind(), ErrorKind::Memory);
     assert!(execution.run(&[&small]).unwrap() == expected);
+}
+
+/// Among the first dozen runs are some without the workers.
+#[test]
+fn a_light_model_gives_the_same_bits_with_and_without_its_workers() {
+    let (mut net, mut x) = Network::new(0, 16);
+    for groups in [1, 16, 1, 16] {
+        x = net.conv(x, 16, [if groups == 1 { 1 } else { 3 }, 1, 1], groups);
+    }
+    let y = net.squeeze_and_excite(x);
+    net.output(y);
+    let input = uniform(&mut net.random, &[1, 96, 12, 16], 1.0);
+    let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+    for cache_bytes in [64 << 10, 1 << 20] {
+        let target = Target { cache_bytes, guard: Some(Guard::End), ..cpu_info().unwrap().instruction_set.into() };
+        let mut execution = start(&net.graph, &CpuBackend::for_target(options(2), target).unwrap());
+        let first = execution.run(&[&input]).unwrap();
+        assert_eq!(scull_testing::compare(&expected[0], &first[0], Precision::F32), Ok(()));
+        assert!((0..12).all(|_| execution.run(&[&input]).unwrap() == first));
+    }
 }

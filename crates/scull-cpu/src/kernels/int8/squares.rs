@@ -3,7 +3,7 @@
 use super::finish::{Element, Typed, Walk};
 use super::tile::LINE;
 use super::{GROUP, Left, PANEL, Strip};
-use crate::vector::prefetch;
+use crate::kernels::lookahead::{Prefetcher, Span};
 
 /// The rows of a tile, and its quads. A tile of the right side is so many quads of a panel as they lie.
 pub(super) const SIDE: usize = 16;
@@ -28,9 +28,10 @@ pub(super) trait Unit: Default {
 pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
     let (Strip { left, quads, weights, panels, initial, sums }, mut unit) = (strip, U::default());
     // Weights that are few stay in the cache, or soon will.
-    let lines = if *quads > 4 * SIDE { SQUARE.div_ceil(left.rows.div_ceil(SQUARE)) } else { 0 };
+    let bytes = if *quads > 4 * SIDE { 2 * quads * LINE } else { 0 };
     for panel in (0..*panels).step_by(2) {
-        let mut upcoming = weights.wrapping_add((panel + 2) * quads * LINE).cast();
+        let next = Span { start: weights.wrapping_add((panel + 2) * quads * LINE).cast(), bytes };
+        let mut upcoming = Prefetcher::new(next, left.rows.div_ceil(SQUARE) * quads / SIDE);
         for row in (0..left.rows).step_by(SQUARE) {
             let shape = [row + SIDE < left.rows, panel + 1 < *panels];
             // SAFETY: the caller's promise.
@@ -39,19 +40,11 @@ pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
                 for quad in (0..*quads).step_by(SIDE) {
                     let right = [0, 1].map(|half| weights.wrapping_add(((panel + half) * quads + quad) * LINE));
                     unit.add((left.start.add(row * left.pitch + 4 * quad), left.pitch), right, shape);
-                    request(&mut upcoming, lines);
+                    upcoming.advance();
                 }
                 unit.store(sums.add(row * GROUP + panel * PANEL), GROUP, shape[0]);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn request(upcoming: &mut *const u8, lines: usize) {
-    for _ in 0..lines {
-        prefetch(*upcoming);
-        *upcoming = upcoming.wrapping_add(LINE);
     }
 }
 
@@ -82,14 +75,16 @@ impl<U: Unit> Walk for Overlapped<'_, U> {
         let stored = unsafe { &raw mut (*sums.as_mut_ptr()).0 }.cast::<[[i32; SQUARE]; SQUARE]>();
         let (mut filled, mut free) = (stored, stored.wrapping_add(1));
         let span = if is_cold { GROUP } else { block.columns };
-        let lines = if is_cold { SQUARE.div_ceil(left.rows.div_ceil(SQUARE)) } else { 0 };
+        let bytes = if is_cold { span / PANEL * quads * LINE } else { 0 };
+        let turns = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * quads / SIDE;
         // Some rows are left for after the store, whose sums take a while to arrive.
         let share = SQUARE.div_ceil(quads / SIDE + 1);
         let (mut earlier_row, mut earlier_rows, mut earlier) = (0, 0, block.columns::<SQUARE>(0));
         // SAFETY: the caller's promise. Only rows that were stored are read.
         unsafe {
             for first in (0..block.columns).step_by(span) {
-                let mut upcoming = weights.wrapping_add((first + span) / PANEL * quads * LINE).cast();
+                let next = weights.wrapping_add((first + span) / PANEL * quads * LINE).cast();
+                let mut upcoming = Prefetcher::new(Span { start: next, bytes }, turns);
                 for row in (0..left.rows).step_by(SQUARE) {
                     for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
                         let (is_tall, mut done) = (row + SIDE < left.rows, 0);
@@ -112,7 +107,7 @@ impl<U: Unit> Walk for Overlapped<'_, U> {
                             let right = weights.add((column / PANEL * quads + quad) * LINE);
                             let rows = left.start.add(row * left.pitch + 4 * quad);
                             unit.add((rows, left.pitch), [right, right.add(quads * LINE)], [is_tall, true]);
-                            request(&mut upcoming, lines);
+                            upcoming.advance();
                             finish_until!(done + share);
                         }
                         unit.store(free.cast(), SQUARE, is_tall);

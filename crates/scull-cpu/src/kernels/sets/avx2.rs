@@ -4,7 +4,7 @@ use crate::kernels::strassen::{self, StrassenKernels};
 use crate::kernels::{Kernels, kernel_table};
 use crate::vector::{Avx2, Vector};
 
-kernel_table!(Avx2, #[target_feature(enable = "avx2,fma")], panel_vectors: 2, strassen: Some(&STRASSEN), tiles: [
+kernel_table!(Avx2, #[target_feature(enable = "avx2,fma")], panel_vectors: 2, strassen: Some(&STRASSEN), pairs_lines: false, tiles: [
     1: [1, 2, 3, 4, 5, 6, 7, 8],
     2: [1, 2, 3, 4, 5, 6],
     3: [1, 2, 3, 4]

@@ -15,6 +15,7 @@ mod portable;
 use std::fmt;
 
 use super::Kernels;
+use super::digits::DigitKernels;
 use super::matrix_unit::MatrixKernels;
 use super::pairs::PairKernels;
 
@@ -81,6 +82,15 @@ impl InstructionSet {
             (Self::Portable, MatrixUnit::Emulated) => Some(&portable::MATRIX_UNIT),
             #[cfg(target_arch = "x86_64")]
             (Self::Avx512, MatrixUnit::Own) => amx::detect(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn digit_kernels(self, unit: MatrixUnit) -> Option<&'static DigitKernels> {
+        match (self, unit) {
+            (Self::Portable, MatrixUnit::Emulated) => Some(&portable::DIGIT_UNIT),
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, MatrixUnit::Own) => amx::digits::detect(),
             _ => None,
         }
     }

@@ -8,7 +8,7 @@ use crate::kernels::tile::{self, Multiply, Strip};
 use crate::kernels::{Kernels, kernel_table};
 use crate::vector::{Neon, Vector};
 
-kernel_table!(Neon, #[target_feature(enable = "neon")], panel_vectors: 3, strassen: None, tiles: [
+kernel_table!(Neon, #[target_feature(enable = "neon")], panel_vectors: 3, strassen: None, pairs_lines: false, tiles: [
     1: [1, 2, 3, 4, 5, 6, 7, 8],
     2: [1, 2, 3, 4, 5, 6, 7, 8],
     3: [1, 2, 3, 4, 5, 6, 7, 8],

@@ -1,12 +1,13 @@
 //! The kernels for any CPU.
 
+use crate::kernels::digits::{self, DIGITS, DigitKernels, PLACES, QUAD, digit_kernels};
 use crate::kernels::matrix_unit::{MatrixKernels, Unit, matrix_kernels};
 use crate::kernels::pairs::{self, PairKernels, Round};
 use crate::kernels::tile::{self, Multiply};
 use crate::kernels::{Kernels, Rows, kernel_table};
 use crate::vector::{Portable, Vector};
 
-kernel_table!(Portable, #[inline(never)], panel_vectors: 2, strassen: None, tiles: [
+kernel_table!(Portable, #[inline(never)], panel_vectors: 2, strassen: None, pairs_lines: true, tiles: [
     1: [1, 2, 3, 4],
     2: [1, 2, 3, 4]
 ]);
@@ -67,7 +68,7 @@ impl Unit<Portable> for Tiles {
         self.left[ROW] = unsafe { *tile.cast() };
     }
 
-    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32) {
+    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, _: bool) {
         // SAFETY: the caller's promise.
         self.right[COLUMN] = unsafe { *tile.cast() };
     }
@@ -102,5 +103,58 @@ impl Unit<Portable> for Tiles {
     unsafe fn widen(from: *const f32) -> Portable {
         // SAFETY: the caller's promise.
         Portable(unsafe { *from.cast::<[half::bf16; 4]>() }.map(f32::from))
+    }
+}
+
+/// The same for its products in digits.
+pub(super) static DIGIT_UNIT: DigitKernels =
+    digit_kernels!("emulated tiles", Portable, Places, #[inline(never)], |_| ());
+
+#[derive(Default)]
+struct Places([[[i32; 4]; 4]; PLACES]);
+
+impl digits::Unit<Portable> for Places {
+    fn zero(&mut self) {
+        *self = Self::default();
+    }
+
+    unsafe fn add<const LEFT_STREAMS: bool>(&mut self, left: *const f32, right: *const f32) {
+        // SAFETY: the caller's promise.
+        let [left, right] = [left, right].map(|side| unsafe { *side.cast::<[[[[i8; QUAD]; 4]; 4]; DIGITS]>() });
+        for (first, left) in left.iter().enumerate() {
+            for (sums, right) in self.0[first..].iter_mut().zip(&right) {
+                for (sums, left) in sums.iter_mut().zip(left) {
+                    for (quad, line) in left.iter().zip(right) {
+                        for (sum, other) in sums.iter_mut().zip(line) {
+                            *sum += quad.iter().zip(other).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum::<i32>();
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn store(&self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { *to.cast() = self.0 };
+    }
+
+    fn split(values: [Portable; QUAD]) -> [Portable; DIGITS] {
+        let digit = |value: f32, shift: u32| {
+            ((value.round_ties_even() as i32).wrapping_add(0x8080 & ((1 << shift) - 1)) >> shift) as u8
+        };
+        let lane = |lane: usize, shift| f32::from_ne_bytes(values.map(|own| digit(own.0[lane], shift)));
+        [16, 8, 0].map(|shift| Portable(std::array::from_fn(|index| lane(index, shift))))
+    }
+
+    fn join(digits: [Portable; DIGITS]) -> [Portable; QUAD] {
+        let digit =
+            |own: &Portable, lane: usize, index: usize| f32::from(own.0[lane].to_ne_bytes()[index].cast_signed());
+        let number = |lane, index| digits.iter().fold(0.0, |number, own| 256.0 * number + digit(own, lane, index));
+        std::array::from_fn(|index| Portable(std::array::from_fn(|lane| number(lane, index))))
+    }
+
+    fn to_float(sums: Portable) -> Portable {
+        Portable(sums.0.map(|sum| sum.to_bits().cast_signed() as f32))
     }
 }

@@ -92,6 +92,7 @@ impl Task for Product {
             cost: depth * columns / self.kernels.density + columns + self.finisher.output.cost(8),
             unit_setup: fetch_cost(depth),
             slices_setup: if is_resident(&self.weights) { 0 } else { fetch_cost(depth * columns / 4) },
+            kept_units: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -140,15 +140,23 @@ impl Tiled {
         Self { filters: Arc::clone(filters), source, output, are_narrow, wide, block_rows, scratch }
     }
 
-    /// Multiplies the converted steps of some rows, from step `first` on, by some strips.
+    /// Multiplies the converted steps of some rows, from step `first` on, by some strips. `after` are the weights that follow the
+    /// last pass, if they are known.
     ///
     /// # Safety
     /// As for [`Task::run`], with the unit claimed.
-    unsafe fn pass(&self, worker: &Worker, left: Converted, rows: &Range<usize>, first: usize, strips: Range<usize>) {
+    unsafe fn pass(
+        &self,
+        worker: &Worker,
+        left: Converted,
+        rows: &Range<usize>,
+        first: usize,
+        (strips, after): (Range<usize>, Option<Span>),
+    ) {
         let (filters, tiling, to) = (&*self.filters, &self.filters.tiling, self.output.destination(worker, rows.start));
         let (width, step, steps) = (tiling.width(), tiling.step_values(), left.steps.len());
         let is_last = first + steps == tiling.steps();
-        for group in blocks(strips, BLOCK_STRIPS, 1) {
+        for group in blocks(strips.clone(), BLOCK_STRIPS, 1) {
             let columns = group.start * width..tiling.columns.min(group.end * width);
             let pitch = BLOCK_STRIPS * width + tiling.unit.lanes;
             let wide = self.wide.map(|area| Rows::new(worker.scratch::<f32>(area).wrapping_sub(columns.start), pitch));
@@ -172,7 +180,9 @@ impl Tiled {
                     output,
                     are_narrow,
                     upcoming: match filters.is_cold() {
-                        true => Span { start: right.at(1, 0).cast(), bytes: 4 * steps * step },
+                        true => after
+                            .filter(|_| is_last && own.end == strips.end)
+                            .unwrap_or(Span { start: right.at(1, 0).cast(), bytes: 4 * steps * step }),
                         false => worker.lookahead.take(rows.len().div_ceil(width) * own.len() * steps * 256),
                     },
                 };
@@ -204,6 +214,11 @@ impl Tiled {
         }
     }
 
+    /// Whether a block's converted rows are all in the scratch memory at the end.
+    fn keeps_rows(&self) -> bool {
+        !matches!(self.source, Source::Rows { .. }) || self.filters.tiling.has_one_pass()
+    }
+
     /// The output rows whose input a block converts beyond its own.
     fn halo(&self) -> usize {
         self.filters.tiling.window.as_ref().map_or(0, |window| window.halo() * self.output.width)
@@ -228,6 +243,7 @@ impl Task for Tiled {
             cost: tiling.steps() * tiling.width() * tiling.columns / 180 + tiling.columns / 2 + self.output.cost(lanes),
             unit_setup,
             slices_setup: self.filters.strips.bytes() / 2 + self.halo() * unit_setup,
+            kept_units: if self.keeps_rows() { self.block_rows } else { 0 },
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -237,11 +253,20 @@ impl Task for Tiled {
         // SAFETY: the caller's promise; the scratch memory was sized for a block.
         unsafe {
             let _claim = Claim::new(tiling.unit.hold);
-            for rows in blocks(units, self.block_rows, width) {
+            if !self.filters.is_cold() {
+                worker.lookahead.push(worker.next_weights().unwrap_or(Span::EMPTY));
+            }
+            for rows in blocks(units.clone(), self.block_rows, width) {
                 let passes = blocks(0..tiling.steps(), tiling.pass_steps(), 1);
-                let pass =
-                    |left: Converted, steps: Range<usize>| self.pass(worker, left, &rows, steps.start, slices.clone());
+                let after =
+                    if rows.end == units.end { worker.next_weights() } else { Some(self.first_weights(&slices)) };
+                let pass = |left: Converted, steps: Range<usize>| {
+                    self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
+                };
                 match (&self.source, &tiling.window) {
+                    (Source::Rows { strips, room, .. }, _) if worker.has_units => {
+                        passes.for_each(|steps| pass(strips.at(worker.scratch(*room), rows.len(), steps.len()), steps))
+                    }
                     (Source::Rows { input: (input, is_narrow), strips, room }, _) => passes.for_each(|steps| {
                         let from =
                             worker.rows(*input, rows.start).skip(0, (steps.start * width) >> u8::from(*is_narrow));
@@ -260,6 +285,13 @@ impl Task for Tiled {
                 }
             }
         }
+    }
+
+    fn first_weights(&self, slices: &Range<usize>) -> Span {
+        let (filters, tiling) = (&*self.filters, &self.filters.tiling);
+        let steps = if filters.is_cold() { tiling.pass_steps() } else { slices.len() * tiling.steps() };
+        let start = filters.strips.start().wrapping_add(slices.start * tiling.steps() * tiling.step_values());
+        Span { start: start.cast(), bytes: 4 * steps * tiling.step_values() }
     }
 
     fn lines(&self) -> Option<Lines> {

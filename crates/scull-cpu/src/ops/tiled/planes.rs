@@ -155,8 +155,10 @@ impl Planes {
         };
         let (mut origin, mut count, mut tile_end, mut end, mut target) = (0, 0, 0, 0, 0);
         for (image, pixels) in segments(rows, height.output * width.output) {
-            // SAFETY: the caller's promise; the planes have room for every image of a block.
-            unsafe { self.fill(unit, window, worker, (image, pixels.clone()), start.add(origin * side)) };
+            if !worker.has_units {
+                // SAFETY: the caller's promise; the planes have room for every image of a block.
+                unsafe { self.fill(unit, window, worker, (image, pixels.clone()), start.add(origin * side)) };
+            }
             let mut position = origin;
             for (_, own) in segments(pixels, width.output) {
                 for position in position..position + own.len() {

@@ -7,6 +7,7 @@
 //!
 //! A tile that the [`guard`](super::guard) refuses is computed again directly.
 
+mod deferred;
 mod staged;
 
 use std::iter::StepBy;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use scull_compile::schedule::View;
 use scull_ir::{Conv, DType, Result, Tensor};
 
+pub(super) use self::deferred::Deferred;
 use super::geometry::{Axis, Geometry};
 use super::guard::{is_even, runs};
 use super::{Site, conv};
@@ -79,6 +81,16 @@ pub(super) fn pays(conv: &Conv, weights: &[usize], output: &View, shrinkage: usi
         && filters * channels * pieces <= most_pairs
 }
 
+/// Whether an image that has shrunk so far is usually small, and the weights are many.
+pub(super) fn defers(weights: &[usize], shrinkage: usize) -> bool {
+    shrinkage > 256 && weights.iter().product::<usize>() >= 1 << 15
+}
+
+/// About the time of the method over that of the plain product. A small image waits on the weights.
+pub(super) fn relative_cost(weights: &[usize], shrinkage: usize) -> f32 {
+    if sizes(weights)[1] == 1 || shrinkage >= 256 { 0.55 } else { 0.33 }
+}
+
 /// Filters are split into sets of two panels. Each set has a packed matrix for every position, one after another.
 pub(super) struct Filters {
     /// The filters as if they were one matrix.
@@ -130,8 +142,8 @@ fn tiles_of(geometry: &Geometry) -> [usize; 2] {
 }
 
 impl Filters {
-    pub fn new(weights: &Tensor, direct: conv::Filters, gains: Vec<f32>, store: &WeightStore) -> Result<Self> {
-        let (kernels, direct) = (direct.layout.kernels, direct.into());
+    pub fn new(weights: &Tensor, direct: Arc<conv::Filters>, gains: Vec<f32>, store: &WeightStore) -> Result<Self> {
+        let kernels = direct.layout.kernels;
         let (channels, weights) = (sizes(weights.shape())[3], &in_pieces(weights)?);
         let [count, lines, _, depth] = sizes(weights.shape());
         let (area, is_line) = (3 * lines, lines == 1);
@@ -458,6 +470,7 @@ impl Task for Winograd {
             unit_setup: 10 * positions * whole.depth / whole.kernels.lanes,
             slices_setup: fetch_cost(positions * whole.len()),
             cost: positions * whole.len() / whole.kernels.lanes,
+            kept_units: self.block,
             scratch_bytes: self.direct.scratch_bytes(),
         }
     }
@@ -467,7 +480,9 @@ impl Task for Winograd {
         for tiles in blocks(units, self.block, 2) {
             // SAFETY: the caller's promise; the planes and the table were sized for a block.
             unsafe {
-                self.transform_inputs(worker, tiles.clone());
+                if !worker.has_units {
+                    self.transform_inputs(worker, tiles.clone());
+                }
                 let left = self.left(worker, tiles.len());
                 for set in slices.clone() {
                     (0..positions(filters.is_line)).for_each(|position| self.multiply(worker, left, set, position));

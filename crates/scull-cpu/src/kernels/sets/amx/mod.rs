@@ -1,5 +1,7 @@
 //! Intel's AMX: the right to use it, and its products in bf16.
 
+pub(super) mod digits;
+
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -77,21 +79,13 @@ impl Unit<Avx512> for Tiles {
     #[inline(always)]
     unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool) {
         // SAFETY: the caller's promise.
-        unsafe {
-            if streams {
-                asm!("tileloaddt1 tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
-            } else {
-                asm!("tileloadd tmm{}, [{} + {}]", const 4 + ROW, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
-            }
-        }
+        unsafe { if ROW == 0 { load::<4>(tile, streams) } else { load::<5>(tile, streams) } }
     }
 
     #[inline(always)]
-    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32) {
+    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, streams: bool) {
         // SAFETY: the caller's promise.
-        unsafe {
-            asm!("tileloadd tmm{}, [{} + {}]", const 6 + COLUMN, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
-        }
+        unsafe { if COLUMN == 0 { load::<6>(tile, streams) } else { load::<7>(tile, streams) } }
     }
 
     #[inline(always)]
@@ -135,5 +129,18 @@ impl Unit<Avx512> for Tiles {
         Avx512(unsafe {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
         })
+    }
+}
+
+/// Loads a tile whose rows lie one after another. One that streams displaces nothing from the first-level cache.
+#[inline(always)]
+unsafe fn load<const REGISTER: usize>(tile: *const f32, streams: bool) {
+    // SAFETY: the caller has a readable tile, and has claimed the registers.
+    unsafe {
+        if streams {
+            asm!("tileloaddt1 tmm{}, [{} + {}]", const REGISTER, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+        } else {
+            asm!("tileloadd tmm{}, [{} + {}]", const REGISTER, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+        }
     }
 }
