@@ -253,6 +253,10 @@ impl Loaded {
 impl Compiled {
     pub fn new(graph: Graph, backend: Box<dyn Backend>) -> Result<Arc<Self>> {
         let program = Program::compile(graph, &*backend)?;
+        // Compiling a large model leaves megabytes free in the heap, which its arena would come on top of.
+        if program.summary().weight_bytes > 32 << 20 {
+            scull_device::trim_heap();
+        }
         for fallback in &program.summary().fallbacks {
             let origin = scull_ir::printable(&fallback.origin);
             tracing::warn!("{origin} runs in the slow reference interpreter: {}", fallback.reason);
