@@ -144,4 +144,23 @@ mod tests {
             ],
         );
     }
+
+    #[test]
+    fn a_sequence_is_multiplied_whole_unless_the_loop_changes_it() {
+        let s = Sketch::default();
+        let index = s.tensor(scull_ir::Tensor::from_slice(&[], &[1i64]).unwrap());
+        let sequences = ["carried", "fixed"].map(|name| s.input(name, &[5, 4]));
+        let weights = s.constant(&[4, 3]);
+        s.expect_directly(
+            |body| multiply_before_gathering(body, 1),
+            &sequences.map(|own| s.op(Op::MatMul, &[s.op(Op::Gather { axis: 0 }, &[own, index]), weights])),
+            &[
+                "%0: f32[5, 4] = Gather[0](carried, 1)",
+                "%1: f32[5, 3] = MatMul(%0, const[4, 3])",
+                "%2: f32[n, 5, 3] = MatMul(fixed, const[4, 3])",
+                "%3: f32[5, 3] = Gather[0](%2, 1)",
+                "return %1, %3",
+            ],
+        );
+    }
 }
