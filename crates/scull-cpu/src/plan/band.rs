@@ -211,9 +211,10 @@ impl Band {
     /// The memory traffic that the band saves, or `None` if it would overflow the cache or keep threads idle.
     fn saving(&self, jobs: &[Job], machine: &Machine) -> Option<usize> {
         let (threads, images, middle) = (machine.pool.threads(), self.stages[0].grid.images, self.beats / 2);
-        // The busiest thread may have a tenth more lines than its share.
+        // The busiest thread may have a tenth more lines than its share, or a fifth where a matrix unit makes memory count for more.
+        let tenths = if machine.digits.is_some() { 12 } else { 11 };
         let busiest = (images * self.beats).div_ceil(threads) * self.lines_per_beat;
-        if threads > 1 && busiest * threads * 10 > images * self.stages[self.stages.len() - 1].grid.height * 11 {
+        if threads > 1 && busiest * threads * 10 > images * self.stages[self.stages.len() - 1].grid.height * tenths {
             return None;
         }
         let [before, after] = [-1, 0].map(|offset| self.front(jobs, middle as isize + offset));

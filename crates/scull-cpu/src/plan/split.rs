@@ -38,7 +38,9 @@ impl Split {
             match parts {
                 1 => most + setup + gathering,
                 _ if units <= extent.kept_units => {
-                    let setups = rounds.div_ceil(slice_parts) as f32 + 0.25;
+                    // A thread that takes over a part with other units must set those up too.
+                    let lag = if rounds > 1 && unit_parts > 1 { 1.0 } else { 0.25 };
+                    let setups = rounds.div_ceil(slice_parts) as f32 + lag;
                     work(extent.slices as f32 / slice_parts as f32) * rounds as f32
                         + most
                         + setup * setups

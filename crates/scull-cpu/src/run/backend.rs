@@ -142,7 +142,7 @@ impl CpuBackend {
         let digits = instruction_set.digit_kernels(matrix_unit);
         let matrix_unit = pairs.and_then(|_| instruction_set.matrix_kernels(matrix_unit));
         // Beside such quick arithmetic, bands that fill the whole cache wait for it.
-        let cache_bytes = if matrix_unit.is_some() { cache_bytes.min(1 << 20) } else { cache_bytes };
+        let cache_bytes = if digits.is_some() { cache_bytes.min(1 << 20) } else { cache_bytes };
         let machine =
             Machine { kernels, integers, pairs, matrix_unit, digits, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })

@@ -117,7 +117,7 @@ fn the_error_is_at_most_four_times_that_of_plain_f32() {
     let inputs: [fn(usize, usize, f32) -> f32; 4] =
         [|_, _, x| x, |_, _, x| x.max(0.0), |_, _, x| x * x * x, |row, k, x| if k % 61 == row { 40.0 * x } else { x }];
     let mut random = Rng::with_seed(0);
-    for (depth, input) in [64, 240, 3000].into_iter().flat_map(|depth| inputs.map(|input| (depth, input))) {
+    for (depth, input) in [128, 240, 3000].into_iter().flat_map(|depth| inputs.map(|input| (depth, input))) {
         let weights = matrix(&mut random, [depth, 256], |_, _, x| x * (1.0 + x.abs()));
         let x = matrix(&mut random, [20, depth], input);
         let expected = sums(&x, &weights);
@@ -181,16 +181,16 @@ fn large_inputs_do_not_reach_outputs_that_pass_over_them() {
 #[test]
 fn a_column_that_copies_an_input_gets_the_whole_epilogue() {
     let mut random = Rng::with_seed(0);
-    let mut graph = product(&matrix(&mut random, [150, 150], |k, column, x| match column % 30 {
+    let mut graph = product(&matrix(&mut random, [190, 190], |k, column, x| match column % 30 {
         7 => f32::from(k == column),
         _ => x / 8.0,
     }));
-    let terms = [graph.constant(uniform(&mut random, &[150], 1.0)), graph.inputs[0].value];
+    let terms = [graph.constant(uniform(&mut random, &[190], 1.0)), graph.inputs[0].value];
     let y = graph.outputs.remove(0).value;
     let y = terms.into_iter().fold(y, |sum, term| graph.binary(Binary::Add, sum, term).unwrap());
     let y = graph.unary(Unary::HardSwish, y).unwrap();
     graph.add_output("y", y);
-    let x = uniform(&mut random, &[70, 150], 2.0);
+    let x = uniform(&mut random, &[70, 190], 2.0);
     let expected = scull_reference::run(&graph, &[&x]).unwrap();
     for (result, in_digits) in [1, 5].into_iter().flat_map(|threads| run(&graph, &x, threads)) {
         assert_eq!((Strictness::Row.compare(&expected[0], &result, Precision::F32), in_digits), (Ok(()), true));
