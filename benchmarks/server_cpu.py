@@ -161,9 +161,9 @@ def main() -> None:
     if options.accuracy:
         with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
             errors = pool.map(error_ratio, options.models, repeat(options))
-        for name, ratio in zip(options.models, errors, strict=True):
-            print(f"{name}: f32 has {ratio:.2f} times the plain error", flush=True)
-            if not ratio <= MOST_ERROR_RATIO:
+        for name, error in zip(options.models, errors, strict=True):
+            print(f"{name}: f32 has {error:.2f} times the plain error", flush=True)
+            if not error <= MOST_ERROR_RATIO:
                 sys.exit(f"error: it may have at most {MOST_ERROR_RATIO}")
     for precision in options.precisions:
         rows = []
