@@ -109,6 +109,10 @@ def measure(name: str, precision: str, threads: int, options: argparse.Namespace
     expected = onnxruntime_runner(model, threads=4, optimise=False)(inputs)[0]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # All runtimes get the same cores: on a shared host, one can be half as fast as the next.
+        cores = os.sched_getaffinity(0)
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, sorted(cores)[-threads:])
         job = Job(inputs, folder, threads, 2, options.runs, precision.replace("int8", "f32"))
         ready = {"scull": start_scull(Scull(options.scull), model, job)}
         for peer in PEERS[precision]:
@@ -150,8 +154,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=SHAPES, default=[*SHAPES])
     parser.add_argument("--precisions", nargs="+", choices=PEERS, default=[*PEERS])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 8, 16])
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument(
         "--accuracy", action="store_true", help="first check the error of f32 on AMX"
     )
