@@ -5,8 +5,9 @@
 //! where the left side's tiles lie, so they may overlap, as a convolution's do.
 
 use super::lookahead::{Prefetcher, Span};
+use super::tile::LINE;
 use super::{Activation, Rows};
-use crate::vector::{MAX_LANES, Vector, prefetch_soon};
+use crate::vector::{MAX_LANES, Vector, prefetch};
 
 /// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
 pub(crate) struct MatrixKernels {
@@ -45,7 +46,7 @@ pub(crate) trait Unit<V: Vector>: Default {
     ///
     /// # Safety
     /// A tile must be readable.
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool);
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, streams: bool);
     /// # Safety
     /// As above.
     unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, streams: bool);
@@ -137,6 +138,8 @@ pub(crate) const NO_ROW: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub(crate) struct Converted<'a> {
     pub start: *const f32,
+    /// From one row of a tile to the next.
+    pub pitch: usize,
     pub tiles: &'a [usize],
     pub steps: &'a [usize],
     /// For each row of the tiles, that of the output. They count up by one.
@@ -144,6 +147,7 @@ pub(crate) struct Converted<'a> {
 }
 
 /// Converted rows against some strips of columns.
+#[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
     pub left: Converted<'a>,
     /// A row for each strip.
@@ -183,7 +187,7 @@ unsafe fn load_pair<V: Vector>(from: *const f32, columns: usize) -> [V; 2] {
 
 /// Takes `ROWS` rows of a square from the stored sums to the output, from its row `target` on.
 #[inline(always)]
-unsafe fn finish<V: Vector, U: Unit<V>, const ROWS: usize>(
+unsafe fn finish<V: Vector, U: Unit<V>, const ROWS: usize, const IS_NARROW: bool>(
     job: &Product,
     sums: Rows,
     [target, column]: [usize; 2],
@@ -196,43 +200,65 @@ unsafe fn finish<V: Vector, U: Unit<V>, const ROWS: usize>(
             *values = [V::load(sums.at(row, 0)), V::load(sums.at(row, V::LANES))];
         }
         macro_rules! add {
-            ($row:ident => $terms:expr) => {
-                for ($row, values) in (target..).zip(&mut values) {
+            ($rows:expr, $start:ident => $terms:expr) => {
+                let rows: Rows = $rows;
+                for (row, values) in values.iter_mut().enumerate() {
+                    let $start = rows.at(row, 0);
                     let terms: [V; 2] = $terms;
                     *values = [values[0] + terms[0], values[1] + terms[1]];
                 }
             };
         }
-        if let Some(rows) = job.initial {
-            add!(row => load_pair(rows.at(row, column), columns));
+        match job.initial {
+            Some(Rows { start, pitch: 0 }) => {
+                add!(Rows::new(start.add(column), 0), start => load_pair(start, columns));
+            }
+            Some(rows) => {
+                add!(rows.skip(target, column), start => load_pair(start, columns));
+            }
+            None => {}
         }
         match (job.residual, job.are_narrow[0]) {
             (Some(rows), true) => {
-                add!(row => [U::widen(rows.at(row, column / 2)), U::widen(rows.at(row, (column + V::LANES) / 2))])
+                request::<ROWS>(rows.skip(target, column / 2), 1);
+                add!(rows.skip(target, column / 2), start => [U::widen(start), U::widen(start.add(V::LANES / 2))]);
             }
-            (Some(rows), false) => add!(row => load_pair(rows.at(row, column), columns)),
+            (Some(rows), false) => {
+                request::<ROWS>(rows.skip(target, column), 2);
+                add!(rows.skip(target, column), start => load_pair(start, columns));
+            }
             (None, _) => {}
         }
         job.activation.apply(&mut values);
-        if job.are_narrow[1] {
-            for (row, values) in (target..).zip(&values) {
-                U::round(values[0], values[1]).store(job.output.at(row, column / 2));
+        let output = job.output.skip(target, column >> u8::from(IS_NARROW));
+        request::<ROWS>(output, 2 - usize::from(IS_NARROW));
+        for (row, values) in values.iter().enumerate() {
+            if IS_NARROW {
+                U::round(values[0], values[1]).store(output.at(row, 0));
+            } else {
+                values[0].store_up_to(output.at(row, 0), columns);
+                if columns > V::LANES {
+                    values[1].store_up_to(output.at(row, V::LANES), columns - V::LANES);
+                }
             }
-            return;
         }
-        for (row, values) in (target..).zip(&values) {
-            let to = job.output.at(row, column);
-            values[0].store_up_to(to, columns);
-            if columns > V::LANES {
-                values[1].store_up_to(to.add(V::LANES), columns - V::LANES);
-            }
+    }
+}
+
+/// Asks for the next strip of rows that have so many cache lines in each. A wide image's rows fall in few sets of the first-level
+/// cache, and would push each other out of it.
+#[inline(always)]
+fn request<const ROWS: usize>(rows: Rows, lines: usize) {
+    for row in 0..ROWS {
+        for line in lines..2 * lines {
+            prefetch(rows.at(row, line * LINE + LINE - 1).cast());
         }
     }
 }
 
 /// Finishes the rows of a square from `done` on, up to `until` or a few more, and gives the first that is left.
 #[inline(always)]
-unsafe fn finish_rows<V: Vector, U: Unit<V>>(
+unsafe fn finish_rows<V: Vector, U: Unit<V>, const IS_NARROW: bool>(
     job: &Product,
     sums: Rows,
     square: Square,
@@ -248,9 +274,9 @@ unsafe fn finish_rows<V: Vector, U: Unit<V>>(
         done += unsafe {
             match (has_four, square.columns == width) {
                 _ if target == NO_ROW => 1,
-                (true, true) => (finish::<V, U, 4>(job, sums, place, width), 4).1,
-                (true, false) => (finish::<V, U, 4>(job, sums, place, square.columns), 4).1,
-                (false, _) => (finish::<V, U, 1>(job, sums, place, square.columns), 1).1,
+                (true, true) => (finish::<V, U, 4, IS_NARROW>(job, sums, place, width), 4).1,
+                (true, false) => (finish::<V, U, 4, IS_NARROW>(job, sums, place, square.columns), 4).1,
+                (false, _) => (finish::<V, U, 1, IS_NARROW>(job, sums, place, square.columns), 1).1,
             }
         };
     }
@@ -261,7 +287,7 @@ unsafe fn finish_rows<V: Vector, U: Unit<V>>(
 #[inline(always)]
 unsafe fn add_step<V: Vector, U: Unit<V>>(
     unit: &mut U,
-    left: [*const f32; 2],
+    left: [Rows; 2],
     right: *const f32,
     [is_tall, is_wide]: [bool; 2],
     [streams, right_streams]: [bool; 2],
@@ -286,29 +312,26 @@ unsafe fn add_step<V: Vector, U: Unit<V>>(
     }
 }
 
-/// Asks for the cache lines of a square's columns in one row.
-#[inline(always)]
-fn request(rows: Rows, is_narrow: bool, row: usize, Square { column, columns, .. }: Square) {
-    prefetch_soon(rows.at(row, column >> u8::from(is_narrow)).cast());
-    if !is_narrow {
-        prefetch_soon(rows.at(row, column + columns - 1).cast());
-    }
-}
-
 /// While the unit sums one square, the vector units finish the one before.
 ///
 /// # Safety
 /// Everything that `job` describes must be valid, and the unit claimed.
 #[inline(always)]
 pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
+    // SAFETY: the contract is the same. No store can be taken to change a copy of the job.
+    unsafe { if job.are_narrow[1] { squares::<V, U, true>(&{ *job }) } else { squares::<V, U, false>(&{ *job }) } }
+}
+
+#[inline(always)]
+unsafe fn squares<V: Vector, U: Unit<V>, const IS_NARROW: bool>(job: &Product) {
     #[repr(align(64))]
     struct Stored(std::mem::MaybeUninit<[f32; 4 * MAX_LANES * MAX_LANES]>);
     let (side, step, mut stored) = (V::LANES, step_values(V::LANES), Stored(std::mem::MaybeUninit::uninit()));
     let (sums, mut unit) = (Rows::new(stored.0.as_mut_ptr().cast(), 2 * side), U::default());
-    let Converted { start, tiles, steps, targets } = job.left;
+    let Converted { start, pitch, tiles, steps, targets } = job.left;
     let counts = [targets.len(), job.columns].map(|count| count.div_ceil(2 * side));
     // What stays in the first-level cache: a convolution's planes, which all its taps read, or else as much of a lone strip as fits.
-    let is_overlapping = steps.len() > RESIDENT_STEPS + 2 && steps[1].wrapping_sub(steps[0]) != step;
+    let is_overlapping = pitch == side && steps.len() > RESIDENT_STEPS + 2 && steps[1].wrapping_sub(steps[0]) != step;
     let (streams, resident) = if is_overlapping { (false, 0) } else { (job.columns == 2 * side, RESIDENT_STEPS) };
     let mut upcoming = Prefetcher::new(job.upcoming, counts[0] * counts[1] * steps.len());
     let (share, mut earlier) = ((2 * side).div_ceil(steps.len()), Square::default());
@@ -325,22 +348,18 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                 };
                 let shape = [square.rows > side, square.columns > side];
                 let left = [0, usize::from(shape[0])].map(|half| start.add(tiles[2 * band + half]));
-                let (mut asked, mut done) = (targets[row..][..square.rows].chunks(share), 0);
+                let mut done = 0;
                 unit.zero();
                 for (index, &offset) in steps.iter().enumerate() {
                     add_step::<V, U>(
                         &mut unit,
-                        [left[0].add(offset), left[1].add(offset)],
+                        [Rows::new(left[0].add(offset), pitch), Rows::new(left[1].add(offset), pitch)],
                         job.right.at(strip, index * step),
                         shape,
                         [streams, index >= resident],
                     );
                     upcoming.advance();
-                    for &target in asked.next().unwrap_or_default().iter().filter(|&&target| target != NO_ROW) {
-                        job.residual.inspect(|&rows| request(rows, job.are_narrow[0], target as usize, square));
-                        request(job.output, job.are_narrow[1], target as usize, square);
-                    }
-                    done = finish_rows::<V, U>(job, sums, earlier, done, (index + 1) * share);
+                    done = finish_rows::<V, U, IS_NARROW>(job, sums, earlier, done, (index + 1) * share);
                 }
                 unit.store::<0, 0>(sums);
                 unit.store::<0, 1>(sums.skip(0, side));
@@ -351,7 +370,7 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
                 earlier = square;
             }
         }
-        finish_rows::<V, U>(job, sums, earlier, 0, earlier.rows);
+        finish_rows::<V, U, IS_NARROW>(job, sums, earlier, 0, earlier.rows);
     }
 }
 

@@ -49,7 +49,13 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
                 Vec::from_iter((0..STEPS).map(|step| step * step_values(unit.lanes))),
                 Vec::from_iter(0..strip as u32),
             );
-            let left = Converted { start: both, tiles: &[0, unit.lanes.pow(2)], steps: &steps, targets: &targets };
+            let left = Converted {
+                start: both,
+                pitch: unit.lanes,
+                tiles: &[0, unit.lanes.pow(2)],
+                steps: &steps,
+                targets: &targets,
+            };
             let (columns, are_narrow) = (8 * strip, [false; 2]);
             let job = Product { left, right, columns, initial, residual, activation, output, are_narrow, upcoming };
             // SAFETY: even with the most threads, a share holds a strip.

@@ -165,10 +165,10 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
 
     /// Asks for the cache lines of the residual and the output.
     #[inline(always)]
-    pub fn request<const WIDTH: usize>(&self, row: usize, column: usize) {
+    pub fn request<const WIDTH: usize>(&self, row: usize, columns: &Columns<WIDTH>) {
         for (rows, size) in [(self.residual.0, size_of::<R>()), (self.output.0, size_of::<O>())] {
             for line in 0..(WIDTH * size).div_ceil(64) {
-                prefetch_soon(rows.at(row, column * size + 64 * line));
+                prefetch_soon(rows.at(row, columns.first * size + 64 * line));
             }
         }
     }

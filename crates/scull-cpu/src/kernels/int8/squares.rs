@@ -92,7 +92,7 @@ impl<U: Unit> Walk for Overlapped<'_, U> {
                             ($end:expr) => {
                                 let end = earlier_rows.min($end);
                                 while done < end {
-                                    block.request::<SQUARE>(row + done, column);
+                                    block.request(earlier_row + done + 8, &earlier);
                                     block.finish(
                                         earlier_row + done,
                                         &earlier,

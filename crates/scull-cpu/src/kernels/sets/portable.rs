@@ -63,9 +63,9 @@ impl Unit<Portable> for Tiles {
         self.sums = Default::default();
     }
 
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, _: bool) {
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, _: bool) {
         // SAFETY: the caller's promise.
-        self.left[ROW] = unsafe { *tile.cast() };
+        self.left[ROW] = std::array::from_fn(|row| unsafe { *tile.at(row, 0).cast() });
     }
 
     unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, _: bool) {

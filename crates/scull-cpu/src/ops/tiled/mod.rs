@@ -25,7 +25,9 @@ use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks};
 
 /// The converted rows of a block: where the weights are at hand, and where the rows share one fetch of them.
-const BLOCK_BYTES: [usize; 2] = [96 << 10, 900 << 10];
+const BLOCK_BYTES: [usize; 2] = [32 << 10, 900 << 10];
+/// The same for planes, whose blocks repeat some lines.
+const PLANE_BYTES: [usize; 2] = [96 << 10, 900 << 10];
 /// The strips whose sums get the rest of the epilogue together.
 const BLOCK_STRIPS: usize = 8;
 
@@ -104,6 +106,8 @@ enum Source {
 pub(super) struct Tiled {
     filters: Arc<Filters>,
     source: Source,
+    /// Set if so few strips read the rows that a copy would not pay.
+    in_place: Option<Strips>,
     output: Output,
     /// Whether the residual, and the output, are bf16.
     are_narrow: [bool; 2],
@@ -122,7 +126,7 @@ impl Tiled {
         let geometry = conv.map(|conv| Geometry::of_conv(site, conv)).filter(|geometry| !geometry.is_pointwise());
         let (source, block_rows) = match tiling.window.as_ref().zip(geometry) {
             Some((window, geometry)) => {
-                let fitting = BLOCK_BYTES[cold] / (2 * window.phases() * tiling.run.next_multiple_of(width));
+                let fitting = PLANE_BYTES[cold] / (2 * window.phases() * tiling.run.next_multiple_of(width));
                 let rows = fitting.clamp(4 * width, 16 * width).max(2 * window.halo() * output.width).min(output.rows);
                 let rows = rows.next_multiple_of(width);
                 (Source::Planes(Planes::new(window, geometry, input, [rows, tiling.unit.lanes], &mut scratch)), rows)
@@ -137,7 +141,10 @@ impl Tiled {
         let wide = (is_narrow && output.has_program())
             .then(|| scratch.reserve::<f32>(&[block_rows, BLOCK_STRIPS * width + tiling.unit.lanes]));
         let are_narrow = [output.has_narrow_residual(), is_narrow];
-        Self { filters: Arc::clone(filters), source, output, are_narrow, wide, block_rows, scratch }
+        let is_read_little = tiling.columns <= 4 * width && tiling.has_one_pass();
+        let in_place = (is_read_little && matches!(source, Source::Rows { input: (_, true), .. }))
+            .then(|| Strips::in_place(tiling.unit, block_rows, tiling.steps(), input.0.pitch));
+        Self { filters: Arc::clone(filters), source, in_place, output, are_narrow, wide, block_rows, scratch }
     }
 
     /// Multiplies the converted steps of some rows, from step `first` on, by some strips. `after` are the weights that follow the
@@ -263,6 +270,15 @@ impl Task for Tiled {
                 let pass = |left: Converted, steps: Range<usize>| {
                     self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
                 };
+                if let (Some(strips), Source::Rows { input: (input, _), .. }) = (&self.in_place, &self.source)
+                    && rows.len().is_multiple_of(width / 2)
+                {
+                    pass(
+                        strips.at(worker.rows(*input, rows.start).start, rows.len(), tiling.steps()),
+                        0..tiling.steps(),
+                    );
+                    continue;
+                }
                 match (&self.source, &tiling.window) {
                     (Source::Rows { strips, room, .. }, _) if worker.has_units => {
                         passes.for_each(|steps| pass(strips.at(worker.scratch(*room), rows.len(), steps.len()), steps))

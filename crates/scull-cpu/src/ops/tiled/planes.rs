@@ -174,7 +174,7 @@ impl Planes {
             }
             origin = position + window.halo() * self.line;
         }
-        Converted { start, tiles, steps: &self.steps, targets: &targets[..end] }
+        Converted { start, pitch: side, tiles, steps: &self.steps, targets: &targets[..end] }
     }
 
     /// Converts all that some pixels of one output image read. The first of them goes to `to`.

@@ -6,6 +6,7 @@ use crate::kernels::matrix_unit::{Conversion, Converted, MatrixKernels, step_val
 /// The tables for up to so many rows and steps.
 pub(super) struct Strips {
     unit: &'static MatrixKernels,
+    row_pitch: usize,
     tiles: Vec<usize>,
     steps: Vec<usize>,
     targets: Vec<u32>,
@@ -15,7 +16,20 @@ impl Strips {
     pub fn new(unit: &'static MatrixKernels, rows: usize, steps: usize) -> Self {
         let (side, step) = (unit.lanes, step_values(unit.lanes));
         let tiles = (0..rows.div_ceil(side)).map(|tile| tile / 2 * steps * step + tile % 2 * side * side).collect();
-        Self { unit, tiles, steps: (0..steps).map(|index| index * step).collect(), targets: (0..rows as u32).collect() }
+        Self {
+            unit,
+            row_pitch: side,
+            tiles,
+            steps: (0..steps).map(|index| index * step).collect(),
+            targets: (0..rows as u32).collect(),
+        }
+    }
+
+    /// For whole tiles of rows that are bf16 already, and are read where they lie.
+    pub fn in_place(unit: &'static MatrixKernels, rows: usize, steps: usize, row_pitch: usize) -> Self {
+        let starts = |count: usize, pitch: usize| (0..count).map(|index| index * unit.lanes * pitch).collect();
+        let (tiles, steps) = (starts(rows / unit.lanes, row_pitch), starts(steps, 1));
+        Self { unit, row_pitch, tiles, steps, targets: (0..rows as u32).collect() }
     }
 
     /// The values in a strip.
@@ -29,7 +43,13 @@ impl Strips {
     }
 
     pub fn at(&self, start: *const f32, rows: usize, steps: usize) -> Converted<'_> {
-        Converted { start, tiles: &self.tiles, steps: &self.steps[..steps], targets: &self.targets[..rows] }
+        Converted {
+            start,
+            pitch: self.row_pitch,
+            tiles: &self.tiles,
+            steps: &self.steps[..steps],
+            targets: &self.targets[..rows],
+        }
     }
 
     /// # Safety

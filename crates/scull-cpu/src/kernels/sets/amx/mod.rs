@@ -77,9 +77,9 @@ impl Unit<Avx512> for Tiles {
     }
 
     #[inline(always)]
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: *const f32, streams: bool) {
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, streams: bool) {
         // SAFETY: the caller's promise.
-        unsafe { if ROW == 0 { load::<4>(tile, streams) } else { load::<5>(tile, streams) } }
+        unsafe { if ROW == 0 { load_rows::<4>(tile, streams) } else { load_rows::<5>(tile, streams) } }
     }
 
     #[inline(always)]
@@ -132,15 +132,22 @@ impl Unit<Avx512> for Tiles {
     }
 }
 
-/// Loads a tile whose rows lie one after another. One that streams displaces nothing from the first-level cache.
+/// Loads a tile whose rows lie one after another.
 #[inline(always)]
 unsafe fn load<const REGISTER: usize>(tile: *const f32, streams: bool) {
+    // SAFETY: the contract is the same.
+    unsafe { load_rows::<REGISTER>(Rows::new(tile, 16), streams) }
+}
+
+/// A tile that streams displaces nothing from the first-level cache.
+#[inline(always)]
+unsafe fn load_rows<const REGISTER: usize>(tile: Rows, streams: bool) {
     // SAFETY: the caller has a readable tile, and has claimed the registers.
     unsafe {
         if streams {
-            asm!("tileloaddt1 tmm{}, [{} + {}]", const REGISTER, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+            asm!("tileloaddt1 tmm{}, [{} + {}]", const REGISTER, in(reg) tile.start, in(reg) 4 * tile.pitch, options(readonly, nostack, preserves_flags))
         } else {
-            asm!("tileloadd tmm{}, [{} + {}]", const REGISTER, in(reg) tile, in(reg) 64usize, options(readonly, nostack, preserves_flags))
+            asm!("tileloadd tmm{}, [{} + {}]", const REGISTER, in(reg) tile.start, in(reg) 4 * tile.pitch, options(readonly, nostack, preserves_flags))
         }
     }
 }
