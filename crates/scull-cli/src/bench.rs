@@ -32,6 +32,8 @@ type Figures = Vec<(&'static str, f64)>;
 
 impl Bench {
     pub fn execute(self, lines: &mut Vec<String>) -> Result<()> {
+        let resident = |name| peak_resident_bytes().map(|bytes| (name, megabytes(bytes)));
+        let idle = resident("idle_mb");
         let (model, load_ms) = timed(|| self.model.load())?;
         let mut figures = vec![("load_ms", load_ms)];
         let mut context = if self.inputs.has_ranges() {
@@ -40,7 +42,7 @@ impl Bench {
             self.warm(&model, &mut figures)?
         };
         figures.extend(context.packing()?.map(|_| ("arena_mb", megabytes(context.arena_bytes()))));
-        figures.extend(peak_resident_bytes().map(|bytes| ("peak_mb", megabytes(bytes))));
+        figures.extend(idle.into_iter().chain(resident("peak_mb")));
 
         let mut report = vec![
             ("device", model.device_description().into()),

@@ -97,9 +97,10 @@ impl Growing {
         let pages = match self.pages.take().filter(|pages| pages.bytes() >= bytes) {
             Some(pages) => pages,
             None => {
-                self.used = 0;
                 // Untouched pages cost nothing, and they let a larger shape keep those that are already faulted in.
-                let roomy = Pages::new(bytes.saturating_mul(4)).or_else(|| Pages::new(bytes));
+                // Little memory that has not grown yet gets no such room, which would round it up to huge pages.
+                let factor = if std::mem::take(&mut self.used) == 0 && bytes < 8 << 20 { 1 } else { 4 };
+                let roomy = Pages::new(bytes.saturating_mul(factor)).or_else(|| Pages::new(bytes));
                 roomy.ok_or_else(|| error!(Memory, "cannot allocate {bytes} bytes for these input shapes"))?
             }
         };

@@ -40,15 +40,17 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// `None` if the system refuses that much.
     pub fn new(bytes: usize) -> Option<Self> {
-        let alignment = if bytes >= HUGE_PAGE / 2 { HUGE_PAGE } else { ALIGNMENT };
-        let mut map = MmapMut::map_anon(bytes.checked_next_multiple_of(alignment)?.checked_add(alignment)?).ok()?;
+        // A huge page is resident as a whole, so the last one must be nearly full or a small part of all.
+        let huge = bytes.checked_add((bytes / 8).min(HUGE_PAGE - 1))? / HUGE_PAGE * HUGE_PAGE;
+        let alignment = if huge > 0 { HUGE_PAGE } else { ALIGNMENT };
+        let mut map = MmapMut::map_anon(bytes.max(huge).checked_add(alignment)?).ok()?;
+        let skipped = map.as_ptr().align_offset(alignment);
         #[cfg(target_os = "linux")]
-        if alignment == HUGE_PAGE {
+        if huge > 0 {
             // Fewer faults and TLB misses where the system agrees, and no harm where it does not.
-            let _ = map.advise(memmap2::Advice::HugePage);
+            let _ = map.advise_range(memmap2::Advice::HugePage, skipped, huge);
         }
-        let start = map.as_mut_ptr();
-        Some(Self { start: start.wrapping_add(start.align_offset(alignment)), _map: map, bytes })
+        Some(Self { start: map.as_mut_ptr().wrapping_add(skipped), _map: map, bytes })
     }
 
     /// With its end guarded, the memory is aligned only as far as `bytes` is. The guards are real only on Unix.
@@ -125,7 +127,7 @@ impl Cursor {
             None => {
                 // Mappings grow with the model: a tiny one stays off huge pages, a large one wastes little.
                 self.used = 0;
-                let roomy = bytes.max(self.total.saturating_mul(32).clamp(256 << 10, 128 << 20));
+                let roomy = bytes.max(self.total.saturating_mul(32).clamp(1 << 20, 128 << 20));
                 Arc::new(Pages::new(roomy).or_else(|| Pages::new(bytes))?)
             }
         };
