@@ -6,6 +6,7 @@ use super::Rows;
 use crate::vector::Vector;
 use crate::vector::math::{self, clamp};
 use crate::vector::number::{Number, specialise};
+use crate::vector::unrolled::{COUNT, Unrolled, each};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
@@ -16,6 +17,8 @@ pub(crate) enum Function {
     /// `if a != 0 { b } else { c }`.
     Select,
     Copy,
+    /// Its bounds are whole numbers under 2^22 in size.
+    Round(Rounding),
 }
 
 #[derive(Clone, Copy)]
@@ -40,25 +43,60 @@ pub(crate) struct Block {
     pub columns: usize,
 }
 
+/// Goes through whole vectors: down a column of them or along a row.
+struct Cursor {
+    next: *mut f32,
+    step: usize,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn new(source: Source, lanes: usize, goes_down: bool, line: usize) -> Self {
+        let (down, along) = (source.rows.pitch, source.step * lanes);
+        let [across, step] = if goes_down { [along, down] } else { [down, along] };
+        Self { next: source.rows.start.wrapping_add(line * across), step }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> *mut f32 {
+        let following = self.next.wrapping_add(self.step);
+        std::mem::replace(&mut self.next, following)
+    }
+}
+
 /// Stores `$result` for every vector of a block. A macro, since a closure would not inherit the instruction set.
+///
+/// With `unrolled`, it is a long chain of one argument, which several vectors go through together.
 macro_rules! map {
-    ($block:expr, |$($name:ident),+| $result:expr) => {{
-        let Block { arguments, output, rows, columns } = *$block;
-        let whole = columns - columns % V::LANES;
-        let [$($name,)+ ..] = arguments;
-        for row in 0..rows {
-            // SAFETY: the block is valid, by `elementwise`'s contract.
-            unsafe {
-                let mut column = 0;
-                while column < whole {
-                    $(let $name = V::load($name.at(row, column));)+
-                    V::store($result, output.at(row, column));
-                    column += V::LANES;
+    ($block:expr, unrolled |$name:ident| $result:expr) => {
+        map!($block, |$name| $result, $name: $result)
+    };
+    ($block:expr, |$($name:ident),+| $result:expr $(, $only:ident: $chain:expr)?) => {{
+        let Block { arguments: [$($name,)+ ..], output, rows, columns } = *$block;
+        let (vectors, rest) = (columns / V::LANES, columns % V::LANES);
+        // The inner loop takes the longer way.
+        let goes_down = rows > vectors;
+        // SAFETY: the block is valid, by `elementwise`'s contract.
+        unsafe {
+            for line in 0..rows.min(vectors) {
+                $(let mut $name = Cursor::new($name, V::LANES, goes_down, line);)+
+                let (mut to, count) = (Cursor::new(Source { rows: output, step: 1 }, V::LANES, goes_down, line), rows.max(vectors));
+                $(
+                    for _ in 0..count / COUNT {
+                        let $only = Unrolled(each!(|_index| V::load($only.take())));
+                        let Unrolled(results) = $chain;
+                        each!(|index| results[index].store(to.take()));
+                    }
+                    let count = count % COUNT;
+                )?
+                for _ in 0..count {
+                    $(let $name = V::load($name.take());)+
+                    V::store($result, to.take());
                 }
-                if whole < columns {
-                    $(let $name = V::load_partial($name.at(row, whole), columns - whole);)+
-                    V::store_partial($result, output.at(row, whole), columns - whole);
-                }
+            }
+            for row in 0..if rest > 0 { rows } else { 0 } {
+                $(let $name = V::load_partial($name.at(row, columns - rest), rest);)+
+                V::store_partial($result, output.at(row, columns - rest), rest);
             }
         }
     }};
@@ -75,6 +113,8 @@ pub(crate) unsafe fn elementwise<V: Vector>(function: Function, block: &Block) {
         Function::MulAdd => map!(block, |a, b, c| a * b + c),
         Function::Select => map!(block, |a, b, c| V::select(a.equal(zero), c, b)),
         Function::Copy => map!(block, |a| a),
+        // SAFETY: as above.
+        Function::Round(rounding) => unsafe { round::<V>(rounding, block) },
         Function::Binary(function) => match function {
             Binary::Add => map!(block, |a, b| a + b),
             Binary::Sub => map!(block, |a, b| a - b),
@@ -104,10 +144,10 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
         Unary::Abs => map!(block, |x| x.abs()),
         Unary::Sqrt => map!(block, |x| x.sqrt()),
         Unary::Reciprocal => map!(block, |x| one / x),
-        Unary::Exp => map!(block, |x| math::exp(x)),
-        Unary::Tanh => map!(block, |x| math::tanh(x)),
-        Unary::Erf => map!(block, |x| math::erf(x)),
-        Unary::Sigmoid => map!(block, |x| math::sigmoid(x)),
+        Unary::Exp => map!(block, unrolled | x | math::exp(x)),
+        Unary::Tanh => map!(block, unrolled | x | math::tanh(x)),
+        Unary::Erf => map!(block, unrolled | x | math::erf(x)),
+        Unary::Sigmoid => map!(block, unrolled | x | math::sigmoid(x)),
         Unary::Relu => map!(block, |x| zero.max(x)),
         Unary::LeakyRelu { slope } => map!(block, |x| V::select(x.less(zero), x * V::splat(slope), x)),
         Unary::Clip { low, high } => map!(block, |x| clamp(x, low, high)),
@@ -115,9 +155,9 @@ unsafe fn unary<V: Vector>(function: Unary, block: &Block) {
             map!(block, |x| clamp(x.mul_add(V::splat(slope), V::splat(offset)), 0.0, 1.0))
         }
         Unary::HardSwish => map!(block, |x| x * clamp(x.mul_add(V::splat(1.0 / 6.0), V::splat(0.5)), 0.0, 1.0)),
-        Unary::Swish => map!(block, |x| math::swish(x)),
-        Unary::Gelu => map!(block, |x| math::gelu(x)),
-        Unary::GeluTanh => map!(block, |x| math::gelu_tanh(x)),
+        Unary::Swish => map!(block, unrolled | x | math::swish(x)),
+        Unary::Gelu => map!(block, unrolled | x | math::gelu(x)),
+        Unary::GeluTanh => map!(block, unrolled | x | math::gelu_tanh(x)),
         Unary::Round => map!(block, |x| math::round(x)),
         Unary::Floor => map!(block, |x| math::floor(x)),
         Unary::Ceil => map!(block, |x| math::floor(x * V::splat(-1.0)) * V::splat(-1.0)),
@@ -171,18 +211,19 @@ pub(crate) unsafe fn convert(dtype: DType, from: *const u8, to: &mut [f32]) {
     });
 }
 
-/// # Safety
-/// That many values must be valid.
 #[inline(always)]
-pub(crate) unsafe fn round<V: Vector>(rounding: Rounding, values: *mut f32, length: usize) {
-    // Its neighbours are whole numbers.
-    let shifter = V::splat(12_582_912.0);
-    let [step, low, high] = [V::splat(rounding.step), V::splat(rounding.low), V::splat(rounding.high)];
-    for first in (0..length).step_by(V::LANES) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let level = high.min(low.max(V::load_up_to(values.add(first), length - first) / step));
-            ((level + shifter - shifter) * step).store_up_to(values.add(first), length - first);
-        }
+unsafe fn round<V: Vector>(Rounding { step, low, high }: Rounding, block: &Block) {
+    let [factor, negated, reciprocal] = [V::splat(step), V::splat(-step), V::splat(1.0 / step)];
+    if !V::FUSES || !math::has_reciprocal(step) {
+        return map!(block, |x| math::round(clamp(x / factor, low, high)) * factor);
     }
+    // Its neighbours are whole numbers.
+    let (shifter, zero) = (V::splat(12_582_912.0), V::zero());
+    map!(block, |x| {
+        let x = clamp(x, low * step, high * step);
+        let near = x * reciprocal;
+        let level = near.mul_add(negated, x).mul_add(reciprocal, near) + shifter - shifter;
+        // A zero keeps its sign.
+        V::select(level.equal(zero), x * zero, level * factor)
+    })
 }

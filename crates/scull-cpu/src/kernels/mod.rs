@@ -23,7 +23,7 @@ pub(crate) mod winograd;
 
 pub(crate) use activation::Activation;
 pub(crate) use rows::Rows;
-use scull_ir::{Blocks, DType, NormKind, ReduceKind, Rounding};
+use scull_ir::{Blocks, DType, NormKind, ReduceKind};
 #[cfg(target_arch = "x86_64")]
 use sets::amx;
 pub use sets::{InstructionSet, MatrixUnit};
@@ -49,7 +49,7 @@ pub(crate) struct Kernels {
     /// For two lines of stride 1, by kernel width. Where the registers hold them, and in the portable set for tests.
     pub depthwise_pairs: Option<[DepthwiseKernel; 3]>,
     pub window: unsafe fn(&window::WindowRun),
-    pub stretch: unsafe fn(Rows, &[window::Position], usize, Rows),
+    pub stretch: unsafe fn(Rows, &[window::Position], usize, &Destination),
     pub row_by_rows: unsafe fn(*const f32, Rows, [usize; 2], &Destination),
     pub row_by_columns: unsafe fn(*const f32, Rows, [usize; 2], *mut f32),
     pub row_by_blocks: unsafe fn(*const f32, &Blocks, *const f32, usize, &Destination),
@@ -65,7 +65,6 @@ pub(crate) struct Kernels {
     pub reduce_columns: unsafe fn(ReduceKind, Rows, [usize; 2], f32, *mut f32),
     pub normalize: unsafe fn(NormKind, f32, *const f32, *mut f32, usize),
     pub softmax: unsafe fn(&reduce::SoftmaxRow),
-    pub round: unsafe fn(Rounding, *mut f32, usize),
     pub energies: unsafe fn(Rows, &[f32], &mut [f32]),
 }
 
@@ -79,7 +78,7 @@ macro_rules! kernel_table {
         tiles: [$($vectors:literal: [$($rows:literal),+]),+]
     ) => {
         pub(super) static KERNELS: Kernels = {
-            use scull_ir::{Blocks, DType, NormKind, ReduceKind, Rounding};
+            use scull_ir::{Blocks, DType, NormKind, ReduceKind};
             use $crate::kernels::*;
             use $crate::kernels::product::Destination;
 
@@ -122,7 +121,7 @@ macro_rules! kernel_table {
                 depthwise_pairs: if $pairs_lines { Some([line::<3, 1, 2>, line::<5, 1, 2>, line::<7, 1, 2>]) } else { None },
             }
                 window::window(run: &window::WindowRun) -> ();
-                window::stretch(line: Rows, positions: &[window::Position], channels: usize, output: Rows) -> ();
+                window::stretch(line: Rows, positions: &[window::Position], channels: usize, to: &Destination) -> ();
                 unpacked::row_by_rows(row: *const f32, matrix: Rows, size: [usize; 2], to: &Destination) -> ();
                 unpacked::row_by_columns(row: *const f32, matrix: Rows, size: [usize; 2], to: *mut f32) -> ();
                 blocks::row_by_blocks(row: *const f32, form: &Blocks, group: *const f32, columns: usize, to: &Destination) -> ();
@@ -137,7 +136,6 @@ macro_rules! kernel_table {
                 reduce::reduce_columns(kind: ReduceKind, input: Rows, size: [usize; 2], divisor: f32, to: *mut f32) -> ();
                 reduce::normalize(kind: NormKind, epsilon: f32, from: *const f32, to: *mut f32, length: usize) -> ();
                 reduce::softmax(row: &reduce::SoftmaxRow) -> ();
-                elementwise::round(rounding: Rounding, values: *mut f32, length: usize) -> ();
                 reduce::energies(rows: Rows, gains: &[f32], to: &mut [f32]) -> ();
             )
         };

@@ -3,8 +3,10 @@
 use scull_ir::{NormKind, ReduceKind, ZeroedRows};
 
 use super::Rows;
+use super::tile::LINE;
 use crate::vector::math::{EXP_LIFT, lifted_exp};
-use crate::vector::{MAX_LANES, Vector, prefetch};
+use crate::vector::unrolled::{COUNT, Unrolled, each};
+use crate::vector::{Arithmetic, MAX_LANES, Vector, prefetch};
 
 /// Sums run in this many independent chains, for speed and for less rounding.
 const CHAINS: usize = 4;
@@ -66,6 +68,20 @@ macro_rules! fold {
     }};
 }
 
+/// Stores `$value` for each vector of a row, given the index of its first lane and how many it has.
+macro_rules! store_row {
+    ($output:expr, $length:expr, |$index:ident, $lanes:ident| $value:expr) => {{
+        for $index in (0..$length / V::LANES).map(|vector| vector * V::LANES) {
+            let $lanes = V::LANES;
+            V::store($value, $output.add($index));
+        }
+        let ($index, $lanes) = ($length - $length % V::LANES, $length % V::LANES);
+        if $lanes > 0 {
+            V::store_partial($value, $output.add($index), $lanes);
+        }
+    }};
+}
+
 /// Reduces adjacent values. A mean is left as a sum.
 ///
 /// # Safety
@@ -97,22 +113,33 @@ pub(crate) unsafe fn reduce_columns<V: Vector>(
     divisor: f32,
     output: *mut f32,
 ) {
-    // Eight rows at a time from left to right: memory is read nearly in order, and sums form a two-level tree.
-    for first in (0..rows.max(1)).step_by(8) {
-        let count = (rows - first).min(8);
+    // Some rows at a time from left to right: memory is read nearly in order, and sums form a tree of three levels.
+    let height = if columns <= 2 * LINE { 32 } else { 8 };
+    for first in (0..rows.max(1)).step_by(height) {
+        let count = (rows - first).min(height);
         for column in (0..columns).step_by(V::LANES) {
-            let lanes = columns - column;
-            let mut total = V::splat(identity(kind));
+            let (lanes, input) = (columns - column, input.skip(first, column));
+            let (mut total, mut row) = (V::splat(identity(kind)), 0);
             // SAFETY: the caller's promise.
             unsafe {
-                if count == 8 && lanes >= V::LANES && matches!(kind, ReduceKind::Sum | ReduceKind::Mean) {
-                    for row in 0..8 {
-                        total = total + V::load(input.at(first + row, column));
-                    }
-                } else {
-                    for row in first..first + count {
-                        total = combine(kind, total, V::load_up_to(input.at(row, column), lanes));
-                    }
+                macro_rules! eights {
+                    ($lanes:expr) => {
+                        while row + 8 <= count {
+                            let [a, b, c, d] = each!(|pair| {
+                                let [a, b] = [input.at(row + 2 * pair, 0), input.at(row + 2 * pair + 1, 0)];
+                                V::load_up_to(a, $lanes) + V::load_up_to(b, $lanes)
+                            });
+                            (total, row) = (total + (a + b + (c + d)), row + 8);
+                        }
+                    };
+                }
+                match kind {
+                    ReduceKind::Sum | ReduceKind::Mean if lanes >= V::LANES => eights!(V::LANES),
+                    ReduceKind::Sum | ReduceKind::Mean => eights!(lanes),
+                    _ => {}
+                }
+                for row in row..count {
+                    total = combine(kind, total, V::load_up_to(input.at(row, 0), lanes));
                 }
                 if first > 0 {
                     total = combine(kind, V::load_up_to(output.add(column), lanes), total);
@@ -146,10 +173,7 @@ pub(crate) unsafe fn normalize<V: Vector>(
         };
         let squares = fold!(0.0, V::add, input, length, |x| (x - mean) * (x - mean)).sum_lanes();
         let factor = V::splat(1.0 / (squares / length as f32 + epsilon).sqrt());
-        for index in (0..length).step_by(V::LANES) {
-            let lanes = length - index;
-            ((V::load_up_to(input.add(index), lanes) - mean) * factor).store_up_to(output.add(index), lanes);
-        }
+        store_row!(output, length, |index, lanes| (V::load_up_to(input.add(index), lanes) - mean) * factor);
     }
 }
 
@@ -175,30 +199,34 @@ pub(crate) unsafe fn softmax<V: Vector>(row: &SoftmaxRow) {
     let (lift, least) = if is_summed { (-26.0, -69.25) } else { (EXP_LIFT, -109.75) };
     macro_rules! exp {
         ($x:expr) => {
-            lifted_exp(V::splat(least).max($x), V::splat(lift))
+            lifted_exp(Arithmetic::max(Arithmetic::splat(least), $x), Arithmetic::splat(lift))
         };
     }
     let whole = length - length % V::LANES;
     // SAFETY: the caller's promise.
     unsafe {
-        let mut scores = input;
-        if scale != 1.0 || mask.is_some() {
-            for index in (0..length).step_by(V::LANES) {
-                let lanes = length - index;
-                let added = if let Some(mask) = mask { V::load_up_to(mask.add(index), lanes) } else { V::zero() };
-                V::load_up_to(input.add(index), lanes)
-                    .mul_add(V::splat(scale), added)
-                    .store_up_to(output.add(index), lanes);
-            }
-            scores = output;
+        let (scores, factor) = (if scale != 1.0 || mask.is_some() { output } else { input }, V::splat(scale));
+        if let Some(mask) = mask {
+            store_row!(output, length, |index, lanes| {
+                V::load_up_to(input.add(index), lanes).mul_add(factor, V::load_up_to(mask.add(index), lanes))
+            });
+        } else if scale != 1.0 {
+            store_row!(output, length, |index, lanes| V::load_up_to(input.add(index), lanes) * factor);
         }
         // A NaN may be lost here; it returns in the sum. With no finite score, subtracting zero leaves a sum of zero.
         let peak = fold!(f32::NEG_INFINITY, V::max, scores, length, |x| x).max_lanes();
         let peak = V::splat(if peak == f32::NEG_INFINITY { 0.0 } else { peak });
-        let mut total = V::zero();
-        for index in (0..whole).step_by(V::LANES) {
+        let (mut total, mut index) = (V::zero(), 0);
+        while index + COUNT * V::LANES <= length {
             // The next row, as a rule: this pass has the memory to itself.
-            prefetch(input.wrapping_add(length + index).cast());
+            (0..COUNT * V::LANES)
+                .step_by(LINE)
+                .for_each(|line| prefetch(input.wrapping_add(length + index + line).cast()));
+            let Unrolled(weights) = exp!(Unrolled(each!(|own| V::load(scores.add(index + own * V::LANES)) - peak)));
+            each!(|own| weights[own].store(output.add(index + own * V::LANES)));
+            (total, index) = (total + (weights[0] + weights[1] + (weights[2] + weights[3])), index + COUNT * V::LANES);
+        }
+        for index in (index..whole).step_by(V::LANES) {
             let weight = exp!(V::load(scores.add(index)) - peak);
             weight.store(output.add(index));
             total = total + weight;
@@ -227,16 +255,27 @@ pub(crate) unsafe fn softmax<V: Vector>(row: &SoftmaxRow) {
 /// There must be a row for each energy, with a value for each gain.
 #[inline(always)]
 pub(crate) unsafe fn energies<V: Vector>(rows: Rows, gains: &[f32], energies: &mut [f32]) {
-    for (row, energy) in energies.iter_mut().enumerate() {
-        let mut total = V::zero();
-        for column in (0..gains.len()).step_by(V::LANES) {
-            let lanes = gains.len() - column;
-            // SAFETY: the caller's promise.
-            let value = unsafe {
-                V::load_up_to(rows.at(row, column), lanes) * V::load_up_to(gains.as_ptr().add(column), lanes)
+    let (count, whole) = (energies.len(), gains.len() - gains.len() % V::LANES);
+    // Several rows at a time, so that none waits for its own sum. The last may repeat one.
+    for first in (0..count).step_by(COUNT) {
+        let (indices, mut totals) = (each!(|index| (first + index).min(count - 1)), [V::zero(); COUNT]);
+        let starts = each!(|index| rows.at(indices[index], 0));
+        macro_rules! add {
+            ($column:expr, $lanes:expr) => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let gains = V::load_up_to(gains.as_ptr().add($column), $lanes);
+                    let values = each!(|index| V::load_up_to(starts[index].add($column), $lanes) * gains);
+                    totals = each!(|index| values[index].mul_add(values[index], totals[index]));
+                }
             };
-            total = value.mul_add(value, total);
         }
-        *energy = total.sum_lanes();
+        for column in (0..whole).step_by(V::LANES) {
+            add!(column, V::LANES);
+        }
+        if whole < gains.len() {
+            add!(whole, gains.len() - whole);
+        }
+        each!(|index| energies[indices[index]] = totals[index].sum_lanes());
     }
 }

@@ -2,6 +2,7 @@
 //! convolutions that have no kernel of their own.
 
 use super::Rows;
+use super::product::Destination;
 use crate::vector::Vector;
 
 #[derive(Clone, Copy)]
@@ -26,6 +27,7 @@ pub(crate) struct Tap {
 }
 
 /// A run of outputs whose windows differ only by a shift.
+#[derive(Clone, Copy)]
 pub(crate) struct WindowRun<'a> {
     pub combine: Combine,
     pub taps: &'a [Tap],
@@ -40,49 +42,82 @@ pub(crate) struct WindowRun<'a> {
 /// Everything that `run` describes must be valid.
 #[inline(always)]
 pub(crate) unsafe fn window<V: Vector>(run: &WindowRun) {
-    // Four outputs at a time hide the latency of each one's chain of operations.
-    let fours = run.pixels - run.pixels % 4;
+    let WindowRun { combine, step, channels, output, pixels, .. } = *run;
+    // Where channels are all alike and pixels adjacent, each vector of the run counts as a pixel.
+    let is_flat = step == channels && output.pitch == channels && !matches!(combine, Combine::Weigh { .. });
+    let flat = WindowRun {
+        step: V::LANES,
+        channels: V::LANES,
+        output: Rows::new(output.start, V::LANES),
+        pixels: pixels * channels / V::LANES,
+        ..*run
+    };
     // SAFETY: the caller's promise.
     unsafe {
-        for pixel in (0..fours).step_by(4) {
-            pixels::<V, 4>(run, pixel);
+        let whole = if is_flat { flat } else { *run };
+        // Each kind gets loops of its own.
+        match combine {
+            Combine::Max => all_pixels::<V>(WindowRun { combine: Combine::Max, ..whole }),
+            Combine::Blend => all_pixels::<V>(WindowRun { combine: Combine::Blend, ..whole }),
+            Combine::Average(count) => all_pixels::<V>(WindowRun { combine: Combine::Average(count), ..whole }),
+            Combine::Weigh { bias } => all_pixels::<V>(WindowRun { combine: Combine::Weigh { bias }, ..whole }),
         }
-        for pixel in fours..run.pixels {
-            pixels::<V, 1>(run, pixel);
+        if is_flat && !(pixels * channels).is_multiple_of(V::LANES) {
+            vectors::<V, 1>(&flat, flat.pixels, 0, pixels * channels % V::LANES);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn pixels<V: Vector, const COUNT: usize>(run: &WindowRun, first: usize) {
-    for channel in (0..run.channels).step_by(V::LANES) {
-        let lanes = run.channels - channel;
-        let offset = first * run.step + channel;
-        // SAFETY: see `window`.
-        unsafe {
-            let mut results = [match run.combine {
-                Combine::Max => V::splat(f32::NEG_INFINITY),
-                Combine::Blend | Combine::Average(_) => V::zero(),
-                Combine::Weigh { bias } => V::load_up_to(bias.add(channel), lanes),
-            }; COUNT];
-            for tap in run.taps {
-                let factor = match run.combine {
-                    Combine::Weigh { .. } => V::load_up_to(tap.weights.add(channel), lanes),
-                    _ => V::splat(tap.factor),
+unsafe fn all_pixels<V: Vector>(run: WindowRun) {
+    // Four outputs at a time hide the latency of each one's chain of operations.
+    let (fours, whole) = (run.pixels - run.pixels % 4, run.channels - run.channels % V::LANES);
+    // SAFETY: see `window`.
+    unsafe {
+        for pixel in (0..fours).step_by(4) {
+            for channel in (0..whole).step_by(V::LANES) {
+                vectors::<V, 4>(&run, pixel, channel, V::LANES);
+            }
+            if whole < run.channels {
+                vectors::<V, 4>(&run, pixel, whole, run.channels % V::LANES);
+            }
+        }
+        for pixel in fours..run.pixels {
+            for channel in (0..run.channels).step_by(V::LANES) {
+                vectors::<V, 1>(&run, pixel, channel, run.channels - channel);
+            }
+        }
+    }
+}
+
+/// One vector of channels, of `COUNT` pixels.
+#[inline(always)]
+unsafe fn vectors<V: Vector, const COUNT: usize>(run: &WindowRun, first: usize, channel: usize, lanes: usize) {
+    let offset = first * run.step + channel;
+    // SAFETY: see `window`.
+    unsafe {
+        let mut results = [match run.combine {
+            Combine::Max => V::splat(f32::NEG_INFINITY),
+            Combine::Blend | Combine::Average(_) => V::zero(),
+            Combine::Weigh { bias } => V::load_up_to(bias.add(channel), lanes),
+        }; COUNT];
+        for tap in run.taps {
+            let factor = match run.combine {
+                Combine::Weigh { .. } => V::load_up_to(tap.weights.add(channel), lanes),
+                _ => V::splat(tap.factor),
+            };
+            for (index, result) in results.iter_mut().enumerate() {
+                let value = V::load_up_to(tap.pixel.add(offset + index * run.step), lanes);
+                *result = match run.combine {
+                    Combine::Max => V::select(value.equal(value), value.max(*result), value),
+                    Combine::Average(_) => value + *result,
+                    _ => value.mul_add(factor, *result),
                 };
-                for (index, result) in results.iter_mut().enumerate() {
-                    let value = V::load_up_to(tap.pixel.add(offset + index * run.step), lanes);
-                    *result = match run.combine {
-                        Combine::Max => V::select(value.equal(value), value.max(*result), value),
-                        Combine::Average(_) => value + *result,
-                        _ => value.mul_add(factor, *result),
-                    };
-                }
             }
-            for (index, &result) in results.iter().enumerate() {
-                let result = if let Combine::Average(count) = run.combine { result / V::splat(count) } else { result };
-                result.store_up_to(run.output.at(first + index, channel), lanes);
-            }
+        }
+        for (index, &result) in results.iter().enumerate() {
+            let result = if let Combine::Average(count) = run.combine { result / V::splat(count) } else { result };
+            result.store_up_to(run.output.at(first + index, channel), lanes);
         }
     }
 }
@@ -102,32 +137,79 @@ impl Position {
     }
 }
 
-/// Makes a pixel for each position along a line.
+/// Makes a pixel for each position along a line, and adds any residual.
 ///
 /// # Safety
-/// Both lines must be valid and must not overlap.
+/// All lines must be valid, and the output must overlap no other.
 #[inline(always)]
-pub(crate) unsafe fn stretch<V: Vector>(line: Rows, positions: &[Position], channels: usize, output: Rows) {
-    for (x, &Position { index, fraction }) in positions.iter().enumerate() {
-        let (from, to) = (line.skip(index, 0), output.at(x, 0));
-        // SAFETY: the caller's promise.
-        unsafe {
-            if channels < 4 {
+pub(crate) unsafe fn stretch<V: Vector>(line: Rows, positions: &[Position], channels: usize, to: &Destination) {
+    // SAFETY: the caller's promise. Each call gets loops of its own.
+    unsafe {
+        match to.residual {
+            Some(residual) => stretch_pixels::<V>(line, positions, channels, Some(residual), to.output),
+            None => stretch_pixels::<V>(line, positions, channels, None, to.output),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn stretch_pixels<V: Vector>(
+    line: Rows,
+    positions: &[Position],
+    channels: usize,
+    residual: Option<Rows>,
+    output: Rows,
+) {
+    // SAFETY: see `stretch`.
+    unsafe {
+        if channels < 4 {
+            for (x, &Position { index, fraction }) in positions.iter().enumerate() {
                 for channel in 0..channels {
-                    let value = *from.at(0, channel);
-                    *to.add(channel) =
-                        if fraction > 0.0 { value * (1.0 - fraction) + *from.at(1, channel) * fraction } else { value };
+                    let mut value = *line.at(index, channel);
+                    if fraction > 0.0 {
+                        value = value * (1.0 - fraction) + *line.at(index + 1, channel) * fraction;
+                    }
+                    *output.at(x, channel) = residual.map_or(value, |residual| value + *residual.at(x, channel));
                 }
-                continue;
             }
-            // The last vector overlaps the one before, since partial stores are slow.
-            for channel in (0..channels).step_by(V::LANES).map(|first| first.min(channels.saturating_sub(V::LANES))) {
-                let mut value = V::load_up_to(from.at(0, channel), channels);
-                if fraction > 0.0 {
-                    let next = V::load_up_to(from.at(1, channel), channels);
-                    value = next.mul_add(V::splat(fraction), value * V::splat(1.0 - fraction));
+            return;
+        }
+        macro_rules! vectors {
+            ($pixels:expr, $count:literal, $channels:expr, $lanes:expr) => {
+                let (lines, outputs) =
+                    ($channels.map(|first| line.skip(0, first)), $channels.map(|first| output.skip(0, first)));
+                for x in $pixels {
+                    let (Position { index, fraction }, mut values) = (positions[x], [V::zero(); $count]);
+                    for (value, line) in values.iter_mut().zip(lines) {
+                        *value = V::load_up_to(line.at(index, 0), $lanes);
+                    }
+                    if fraction > 0.0 {
+                        for (value, line) in values.iter_mut().zip(lines) {
+                            let next = V::load_up_to(line.at(index + 1, 0), $lanes);
+                            *value = next.mul_add(V::splat(fraction), *value * V::splat(1.0 - fraction));
+                        }
+                    }
+                    for ((value, output), first) in values.iter().zip(outputs).zip($channels) {
+                        let value = if let Some(rows) = residual {
+                            *value + V::load_up_to(rows.at(x, first), $lanes)
+                        } else {
+                            *value
+                        };
+                        value.store_up_to(output.at(x, 0), $lanes);
+                    }
                 }
-                value.store_up_to(to.add(channel), channels);
+            };
+        }
+        if channels < V::LANES {
+            vectors!(0..positions.len(), 1, [0], channels);
+            return;
+        }
+        // Three vectors of a few pixels at a time. The last ones overlap those before, since partial stores are slow.
+        let pixels = if channels <= 3 * V::LANES { usize::MAX } else { 8 };
+        for start in (0..positions.len()).step_by(pixels) {
+            for first in (0..channels).step_by(3 * V::LANES) {
+                let firsts = [0, 1, 2].map(|vector| (first + vector * V::LANES).min(channels - V::LANES));
+                vectors!(start..positions.len().min(start.saturating_add(pixels)), 3, firsts, V::LANES);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Site;
 use super::tiled::Computed;
 use crate::kernels::Rows;
+use crate::kernels::elementwise::{Block, Function, Source};
 use crate::kernels::matrix_unit::Claim;
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::reduce::SoftmaxRow;
@@ -71,25 +72,42 @@ impl Attention {
         }
     }
 
-    /// Turns one query's scores into weights. `spare` has room for a row.
-    unsafe fn weigh(&self, worker: &Worker, scores: *mut f32, query: usize, mask: Option<Rows>, spare: *mut f32) {
+    /// Turns some queries' scores into weights. `spare` has room for a row.
+    unsafe fn weigh(&self, worker: &Worker, scores: Rows, queries: Range<usize>, mask: Option<Rows>, spare: *mut f32) {
         let (keys, scull_ir::Attention { scale, causal, zeroed, rounded }) = (self.layouts[0].columns, self.settings);
-        let length = if causal { keys.min(query + 1) } else { keys };
-        let mut mask = mask.map(|mask| mask.at(query, 0).cast_const());
+        let block = Block {
+            arguments: [Source { rows: scores, step: 1 }; 3],
+            output: scores,
+            rows: queries.len(),
+            columns: keys,
+        };
         // SAFETY: the scores, the spare row and a mask that varies have a value for every key.
         unsafe {
-            if let (Some(value), Some((_, false)), 1..) = (mask, self.mask, length) {
-                std::slice::from_raw_parts_mut(spare, length).fill(*value);
-                mask = Some(spare);
-            }
-            let row = SoftmaxRow { input: scores, output: scores, length, scale, mask, zeroed, is_summed: true };
-            let round = |which: usize| rounded[which].inspect(|&own| (worker.kernels.round)(own, scores, length));
+            let round = |which: usize| {
+                rounded[which].inspect(|&own| (worker.kernels.elementwise)(Function::Round(own), &block))
+            };
             round(0);
-            (worker.kernels.softmax)(&row);
-            round(1);
-            if length < keys {
-                scores.add(length).write_bytes(0, keys - length);
+            for (row, query) in queries.enumerate() {
+                let (scores, length) = (scores.at(row, 0), if causal { keys.min(query + 1) } else { keys });
+                let mut mask = mask.map(|mask| mask.at(query, 0).cast_const());
+                if let (Some(value), Some((_, false)), 1..) = (mask, self.mask, length) {
+                    std::slice::from_raw_parts_mut(spare, length).fill(*value);
+                    mask = Some(spare);
+                }
+                (worker.kernels.softmax)(&SoftmaxRow {
+                    input: scores,
+                    output: scores,
+                    length,
+                    scale,
+                    mask,
+                    zeroed,
+                    is_summed: true,
+                });
+                if length < keys {
+                    scores.add(length).write_bytes(0, keys - length);
+                }
             }
+            round(1);
         }
     }
 }
@@ -122,16 +140,14 @@ impl Task for Attention {
                     let ([keys, values], spare) = (self.layouts, scores.at(1, 0));
                     for query in queries {
                         (worker.kernels.row_by_columns)(q.at(query, 0), k, [keys.columns, keys.depth], scores.start);
-                        self.weigh(worker, scores.start, query, mask, spare);
+                        self.weigh(worker, scores, query..query + 1, mask, spare);
                         let to = Destination::plain(output.skip(query, 0));
                         (worker.kernels.row_by_rows)(scores.start, v, [values.depth, values.columns], &to);
                     }
                     continue;
                 }
                 let weigh = |queries: &Range<usize>| {
-                    for (row, query) in queries.clone().enumerate() {
-                        self.weigh(worker, scores.at(row, 0), query, mask, scores.at(self.block_rows, 0));
-                    }
+                    self.weigh(worker, scores, queries.clone(), mask, scores.at(self.block_rows, 0))
                 };
                 if let Some([keys, values]) = &self.tiled {
                     let _claim = Claim::new(keys.unit.hold);

@@ -186,9 +186,10 @@ impl Patches {
                     };
                     let start = width.position(pixels.start, tap).wrapping_mul(line.pitch as isize);
                     let (start, step) = (line.start.wrapping_offset(start), width.stride.wrapping_mul(line.pitch));
-                    list.iter_mut()
-                        .enumerate()
-                        .for_each(|(x, pointer)| *pointer = start.wrapping_add(x.wrapping_mul(step)));
+                    list.iter_mut().fold(start, |next, pointer| {
+                        *pointer = next;
+                        next.wrapping_add(step)
+                    });
                     let last_tap = if spare.is_some() { width.kernel - 1 } else { tap };
                     let from = width.outputs_of(tap).start.clamp(pixels.start, pixels.end);
                     let to = width.outputs_of(last_tap).end.clamp(from, pixels.end);

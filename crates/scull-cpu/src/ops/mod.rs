@@ -15,6 +15,7 @@ mod matmul;
 mod narrowed;
 mod packing;
 mod peak;
+mod planes;
 mod quantized;
 mod recurrent;
 mod reduce;
@@ -93,7 +94,8 @@ pub(crate) struct Prepared {
 impl Prepared {
     /// For a step without packed weights. `operands` has the data of those that are constants.
     pub fn new(step: &Step, operands: &[Option<Tensor>]) -> Self {
-        Self { form: Form::new(step, operands, Fusing::Nothing).into(), packed: None }
+        let fusing = if matches!(step.action, Action::Op(Op::Resize(_))) { Fusing::Residual } else { Fusing::Nothing };
+        Self { form: Form::new(step, operands, fusing).into(), packed: None }
     }
 
     /// Appends the jobs of step number `index`, whose output is not empty, and any buffers between them.

@@ -1,5 +1,7 @@
 //! Both sides of a product in bf16: weights are rounded at load, and the left side a block at a time.
 
+use std::borrow::Cow;
+
 use half::bf16;
 use scull_ir::Result;
 
@@ -17,11 +19,18 @@ pub(super) fn kernels_for(machine: &Machine, depth: usize) -> Option<&'static Pa
     machine.pairs.filter(|_| depth >= LEAST_DEPTH)
 }
 
-/// The bits of a weight in bf16. A finite one stays finite.
+/// The weights, with those that would round to infinity in bf16 brought just below it.
+pub(super) fn within_range(weights: &[f32]) -> Cow<'_, [f32]> {
+    let limit = bf16::MAX.to_f32();
+    if !weights.iter().fold(false, |any, weight| any | (weight.abs() > limit)) {
+        return weights.into();
+    }
+    weights.iter().map(|&weight| if weight.is_finite() { weight.clamp(-limit, limit) } else { weight }).collect()
+}
+
 #[inline]
-pub(super) fn rounded(value: f32) -> u32 {
-    let limit = if value.is_finite() { bf16::MAX.to_f32() } else { f32::INFINITY };
-    crate::vector::math::round_to_bf16(value.clamp(-limit, limit)).to_bits() >> 16 | u32::from(value.is_nan()) << 6
+fn rounded(value: f32) -> u32 {
+    crate::vector::math::round_to_bf16(value).to_bits() >> 16 | u32::from(value.is_nan()) << 6
 }
 
 /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`.
@@ -33,7 +42,7 @@ pub(super) fn pack(
     store: &WeightStore,
 ) -> Result<(Panels, Weights)> {
     let layout = Panels::new(pairs.kernels, depth.div_ceil(2), columns);
-    let mut packed = store.take(layout.len())?;
+    let (mut packed, values) = (store.take(layout.len())?, within_range(values));
     let round =
         |k: usize, column: usize| if k < depth { rounded(values[k * strides[0] + column * strides[1]]) } else { 0 };
     for (first, width) in (0..layout.count).map(|panel| layout.panel(panel)) {

@@ -60,8 +60,7 @@ impl Resize {
         if count == 1 {
             return Rows::new(taps[0].pixel, self.input.pitch);
         }
-        let (output, width) = (Rows::new(worker.scratch(self.blended), channels), self.geometry.axes[2].input);
-        let (pixels, channels) = if self.input.pitch == channels { (1, width * channels) } else { (width, channels) };
+        let (output, pixels) = (Rows::new(worker.scratch(self.blended), channels), self.geometry.axes[2].input);
         let (combine, taps, step) = (Combine::Blend, &taps[..count], self.input.pitch);
         // SAFETY: positions lie inside the input, and the scratch memory has room for a line.
         unsafe { (worker.kernels.window)(&WindowRun { combine, taps, step, channels, output, pixels }) };
@@ -113,8 +112,8 @@ impl Task for Resize {
             let rows = line * across.len()..(line + 1) * across.len();
             // SAFETY: the caller's promise; positions lie inside the input.
             unsafe {
-                let output = worker.rows(self.output.matrix, rows.start);
-                (worker.kernels.stretch)(self.blend(worker, line), across, channels, output);
+                let to = self.output.destination(worker, rows.start);
+                (worker.kernels.stretch)(self.blend(worker, line), across, channels, &to);
                 self.output.finish(worker, rows, 0..channels);
             }
         }

@@ -14,7 +14,7 @@ use scull_ir::{Conv, DType, ReduceKind, Result, Tensor};
 use super::geometry::{Axis, Geometry, Patches};
 use super::{Site, conv};
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
-use crate::kernels::{Kernels, Rows};
+use crate::kernels::{Activation, Kernels, Rows};
 use crate::system::memory::WeightStore;
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Scratch, Task, Worker, blocks, segments};
@@ -34,8 +34,9 @@ pub(super) fn is_too_sparse(conv: &Conv, weights: &Tensor) -> bool {
 }
 
 pub(super) struct Filters {
-    /// Each group's columns are `[phase][filter]`.
+    /// Each group's columns are `[phase][filter]`, and are packed as so many matrices.
     dense: conv::Filters,
+    matrices: usize,
     /// For each group, a value per padded column.
     bias: Vec<f32>,
     spans: Vec<usize>,
@@ -72,11 +73,37 @@ impl Filters {
         if !absent.contains(&true) {
             absent.clear();
         }
-        let dense = conv::Filters::of_conv(&expanded, conv.groups, kernels, None, store)?;
-        let padded = dense.layout.padded_columns();
+        // With a matrix for each line of phases, products may go straight to the output's lines.
+        let line = per_group * conv.strides[conv.strides.len() - 1];
+        let is_wide = line.is_multiple_of(kernels.lanes) && line >= kernels.panel_vectors * kernels.lanes;
+        let matrices = if is_wide && absent.is_empty() { phases * per_group / line } else { 1 };
+        let dense = conv::Filters::of_conv(&expanded, conv.groups * matrices, kernels, None, store)?;
+        let padded = matrices * dense.layout.padded_columns();
         let repeated = |index: usize| bias.get(index / padded * per_group + index % padded % per_group).copied();
         let bias = (0..conv.groups * padded).map(|index| repeated(index).unwrap_or(0.0)).collect();
-        Ok(Self { dense, bias, spans, absent })
+        Ok(Self { dense, matrices, bias, spans, absent })
+    }
+
+    fn groups(&self) -> usize {
+        self.dense.groups / self.matrices
+    }
+
+    /// Multiplies by one of all groups' matrices.
+    ///
+    /// # Safety
+    /// As for [`multiply`], with room for padded columns.
+    unsafe fn multiply(&self, worker: &Worker, left: Left, matrix: usize, activation: Activation, output: Rows) {
+        // Whole vectors: the padding is zero, and partial stores are slow.
+        let layout = Panels { columns: self.dense.layout.padded_columns(), ..self.dense.layout };
+        let (left, right) = (
+            Left { offset: matrix / self.matrices * self.dense.channels, ..left },
+            Right { layout, ..self.dense.right(matrix, 0..layout.count) },
+        );
+        let bias = Some(self.bias[matrix * layout.columns..].as_ptr());
+        // SAFETY: the caller's promise.
+        unsafe {
+            multiply(left, &right, &Destination { bias, activation, ..Destination::plain(output) }, &worker.lookahead)
+        }
     }
 }
 
@@ -87,6 +114,8 @@ pub(super) struct Transposed {
     /// Maps a cell and a phase, as an output and a tap, to a position in the real output, as an input.
     scatter: Geometry,
     output: Output,
+    /// Whether each matrix makes the adjacent pixels of whole cells, in lines long enough for a block.
+    is_direct: bool,
     products: Area,
     /// A second table and second products, for one phase.
     again: [Area; 2],
@@ -107,25 +136,31 @@ impl Transposed {
         let (mut scratch, dense) = (Scratch::default(), &filters.dense);
         let (patches, redone_rows): (fn(_, _, _, _, &mut Scratch) -> _, _) =
             if filters.absent.is_empty() { (Patches::new, 0) } else { (Patches::by_taps, dense.block_rows()) };
+        let (output, width, columns) = (site.output(), scatter.axes[2], dense.layout.padded_columns());
+        let is_direct = (filters.groups() == 1 && filters.absent.is_empty() && output.matrix.pitch == output.columns)
+            && (width.padding == 0 && width.input == width.output * width.stride)
+            && (columns == width.stride * output.columns && columns == dense.layout.columns)
+            && width.output >= dense.block_rows() / 2;
         Self {
             filters: Arc::clone(filters),
             patches: patches(gather, site.input(0), dense.channels, dense.block_rows(), &mut scratch),
             scatter,
-            output: site.output(),
-            products: scratch.reserve::<f32>(&[dense.block_rows(), dense.layout.padded_columns()]),
+            output,
+            is_direct,
+            products: scratch.reserve::<f32>(&[dense.block_rows(), filters.matrices, columns]),
             again: [
                 scratch.reserve::<*const f32>(&[redone_rows, filters.spans.iter().product()]),
-                scratch.reserve::<f32>(&[redone_rows, dense.layout.padded_columns()]),
+                scratch.reserve::<f32>(&[redone_rows, columns]),
             ],
             scratch,
         }
     }
 
     /// Computes a block's products again, each phase from its own inputs alone.
-    unsafe fn redo_by_phases(&self, worker: &Worker, left: Left, right: &Right, to: &Destination) {
-        let Filters { dense, absent, .. } = &*self.filters;
+    unsafe fn redo_by_phases(&self, worker: &Worker, left: Left, group: usize, products: Rows) {
+        let (Filters { dense, absent, .. }, activation) = (&*self.filters, self.output.form.activation);
         let (count, output) =
-            (self.output.columns / dense.groups, Rows::new(worker.scratch(self.again[1]), to.output.pitch));
+            (self.output.columns / self.filters.groups(), Rows::new(worker.scratch(self.again[1]), products.pitch));
         // SAFETY: the caller's promise; both areas were sized for a block.
         unsafe {
             let table = worker.scratch_slice::<*const f32>(self.again[0], left.taps * left.rows);
@@ -133,15 +168,10 @@ impl Transposed {
                 table.copy_from_slice(std::slice::from_raw_parts(left.table, table.len()));
                 let taps = table.chunks_exact_mut(left.rows).zip(absent);
                 taps.filter(|(_, absent)| **absent).for_each(|(pointers, _)| pointers.fill(dense.zeros.start()));
-                multiply(
-                    Left { table: table.as_ptr(), ..left },
-                    right,
-                    &Destination { output, ..*to },
-                    &worker.lookahead,
-                );
+                self.filters.multiply(worker, Left { table: table.as_ptr(), ..left }, group, activation, output);
                 (worker.kernels.copy_rows)(
                     output.skip(0, phase * count),
-                    to.output.skip(0, phase * count),
+                    products.skip(0, phase * count),
                     left.rows,
                     count,
                 );
@@ -149,9 +179,28 @@ impl Transposed {
         }
     }
 
+    unsafe fn run_direct(&self, units: Range<usize>, worker: &Worker) {
+        let (dense, width, activation) = (&self.filters.dense, &self.scatter.axes[2], self.output.form.activation);
+        for (line, cells) in segments(units, width.output) {
+            for cells in blocks(cells, dense.block_rows(), dense.layout.tile_height()) {
+                let first = line * width.output;
+                // SAFETY: the caller's promise; these cells' pixels lie inside the output.
+                unsafe {
+                    let left = self.patches.left(worker, first + cells.start..first + cells.end, dense.zeros.start());
+                    for (matrix, row) in self.scatter.lines_under(line) {
+                        let start = worker.rows(self.output.matrix, row).at(cells.start * width.stride, 0);
+                        self.filters.multiply(worker, left, matrix, activation, Rows::new(start, dense.layout.columns));
+                        let pixels = row + cells.start * width.stride..row + cells.end * width.stride;
+                        self.output.finish(worker, pixels, 0..self.output.columns);
+                    }
+                }
+            }
+        }
+    }
+
     /// Moves one group's products for some cells of a line to their places, and finishes them.
     unsafe fn store(&self, worker: &Worker, products: Rows, (line, cells): (usize, Range<usize>), group: usize) {
-        let (width, count) = (&self.scatter.axes[2], self.output.columns / self.filters.dense.groups);
+        let (width, count) = (&self.scatter.axes[2], self.output.columns / self.filters.groups());
         // Where the phases of a cell are all inside the line and adjacent, they move as one.
         let start = width.outputs_of(0).start.clamp(cells.start, cells.end);
         let end = width.outputs_of(width.kernel - 1).end.clamp(start, cells.end);
@@ -198,24 +247,25 @@ impl Task for Transposed {
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        let (Filters { dense, bias, absent, .. }, _mode) = (&*self.filters, self.output.kernel_mode());
-        // Whole vectors: the padding is zero, and partial stores are slow.
-        let layout = Panels { columns: dense.layout.padded_columns(), ..dense.layout };
-        let products = Rows::new(worker.scratch(self.products), layout.columns);
-        for cells in blocks(units, dense.block_rows(), layout.tile_height()) {
+        let (Filters { dense, matrices, absent, .. }, _mode) = (&*self.filters, self.output.kernel_mode());
+        if self.is_direct {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_direct(units, worker) };
+        }
+        let (columns, activation) = (dense.layout.padded_columns(), self.output.form.activation);
+        let products = Rows::new(worker.scratch(self.products), matrices * columns);
+        for cells in blocks(units, dense.block_rows(), dense.layout.tile_height()) {
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
-                let mut left = self.patches.left(worker, cells.clone(), dense.zeros.start());
-                for (group, bias) in bias.chunks_exact(layout.columns).enumerate() {
-                    let (bias, activation) = (Some(bias.as_ptr()), self.output.form.activation);
-                    let right = Right { layout, ..dense.right(group, 0..layout.count) };
-                    left.offset = group * dense.channels;
-                    let to = Destination { bias, activation, ..Destination::plain(products) };
-                    multiply(left, &right, &to, &worker.lookahead);
-                    let total =
-                        || (worker.kernels.reduce_row)(ReduceKind::Sum, products.start, cells.len() * layout.columns);
+                let left = self.patches.left(worker, cells.clone(), dense.zeros.start());
+                for group in 0..self.filters.groups() {
+                    for matrix in 0..*matrices {
+                        let to = products.skip(0, matrix * columns);
+                        self.filters.multiply(worker, left, group * matrices + matrix, activation, to);
+                    }
+                    let total = || (worker.kernels.reduce_row)(ReduceKind::Sum, products.start, cells.len() * columns);
                     if !absent.is_empty() && total().is_nan() {
-                        self.redo_by_phases(worker, left, &right, &to);
+                        self.redo_by_phases(worker, left, group, products);
                     }
                     let mut done = 0;
                     for (line, cells) in segments(cells.clone(), self.scatter.axes[2].output) {

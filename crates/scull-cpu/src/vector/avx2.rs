@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Vector, intrinsics, operators};
+use super::{Arithmetic, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(pub __m256);
@@ -23,9 +23,34 @@ fn accumulate_in_place(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
     sum
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settled(mut value: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
+impl Arithmetic for Avx2 {
+    type Mask = __m256;
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
+        fn settled(self) -> Self { Self(settled(self.0)) }
+        fn abs(self) -> Self { Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
+        fn low_bits_to_exponent(self) -> Self {
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
+        }
+        fn less(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0) }
+        fn select(mask: __m256, yes: Self, no: Self) -> Self { Self(_mm256_blendv_ps(no.0, yes.0, mask)) }
+    }
+}
+
 impl Vector for Avx2 {
     const LANES: usize = 8;
-    type Mask = __m256;
 
     #[inline(always)]
     unsafe fn load_levels(from: *const i8) -> Self {
@@ -74,23 +99,13 @@ impl Vector for Avx2 {
     }
 
     intrinsics! {
-        fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
-        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
         fn accumulate(self, factor: Self, sum: Self) -> Self { Self(accumulate_in_place(self.0, factor.0, sum.0)) }
-        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
-        fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
-        fn abs(self) -> Self { Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
-        fn low_bits_to_exponent(self) -> Self {
-            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
-        }
         fn field(self, mask: u32) -> Self {
             Self(_mm256_cvtepi32_ps(_mm256_and_si256(_mm256_castps_si256(self.0), _mm256_set1_epi32(mask as i32))))
         }
         fn upper_bits(self) -> Self { Self(_mm256_castsi256_ps(_mm256_srli_epi32::<16>(_mm256_castps_si256(self.0)))) }
-        fn less(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0) }
         fn equal(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0) }
-        fn select(mask: __m256, yes: Self, no: Self) -> Self { Self(_mm256_blendv_ps(no.0, yes.0, mask)) }
         fn max_lanes(self) -> f32 {
             let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));

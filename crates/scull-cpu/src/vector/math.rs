@@ -2,10 +2,10 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
-use super::Vector;
+use super::{Arithmetic, Vector};
 
 #[inline(always)]
-fn polynomial<V: Vector, const TERMS: usize>(x: V, coefficients: [f32; TERMS]) -> V {
+fn polynomial<V: Arithmetic, const TERMS: usize>(x: V, coefficients: [f32; TERMS]) -> V {
     let mut sum = V::splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         sum = sum.mul_add(x, V::splat(coefficient));
@@ -15,7 +15,7 @@ fn polynomial<V: Vector, const TERMS: usize>(x: V, coefficients: [f32; TERMS]) -
 
 /// Keeps NaN.
 #[inline(always)]
-pub(crate) fn clamp<V: Vector>(x: V, low: f32, high: f32) -> V {
+pub(crate) fn clamp<V: Arithmetic>(x: V, low: f32, high: f32) -> V {
     V::splat(high).min(V::splat(low).max(x))
 }
 
@@ -28,6 +28,15 @@ pub(crate) fn round<V: Vector>(x: V) -> V {
     // The product keeps the sign of a zero.
     let signed = size * V::select(x.less(V::zero()), V::splat(-1.0), V::splat(1.0));
     V::select(V::zero().less(x.abs()), V::select(x.abs().less(whole), signed, x), x)
+}
+
+/// Whether a quotient by this, of up to 2^22, may be taken as the dividend times the reciprocal, plus the remainder times the
+/// reciprocal. With fused operations that rounds exactly as a division does, which takes AVX-512 seven times as long.
+///
+/// The proof is in Brisebarre, Muller and Raina, IEEE Transactions on Computers 53(8), 2004.
+#[inline(always)]
+pub(crate) fn has_reciprocal(divisor: f32) -> bool {
+    (1e-18..1e18).contains(&divisor)
 }
 
 #[inline(always)]
@@ -66,7 +75,7 @@ pub(crate) fn round_to_bf16(x: f32) -> f32 {
 pub(crate) const EXP_LIFT: f32 = 32.0;
 
 #[inline(always)]
-pub(crate) fn exp<V: Vector>(x: V) -> V {
+pub(crate) fn exp<V: Arithmetic>(x: V) -> V {
     let is_negative = x.less(V::zero());
     let lifted = lifted_exp(clamp(x, -109.75, 89.5), V::select(is_negative, V::splat(EXP_LIFT), V::zero()));
     lifted * V::select(is_negative, V::splat(1.0 / (1u64 << EXP_LIFT as u32) as f32), V::splat(1.0))
@@ -74,14 +83,14 @@ pub(crate) fn exp<V: Vector>(x: V) -> V {
 
 /// For a sum with 1: zero below -87, where the result is about to become subnormal.
 #[inline(always)]
-fn exp_or_zero<V: Vector>(x: V) -> V {
+fn exp_or_zero<V: Arithmetic>(x: V) -> V {
     lifted_exp(clamp(x, -87.5, 89.5), V::zero())
 }
 
 /// `exp(x) * 2^lift` for a whole `lift`. The result's exponent may range from -126, which gives zero, to 129, which gives
 /// infinity.
 #[inline(always)]
-pub(crate) fn lifted_exp<V: Vector>(x: V, lift: V) -> V {
+pub(crate) fn lifted_exp<V: Arithmetic>(x: V, lift: V) -> V {
     // Adding this rounds to an integer `n`, and leaves the exponent field of `2^(n + lift - 1)` in the low bits.
     let round = V::splat(12_582_912.0 + 126.0) + lift;
     // ln 2 in two parts, the first short enough for its product with `n` to be exact.
@@ -94,17 +103,17 @@ pub(crate) fn lifted_exp<V: Vector>(x: V, lift: V) -> V {
 }
 
 #[inline(always)]
-pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
+pub(crate) fn sigmoid<V: Arithmetic>(x: V) -> V {
     V::splat(1.0) / (V::splat(1.0) + exp_or_zero(V::zero() - x))
 }
 
 #[inline(always)]
-pub(crate) fn swish<V: Vector>(x: V) -> V {
+pub(crate) fn swish<V: Arithmetic>(x: V) -> V {
     x / (V::splat(1.0) + exp_or_zero(V::zero() - x))
 }
 
 #[inline(always)]
-pub(crate) fn tanh<V: Vector>(x: V) -> V {
+pub(crate) fn tanh<V: Arithmetic>(x: V) -> V {
     let x = clamp(x, -9.0, 9.0);
     let above = polynomial(x * x, [1.335_468_9e-8, 2.060_910_4e-5, 0.003_495_589_6, 0.133_810_27, 1.0]);
     let below = polynomial(x * x, [7.776_57e-7, 0.000_328_563_7, 0.025_876_988, 0.467_143_42, 1.0]);
@@ -112,7 +121,7 @@ pub(crate) fn tanh<V: Vector>(x: V) -> V {
 }
 
 #[inline(always)]
-pub(crate) fn erf<V: Vector>(x: V) -> V {
+pub(crate) fn erf<V: Arithmetic>(x: V) -> V {
     // Beyond the clamp, erf is ±1 to within half a unit in the last place.
     let x = clamp(x, -3.85, 3.85);
     let above = [2.108_257_4e-6, 0.000_285_676_27, 0.003_674_020_3, 0.052_479_982, 0.187_899_87, FRAC_2_SQRT_PI];
@@ -123,7 +132,7 @@ pub(crate) fn erf<V: Vector>(x: V) -> V {
 /// `max(x, 0) - |x| * tail(|x|)`, where the normal distribution's tail is one over a polynomial's sixteenth power. That
 /// takes fewer steps than erf, and is fitted for five digits near zero, absolute error beyond, and three in the tail.
 #[inline(always)]
-pub(crate) fn gelu<V: Vector>(x: V) -> V {
+pub(crate) fn gelu<V: Arithmetic>(x: V) -> V {
     // The power has long overflowed at the clamp, which only keeps infinity out of the dividend.
     let size = V::splat(100.0).min(x.abs());
     let root =
@@ -137,7 +146,7 @@ pub(crate) fn gelu<V: Vector>(x: V) -> V {
 
 /// GELU's tanh form, through `(1 + tanh(y)) / 2 = sigmoid(2 y)`.
 #[inline(always)]
-pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
+pub(crate) fn gelu_tanh<V: Arithmetic>(x: V) -> V {
     const SLOPE: f32 = -2.0 * 0.797_884_6;
     x / (V::splat(1.0) + exp_or_zero(x * (x * x).mul_add(V::splat(SLOPE * 0.044_715), V::splat(SLOPE))))
 }

@@ -13,6 +13,7 @@ pub(crate) mod math;
 mod neon;
 pub(crate) mod number;
 mod portable;
+pub(crate) mod unrolled;
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -25,14 +26,43 @@ pub(crate) use {avx2::Avx2, avx512::Avx512};
 /// Lanes in the widest vector of any instruction set.
 pub(crate) const MAX_LANES: usize = 16;
 
-/// A register of `f32` lanes.
-pub(crate) trait Vector:
+/// What the functions in [`math`] need.
+pub(crate) trait Arithmetic:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
-    const LANES: usize;
     type Mask: Copy;
 
     fn splat(value: f32) -> Self;
+    /// `self * factor + addend`, rounded once where the hardware can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger value; NaN if `other` is. Put a bound first and the data second.
+    fn max(self, other: Self) -> Self;
+    /// The smaller value; NaN if `other` is.
+    fn min(self, other: Self) -> Self;
+    fn abs(self) -> Self;
+    /// Moves the lowest nine bits of each lane to its sign and exponent.
+    fn low_bits_to_exponent(self) -> Self;
+    fn less(self, other: Self) -> Self::Mask;
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+
+    /// The same value, which the compiler has ready in a register before it goes on.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+}
+
+/// A register of `f32` lanes.
+pub(crate) trait Vector: Arithmetic {
+    const LANES: usize;
+    /// Whether [`Arithmetic::mul_add`] rounds once.
+    const FUSES: bool = true;
+
     /// # Safety
     /// `LANES` bytes must be readable.
     unsafe fn load_levels(from: *const i8) -> Self;
@@ -51,37 +81,21 @@ pub(crate) trait Vector:
     /// `count < LANES` values must be writable.
     unsafe fn store_partial(self, to: *mut f32, count: usize);
 
-    /// `self * factor + addend`, rounded once where the hardware can.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// The larger value; NaN if `other` is. Put a bound first and the data second.
-    fn max(self, other: Self) -> Self;
-    /// The smaller value; NaN if `other` is.
-    fn min(self, other: Self) -> Self;
-    fn abs(self) -> Self;
     fn sqrt(self) -> Self;
-    /// Moves the lowest nine bits of each lane to its sign and exponent.
-    fn low_bits_to_exponent(self) -> Self;
     /// Reads each lane as 32 bits, and gives the whole number that a mask below 2^24 leaves of them.
     fn field(self, mask: u32) -> Self;
     /// Moves the upper half of each lane's bits down.
     fn upper_bits(self) -> Self;
-    fn less(self, other: Self) -> Self::Mask;
     fn equal(self, other: Self) -> Self::Mask;
-    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
     fn sum_lanes(self) -> f32;
     /// May or may not keep a NaN.
     fn max_lanes(self) -> f32;
 
-    /// [`Self::mul_add`] for a loop that needs nearly every register: the sum stays in its own, and the compiler does not
+    /// [`Arithmetic::mul_add`] for a loop that needs nearly every register: the sum stays in its own, and the compiler does not
     /// reorder the loop into one that needs more.
     #[inline(always)]
     fn accumulate(self, factor: Self, sum: Self) -> Self {
         self.mul_add(factor, sum)
-    }
-
-    #[inline(always)]
-    fn zero() -> Self {
-        Self::splat(0.0)
     }
 
     /// Loads `count` lanes, or all if there are more.

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::Vector;
+use super::{Arithmetic, Vector};
 
 #[derive(Clone, Copy)]
 #[repr(align(16))]
@@ -50,14 +50,54 @@ pub(super) unsafe fn write_first(lanes: [f32; 4], to: *mut f32, count: usize) {
     }
 }
 
-impl Vector for Portable {
-    const LANES: usize = 4;
+impl Arithmetic for Portable {
     type Mask = [bool; 4];
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
         Self([value; 4])
     }
+
+    /// Rounded twice: without the instruction, a fused multiply-add is a slow library call.
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        self.zip(other, |a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        self.zip(other, |a, b| if a < b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        Self(self.0.map(f32::abs))
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
+    }
+
+    #[inline(always)]
+    fn less(self, other: Self) -> [bool; 4] {
+        from_fn(|lane| self.0[lane] < other.0[lane])
+    }
+
+    #[inline(always)]
+    fn select(mask: [bool; 4], yes: Self, no: Self) -> Self {
+        Self(from_fn(|lane| if mask[lane] { yes.0[lane] } else { no.0[lane] }))
+    }
+}
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+    const FUSES: bool = false;
 
     #[inline(always)]
     unsafe fn load_levels(from: *const i8) -> Self {
@@ -89,35 +129,9 @@ impl Vector for Portable {
         unsafe { write_first(self.0, to, count) }
     }
 
-    /// Rounded twice: without the instruction, a fused multiply-add is a slow library call.
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self * factor + addend
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        self.zip(other, |a, b| if a > b { a } else { b })
-    }
-
-    #[inline(always)]
-    fn min(self, other: Self) -> Self {
-        self.zip(other, |a, b| if a < b { a } else { b })
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        Self(self.0.map(f32::abs))
-    }
-
     #[inline(always)]
     fn sqrt(self) -> Self {
         Self(self.0.map(f32::sqrt))
-    }
-
-    #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
     }
 
     #[inline(always)]
@@ -131,18 +145,8 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn less(self, other: Self) -> [bool; 4] {
-        from_fn(|lane| self.0[lane] < other.0[lane])
-    }
-
-    #[inline(always)]
     fn equal(self, other: Self) -> [bool; 4] {
         from_fn(|lane| self.0[lane] == other.0[lane])
-    }
-
-    #[inline(always)]
-    fn select(mask: [bool; 4], yes: Self, no: Self) -> Self {
-        Self(from_fn(|lane| if mask[lane] { yes.0[lane] } else { no.0[lane] }))
     }
 
     #[inline(always)]

@@ -64,6 +64,35 @@ fn block(net: &mut Network, x: ValueId, may_grow: bool) -> ValueId {
     }
 }
 
+/// Those write their products straight to the output, which the shared cases are too narrow for.
+#[test]
+fn transposed_convolutions_of_long_lines_match_the_reference() {
+    for (seed, (filters, stride)) in (0..).zip([(24, 2), (32, 3), (48, 1), (16, 4), (24, 2)]) {
+        let (mut net, x) = Network::new(seed, 8);
+        let inner = net.conv(x, 20, [1; 3], 1);
+        let y = net.transposed(inner, filters, stride, stride);
+        let activation = net.pick(&[Unary::Relu, Unary::Sigmoid]);
+        let y = net.unary(activation, y);
+        let y = net.conv(y, 3, [1; 3], 1);
+        net.output(y);
+        let shape = [net.random.usize(1..=2), net.random.usize(1..7), net.random.usize(100..260), 8];
+        let input = uniform(&mut net.random, &shape, 1.0);
+        let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+        for set in InstructionSet::available() {
+            for (threads, cache_bytes) in [(1, 400 << 10), (3, 1 << 30)] {
+                let target = Target { cache_bytes, guard: Some(Guard::End), ..set.into() };
+                let found =
+                    start(&net.graph, &CpuBackend::for_target(options(threads), target).unwrap()).run(&[&input]);
+                assert_eq!(
+                    scull_testing::compare(&expected[0], &found.unwrap()[0], Precision::F32),
+                    Ok(()),
+                    "seed {seed} on {set}"
+                );
+            }
+        }
+    }
+}
+
 #[test]
 fn random_networks_give_the_same_bits_however_they_are_cut() {
     let sets: Vec<_> = InstructionSet::available().collect();

@@ -2,7 +2,7 @@
 
 use scull_compile::Program;
 use scull_cpu::InstructionSet;
-use scull_ir::{DType, Graph, Op, Tensor, Unary};
+use scull_ir::{Binary, DType, Graph, Op, Rounding, Tensor, Unary};
 
 use crate::{backend, start};
 
@@ -126,8 +126,8 @@ fn a_softmax_keeps_its_subnormal_weights() {
 fn rounding_to_halves_is_exact_at_every_tie() {
     let around = |upper: u32| [0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001].map(|lower| upper << 16 | lower);
     let values: Vec<f32> = (0..=0xffff).flat_map(around).map(f32::from_bits).chain([65519.996, 65520.0]).collect();
-    type Rounding = fn(f32) -> f32;
-    let roundings: [(_, Rounding); 2] = [
+    type Exact = fn(f32) -> f32;
+    let roundings: [(_, Exact); 2] = [
         (Unary::RoundToF16, |x| half::f16::from_f32(x).into()),
         (Unary::RoundToBf16, |x| half::bf16::from_f32(x).into()),
     ];
@@ -137,5 +137,37 @@ fn rounding_to_halves_is_exact_at_every_tie() {
                 assert!(found.to_bits() == exact(x).to_bits() || (x.is_nan() && found.is_nan()), "{function:?}({x:e})");
             }
         });
+    }
+}
+
+/// The values around every tie, where a quotient that is off in its last bit shows.
+#[test]
+fn quantising_divides_exactly() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let odd = [1.0 - f32::EPSILON / 2.0, 1.0 + f32::EPSILON, 0.125, 3.0, 1e-17, 9e17, 1e-30, 1e30];
+    for step in odd.into_iter().chain((0..60).map(|_| 10f32.powf(8.0 * random.f32() - 6.0))) {
+        let ties = (-130..130).map(|level| ((level as f32 + 0.5) * step).to_bits());
+        let near = ties.flat_map(|bits| (bits - 2..=bits + 2).map(f32::from_bits));
+        let values = Vec::from_iter(near.chain([0.0, -0.0, 1e-40, f32::MAX, f32::INFINITY, f32::NEG_INFINITY]));
+        let (mut graph, rounding) = (Graph::default(), Rounding { step, low: -128.0, high: 127.0 });
+        let x = graph.add_input("x", DType::F32, vec![values.len().into()]).unwrap();
+        let [scale, zero] = [(DType::F32, step), (DType::I8, 0.0)]
+            .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &[1], &[value.into()]).unwrap()));
+        let levels = graph.add(Op::Quantize, &[x, scale, zero]).unwrap();
+        let quotient = graph.add(Op::Binary(Binary::Div), &[x, scale]).unwrap();
+        let clipped = graph.unary(Unary::Clip { low: rounding.low, high: rounding.high }, quotient).unwrap();
+        let whole = graph.unary(Unary::Round, clipped).unwrap();
+        let rounded = graph.add(Op::Binary(Binary::Mul), &[whole, scale]).unwrap();
+        graph.add_output("levels", levels);
+        graph.add_output("rounded", rounded);
+        let input = Tensor::from_slice(&[values.len()], &values).unwrap();
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        for set in InstructionSet::available() {
+            let actual = start(&graph, &backend(set, 1)).run(&[&input]).unwrap();
+            assert!(actual[0] == expected[0], "levels of {step:e} on {set}");
+            for (&x, found) in values.iter().zip(actual[1].as_slice::<f32>().unwrap()) {
+                assert_eq!(found.to_bits(), rounding.apply(x).to_bits(), "{x:e} to steps of {step:e} on {set}");
+            }
+        }
     }
 }

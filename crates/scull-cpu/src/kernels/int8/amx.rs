@@ -1,9 +1,12 @@
 //! Integer products on AMX.
 
 use std::arch::asm;
+use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::finish::Finish;
-use super::squares::{self, Overlapped, SIDE, Squares, Unit};
+use super::bytes::ROUNDER;
+use super::finish::{Finish, Levels};
+use super::squares::{self, Overlapped, SIDE, SQUARE, Squares, Unit};
 use super::tile::LINE;
 use super::vnni::KERNELS_512;
 use super::{IntegerKernels, PANEL};
@@ -33,7 +36,7 @@ macro_rules! amx {
     };
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi")]
 unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
     // SAFETY: the contract is the same.
     unsafe { block.visit(Overlapped(squares, Tiles)) }
@@ -44,6 +47,42 @@ unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
 /// Weights pass the first-level cache by, which then keeps the rows for the next square.
 #[derive(Default)]
 struct Tiles;
+
+impl Levels<SQUARE> for Tiles {
+    #[inline(always)]
+    fn levels(values: [f32; SQUARE], zero: u8) -> [u8; SQUARE] {
+        // SAFETY: this is only used in functions compiled for AVX-512 VBMI, and the types are plain bits of the same size.
+        unsafe { transmute(levels(transmute::<[f32; SQUARE], [__m512; 2]>(values), zero)) }
+    }
+}
+
+/// Two permutations, in assembly, gather the lowest bytes in half the time of the truncations that the compiler would take.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+fn levels([first, second]: [__m512; 2], zero: u8) -> __m256i {
+    let (rounder, lowest) = (_mm512_set1_ps(ROUNDER), const { lowest_bytes() });
+    let bytes: __m512i;
+    // SAFETY: the instructions touch only these registers.
+    unsafe {
+        asm!(
+            "vpermb {bytes}, {lowest}, {first}",
+            "vpermb {bytes} {{{upper}}}, {lowest}, {second}",
+            bytes = out(zmm_reg) bytes,
+            lowest = in(zmm_reg) lowest,
+            first = in(zmm_reg) _mm512_add_ps(first, rounder),
+            second = in(zmm_reg) _mm512_add_ps(second, rounder),
+            upper = in(kreg) 0xffff_0000_u64,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    _mm256_add_epi8(_mm512_castsi512_si256(bytes), _mm256_set1_epi8(zero.cast_signed()))
+}
+
+/// The index of each lane's lowest byte, four times over.
+const fn lowest_bytes() -> __m512i {
+    // SAFETY: both are 64 bytes.
+    unsafe { transmute([[0u8, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60]; 4]) }
+}
 
 impl Unit for Tiles {
     #[inline(always)]
@@ -58,10 +97,15 @@ impl Unit for Tiles {
     }
 
     #[inline(always)]
-    unsafe fn add(&mut self, (left, pitch): (*const u8, usize), right: [*const i8; 2], [is_tall, is_wide]: [bool; 2]) {
+    unsafe fn add(
+        &mut self,
+        (left, pitch): ([*const u8; 2], usize),
+        right: [*const i8; 2],
+        [is_tall, is_wide]: [bool; 2],
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
-            amx!("tileloadd tmm4, [{} + {}]", left, pitch);
+            amx!("tileloadd tmm4, [{} + {}]", left[0], pitch);
             amx!("tileloaddt1 tmm6, [{} + {}]", right[0], LINE);
             amx!("tdpbusd tmm0, tmm4, tmm6");
             if is_wide {
@@ -69,7 +113,7 @@ impl Unit for Tiles {
                 amx!("tdpbusd tmm1, tmm4, tmm7");
             }
             if is_tall {
-                amx!("tileloadd tmm5, [{} + {}]", left.add(SIDE * pitch), pitch);
+                amx!("tileloadd tmm5, [{} + {}]", left[1], pitch);
                 amx!("tdpbusd tmm2, tmm5, tmm6");
                 if is_wide {
                     amx!("tdpbusd tmm3, tmm5, tmm7");

@@ -4,6 +4,8 @@ use std::ops::BitXorAssign;
 
 use scull_ir::DType;
 
+use crate::vector::math::has_reciprocal;
+
 /// Adding this rounds a number below 2^22 in size, with ties to even, and leaves the integer in the lowest bits.
 pub(super) const ROUNDER: f32 = 12_582_912.0;
 
@@ -51,11 +53,18 @@ pub(super) fn level(steps: f32, zero: u8) -> u8 {
     ((steps + ROUNDER).to_bits() as u8).wrapping_add(zero)
 }
 
+/// `fuses` says whether the instruction set has a fused multiply-add.
 #[inline(always)]
-pub(super) fn quantize(from: &[f32], quantization: &Quantization, to: &mut [u8]) {
+pub(super) fn quantize(from: &[f32], quantization: &Quantization, to: &mut [u8], fuses: bool) {
     let Quantization { scale, bounds, zero } = *quantization;
+    if !fuses || !has_reciprocal(scale) {
+        return to.iter_mut().zip(from).for_each(|(to, from)| *to = level(bounds.clamp(from / scale), zero));
+    }
+    let (bounds, reciprocal) = (Bounds { low: bounds.low * scale, high: bounds.high * scale }, 1.0 / scale);
     for (to, from) in to.iter_mut().zip(from) {
-        *to = level(bounds.clamp(from / scale), zero);
+        let x = bounds.clamp(*from);
+        let near = x * reciprocal;
+        *to = level(near.mul_add(-scale, x).mul_add(reciprocal, near), zero);
     }
 }
 
@@ -146,8 +155,8 @@ pub(super) unsafe fn keep_larger(from: ByteRows, to: ByteRows, size @ [_, length
 
 #[inline(always)]
 unsafe fn keep_larger_pieces<const PIECE: usize>(from: ByteRows, to: ByteRows, [rows, length]: [usize; 2], flip: u8) {
-    for row in 0..rows {
-        for start in (0..length.div_ceil(PIECE)).map(|piece| (piece * PIECE).min(length - PIECE)) {
+    for start in (0..length.div_ceil(PIECE)).map(|piece| (piece * PIECE).min(length - PIECE)) {
+        for row in 0..rows {
             let [from, to] = [from, to].map(|side| side.at(row, start).cast::<[u8; PIECE]>());
             // SAFETY: the piece lies inside its row.
             let (from, to) = unsafe { (*from, &mut *to) };

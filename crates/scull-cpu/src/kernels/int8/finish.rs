@@ -47,8 +47,22 @@ pub(crate) struct Finish<'a> {
 /// An element of a [`Side`], given its byte.
 pub(super) trait Element: Copy {
     fn read(self, flip: u8) -> f32;
-    fn written(value: f32, zero: u8) -> Self;
+    fn written<L: Levels<WIDTH>, const WIDTH: usize>(values: [f32; WIDTH], zero: u8) -> [Self; WIDTH];
 }
+
+/// Gives the [`level`] of each of so many values.
+pub(super) trait Levels<const WIDTH: usize> {
+    #[inline(always)]
+    fn levels(values: [f32; WIDTH], zero: u8) -> [u8; WIDTH] {
+        let mut levels = [0; WIDTH];
+        for index in 0..WIDTH {
+            levels[index] = level(values[index], zero);
+        }
+        levels
+    }
+}
+
+impl<const WIDTH: usize> Levels<WIDTH> for Stored<'_> {}
 
 /// No residual.
 impl Element for () {
@@ -58,7 +72,9 @@ impl Element for () {
     }
 
     #[inline(always)]
-    fn written(_: f32, _: u8) -> Self {}
+    fn written<L: Levels<WIDTH>, const WIDTH: usize>(_: [f32; WIDTH], _: u8) -> [Self; WIDTH] {
+        [(); WIDTH]
+    }
 }
 
 impl Element for f32 {
@@ -68,8 +84,8 @@ impl Element for f32 {
     }
 
     #[inline(always)]
-    fn written(value: f32, _: u8) -> Self {
-        value
+    fn written<L: Levels<WIDTH>, const WIDTH: usize>(values: [f32; WIDTH], _: u8) -> [Self; WIDTH] {
+        values
     }
 }
 
@@ -80,8 +96,8 @@ impl Element for u8 {
     }
 
     #[inline(always)]
-    fn written(value: f32, zero: u8) -> Self {
-        level(value, zero)
+    fn written<L: Levels<WIDTH>, const WIDTH: usize>(values: [f32; WIDTH], zero: u8) -> [Self; WIDTH] {
+        L::levels(values, zero)
     }
 }
 
@@ -176,22 +192,29 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
     /// # Safety
     /// The row and the columns must lie inside the block.
     #[inline(always)]
-    pub unsafe fn finish<const WIDTH: usize>(&self, row: usize, columns: &Columns<WIDTH>, sums: [i32; WIDTH]) {
+    pub unsafe fn finish<L: Levels<WIDTH>, const WIDTH: usize>(
+        &self,
+        row: usize,
+        columns: &Columns<WIDTH>,
+        sums: [i32; WIDTH],
+    ) {
         let Self { bounds, second, residual: (residual, flip), output: (output, zero), .. } = *self;
         let (Columns { first, gains, biases }, rounder) = (columns, if second.rounds { ROUNDER } else { 0.0 });
         // SAFETY: the caller's promise.
         let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
-        let mut results = [O::written(0.0, 0); WIDTH];
+        let mut results = [0.0; WIDTH];
         for index in 0..WIDTH {
             let mut value = bounds.clamp((sums[index] as f32).mul_add(gains[index], biases[index]));
             if SECOND {
                 let addend = residual[index].read(flip).mul_add(second.residual_gain, second.offset);
                 value = second.bounds.clamp((value + rounder - rounder).mul_add(second.gain, addend));
             }
-            results[index] = O::written(value, zero);
+            results[index] = value;
         }
         // SAFETY: the caller's promise.
-        unsafe { output.at(row, first * size_of::<O>()).cast::<[O; WIDTH]>().write(results) };
+        unsafe {
+            output.at(row, first * size_of::<O>()).cast::<[O; WIDTH]>().write(O::written::<L, WIDTH>(results, zero))
+        };
     }
 }
 
@@ -209,7 +232,7 @@ impl Stored<'_> {
         let columns = block.columns::<WIDTH>(first);
         for (row, sums) in self.0.as_chunks::<GROUP>().0.iter().enumerate() {
             // SAFETY: the caller's promise.
-            unsafe { block.finish(row, &columns, sums[first..].as_chunks().0[0]) };
+            unsafe { block.finish::<Self, WIDTH>(row, &columns, sums[first..].as_chunks().0[0]) };
         }
         first + WIDTH
     }

@@ -230,7 +230,7 @@ macro_rules! integer_kernels {
 
             #[$attribute]
             unsafe fn quantize(from: &[f32], quantization: &bytes::Quantization, to: &mut [u8]) {
-                bytes::quantize(from, quantization, to);
+                bytes::quantize(from, quantization, to, <$lanes as tile::Lanes>::FUSES);
             }
 
             #[$attribute]

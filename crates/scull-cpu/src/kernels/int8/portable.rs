@@ -13,6 +13,8 @@ integer_kernels!(
 struct Portable([i32; PANEL]);
 
 impl Lanes for Portable {
+    const FUSES: bool = false;
+
     #[inline(always)]
     unsafe fn load(from: *const i32) -> Self {
         // SAFETY: the caller's promise.

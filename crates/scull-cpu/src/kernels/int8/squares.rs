@@ -1,22 +1,23 @@
 //! Integer products on a matrix unit, which holds four tiles of sums: a *square* of 32 rows by 32 columns.
 
-use super::finish::{Element, Typed, Walk};
+use super::finish::{Element, Levels, Typed, Walk};
 use super::tile::LINE;
-use super::{GROUP, Left, PANEL, Strip};
+use super::{GROUP, PANEL, Strip};
 use crate::kernels::lookahead::{Prefetcher, Span};
+use crate::kernels::matrix_unit::{Converted, Pending};
 
 /// The rows of a tile, and its quads. A tile of the right side is so many quads of a panel as they lie.
-pub(super) const SIDE: usize = 16;
+pub(crate) const SIDE: usize = 16;
 pub(crate) const SQUARE: usize = 2 * SIDE;
 
 /// `shape` says whether the square has its lower tiles, and its right ones.
-pub(super) trait Unit: Default {
+pub(super) trait Unit: Default + Levels<SQUARE> {
     /// # Safety
     /// There must be a value for each column, with which all its rows start.
     unsafe fn start(&mut self, initial: *const i32);
     /// # Safety
-    /// Both sides must have a tile's quads.
-    unsafe fn add(&mut self, left: (*const u8, usize), right: [*const i8; 2], shape: [bool; 2]);
+    /// Both tiles of each side must be readable, as far as the shape has them. The left ones come with their pitch.
+    unsafe fn add(&mut self, left: ([*const u8; 2], usize), right: [*const i8; 2], shape: [bool; 2]);
     /// # Safety
     /// There must be room for whole rows of the square, `pitch` values apart.
     unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool);
@@ -39,7 +40,9 @@ pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
                 unit.start(initial.as_ptr().add(panel * PANEL));
                 for quad in (0..*quads).step_by(SIDE) {
                     let right = [0, 1].map(|half| weights.wrapping_add(((panel + half) * quads + quad) * LINE));
-                    unit.add((left.start.add(row * left.pitch + 4 * quad), left.pitch), right, shape);
+                    let rows =
+                        [row, row + SIDE].map(|row| left.start.wrapping_add(row * left.pitch + 4 * quad).cast_const());
+                    unit.add((rows, left.pitch), right, shape);
                     upcoming.advance();
                 }
                 unit.store(sums.add(row * GROUP + panel * PANEL), GROUP, shape[0]);
@@ -51,8 +54,8 @@ pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
 /// A product of whole squares' columns, whose sums are finished as they come.
 #[derive(Clone, Copy)]
 pub(crate) struct Squares<'a> {
-    pub left: Left,
-    pub quads: usize,
+    /// A step is a tile's quads.
+    pub left: Converted<'a>,
     /// As in a [`Strip`].
     pub weights: *const i8,
     pub initial: &'a [i32],
@@ -69,58 +72,55 @@ struct Sums([[[i32; SQUARE]; SQUARE]; 2]);
 impl<U: Unit> Walk for Overlapped<'_, U> {
     #[inline(always)]
     unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
-        let Self(Squares { left, quads, weights, initial, is_cold }, mut unit) = self;
+        let Self(Squares { left, weights, initial, is_cold }, mut unit) = self;
         let mut sums = std::mem::MaybeUninit::<Sums>::uninit();
         // SAFETY: this only takes an address.
         let stored = unsafe { &raw mut (*sums.as_mut_ptr()).0 }.cast::<[[i32; SQUARE]; SQUARE]>();
         let (mut filled, mut free) = (stored, stored.wrapping_add(1));
-        let span = if is_cold { GROUP } else { block.columns };
-        let bytes = if is_cold { span / PANEL * quads * LINE } else { 0 };
-        let turns = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * quads / SIDE;
-        // Some rows are left for after the store, whose sums take a while to arrive.
-        let share = SQUARE.div_ceil(quads / SIDE + 1);
-        let (mut earlier_row, mut earlier_rows, mut earlier) = (0, 0, block.columns::<SQUARE>(0));
+        let (span, panel) = (if is_cold { GROUP } else { block.columns }, left.steps.len() * SIDE * LINE);
+        let bytes = if is_cold { span / PANEL * panel } else { 0 };
+        let steps = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * left.steps.len();
+        // A square is finished in a few turns. One is left for after the store, whose sums take a while to arrive.
+        let turn = left.steps.len().div_ceil(if SECOND || left.steps.len() >= 16 { 4 } else { 2 });
+        let share = SQUARE.div_ceil(left.steps.len().div_ceil(turn) + 1);
+        let mut earlier = (Pending::default(), block.columns::<SQUARE>(0));
         // SAFETY: the caller's promise. Only rows that were stored are read.
         unsafe {
-            for first in (0..block.columns).step_by(span) {
-                let next = weights.wrapping_add((first + span) / PANEL * quads * LINE).cast();
-                let mut upcoming = Prefetcher::new(Span { start: next, bytes }, turns);
-                for row in (0..left.rows).step_by(SQUARE) {
-                    for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
-                        let (is_tall, mut done) = (row + SIDE < left.rows, 0);
-                        macro_rules! finish_until {
-                            ($end:expr) => {
-                                let end = earlier_rows.min($end);
-                                while done < end {
-                                    block.request(earlier_row + done + 8, &earlier);
-                                    block.finish(
-                                        earlier_row + done,
-                                        &earlier,
-                                        *filled.cast::<[i32; SQUARE]>().add(done),
-                                    );
-                                    done += 1;
-                                }
-                            };
+            macro_rules! finish {
+                ($until:expr) => {
+                    while let Some(run) = earlier.0.take($until) {
+                        for (target, row) in (run.target..).zip(run.start..run.end) {
+                            block.request(target + 8, &earlier.1);
+                            block.finish::<U, SQUARE>(target, &earlier.1, *filled.cast::<[i32; SQUARE]>().add(row));
                         }
+                    }
+                };
+            }
+            for first in (0..block.columns).step_by(span) {
+                let next = weights.wrapping_add((first + span) / PANEL * panel).cast();
+                let mut upcoming = Prefetcher::new(Span { start: next, bytes }, steps);
+                for pair in left.pairs(SIDE) {
+                    let (rows, is_tall) = (pair.tiles.map(|tile| left.start.add(tile)), pair.is_tall);
+                    for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
+                        let (mut right, mut done) = (weights.add(column / PANEL * panel), 0);
                         unit.start(initial[column..][..SQUARE].as_ptr());
-                        for quad in (0..quads).step_by(SIDE) {
-                            let right = weights.add((column / PANEL * quads + quad) * LINE);
-                            let rows = left.start.add(row * left.pitch + 4 * quad);
-                            unit.add((rows, left.pitch), [right, right.add(quads * LINE)], [is_tall, true]);
-                            upcoming.advance();
-                            finish_until!(done + share);
+                        for steps in left.steps.chunks(turn) {
+                            for &step in steps {
+                                let rows = rows.map(|rows| rows.add(step).cast());
+                                unit.add((rows, 4 * left.pitch), [right, right.add(panel)], [is_tall, true]);
+                                right = right.add(SIDE * LINE);
+                                upcoming.advance();
+                            }
+                            done += share;
+                            finish!(done);
                         }
                         unit.store(free.cast(), SQUARE, is_tall);
-                        finish_until!(SQUARE);
-                        (filled, free) = (free, filled);
-                        (earlier_row, earlier_rows, earlier) =
-                            (row, SQUARE.min(left.rows - row), block.columns(column));
+                        finish!(SQUARE);
+                        (filled, free, earlier) = (free, filled, (pair.pending, block.columns(column)));
                     }
                 }
             }
-            for row in 0..earlier_rows {
-                block.finish(earlier_row + row, &earlier, *filled.cast::<[i32; SQUARE]>().add(row));
-            }
+            finish!(SQUARE);
         }
     }
 }
@@ -149,20 +149,25 @@ pub(crate) mod emulated {
     #[derive(Default)]
     struct Tiles([[i32; SQUARE]; SQUARE]);
 
+    impl Levels<SQUARE> for Tiles {}
+
     impl Unit for Tiles {
         unsafe fn start(&mut self, initial: *const i32) {
             // SAFETY: the caller's promise.
             self.0.fill(unsafe { *initial.cast() });
         }
 
-        unsafe fn add(&mut self, (left, pitch): (*const u8, usize), right: [*const i8; 2], shape: [bool; 2]) {
+        unsafe fn add(&mut self, (left, pitch): ([*const u8; 2], usize), right: [*const i8; 2], shape: [bool; 2]) {
             let [rows, columns] = shape.map(|has_both| SIDE << u8::from(has_both));
             for (row, column, k) in
                 (0..rows * columns * LINE).map(|at| (at / LINE / columns, at / LINE % columns, at % LINE))
             {
                 // SAFETY: the caller's promise.
                 let (x, w) = unsafe {
-                    (*left.add(row * pitch + k), *right[column / PANEL].add(k / 4 * LINE + column % PANEL * 4 + k % 4))
+                    (
+                        *left[row / SIDE].add(row % SIDE * pitch + k),
+                        *right[column / PANEL].add(k / 4 * LINE + column % PANEL * 4 + k % 4),
+                    )
                 };
                 self.0[row][column] = self.0[row][column].wrapping_add(i32::from(x) * i32::from(w));
             }

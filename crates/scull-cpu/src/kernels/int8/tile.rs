@@ -24,6 +24,9 @@ pub(crate) struct Strip {
 /// 32 bits for each column of a panel, in one register or several. As with [`Vector`](crate::vector::Vector), a type is
 /// only used in functions that are compiled for its instructions.
 pub(super) trait Lanes: Copy {
+    /// Whether its instruction set has a fused multiply-add.
+    const FUSES: bool = true;
+
     /// # Safety
     /// `PANEL` values must be readable.
     unsafe fn load(from: *const i32) -> Self;

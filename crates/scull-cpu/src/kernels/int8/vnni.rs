@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Dot, Halves};
+use super::bytes::ByteRows;
 use super::depthwise::PairLanes;
 use super::tile::Lanes;
 use super::{IntegerKernels, PANEL, integer_kernels};
@@ -13,9 +14,37 @@ integer_kernels!(
 );
 
 integer_kernels!(
-    KERNELS_512, "avx512-vnni", #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")], Vnni512, [6, 4],
+    GENERIC_512, "avx512-vnni", #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")], Vnni512, [6, 4],
     density: 64, narrow: None, look_up: super::avx2::look_up
 );
+
+pub(super) static KERNELS_512: IntegerKernels = IntegerKernels { copy_rows, ..GENERIC_512 };
+
+/// A mask moves a row of up to a cache line in one piece.
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+unsafe fn copy_rows(from: ByteRows, to: ByteRows, size @ [rows, length]: [usize; 2], flip: u8) {
+    let (mask, flips) =
+        (u64::MAX.unbounded_shr(64u32.saturating_sub(length as u32)), _mm512_set1_epi8(flip.cast_signed()));
+    // SAFETY: the caller's promise; masked bytes are not touched.
+    unsafe {
+        match length {
+            ..=32 => {
+                for row in 0..rows {
+                    let bytes = _mm256_maskz_loadu_epi8(mask as u32, from.at(row, 0).cast());
+                    let flipped = _mm256_xor_si256(bytes, _mm512_castsi512_si256(flips));
+                    _mm256_mask_storeu_epi8(to.at(row, 0).cast(), mask as u32, flipped);
+                }
+            }
+            33..=64 => {
+                for row in 0..rows {
+                    let bytes = _mm512_maskz_loadu_epi8(mask, from.at(row, 0).cast());
+                    _mm512_mask_storeu_epi8(to.at(row, 0).cast(), mask, _mm512_xor_si512(bytes, flips));
+                }
+            }
+            _ => (GENERIC_512.copy_rows)(from, to, size, flip),
+        }
+    }
+}
 
 pub(super) fn detect_256() -> Option<&'static IntegerKernels> {
     super::avx2::detect().filter(|_| is_x86_feature_detected!("avxvnni")).map(|_| &KERNELS_256)

@@ -3,9 +3,10 @@
 use scull_ir::{DType, Result, Tensor};
 
 use super::bytes::flip_of;
-use super::squares::Squares;
+use super::squares::{SIDE, Squares};
 use super::tile::LINE;
 use super::{GROUP, IntegerKernels, Left, PANEL, PITCH_MULTIPLE, Strip};
+use crate::kernels::matrix_unit::Converted;
 use crate::system::memory::{WeightStore, Weights};
 
 pub(crate) struct Packed {
@@ -58,6 +59,11 @@ impl Packed {
         if self.limits.is_empty() && pitch.is_multiple_of(256) { pitch + LINE } else { pitch }
     }
 
+    /// The tiles of depth, on a matrix unit.
+    pub fn steps(&self) -> usize {
+        self.quads / SIDE
+    }
+
     pub fn groups(&self) -> usize {
         self.columns.div_ceil(GROUP)
     }
@@ -81,9 +87,9 @@ impl Packed {
     }
 
     /// As a strip, from a group to the end. `initial` has what [`Self::start_sums`] gives for all columns.
-    pub fn squares<'a>(&self, left: Left, group: usize, initial: &'a [i32], is_cold: bool) -> Squares<'a> {
+    pub fn squares<'a>(&self, left: Converted<'a>, group: usize, initial: &'a [i32], is_cold: bool) -> Squares<'a> {
         let (weights, initial) = (self.panels_from(group * GROUP), &initial[group * GROUP..]);
-        Squares { left, quads: self.quads, weights, initial, is_cold }
+        Squares { left, weights, initial, is_cold }
     }
 
     /// What takes the left side's zero point out of some columns' sums.

@@ -100,9 +100,9 @@ impl Unit<Portable> for Tiles {
         Self::round(Portable([a[0], b[0], a[1], b[1]]), Portable([a[2], b[2], a[3], b[3]]))
     }
 
-    unsafe fn widen(from: *const f32) -> Portable {
-        // SAFETY: the caller's promise.
-        Portable(unsafe { *from.cast::<[half::bf16; 4]>() }.map(f32::from))
+    fn widen(Portable(pairs): Portable) -> [Portable; 2] {
+        let value = |index: usize| f32::from_bits(pairs[index / 2].to_bits() >> (index % 2 * 16) << 16);
+        [[0, 1, 2, 3], [4, 5, 6, 7]].map(|indices| Portable(indices.map(value)))
     }
 }
 

@@ -20,7 +20,7 @@ use crate::kernels::matrix_unit::Claim;
 use crate::kernels::product::{Panels, Right, multiply};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Scratch, Task, Worker, blocks};
-use crate::vector::{Portable, Vector};
+use crate::vector::{Arithmetic, Portable};
 
 /// The digits of a block of rows that share one fetch of distant weights.
 const COLD_BLOCK_BYTES: usize = 1200 << 10;

@@ -50,6 +50,11 @@ impl Stages {
         };
         (Self { tail, ending }, Form::new(&Step { epilogue: rest, ..step.clone() }, constants, Fusing::Nothing))
     }
+
+    /// Whether sums may be finished while they are multiplied.
+    pub fn takes_pending(&self) -> bool {
+        !matches!(self.ending, Ending::Sums)
+    }
 }
 
 /// Where a block's sums come from.
@@ -82,13 +87,12 @@ impl Finisher {
         }
     }
 
-    /// How many groups of pending sums it takes at once, which may be none.
+    /// How many groups of pending sums it takes at once, if it takes any.
     pub fn most_pending_groups(&self) -> usize {
         match self.stages.ending {
-            Ending::Sums => 0,
             Ending::Floats if !self.output.has_program() => usize::MAX,
             Ending::Bytes(_) => usize::MAX,
-            Ending::Floats | Ending::Staged(_) => 1,
+            Ending::Sums | Ending::Floats | Ending::Staged(_) => 1,
         }
     }
 

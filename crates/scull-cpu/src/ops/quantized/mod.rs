@@ -3,6 +3,7 @@
 mod depthwise;
 mod ending;
 mod patches;
+mod planes;
 mod product;
 #[cfg(test)]
 mod tests;
@@ -212,9 +213,9 @@ impl Task for MaxPool {
         let width = &self.geometry.axes[2];
         for line in units {
             let output = byte_rows(worker, self.output, line * width.output, 1);
-            // SAFETY: the pixel lies in this unit's line.
-            let pixel = |x: usize| unsafe { from_raw_parts_mut(output.at(x, 0), self.channels) };
-            (0..width.output).for_each(|x| pixel(x).fill(self.flip));
+            let [runs, length] = if output.pitch == self.channels { [1, width.output] } else { [width.output, 1] };
+            // SAFETY: the pixels lie in this unit's line.
+            (0..runs).for_each(|x| unsafe { output.at(x, 0).write_bytes(self.flip, length * self.channels) });
             for (_, row) in self.geometry.lines_under(line) {
                 let input = byte_rows(worker, self.input, row, 1);
                 for tap in self.taps.iter().cloned().flatten() {

@@ -8,12 +8,13 @@ use scull_ir::Conv;
 
 use super::ending::{Finisher, Stages, Sums};
 use super::patches::Patches;
+use super::planes::BytePlanes;
 use super::{Parameters, byte_rows};
 use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
-use crate::kernels::int8::squares::SQUARE;
+use crate::kernels::int8::squares::{SIDE, SQUARE};
 use crate::kernels::int8::weights::Packed;
 use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier};
-use crate::kernels::matrix_unit::Claim;
+use crate::kernels::matrix_unit::{Claim, Converted, Offsets};
 use crate::ops::Site;
 use crate::ops::geometry::Geometry;
 use crate::system::memory::ALIGNMENT;
@@ -37,6 +38,11 @@ pub(super) struct Product {
     parameters: Parameters,
     finisher: Finisher,
     block_rows: usize,
+    /// The groups that a matrix unit finishes while it multiplies them, which come first.
+    overlapped: usize,
+    /// For those: planes if all groups are such, or else the tables for gathered rows and for rows in place.
+    planes: Option<BytePlanes>,
+    offsets: [Offsets; 2],
     /// Whether whole tiles of rows need no copy.
     reads_in_place: bool,
     left: Area,
@@ -58,9 +64,18 @@ impl Product {
             channels: site.sizes.size(input.columns()),
             flip: flip_of(input.dtype),
         };
-        let multiple = site.machine.integers.row_multiple;
+        let (multiple, mut scratch) = (site.machine.integers.row_multiple, Scratch::default());
+        let overlaps =
+            site.machine.integers.multiply_and_finish.is_some() && stages.takes_pending() && !weights.has_zeros();
+        let overlapped =
+            if overlaps { weights.groups() - usize::from(!weights.columns.is_multiple_of(SQUARE)) } else { 0 };
+        let planes = conv
+            .filter(|_| overlapped == weights.groups())
+            .and_then(|conv| BytePlanes::new(site, conv, &patches, !is_resident(weights), &mut scratch));
         let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_resident(weights) { 4 } else { 18 } * multiple);
-        let (rows, mut scratch) = (most_rows.min(rows).next_multiple_of(multiple), Scratch::default());
+        let block_rows = planes.as_ref().map_or(most_rows.min(rows).next_multiple_of(multiple), |own| own.block_rows);
+        let rows = if planes.is_some() { 0 } else { block_rows };
+        let size = if overlapped > 0 { [rows, weights.steps()] } else { [0; 2] };
         let reads_in_place = site.machine.integers.keeps_left()
             && (patches.geometry.is_none() && patches.flip == 0 && !weights.has_zeros())
             && [weights.depth, patches.input.pitch].iter().all(|bytes| bytes.is_multiple_of(ALIGNMENT));
@@ -68,10 +83,13 @@ impl Product {
             reads_in_place,
             kernels: site.machine.integers,
             weights: Arc::clone(weights),
+            offsets: [pitch, patches.input.pitch].map(|pitch| Offsets::of_rows(SIDE, size, pitch / 4)),
             patches,
             parameters: Parameters::new(site, 2),
-            finisher: Finisher::new(site, stages, rows, &mut scratch),
-            block_rows: rows,
+            finisher: Finisher::new(site, stages, block_rows, &mut scratch),
+            block_rows,
+            overlapped,
+            planes,
             left: scratch.reserve::<u8>(&[rows, pitch]),
             outliers: scratch.reserve::<Outlier>(&[Outlier::capacity(rows, pitch)]),
             row_totals: scratch.reserve::<i32>(&[rows]),
@@ -87,7 +105,7 @@ impl Task for Product {
         let Packed { depth, columns, .. } = *self.weights;
         Extent {
             units: self.finisher.output.rows,
-            unit_multiple: self.kernels.row_multiple,
+            unit_multiple: self.planes.as_ref().map_or(self.kernels.row_multiple, |own| own.planes.row_multiple()),
             slices: self.weights.groups(),
             cost: depth * columns / self.kernels.density + columns + self.finisher.output.cost(8),
             unit_setup: fetch_cost(depth),
@@ -106,21 +124,38 @@ impl Task for Product {
             let _claim = Claim::new(self.kernels.hold);
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
             let zero = zero ^ self.patches.flip;
-            // The groups that are finished while they are multiplied come first.
-            let at_once = self.finisher.most_pending_groups();
-            let overlapped = self.kernels.multiply_and_finish.filter(|_| at_once > 0 && !weights.has_zeros());
-            let whole = if weights.columns.is_multiple_of(SQUARE) { weights.groups() } else { weights.groups() - 1 };
-            let middle = overlapped.map_or(slices.start, |_| whole.clamp(slices.start, slices.end));
+            let middle = self.overlapped.clamp(slices.start, slices.end);
             let (initial, early) = (worker.scratch_slice(self.initial, weights.columns), slices.start * GROUP);
             weights.start_sums(zero, early..weights.columns.min(middle * GROUP), &mut initial[early..]);
             for rows in blocks(units, self.block_rows, self.kernels.row_multiple) {
-                let mut left = Left { start, pitch, rows: rows.len() };
+                let overlap = |left: Converted| {
+                    let (Some(kernel), at_once) =
+                        (self.kernels.multiply_and_finish, self.finisher.most_pending_groups())
+                    else {
+                        return;
+                    };
+                    for first in (slices.start..middle).step_by(at_once) {
+                        let sums = Sums::Pending(kernel, weights.squares(left, first, initial, !is_resident(weights)));
+                        self.finisher.finish(
+                            worker,
+                            sums,
+                            rows.clone(),
+                            first..first + at_once.min(middle - first),
+                            scale,
+                        );
+                    }
+                };
+                if let Some(planes) = &self.planes {
+                    overlap(planes.left(&self.patches, worker, rows.clone(), zero));
+                    continue;
+                }
+                let (mut left, mut offsets) = (Left { start, pitch, rows: rows.len() }, &self.offsets[0]);
                 let has_whole_tiles = self.reads_in_place && rows.len().is_multiple_of(self.kernels.row_multiple);
                 let input = has_whole_tiles.then(|| byte_rows(worker, self.patches.input, rows.start, 1));
                 if let Some(ByteRows { start, pitch }) =
                     input.filter(|input| input.start.addr().is_multiple_of(ALIGNMENT))
                 {
-                    left = Left { start, pitch, ..left };
+                    (left, offsets) = (Left { start, pitch, ..left }, &self.offsets[1]);
                 } else {
                     self.patches.gather(worker, rows.clone(), zero, ByteRows { start, pitch });
                 }
@@ -135,17 +170,8 @@ impl Task for Product {
                 let list = worker.scratch_slice(self.outliers, Outlier::capacity(rows.len(), pitch));
                 let method = self.kernels.prepare(&left, weights, tier, list);
                 tier = method.tier;
-                if let Some(kernel) = overlapped {
-                    for first in (slices.start..middle).step_by(at_once) {
-                        let sums = Sums::Pending(kernel, weights.squares(left, first, initial, !is_resident(weights)));
-                        self.finisher.finish(
-                            worker,
-                            sums,
-                            rows.clone(),
-                            first..first + at_once.min(middle - first),
-                            scale,
-                        );
-                    }
+                if middle > slices.start {
+                    overlap(offsets.at(left.start.cast(), rows.len(), weights.steps()));
                 }
                 for group in middle..slices.end {
                     self.kernels.sum(&weights.strip(left, zero, group, worker.scratch(self.sums)), method);

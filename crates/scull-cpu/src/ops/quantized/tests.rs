@@ -1,7 +1,7 @@
 //! The quantised cases in both of their forms, on more seeds than the backend's own tests take.
 
 use scull_compile::{Program, passes};
-use scull_ir::{DType, Dim, Graph, Op, Precision, Tensor};
+use scull_ir::{Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
 
 use crate::kernels::int8::IntegerKernels;
 use crate::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
@@ -45,6 +45,54 @@ fn rows_of_whole_cache_lines_are_read_where_they_lie() {
             let program = Program::compile(graph.clone(), &backend.with_integers(integers)).unwrap();
             assert!(program.summary().steps.iter().any(|step| step.starts_with("QuantizedMatMul")));
             assert!(program.start().unwrap().run(&[&input]).unwrap() == expected, "{}", integers.name);
+        }
+    }
+}
+
+/// A matrix unit reads these from planes. With scales that are powers of two, nothing may differ.
+#[test]
+fn convolutions_of_whole_steps_are_exact() {
+    let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
+    for round in 0..18 {
+        let (axes, dtype) = ([2, 1, 2, 3][round % 4], [DType::U8, DType::I8, DType::U8][round % 3]);
+        let (channels, filters) = ([64, 128][round / 9], [32, 96, 32][round / 3 % 3]);
+        let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
+        let [sizes, kernel, strides, dilations] = [[600, 36, 6][axes - 1], 3, 1 + round % 5 / 3, 2].map(&mut draw);
+        let reaches = kernel.iter().zip(&dilations).map(|(taps, dilation)| (taps - 1) * dilation);
+        let pads = reaches.map(|reach| (Dim::from(reach / 2), Dim::from(reach.div_ceil(2)))).collect();
+        let mut levels = |dtype, shape: Vec<usize>| {
+            let lowest = if dtype == DType::I8 { -128.0 } else { 0.0 };
+            let values = Vec::from_iter((0..shape.iter().product()).map(|_| lowest + f64::from(random.u8(..))));
+            Tensor::from_f64(dtype, &shape, &values).unwrap()
+        };
+        let input = levels(dtype, [vec![1 + round % 2], sizes, vec![channels]].concat());
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", dtype, input.shape().iter().map(|&size| size.into()).collect()).unwrap();
+        let weights = graph.constant(levels(DType::I8, [vec![filters], kernel, vec![channels]].concat()));
+        let convert = |graph: &mut Graph, op, x, dtype, numbers: [f64; 2]| {
+            let [scale, zero] = [(DType::F32, numbers[0]), (dtype, numbers[1])]
+                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &vec![1; axes + 2], &[value]).unwrap()));
+            graph.add(op, &[x, scale, zero]).unwrap()
+        };
+        let operands = [(x, dtype, 17.0), (weights, DType::I8, 0.0)]
+            .map(|(levels, dtype, zero)| convert(&mut graph, Op::Dequantize, levels, dtype, [0.125, zero]));
+        let mut y = graph.add(Op::Conv(Conv { strides, dilations, pads, groups: 1 }), &operands).unwrap();
+        // Each way to end: in floats, in bytes, and by way of a program.
+        if round % 7 > 3 {
+            y = graph.unary(Unary::Abs, y).unwrap();
+        }
+        if round % 7 % 3 > 0 {
+            y = convert(&mut graph, Op::Quantize, y, dtype, [64.0, 33.0]);
+        }
+        graph.add_output("y", y);
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        for integers in IntegerKernels::available(set).filter(|integers| integers.multiply_and_finish.is_some()) {
+            let options = CpuOptions { threads: Some(1 + round % 3), ..OPTIONS };
+            let guard = Some([Guard::End, Guard::Start][round / 2 % 2]);
+            let backend = CpuBackend::for_target(options, Target { guard, ..set.into() }).unwrap();
+            let program = Program::compile(graph.clone(), &backend.with_integers(integers)).unwrap();
+            assert!(program.summary().steps.iter().any(|step| step.starts_with("QuantizedConv")));
+            assert!(program.start().unwrap().run(&[&input]).unwrap() == expected, "{} on\n{graph}", integers.name);
         }
     }
 }

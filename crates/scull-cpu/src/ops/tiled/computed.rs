@@ -2,8 +2,8 @@
 
 use super::strips::Strips;
 use crate::kernels::lookahead::Span;
-use crate::kernels::matrix_unit::{Conversion, MatrixKernels, Product};
-use crate::kernels::transpose::transpose;
+use crate::kernels::matrix_unit::convert::pair_columns;
+use crate::kernels::matrix_unit::{MatrixKernels, Product, step_values};
 use crate::kernels::{Activation, Rows};
 use crate::task::{Area, Scratch, Worker};
 
@@ -46,19 +46,9 @@ impl Computed {
     /// # Safety
     /// As above.
     pub unsafe fn pack_transposed(&self, worker: &Worker, matrix: Rows) {
-        let (side, depth, right) = (self.unit.lanes, self.depth, self.right(worker));
-        let (to, step_pitch) = (Rows::new(worker.scratch(self.left), side), side * side);
-        for tile in 0..self.columns.div_ceil(side) {
-            let (from, rows) = (matrix.skip(tile * side, 0), side.min(self.columns - tile * side));
-            // SAFETY: the caller's promise.
-            unsafe {
-                (self.unit.convert)(&Conversion { from, is_narrow: false, rows, depth, to, step_pitch });
-                for step in 0..depth.div_ceil(2 * side) {
-                    let place = Rows::new(right.at(tile / 2, (2 * step + tile % 2) * step_pitch), side);
-                    transpose(to.skip(0, step * step_pitch), place, rows, side);
-                }
-            }
-        }
+        let to = (self.right(worker), step_values(self.unit.lanes));
+        // SAFETY: the caller's promise.
+        unsafe { pair_columns(self.unit, matrix, [self.depth, self.columns], to, worker.scratch(self.left)) }
     }
 
     /// # Safety

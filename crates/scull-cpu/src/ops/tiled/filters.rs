@@ -3,9 +3,11 @@
 use scull_compile::schedule::{Action, Step};
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
-use super::planes::Window;
+use crate::kernels::Rows;
+use crate::kernels::matrix_unit::convert::pair_columns;
 use crate::kernels::matrix_unit::{MatrixKernels, step_values};
 use crate::ops::narrowed;
+use crate::ops::planes::Window;
 use crate::system::memory::{WeightStore, Weights};
 use crate::task::Machine;
 
@@ -72,21 +74,20 @@ pub(in crate::ops) struct Filters {
 
 impl Filters {
     pub fn new(tiling: Tiling, weights: &Tensor, store: &WeightStore) -> Result<Self> {
-        let (Tiling { run, taps, columns, .. }, width, values) = (&tiling, tiling.width(), weights.as_slice::<f32>()?);
-        let (side, steps) = (width / 2, tiling.steps());
-        let [down, across] = if tiling.window.is_some() { [1, taps * run] } else { [*columns, 1] };
-        let mut strips = store.take(columns.div_ceil(width) * steps * tiling.step_values())?;
-        for (index, tile) in strips.values_mut().chunks_exact_mut(side * side).enumerate() {
-            let (first, step) = (index / (2 * steps) * width + index % 2 * side, index / 2 % steps);
-            let (tap, start) = (step % taps, step / taps * width);
-            tile.fill(0.0);
-            for offset in 0..width.min(run - start) {
-                let from = values.iter().skip((tap * run + start + offset) * down + first * across).step_by(across);
-                for (to, &value) in
-                    tile[offset / 2 * side..][..side.min(columns.saturating_sub(first))].iter_mut().zip(from)
-                {
-                    *to = f32::from_bits(to.to_bits() | narrowed::rounded(value) << (offset % 2 * 16));
+        let (&Tiling { unit, run, taps, columns, .. }, step) = (&tiling, tiling.step_values());
+        let values = narrowed::within_range(weights.as_slice()?);
+        let mut strips = store.take(columns.div_ceil(tiling.width()) * tiling.steps() * step)?;
+        let to = Rows::new(strips.values_mut().as_mut_ptr(), tiling.steps() * step);
+        // SAFETY: each tap's matrix lies inside the weights, and the strips have its steps for all columns.
+        unsafe {
+            if tiling.window.is_some() {
+                let mut spare = vec![0.0; run.div_ceil(tiling.width()) * step / 2];
+                for tap in 0..taps {
+                    let (from, to) = (Rows::new(values[tap * run..].as_ptr(), taps * run), to.skip(0, tap * step));
+                    pair_columns(unit, from, [run, columns], (to, taps * step), spare.as_mut_ptr());
                 }
+            } else {
+                (unit.pair_rows)(Rows::new(values.as_ptr(), columns), [run, columns], to);
             }
         }
         Ok(Self { tiling, strips })

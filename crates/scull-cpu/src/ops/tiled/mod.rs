@@ -2,7 +2,6 @@
 
 mod computed;
 mod filters;
-mod planes;
 mod strips;
 
 use std::ops::Range;
@@ -14,12 +13,12 @@ use scull_ir::{Conv, DType};
 pub(super) use self::computed::Computed;
 pub(super) use self::filters::Filters;
 pub(crate) use self::filters::Tiling;
-use self::planes::Planes;
 use self::strips::Strips;
 use super::Site;
 use super::geometry::Geometry;
+use super::planes::{Filler, Planes};
 use crate::kernels::lookahead::Span;
-use crate::kernels::matrix_unit::{Claim, Conversion, Converted, Product};
+use crate::kernels::matrix_unit::{Claim, Conversion, Converted, Offsets, Product};
 use crate::kernels::{Activation, Rows};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks};
@@ -107,7 +106,7 @@ pub(super) struct Tiled {
     filters: Arc<Filters>,
     source: Source,
     /// Set if so few strips read the rows that a copy would not pay.
-    in_place: Option<Strips>,
+    in_place: Option<Offsets>,
     output: Output,
     /// Whether the residual, and the output, are bf16.
     are_narrow: [bool; 2],
@@ -143,7 +142,7 @@ impl Tiled {
         let are_narrow = [output.has_narrow_residual(), is_narrow];
         let is_read_little = tiling.columns <= 4 * width && tiling.has_one_pass();
         let in_place = (is_read_little && matches!(source, Source::Rows { input: (_, true), .. }))
-            .then(|| Strips::in_place(tiling.unit, block_rows, tiling.steps(), input.0.pitch));
+            .then(|| Offsets::of_rows(tiling.unit.lanes, [block_rows, tiling.steps()], input.0.pitch));
         Self { filters: Arc::clone(filters), source, in_place, output, are_narrow, wide, block_rows, scratch }
     }
 
@@ -245,7 +244,11 @@ impl Task for Tiled {
         };
         Extent {
             units: self.output.rows,
-            unit_multiple: if matches!(self.source, Source::Converted(..)) { tiling.width() } else { lanes },
+            unit_multiple: match &self.source {
+                Source::Rows { .. } => lanes,
+                Source::Converted(..) => tiling.width(),
+                Source::Planes(planes) => planes.row_multiple(),
+            },
             slices: tiling.columns.div_ceil(tiling.width()),
             cost: tiling.steps() * tiling.width() * tiling.columns / 180 + tiling.columns / 2 + self.output.cost(lanes),
             unit_setup,
@@ -270,19 +273,19 @@ impl Task for Tiled {
                 let pass = |left: Converted, steps: Range<usize>| {
                     self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
                 };
-                if let (Some(strips), Source::Rows { input: (input, _), .. }) = (&self.in_place, &self.source)
+                if let (Some(offsets), Source::Rows { input: (input, _), .. }) = (&self.in_place, &self.source)
                     && rows.len().is_multiple_of(width / 2)
                 {
                     pass(
-                        strips.at(worker.rows(*input, rows.start).start, rows.len(), tiling.steps()),
+                        offsets.at(worker.rows(*input, rows.start).start, rows.len(), tiling.steps()),
                         0..tiling.steps(),
                     );
                     continue;
                 }
                 match (&self.source, &tiling.window) {
-                    (Source::Rows { strips, room, .. }, _) if worker.has_units => {
-                        passes.for_each(|steps| pass(strips.at(worker.scratch(*room), rows.len(), steps.len()), steps))
-                    }
+                    (Source::Rows { strips, room, .. }, _) if worker.has_units => passes.for_each(|steps| {
+                        pass(strips.offsets.at(worker.scratch(*room), rows.len(), steps.len()), steps)
+                    }),
                     (Source::Rows { input: (input, is_narrow), strips, room }, _) => passes.for_each(|steps| {
                         let from =
                             worker.rows(*input, rows.start).skip(0, (steps.start * width) >> u8::from(*is_narrow));
@@ -291,10 +294,11 @@ impl Task for Tiled {
                     }),
                     (Source::Converted(all, strips), _) => passes.for_each(|steps| {
                         let start = worker.rows(*all, rows.start / width).at(0, steps.start * tiling.step_values());
-                        pass(strips.at(start, rows.len(), steps.len()), steps);
+                        pass(strips.offsets.at(start, rows.len(), steps.len()), steps);
                     }),
                     (Source::Planes(planes), Some(window)) => {
-                        let left = planes.left(tiling.unit, window, worker, rows.clone());
+                        let filler = Filler { convert: &|job| (tiling.unit.convert)(job), padding: 0 };
+                        let left = planes.left(&filler, window, worker, rows.clone());
                         passes.for_each(|steps| pass(Converted { steps: &left.steps[steps.clone()], ..left }, steps));
                     }
                     (Source::Planes(_), None) => unreachable!("only a convolution has planes"),

@@ -26,6 +26,8 @@ const MAX_REPEATS: usize = 1 << 16;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Fusing {
     Nothing,
+    /// That alone is added as the chain would add it, and so suits any step.
+    Residual,
     Bias,
     BiasAndActivation,
     Everything,
@@ -61,7 +63,7 @@ impl Form {
                 walk.current = next;
             }
         }
-        if !matches!(fusing, Fusing::Nothing | Fusing::Bias) {
+        if !matches!(fusing, Fusing::Nothing | Fusing::Residual | Fusing::Bias) {
             form.activation = walk.take_activation();
         }
         let result = (walk.terms[0] == Term::Result).then_some(walk.current);
@@ -79,7 +81,7 @@ impl Form {
                     Some(values) if *modulo == Dim::ONE => values.to_vec(),
                     _ => {
                         let suits = match (view.dtype, fusing) {
-                            (DType::F32, Fusing::Everything | Fusing::OnTiles(_)) => true,
+                            (DType::F32, Fusing::Residual | Fusing::Everything | Fusing::OnTiles(_)) => true,
                             (DType::BF16, Fusing::OnTiles(width)) => {
                                 let is_whole = view.columns().size().is_some_and(|columns| columns % width == 0);
                                 is_whole && view.dense && view.offset == Dim::ZERO
@@ -94,7 +96,9 @@ impl Form {
             }
             _ => return false,
         };
-        let fits = |&columns: &usize| self.bias.is_empty() && columns <= MAX_REPEATS.max(values.len());
+        let fits = |&columns: &usize| {
+            fusing != Fusing::Residual && self.bias.is_empty() && columns <= MAX_REPEATS.max(values.len())
+        };
         let Some(columns) = step.output.columns().size().filter(fits) else { return false };
         self.bias.extend(values.iter().cycle().take(columns).chain(&[0.0; MAX_LANES]));
         true

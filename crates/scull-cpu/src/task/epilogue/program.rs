@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use scull_ir::{Binary, Chain, DType, Term};
+use scull_ir::{Binary, Chain, DType, Rounding, Term, Unary};
 
 use super::Argument;
 use crate::kernels::Rows;
@@ -50,6 +50,7 @@ impl Program {
             }
         }
         let mut operations: Vec<_> = (0..=last).map(|i| operation(terms[i]).filter(|_| Some(i) != stored)).collect();
+        fuse_roundings(terms, &mut operations, &mut uses);
         fuse_multiply_adds(&mut operations, &mut uses);
 
         let mut program = Self { instructions: Vec::new(), scalars: Vec::new(), operands: Vec::new() };
@@ -86,7 +87,10 @@ impl Program {
 
     /// Roughly the instructions spent on one vector.
     pub fn cost(&self) -> usize {
-        self.instructions.iter().map(|step| if matches!(step.function, Function::Unary(_)) { 12 } else { 4 }).sum()
+        self.instructions
+            .iter()
+            .map(|step| if matches!(step.function, Function::Unary(_) | Function::Round(_)) { 12 } else { 4 })
+            .sum()
     }
 
     /// `output` gives the rows from one on.
@@ -135,6 +139,24 @@ fn operation(term: Term) -> Option<Operation> {
         Term::Select(..) => Function::Select,
     };
     Some((function, term.arguments()))
+}
+
+/// Makes one instruction of the four that round to a quantised type's levels.
+fn fuse_roundings(terms: &[Term], operations: &mut [Option<Operation>], uses: &mut [usize]) {
+    for index in 0..terms.len() {
+        let inner = |own: usize| (uses[own] == 1 && operations[own].is_some()).then_some(terms[own]);
+        let is_level = |bound: f32| bound.fract() == 0.0 && bound.abs() < 4e6;
+        if let (Term::Binary(Binary::Mul, level, factor), Some(_), 1..) =
+            (terms[index], &operations[index], uses[index])
+            && let (Term::Scalar(step), Some(Term::Unary(Unary::Round, clipped))) = (terms[factor], inner(level))
+            && let Some(Term::Unary(Unary::Clip { low, high }, quotient)) = inner(clipped)
+            && let Some(Term::Binary(Binary::Div, x, divisor)) = inner(quotient)
+            && (terms[divisor] == Term::Scalar(step) && is_level(low) && is_level(high) && low <= high)
+        {
+            operations[index] = Some((Function::Round(Rounding { step, low, high }), vec![x]));
+            [level, clipped, quotient, factor, divisor].into_iter().for_each(|term| uses[term] -= 1);
+        }
+    }
 }
 
 /// Moves a product that only one sum reads into that sum, which saves a pass over the tile.

@@ -26,12 +26,14 @@ fn request() -> bool {
 
 pub(crate) fn is_granted() -> bool {
     const BF16_TILE_AND_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-    super::bf16::detect().is_some() && __cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8 && request()
+    super::bf16::detect().is_some()
+        && is_x86_feature_detected!("avx512vbmi")
+        && __cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8
+        && request()
 }
 
 pub(super) fn detect() -> Option<&'static MatrixKernels> {
-    static AMX: MatrixKernels =
-        matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bw,avx512bf16")], hold);
+    static AMX: MatrixKernels = matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512bf16")], hold);
     is_granted().then_some(&AMX)
 }
 
@@ -124,12 +126,29 @@ impl Unit<Avx512> for Tiles {
     }
 
     #[inline(always)]
-    unsafe fn widen(from: *const f32) -> Avx512 {
-        // SAFETY: the caller's promise.
-        Avx512(unsafe {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
-        })
+    fn widen(pairs: Avx512) -> [Avx512; 2] {
+        // SAFETY: this is only used in functions compiled for AVX-512 VBMI.
+        unsafe { [Avx512(widen::<0>(pairs.0)), Avx512(widen::<16>(pairs.0))] }
     }
+}
+
+/// Sixteen bf16 from the `FIRST` on. In assembly, since the compiler would take a permutation of words that costs three times as much.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+fn widen<const FIRST: i32>(pairs: __m512) -> __m512 {
+    const UPPER_HALVES: u64 = 0xcccc_cccc_cccc_cccc;
+    let words = _mm512_add_epi32(
+        _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+        _mm512_set1_epi32(FIRST),
+    );
+    // Word `i` is bytes `2 i` and `2 i + 1`.
+    let bytes = _mm512_add_epi32(_mm512_mullo_epi32(words, _mm512_set1_epi32(0x0202_0000)), _mm512_set1_epi32(1 << 24));
+    let wide;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("vpermb {} {{{}}} {{z}}, {}, {}", lateout(zmm_reg) wide, in(kreg) UPPER_HALVES, in(zmm_reg) bytes, in(zmm_reg) pairs, options(pure, nomem, nostack, preserves_flags));
+    }
+    wide
 }
 
 /// Loads a tile whose rows lie one after another.

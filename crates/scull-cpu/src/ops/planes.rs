@@ -1,4 +1,4 @@
-//! A convolution's left side with each pixel converted once, and not once for each tap.
+//! A convolution's left side for a matrix unit, with each pixel converted once, and not once for each tap.
 //!
 //! A *plane* holds one step of channels for one *phase* of the strides, with the padding written out. Its lines are a few
 //! positions longer than the output's. So a tile is any run of positions, and a tap only shifts it. Rows of a tile that lie
@@ -9,7 +9,7 @@ use std::ops::Range;
 use scull_ir::Conv;
 
 use crate::kernels::Rows;
-use crate::kernels::matrix_unit::{Conversion, Converted, MatrixKernels, NO_ROW};
+use crate::kernels::matrix_unit::{Conversion, Converted, Run};
 use crate::ops::geometry::{Axis, Geometry};
 use crate::task::{Area, Matrix, Scratch, Worker, segments};
 
@@ -77,19 +77,28 @@ impl Window {
     }
 }
 
+/// How values get into the planes.
+pub(super) struct Filler<'a> {
+    pub convert: &'a dyn Fn(&Conversion),
+    /// Each byte of the padding.
+    pub padding: u8,
+}
+
 /// The planes of a block of output rows, for one shape.
 pub(super) struct Planes {
     pub geometry: Geometry,
     input: Matrix,
     is_narrow: bool,
-    /// The positions in a line, and the values in a plane.
+    /// The rows of a tile, the positions in a line, and the values in a plane.
+    side: usize,
     line: usize,
     pitch: usize,
-    steps: Vec<usize>,
+    pub steps: Vec<usize>,
     most_tiles: usize,
+    most_lines: usize,
     planes: Area,
     tiles: Area,
-    targets: Area,
+    runs: Area,
     /// For a run that does not lie in the input as it is.
     spare: Area,
 }
@@ -125,68 +134,72 @@ impl Planes {
             geometry,
             input,
             is_narrow,
+            side,
             line,
             pitch,
             steps,
             most_tiles,
+            most_lines: line_count,
             planes: scratch.reserve::<f32>(&[window.phases(), chunks, pitch]),
             tiles: scratch.reserve::<usize>(&[most_tiles]),
-            targets: scratch.reserve::<u32>(&[most_tiles, side]),
+            runs: scratch.reserve::<Run>(&[line_count]),
             spare: scratch.reserve::<f32>(&[window.run]),
         }
     }
 
+    /// What threads should get multiples of. A narrow image is cut between lines, or most parts would spill into one more tile.
+    pub fn row_multiple(&self) -> usize {
+        let width = self.geometry.axes[2].output;
+        if width > 2 * self.side { self.side } else { width * ((self.side + self.line - width) / self.line).max(1) }
+    }
+
     /// # Safety
     /// The worker must have this task's input and scratch memory, which the result borrows.
-    pub unsafe fn left(
-        &self,
-        unit: &MatrixKernels,
-        window: &Window,
-        worker: &Worker,
-        rows: Range<usize>,
-    ) -> Converted<'_> {
-        let ([_, height, width], side, start) = (&self.geometry.axes, unit.lanes, worker.scratch::<f32>(self.planes));
+    pub unsafe fn left(&self, filler: &Filler, window: &Window, worker: &Worker, rows: Range<usize>) -> Converted<'_> {
+        let ([_, height, width], side, start) = (&self.geometry.axes, self.side, worker.scratch::<f32>(self.planes));
         // SAFETY: the caller's promise.
-        let (tiles, targets) = unsafe {
+        let (tiles, runs) = unsafe {
             (
                 worker.scratch_slice::<usize>(self.tiles, self.most_tiles),
-                worker.scratch_slice::<u32>(self.targets, self.most_tiles * side),
+                worker.scratch_slice(self.runs, self.most_lines),
             )
         };
-        let (mut origin, mut count, mut tile_end, mut end, mut target) = (0, 0, 0, 0, 0);
+        let (mut origin, mut count, mut tile_end, mut lines, mut end, mut target) = (0, 0, 0, 0, 0, 0);
         for (image, pixels) in segments(rows, height.output * width.output) {
             if !worker.has_units {
                 // SAFETY: the caller's promise; the planes have room for every image of a block.
-                unsafe { self.fill(unit, window, worker, (image, pixels.clone()), start.add(origin * side)) };
+                unsafe { self.fill(filler, window, worker, (image, pixels.clone()), start.add(origin * side)) };
             }
             let mut position = origin;
             for (_, own) in segments(pixels, width.output) {
-                for position in position..position + own.len() {
-                    if position >= tile_end {
-                        (tiles[count], tile_end) = (position * side, position + side);
-                        targets[count * side..][..side].fill(NO_ROW);
-                        count += 1;
-                    }
-                    end = count * side + position + 1 - tile_end;
-                    (targets[end - 1], target) = (target, target + 1);
+                tile_end = position.max(tile_end);
+                let first = count * side + position - tile_end;
+                while tile_end < position + own.len() {
+                    (tiles[count], count, tile_end) = (tile_end * side, count + 1, tile_end + side);
                 }
+                // With no positions between them, lines make one run.
+                if lines == 0 || first != end {
+                    (runs[lines], lines) = (Run { start: first, end: first, target }, lines + 1);
+                }
+                (end, target) = (first + own.len(), target + own.len());
+                runs[lines - 1].end = end;
                 position += own.len() + window.axes[2].reach;
             }
             origin = position + window.halo() * self.line;
         }
-        Converted { start, pitch: side, tiles, steps: &self.steps, targets: &targets[..end] }
+        Converted { start, pitch: side, tiles, steps: &self.steps, rows: end, runs: &runs[..lines] }
     }
 
     /// Converts all that some pixels of one output image read. The first of them goes to `to`.
     unsafe fn fill(
         &self,
-        unit: &MatrixKernels,
+        filler: &Filler,
         window: &Window,
         worker: &Worker,
         (image, pixels): (usize, Range<usize>),
         mut to: *mut f32,
     ) {
-        let ([depth, height, width], side) = (&self.geometry.axes, unit.lanes);
+        let ([depth, height, width], side) = (&self.geometry.axes, self.side);
         let (lines, ends) = (
             [pixels.start, pixels.end - 1].map(|at| at / width.output),
             [pixels.start, pixels.end - 1].map(|at| at % width.output),
@@ -212,7 +225,7 @@ impl Planes {
                         let line = Rows::new(to.wrapping_sub(ends[0] * side), side).skip((y - lines[0]) * self.line, 0);
                         // SAFETY: the caller's promise.
                         unsafe {
-                            self.fill_line(unit, (window, &along), worker, (source, line), first..last + across + 1)
+                            self.fill_line(filler, (window, &along), worker, (source, line), first..last + across + 1)
                         };
                     }
                     to = to.wrapping_add(window.run.div_ceil(2 * side) * self.pitch);
@@ -223,7 +236,7 @@ impl Planes {
 
     unsafe fn fill_line(
         &self,
-        unit: &MatrixKernels,
+        filler: &Filler,
         (window, along): (&Window, &Axis),
         worker: &Worker,
         (source, to): (Option<Rows>, Rows),
@@ -235,7 +248,7 @@ impl Planes {
         // SAFETY: only pixels inside the input are read, and the caller has room for all positions.
         unsafe {
             let convert = |from, is_narrow, positions: Range<usize>| {
-                (unit.convert)(&Conversion {
+                (filler.convert)(&Conversion {
                     from,
                     is_narrow,
                     rows: positions.len(),
@@ -255,17 +268,24 @@ impl Planes {
                     );
                 }
             }
+            let edges = [all.start..whole.start, whole.end..all.end].into_iter().filter(|edge| !edge.is_empty());
+            let Some(source) = source.filter(|_| window.joined > 1) else {
+                for edge in edges {
+                    for step in 0..depth.div_ceil(2 * self.side) {
+                        to.at(edge.start, step * step_pitch).write_bytes(filler.padding, edge.len() * self.side);
+                    }
+                }
+                return;
+            };
             let spare = worker.scratch::<f32>(self.spare);
-            for x in (all.start..whole.start).chain(whole.end..all.end) {
-                let Some(source) = source.filter(|_| window.joined > 1) else {
-                    (0..depth.div_ceil(2 * unit.lanes))
-                        .for_each(|step| to.at(x, step * step_pitch).write_bytes(0, unit.lanes));
-                    continue;
-                };
+            for x in edges.flatten() {
                 spare.write_bytes(0, depth);
-                along.taps_of(x).for_each(|tap| {
-                    spare.add(tap * channels).copy_from_nonoverlapping(source_of(source, x, tap), channels)
-                });
+                // Where pixels are adjacent, the taps move as one.
+                let taps = along.taps_of(x);
+                let count = if source.pitch == channels { taps.len().max(1) } else { 1 };
+                for tap in taps.step_by(count) {
+                    spare.add(tap * channels).copy_from_nonoverlapping(source_of(source, x, tap), count * channels);
+                }
                 convert(Rows::new(spare, 0), false, x..x + 1);
             }
         }

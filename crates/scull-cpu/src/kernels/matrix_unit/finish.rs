@@ -1,0 +1,116 @@
+//! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each case has its own loop.
+
+use super::{Product, Unit};
+use crate::kernels::activation::for_each_kind;
+use crate::kernels::tile::LINE;
+use crate::kernels::{Activation, Rows};
+use crate::vector::{Vector, prefetch};
+
+/// [`finish`], compiled apart from the loop that calls it, which then keeps its values in registers.
+pub(crate) type Finish = unsafe fn(&Product, *mut f32, usize, usize, usize);
+
+/// Some rows of a strip, as f32 or as pairs of bf16.
+#[derive(Clone, Copy)]
+struct Side {
+    rows: Rows,
+    is_narrow: bool,
+}
+
+impl Side {
+    /// Also asks for the next strip. A wide image's rows fall in few sets of the first-level cache, and would push each other out of it.
+    #[inline(always)]
+    fn row(self, row: usize) -> *mut f32 {
+        let lines = 2 - usize::from(self.is_narrow);
+        (lines..2 * lines).for_each(|line| prefetch(self.rows.at(row, line * LINE + LINE - 1).cast()));
+        self.rows.at(row, 0)
+    }
+}
+
+#[inline(always)]
+unsafe fn load_pair<V: Vector>(from: *const f32, columns: usize) -> [V; 2] {
+    // SAFETY: the caller has that many values.
+    unsafe {
+        let second = if columns > V::LANES { V::load_up_to(from.add(V::LANES), columns - V::LANES) } else { V::zero() };
+        [V::load_up_to(from, columns), second]
+    }
+}
+
+/// Finishes `count` rows of a strip's sums, for the output from `target` and `column` on.
+///
+/// # Safety
+/// Those must lie inside the product.
+#[inline(always)]
+pub(crate) unsafe fn finish<V: Vector, U: Unit<V>>(
+    job: &Product,
+    sums: *mut f32,
+    count: usize,
+    target: usize,
+    column: usize,
+) {
+    let (sums, width, columns) = (Rows::new(sums, 2 * V::LANES), 2 * V::LANES, job.columns - column);
+    let side = |rows: Rows, is_narrow| Side { rows: rows.skip(target, column >> u8::from(is_narrow)), is_narrow };
+    let mut bias = [V::zero(); 2];
+    // SAFETY: the caller's promise.
+    unsafe {
+        match job.initial {
+            Some(Rows { start, pitch: 0 }) => bias = load_pair(start.add(column), columns),
+            Some(initial) => {
+                for row in 0..count {
+                    for (half, earlier) in load_pair::<V>(initial.at(target + row, column), columns).iter().enumerate()
+                    {
+                        let sum = sums.at(row, half * V::LANES);
+                        (V::load(sum) + *earlier).store(sum);
+                    }
+                }
+            }
+            None => {}
+        }
+        macro_rules! rows {
+            ($residual:expr) => {
+                for_each_kind!(job.activation, |activation| {
+                    let run = |is_narrow| (sums, count, $residual, activation, side(job.output, is_narrow));
+                    match (job.are_narrow[1], columns) {
+                        (true, _) => rows::<V, U>(run(true), bias, width),
+                        (false, _) if columns >= width => rows::<V, U>(run(false), bias, width),
+                        (false, _) if columns > V::LANES => rows::<V, U>(run(false), bias, columns),
+                        (false, _) => rows::<V, U>(run(false), bias, columns),
+                    }
+                })
+            };
+        }
+        match (job.residual, job.are_narrow[0]) {
+            (None, _) => rows!(None),
+            (Some(residual), true) => rows!(Some(side(residual, true))),
+            (Some(residual), false) => rows!(Some(side(residual, false))),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn rows<V: Vector, U: Unit<V>>(
+    (sums, count, residual, activation, output): (Rows, usize, Option<Side>, Activation, Side),
+    bias: [V; 2],
+    columns: usize,
+) {
+    for row in 0..count {
+        // SAFETY: see `finish`.
+        unsafe {
+            let mut values = [[V::load(sums.at(row, 0)) + bias[0], V::load(sums.at(row, V::LANES)) + bias[1]]];
+            if let Some(residual) = residual {
+                let from = residual.row(row);
+                let terms = if residual.is_narrow { U::widen(V::load(from)) } else { load_pair(from, columns) };
+                values = [[values[0][0] + terms[0], values[0][1] + terms[1]]];
+            }
+            activation.apply(&mut values);
+            let ([[first, second]], to) = (values, output.row(row));
+            if output.is_narrow {
+                U::round(first, second).store(to);
+            } else if columns > V::LANES {
+                first.store(to);
+                second.store_up_to(to.add(V::LANES), columns - V::LANES);
+            } else {
+                first.store_up_to(to, columns);
+            }
+        }
+    }
+}

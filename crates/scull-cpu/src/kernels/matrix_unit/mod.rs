@@ -1,0 +1,111 @@
+//! Products on a matrix unit such as AMX, which multiplies square tiles of bf16 pairs and sums in f32.
+//!
+//! A tile's side is a vector's lanes. The unit holds two tiles of each side and their four products, and a *step* is the
+//! depth of one tile. The right side is laid out as `[strip][step][2][tile]`, where a strip is two tiles' columns. Tables say
+//! where the left side's tiles lie, so they may overlap, as a convolution's do.
+
+pub(crate) mod convert;
+pub(crate) mod finish;
+mod left;
+pub(crate) mod product;
+
+pub(crate) use convert::Conversion;
+pub(crate) use left::{Converted, Offsets, Pending, Run};
+pub(crate) use product::Product;
+
+use super::Rows;
+use crate::vector::Vector;
+
+/// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
+pub(crate) struct MatrixKernels {
+    pub name: &'static str,
+    pub lanes: usize,
+    pub multiply: unsafe fn(&Product),
+    pub convert: unsafe fn(&Conversion),
+    pub pair_rows: unsafe fn(Rows, [usize; 2], Rows),
+    /// Called with true before a thread uses the unit, and with false after.
+    pub hold: unsafe fn(bool),
+}
+
+/// Lets this thread use the unit until it is dropped.
+pub(crate) struct Claim(unsafe fn(bool));
+
+impl Claim {
+    /// # Safety
+    /// `hold` must come from a table of kernels.
+    pub unsafe fn new(hold: unsafe fn(bool)) -> Self {
+        // SAFETY: the table proves that the CPU has the unit.
+        unsafe { hold(true) };
+        Self(hold)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { (self.0)(false) };
+    }
+}
+
+pub(crate) trait Unit<V: Vector>: Default {
+    fn zero(&mut self);
+    /// A tile that `streams` should displace nothing from the first-level cache.
+    ///
+    /// # Safety
+    /// A tile must be readable.
+    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, streams: bool);
+    /// # Safety
+    /// As above.
+    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, streams: bool);
+    fn add<const ROW: usize, const COLUMN: usize>(&mut self);
+    /// # Safety
+    /// A tile must be writable.
+    unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows);
+
+    /// Both vectors' values in order, rounded to bf16.
+    fn round(first: V, second: V) -> V;
+    /// The same, with their values in turn.
+    fn pair(first: V, second: V) -> V;
+    /// The reverse of [`Self::round`].
+    fn widen(pairs: V) -> [V; 2];
+}
+
+/// The 32-bit values in one step of a strip.
+pub(crate) const fn step_values(lanes: usize) -> usize {
+    2 * lanes * lanes
+}
+
+/// Defines a table, compiling its kernels under the given attribute.
+macro_rules! matrix_kernels {
+    ($name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $hold:expr) => {{
+        use $crate::kernels::matrix_unit::{self, Conversion, MatrixKernels, Product};
+
+        #[$attribute]
+        unsafe fn multiply(job: &Product) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::product::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
+        }
+
+        #[$attribute]
+        unsafe fn finish(job: &Product, sums: *mut f32, count: usize, target: usize, column: usize) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::finish::finish::<$vector, $unit>(job, sums, count, target, column) }
+        }
+
+        #[$attribute]
+        unsafe fn convert(job: &Conversion) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::convert::convert::<$vector, $unit>(job) }
+        }
+
+        #[$attribute]
+        unsafe fn pair_rows(from: Rows, size: [usize; 2], to: Rows) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::convert::pair_rows::<$vector, $unit>(from, size, to) }
+        }
+
+        let lanes = <$vector as $crate::vector::Vector>::LANES;
+        MatrixKernels { name: $name, lanes, multiply, convert, pair_rows, hold: $hold }
+    }};
+}
+pub(crate) use matrix_kernels;
