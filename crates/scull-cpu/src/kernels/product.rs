@@ -42,7 +42,12 @@ impl Panels {
     }
 
     pub fn padded_columns(&self) -> usize {
-        self.columns.next_multiple_of(self.kernels.lanes)
+        self.padded(self.columns)
+    }
+
+    /// Rounds up to whole vectors without a division, which a shallow product would notice.
+    fn padded(&self, columns: usize) -> usize {
+        (columns + self.kernels.lanes - 1) & !(self.kernels.lanes - 1)
     }
 
     /// The number of values in the layout.
@@ -73,7 +78,7 @@ impl Panels {
     /// A panel's first column and padded width.
     pub fn panel(&self, panel: usize) -> (usize, usize) {
         let columns = self.columns_of(panel..panel + 1);
-        (columns.start, columns.len().next_multiple_of(self.kernels.lanes))
+        (columns.start, self.padded(columns.len()))
     }
 
     /// Packs the matrix whose element `(k, column)` is at `k * strides[0] + column * strides[1]`. One stride is 1.
@@ -237,7 +242,7 @@ pub(crate) unsafe fn multiply_taps(
         let is_last = end == depth;
         for panel in panels.clone() {
             let (column, width) = layout.panel(panel);
-            let tiles = kernels.tiles[width / kernels.lanes - 1];
+            let tiles = kernels.tiles[(width >> kernels.lanes.trailing_zeros()) - 1];
             let (next_column, next_position) = match (panel + 1 < panels.end, is_last) {
                 (true, _) => (column + width, position),
                 (false, false) => (layout.panel(panels.start).0, end),
@@ -319,6 +324,11 @@ unsafe fn run_tiles(
     lookahead: &Lookahead,
 ) {
     let (height, count) = (tiles.len(), rows.div_ceil(tiles.len()));
+    if rows == count * height && weights.bytes == 0 && lookahead.is_empty() {
+        strip.upcoming = strip.panel.cast();
+        // SAFETY: the tiles add up to `rows`.
+        return unsafe { tiles[height - 1](strip, 0, count) };
+    }
     // Prefetches are spread thinly: a burst fills the queue of misses and stalls the multiplications behind it.
     let aim = |strip: &mut Strip, span: Span, tiles: usize| {
         strip.upcoming = if span.bytes > 0 { span.start } else { strip.panel.cast() };
@@ -331,7 +341,7 @@ unsafe fn run_tiles(
         (false, _) => count.saturating_sub(4).min(count / 2),
     };
     // A remainder shares the last full tile's rows, since very short tiles wait on their own sums.
-    let full = if rows.is_multiple_of(height) { count } else { count.saturating_sub(2) };
+    let full = if rows == count * height { count } else { count.saturating_sub(2) };
     let (ahead, rest) = (for_lookahead.min(full), rows - full * height);
     let first = if rest > height { rest.div_ceil(2) } else { rest };
     // SAFETY: the runs of tiles add up to `rows`.

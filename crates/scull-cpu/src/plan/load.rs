@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
-use scull_compile::schedule::{Action, Buffer, BufferId, Place, Schedule, Step};
+use scull_compile::schedule::{Action, Buffer, Place, Schedule, Step};
 use scull_compile::weights::are_trained;
 use scull_ir::{Conv, Op, Pool, Result, Tensor};
 
+use super::in_place::{overwrite_scores, separate_overwritten_operands};
 use crate::ops::{self, Packer, Prepared};
 use crate::system::memory::WeightStore;
 use crate::system::subnormals::{Subnormals, has_dead_weights};
@@ -59,6 +60,7 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedules: Vec<Schedule>) -> Resu
     // As on the workers, so that the packed weights do not depend on which thread packs them.
     let (store, _mode) = (WeightStore::new(machine.guard), Subnormals::kept());
     schedules.iter_mut().for_each(separate_overwritten_operands);
+    schedules.iter_mut().for_each(overwrite_scores);
     schedules.iter_mut().for_each(|schedule| super::narrow::narrow_between_tiles(machine, schedule));
     let (originals, flushes) = take_weights(&mut schedules);
     let shrinkages: Vec<_> = schedules.iter().map(shrinkages).collect();
@@ -146,22 +148,4 @@ fn take_weights(schedules: &mut [Schedule]) -> (Vec<Original>, bool) {
         }
     }
     (originals, has_dead)
-}
-
-/// Gives a step that overwrites its operand a buffer of its own. Bands compute some lines twice, which is only sound if
-/// every element has one value, and they save more memory than working in place does.
-fn separate_overwritten_operands(schedule: &mut Schedule) {
-    let mut renamed: Vec<BufferId> = (0..schedule.buffers.len()).map(BufferId).collect();
-    for step in &mut schedule.steps {
-        let overwrites = step.reads().any(|view| *view == step.output);
-        for view in step.inputs.iter_mut().chain(step.operands.iter_mut().map(|operand| &mut operand.view)) {
-            view.buffer = renamed[view.buffer.0];
-        }
-        let original = step.output.buffer.0;
-        if overwrites {
-            renamed[original] = BufferId(schedule.buffers.len());
-            schedule.buffers.push(schedule.buffers[original].clone());
-        }
-        step.output.buffer = renamed[original];
-    }
 }

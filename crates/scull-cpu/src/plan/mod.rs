@@ -1,6 +1,7 @@
 //! Everything that is worked out once for a shape: tasks, how they are shared between threads, and where buffers lie.
 
 mod band;
+mod in_place;
 mod load;
 mod narrow;
 mod split;

@@ -137,3 +137,27 @@ fn a_light_model_gives_the_same_bits_with_and_without_its_workers() {
         assert!((0..12).all(|_| execution.run(&[&input]).unwrap() == first));
     }
 }
+
+#[test]
+fn a_softmax_overwrites_the_scores_that_nothing_else_reads() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let (input, weights) = (uniform(&mut random, &[2, 20, 8], 1.0), uniform(&mut random, &[8, 1001], 1.0));
+    for is_read_later in [false, true] {
+        let mut graph = Graph::default();
+        let x = graph.add_input("x", DType::F32, input.shape().iter().map(|&size| size.into()).collect()).unwrap();
+        let weights = graph.constant(weights.clone());
+        let scores = graph.add(Op::MatMul, &[x, weights]).unwrap();
+        let y = graph.add(Op::Softmax, &[scores]).unwrap();
+        graph.add_output("y", y);
+        if is_read_later {
+            let peaks = graph.add(Op::Reduce { kind: ReduceKind::Max, first: 2, end: 3 }, &[scores]).unwrap();
+            graph.add_output("peaks", peaks);
+        }
+        let mut execution = start(&graph, &CpuBackend::new(options(2)).unwrap());
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        for (expected, found) in expected.iter().zip(execution.run(&[&input]).unwrap()) {
+            assert_eq!(scull_testing::compare(expected, &found, Precision::F32), Ok(()));
+        }
+        assert_eq!(execution.packing().arena_bytes >= 2 * 20 * 1001 * 4, is_read_later);
+    }
+}

@@ -11,7 +11,7 @@ mod left;
 mod product;
 
 pub(crate) use self::left::{ROWS_AT_ONCE, Splitting, split_rows};
-pub(crate) use self::product::{Product, multiply};
+pub(crate) use self::product::{Pending, Product, finish, multiply};
 use super::Rows;
 use crate::vector::Vector;
 
@@ -123,11 +123,22 @@ pub(crate) unsafe fn unpack<V: Vector, U: Unit<V>>(from: *const f32, scales: &Sc
 /// Defines a table, compiling its kernels under the given attribute.
 macro_rules! digit_kernels {
     ($label:literal, $vector:ty, $unit:ty, #[$attribute:meta], $hold:expr) => {{
-        use $crate::kernels::digits::{self, DigitKernels, Product, Scales, Splitting};
+        use $crate::kernels::digits::{self, DigitKernels, Pending, Product, Scales, Splitting};
+
+        #[$attribute]
+        unsafe fn multiply(job: &Product) {
+            // SAFETY: the contract is the same. Hidden from the compiler, the function stays a call.
+            unsafe { digits::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
+        }
+
+        #[$attribute]
+        unsafe fn finish(job: &Product, sums: *const f32, tile: &Pending, first: usize, end: usize) {
+            // SAFETY: the contract is the same.
+            unsafe { digits::finish::<$vector, $unit>(job, sums, tile, first, end) }
+        }
 
         digit_kernels!(@fill $label, $vector, $unit, #[$attribute], $hold,
             split_rows(job: &Splitting);
-            multiply(job: &Product);
             pack(from: Rows, depth: usize, scales: &Scales, to: *mut f32);
             unpack(from: *const f32, scales: &Scales, to: *mut f32);
         )
@@ -137,6 +148,7 @@ macro_rules! digit_kernels {
             lanes: <$vector as $crate::vector::Vector>::LANES,
             name: $label,
             hold: $hold,
+            multiply,
             $($name: {
                 #[$attribute]
                 unsafe fn $name($($argument: $type),+) {

@@ -1,8 +1,10 @@
 //! Multiplies digits, and adds their places up to f32.
 
 use super::{PLACES, Unit, step_values};
+use crate::kernels::activation::for_each_kind;
 use crate::kernels::lookahead::{Prefetcher, Span};
 use crate::kernels::product::Destination;
+use crate::kernels::{Activation, Rows};
 use crate::vector::{MAX_LANES, Vector, prefetch_soon};
 
 /// Split rows against some panels.
@@ -25,63 +27,65 @@ pub(crate) struct Product {
     pub upcoming: Span,
 }
 
-/// Takes `ROWS` rows from the stored sums to the output, from its row `first` on.
+/// A tile of outputs whose sums are stored. Each place is a row and a column.
+#[derive(Default)]
+pub(crate) struct Pending {
+    place: [usize; 2],
+    rows: usize,
+    /// The outputs that are asked for meanwhile.
+    upcoming: [usize; 2],
+}
+
+/// [`finish`], compiled apart from the loop that calls it, which then keeps its values in registers.
+pub(crate) type Finish = unsafe fn(&Product, *const f32, &Pending, usize, usize);
+
+/// Takes the tile's rows `first..end` from the stored sums to the output.
+///
+/// # Safety
+/// They must lie inside the product.
 #[inline(always)]
-unsafe fn finish<V: Vector, U: Unit<V>, const ROWS: usize>(
+pub(crate) unsafe fn finish<V: Vector, U: Unit<V>>(
     job: &Product,
     sums: *const f32,
-    [first, column]: [usize; 2],
-    lanes: usize,
+    tile: &Pending,
+    first: usize,
+    end: usize,
 ) {
-    let (Destination { bias, residual, activation, output, .. }, side) = (&job.to, V::LANES);
-    let mut values = [[V::zero()]; ROWS];
-    // SAFETY: these rows lie inside the product.
+    let (Destination { bias, residual, activation, output, .. }, side) = (job.to, V::LANES);
+    let (&Pending { place: [top, column], upcoming, .. }, row_factors) = (tile, job.row_factors);
+    let places = |rows: Rows| [rows.skip(top, column), rows.skip(upcoming[0], upcoming[1])];
+    let (output, lanes) = (places(output), job.columns - column);
+    // SAFETY: the caller's promise.
     unsafe {
         let bias = if let Some(bias) = bias { V::load(bias.add(column)) } else { V::zero() };
         let factors = V::load(job.column_factors.add(column));
-        for (row, [value]) in values.iter_mut().enumerate() {
-            let mut sum = U::to_float(V::load(sums.add(((PLACES - 1) * side + row) * side)));
-            for place in (0..PLACES - 1).rev() {
-                sum = sum.mul_add(V::splat(1.0 / 256.0), U::to_float(V::load(sums.add((place * side + row) * side))));
-            }
-            *value = (sum * factors).mul_add(V::splat(*job.row_factors.add(first + row)), bias);
-        }
-        if let Some(residual) = residual {
-            for (row, [value]) in values.iter_mut().enumerate() {
-                *value = *value + V::load_up_to(residual.at(first + row, column), lanes);
-            }
-        }
-        activation.apply(&mut values);
-        for (row, [value]) in values.iter().enumerate() {
-            value.store_up_to(output.at(first + row, column), lanes);
-        }
-    }
-}
-
-/// A tile of outputs whose sums are stored, and how many of its rows are finished.
-#[derive(Default)]
-struct Pending {
-    row: usize,
-    rows: usize,
-    column: usize,
-    done: usize,
-}
-
-impl Pending {
-    /// Finishes so many rows, or a few more.
-    #[inline(always)]
-    unsafe fn finish<V: Vector, U: Unit<V>>(&mut self, job: &Product, sums: *const f32, rows: usize) {
-        let (end, lanes) = (self.rows.min(self.done + rows), job.columns - self.column);
-        while self.done < end {
-            let (sums, place) = (sums.wrapping_add(self.done * V::LANES), [self.row + self.done, self.column]);
-            // SAFETY: see `multiply`.
-            self.done += unsafe {
-                match (self.done + 4 <= self.rows, lanes >= V::LANES) {
-                    (true, true) => (finish::<V, U, 4>(job, sums, place, V::LANES), 4).1,
-                    (true, false) => (finish::<V, U, 4>(job, sums, place, lanes), 4).1,
-                    (false, _) => (finish::<V, U, 1>(job, sums, place, lanes), 1).1,
-                }
+        // Each case gets a loop of its own.
+        macro_rules! rows {
+            ($residual:expr, $lanes:expr) => {
+                for_each_kind!(activation, |activation| {
+                    let residual: Option<[Rows; 2]> = $residual;
+                    for row in first..end {
+                        let mut sum = U::to_float(V::load(sums.add(((PLACES - 1) * side + row) * side)));
+                        for place in (0..PLACES - 1).rev() {
+                            let higher = U::to_float(V::load(sums.add((place * side + row) * side)));
+                            sum = sum.mul_add(V::splat(1.0 / 256.0), higher);
+                        }
+                        let mut value = [[(sum * factors).mul_add(V::splat(*row_factors.add(top + row)), bias)]];
+                        if let Some([residual, upcoming]) = residual {
+                            prefetch_soon(upcoming.at(row, 0).cast());
+                            value[0][0] = value[0][0] + V::load_up_to(residual.at(row, 0), $lanes);
+                        }
+                        activation.apply(&mut value);
+                        prefetch_soon(output[1].at(row, 0).cast());
+                        value[0][0].store_up_to(output[0].at(row, 0), $lanes);
+                    }
+                })
             };
+        }
+        match residual {
+            _ if lanes < side => rows!(residual.map(places), lanes),
+            Some(residual) => rows!(Some(places(residual)), side),
+            None => rows!(None, side),
         }
     }
 }
@@ -91,14 +95,16 @@ impl Pending {
 /// # Safety
 /// Everything that `job` describes must be valid, and the unit claimed.
 #[inline(always)]
-pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
+pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product, finish: Finish) {
     #[repr(align(64))]
     struct Stored(std::mem::MaybeUninit<[f32; PLACES * MAX_LANES * MAX_LANES]>);
     let (side, step, mut stored) = (V::LANES, step_values(V::LANES), Stored(std::mem::MaybeUninit::uninit()));
     let (sums, mut unit, mut earlier) = (stored.0.as_mut_ptr().cast::<f32>(), U::default(), Pending::default());
     let (pitch, [tiles, panels]) = (job.steps * step, [job.rows, job.columns].map(|count| count.div_ceil(side)));
     let [outer_count, inner_count] = if job.is_cold { [panels, tiles] } else { [tiles, panels] };
-    let (share, mut upcoming) = (side.div_ceil(job.steps), Prefetcher::new(job.upcoming, tiles * panels * job.steps));
+    let (is_cold, mut upcoming) = (job.is_cold, Prefetcher::new(job.upcoming, tiles * panels * job.steps));
+    // A tile is finished in two turns, or in one if it has one step.
+    let (turn, share) = (job.steps.div_ceil(2), side / job.steps.min(2));
     // Along a row, the outputs are asked for a panel early.
     let lead = if job.is_cold { 0 } else { side };
     for outer in 0..outer_count {
@@ -108,28 +114,30 @@ pub(crate) unsafe fn multiply<V: Vector, U: Unit<V>>(job: &Product) {
         for inner in 0..inner_count {
             let [tile, panel] = if job.is_cold { [inner, outer] } else { [outer, inner] };
             let (row, rows, column) = (tile * side, side.min(job.rows - tile * side), panel * side);
+            let (mut left, mut right) = (job.left.wrapping_add(tile * pitch), job.right.wrapping_add(panel * pitch));
+            earlier.upcoming = [row, column + lead];
             unit.zero();
             // SAFETY: the caller's promise.
             unsafe {
-                for index in 0..job.steps {
-                    let [left, right] = [job.left.add(tile * pitch), job.right.add(panel * pitch)];
-                    match job.is_cold {
-                        true => unit.add::<true>(left.add(index * step), right.add(index * step)),
-                        false => unit.add::<false>(left.add(index * step), right.add(index * step)),
+                for (steps, first) in [(turn, 0), (job.steps - turn, share)] {
+                    for _ in 0..steps {
+                        match is_cold {
+                            true => unit.add::<true>(left, right),
+                            false => unit.add::<false>(left, right),
+                        }
+                        (left, right) = (left.add(step), right.add(step));
+                        weights.advance();
+                        upcoming.advance();
                     }
-                    weights.advance();
-                    upcoming.advance();
-                    for row in row + index * share..row + rows.min((index + 1) * share) {
-                        job.to.residual.inspect(|residual| prefetch_soon(residual.at(row, column + lead).cast()));
-                        prefetch_soon(job.to.output.at(row, column + lead).cast());
+                    if first < earlier.rows {
+                        finish(job, sums, &earlier, first, earlier.rows.min(first + share));
                     }
-                    earlier.finish::<V, U>(job, sums, share);
                 }
                 unit.store(sums);
             }
-            earlier = Pending { row, rows, column, done: 0 };
+            (earlier.place, earlier.rows) = ([row, column], rows);
         }
     }
     // SAFETY: as above.
-    unsafe { earlier.finish::<V, U>(job, sums, side) };
+    unsafe { finish(job, sums, &earlier, 0, earlier.rows) };
 }

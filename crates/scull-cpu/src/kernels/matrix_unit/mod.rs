@@ -82,7 +82,7 @@ macro_rules! matrix_kernels {
 
         #[$attribute]
         unsafe fn multiply(job: &Product) {
-            // SAFETY: the contract is the same.
+            // SAFETY: the contract is the same. Hidden from the compiler, the function stays a call.
             unsafe { matrix_unit::product::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
         }
 
