@@ -98,7 +98,8 @@ def test_profile_totals_its_steps_by_operator(scull, model):
 def test_bench_reports_its_figures(scull, model):
     report = scull.report("bench", model, "--shape", "x=5x3", "--runs", "20")
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["p99_ms"]
-    assert min(report["load_ms"], report["first_ms"], report["peak_mb"]) > 0
+    assert min(report["load_ms"], report["first_ms"]) > 0
+    assert report["peak_mb"] > report["idle_mb"] > 0
     assert "resident_ms" not in report
 
 

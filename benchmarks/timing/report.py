@@ -82,7 +82,7 @@ def markdown(rows: Sequence[Row], method: str) -> str:
         f"{method} {', '.join(versions.values())}.",
         "Times in ms. A speed-up is the peer's time over Scull's: above 1, Scull is faster.",
         table([*header, "Speed-up on ONNX Runtime", "On the fastest peer"], times),
-        "From load to first result, and peak memory (for a peer, beyond Python and the import):",
+        "From load to first result, and peak memory beyond what was held before the load:",
         table(header, starts),
         "\n".join(faults),
     ]

@@ -50,7 +50,13 @@ def start_scull(scull: Scull, model: Path, job: Job) -> Started:
     output = scull.run(model, arguments, job.folder / "scull")[0]
     arguments += ["--warmup", str(job.warmup), "--runs", str(job.runs)]
     version = scull.call("--version").split()[-1]
-    return Started(version, output, lambda: scull.report("bench", model, *arguments))
+
+    def time_round() -> Figures:
+        figures: Figures = scull.report("bench", model, *arguments)
+        # As for a peer, what the process held before the load is left out.
+        return figures | {"peak_mb": figures["peak_mb"] - figures["idle_mb"]}
+
+    return Started(version, output, time_round)
 
 
 def python_with(peer: str) -> Path | None:

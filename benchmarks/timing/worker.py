@@ -51,7 +51,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     inputs = dict(np.load(Path(folder) / "inputs.npz"))
-    # Python and the import are left out of a peer's memory and load time: a C++ user has neither.
+    # Memory and load time count from here, as Scull's do from the start of its load.
     version = importlib.import_module(peer).__version__
     idle_mb = peak_mb()
 

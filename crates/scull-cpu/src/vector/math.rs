@@ -33,7 +33,7 @@ pub(crate) fn round<V: Vector>(x: V) -> V {
 /// Whether a quotient by this, of up to 2^22, may be taken as the dividend times the reciprocal, plus the remainder times the
 /// reciprocal. With fused operations that rounds exactly as a division does, which takes AVX-512 seven times as long.
 ///
-/// The proof is in Brisebarre, Muller and Raina, IEEE Transactions on Computers 53(8), 2004.
+/// See Brisebarre, Muller and Raina, IEEE Transactions on Computers 53(8), 2004.
 #[inline(always)]
 pub(crate) fn has_reciprocal(divisor: f32) -> bool {
     (1e-18..1e18).contains(&divisor)
