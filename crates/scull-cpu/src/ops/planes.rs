@@ -13,7 +13,7 @@ use crate::kernels::matrix_unit::{Conversion, Converted, Run};
 use crate::ops::geometry::{Axis, Geometry};
 use crate::task::{Area, Matrix, Scratch, Worker, segments};
 
-/// A tap that would shift a tile further gets a phase of its own.
+/// A tap that would shift a tile further along a line gets a phase of its own.
 const MOST_SHIFT: usize = 64;
 
 /// The taps along one axis.
@@ -27,8 +27,8 @@ struct Taps {
 }
 
 impl Taps {
-    fn new([kernel, stride, dilation]: [usize; 3], may_shift: bool) -> Self {
-        let (mut taps, shifts) = (Self::default(), may_shift && (kernel - 1) * dilation / stride <= MOST_SHIFT);
+    fn new([kernel, stride, dilation]: [usize; 3], most_shift: usize) -> Self {
+        let (mut taps, shifts) = (Self::default(), most_shift > 0 && (kernel - 1) * dilation / stride <= most_shift);
         for distance in (0..kernel).map(|tap| tap * dilation) {
             let (offset, shift) = if shifts { (distance % stride, distance / stride) } else { (distance, 0) };
             let phase = taps.phases.iter().position(|own| own[0] == offset).unwrap_or(taps.phases.len());
@@ -60,7 +60,9 @@ impl Window {
         let joins = dilation == 1 && channels < width && (across * channels).div_ceil(width) < across;
         let joined = if joins { across } else { 1 };
         axes[2][0] /= joined;
-        Self { axes: [0, 1, 2].map(|axis| Taps::new(axes[axis], axis > 0)), joined, run: joined * channels }
+        // Every block of rows converts all the lines between its taps, which a large dilation would make most of the image.
+        let most_shifts = [0, MOST_SHIFT.min(2 * axes[1][0]), MOST_SHIFT];
+        Self { axes: [0, 1, 2].map(|axis| Taps::new(axes[axis], most_shifts[axis])), joined, run: joined * channels }
     }
 
     pub fn taps(&self) -> usize {

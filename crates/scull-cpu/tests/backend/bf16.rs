@@ -5,7 +5,7 @@ use scull_cpu::MatrixUnit::{Emulated, Own, Unused};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
 
-use crate::network::uniform;
+use crate::network::{Network, uniform};
 use crate::start;
 
 fn backends(threads: usize) -> Vec<CpuBackend> {
@@ -95,7 +95,8 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
         for layer in 0..4 {
             let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
             let [kernel, strides, dilations] =
-                [if axes == 3 { 3 } else { 4 }, if layer % 2 == 1 { 1 } else { 2 }, 2].map(&mut draw);
+                [if axes == 3 { 3 } else { 4 }, if layer % 2 == 1 { 1 } else { 2 }, if round % 7 == 0 { 9 } else { 2 }]
+                    .map(&mut draw);
             let reaches = kernel.iter().zip(&dilations).map(|(taps, dilation)| (taps - 1) * dilation);
             let pads = reaches.map(|reach| (Dim::from(reach / 2), Dim::from(reach.div_ceil(2)))).collect();
             let depth = kernel.iter().product::<usize>() * channels;
@@ -122,4 +123,19 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
             );
         }
     }
+}
+
+#[test]
+fn a_large_dilation_takes_no_more_memory() {
+    let bytes = [1, 30].map(|dilation| {
+        let (mut net, x) = Network::new(0, 32);
+        let y = net.conv(x, 8, [3, 1, dilation], 1);
+        net.output(y);
+        let options = CpuOptions { threads: Some(1), precision: Precision::Bf16 };
+        let target = Target { matrix_unit: Emulated, ..InstructionSet::Portable.into() };
+        let mut execution = start(&net.graph, &CpuBackend::for_target(options, target).unwrap());
+        execution.run(&[&uniform(&mut net.random, &[1, 65, 65, 32], 1.0)]).unwrap();
+        execution.arena_bytes()
+    });
+    assert!(bytes[1] < 2 * bytes[0], "{bytes:?}");
 }

@@ -57,7 +57,8 @@ fn convolutions_of_whole_steps_are_exact() {
         let (axes, dtype) = ([2, 1, 2, 3][round % 4], [DType::U8, DType::I8, DType::U8][round % 3]);
         let (channels, filters) = ([64, 128][round / 9], [32, 96, 32][round / 3 % 3]);
         let mut draw = |most: usize| Vec::from_iter((0..axes).map(|_| random.usize(1..=most)));
-        let [sizes, kernel, strides, dilations] = [[600, 36, 6][axes - 1], 3, 1 + round % 5 / 3, 2].map(&mut draw);
+        let [sizes, kernel, strides, dilations] =
+            [[600, 36, 6][axes - 1], 3, 1 + round % 5 / 3, if round % 6 == 0 { 9 } else { 2 }].map(&mut draw);
         let reaches = kernel.iter().zip(&dilations).map(|(taps, dilation)| (taps - 1) * dilation);
         let pads = reaches.map(|reach| (Dim::from(reach / 2), Dim::from(reach.div_ceil(2)))).collect();
         let mut levels = |dtype, shape: Vec<usize>| {
