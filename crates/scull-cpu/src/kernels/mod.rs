@@ -9,7 +9,6 @@ pub(crate) mod elementwise;
 pub(crate) mod int8;
 pub(crate) mod lookahead;
 pub(crate) mod matrix_unit;
-pub(crate) mod pairs;
 pub(crate) mod product;
 pub(crate) mod reduce;
 mod rows;
@@ -85,7 +84,7 @@ macro_rules! kernel_table {
             #[$attribute]
             unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(strip: &mut tile::Strip, row: usize, count: usize) {
                 // SAFETY: the contract is the same.
-                unsafe { tile::tiles::<$vector, tile::Floats, ROWS, VECTORS>(strip, row, count) }
+                unsafe { tile::tiles::<$vector, ROWS, VECTORS>(strip, row, count) }
             }
 
             #[$attribute]

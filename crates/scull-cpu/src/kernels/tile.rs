@@ -35,20 +35,6 @@ pub(crate) struct Strip {
     pub upcoming_step: usize,
 }
 
-/// What the 32-bit values of both sides are.
-pub(crate) trait Multiply<V> {
-    fn add(left: V, right: V, sum: V) -> V;
-}
-
-pub(crate) struct Floats;
-
-impl<V: Vector> Multiply<V> for Floats {
-    #[inline(always)]
-    fn add(left: V, right: V, sum: V) -> V {
-        left.accumulate(right, sum)
-    }
-}
-
 /// Values in a cache line.
 pub(crate) const LINE: usize = 16;
 
@@ -62,7 +48,7 @@ pub(crate) const fn prefetches(width: usize) -> usize {
 /// # Safety
 /// Everything that `strip` describes must be valid for those rows.
 #[inline(always)]
-pub(crate) unsafe fn tiles<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
+pub(crate) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
     strip: &mut Strip,
     first_row: usize,
     count: usize,
@@ -80,7 +66,7 @@ pub(crate) unsafe fn tiles<V: Vector, M: Multiply<V>, const ROWS: usize, const V
         unsafe {
             let mut sums = [[V::zero(); VECTORS]; ROWS];
             read::<V, ROWS, VECTORS, false>(&mut sums, strip.initial.skip(row, 0), strip.last_lanes);
-            accumulate::<V, M, ROWS, VECTORS>(&mut sums, strip, row);
+            accumulate::<V, ROWS, VECTORS>(&mut sums, strip, row);
             finish(sums, strip, row);
         }
     }
@@ -141,7 +127,7 @@ fn request<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: Rows) {
 }
 
 #[inline(always)]
-unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
     strip: &mut Strip,
     row: usize,
@@ -160,10 +146,10 @@ unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS
                         prefetch(upcoming);
                         upcoming = upcoming.wrapping_add(if ROWS > 6 { strip.upcoming_step } else { upcoming_step });
                     }
-                    step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
-                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 1, panel.add(width));
-                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 2, panel.add(2 * width));
-                    step::<V, M, ROWS, VECTORS>(sums, &rows, k + 3, panel.add(3 * width));
+                    step::<V, ROWS, VECTORS>(sums, &rows, k, panel);
+                    step::<V, ROWS, VECTORS>(sums, &rows, k + 1, panel.add(width));
+                    step::<V, ROWS, VECTORS>(sums, &rows, k + 2, panel.add(2 * width));
+                    step::<V, ROWS, VECTORS>(sums, &rows, k + 3, panel.add(3 * width));
                     (k, panel) = (k + 4, panel.add(4 * width));
                 };
             }
@@ -178,7 +164,7 @@ unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS
                 four_steps!();
             }
             while k != end {
-                step::<V, M, ROWS, VECTORS>(sums, &rows, k, panel);
+                step::<V, ROWS, VECTORS>(sums, &rows, k, panel);
                 (k, panel) = (k + 1, panel.add(width));
             }
         }
@@ -187,7 +173,7 @@ unsafe fn accumulate<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS
 }
 
 #[inline(always)]
-unsafe fn step<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usize>(
+unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
     rows: &[*const f32; ROWS],
     k: usize,
@@ -204,7 +190,7 @@ unsafe fn step<V: Vector, M: Multiply<V>, const ROWS: usize, const VECTORS: usiz
         for row in 0..ROWS {
             let left = V::splat(*rows[row].add(k));
             for index in 0..VECTORS {
-                sums[row][index] = M::add(left, right[index], sums[row][index]);
+                sums[row][index] = left.accumulate(right[index], sums[row][index]);
             }
         }
     }

@@ -115,8 +115,9 @@ impl Attention {
 impl Task for Attention {
     fn extent(&self) -> Extent {
         let [keys, values] = &self.layouts;
-        let cost = ((keys.len() + values.len()) / if self.tiled.is_some() { 6 } else { 1 } + 24 * keys.columns)
-            / keys.kernels.lanes;
+        let density =
+            self.tiled.as_ref().map_or(keys.kernels.lanes, |[own, _]| own.unit.density().min(6 * own.unit.lanes));
+        let cost = (keys.len() + values.len()) / density + 24 * keys.columns / keys.kernels.lanes;
         let unit_multiple = self.counts[2].div_ceil(self.counts[2].div_ceil(self.block_rows + self.block_rows / 2));
         // A part packs its head's keys and values anew.
         let (slices_setup, scratch_bytes) = (2 * keys.len() + values.len(), self.scratch.bytes);

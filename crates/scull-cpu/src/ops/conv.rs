@@ -7,10 +7,7 @@ use scull_ir::{Conv, Result, Tensor};
 
 use super::Site;
 use super::geometry::{Geometry, Patches};
-use super::narrowed::{self, Narrower};
 use crate::kernels::Kernels;
-use crate::kernels::lookahead::Lookahead;
-use crate::kernels::pairs::PairKernels;
 use crate::kernels::product::{Left, Panels, Right, multiply_taps};
 use crate::system::memory::{WeightStore, Weights};
 use crate::task::epilogue::Output;
@@ -33,45 +30,26 @@ pub(super) struct Filters {
     /// What a tap in the padding reads.
     pub zeros: Weights,
     pub packed: Weights,
-    /// Set if the layout counts pairs of bf16.
-    pairs: Option<&'static PairKernels>,
     /// Whether a tap that reads only padding adds nothing, and is a run of the layout's depth.
     skips_padding: bool,
 }
 
 impl Filters {
-    pub fn of_conv(
-        weights: &Tensor,
-        groups: usize,
-        kernels: &'static Kernels,
-        pairs: Option<&'static PairKernels>,
-        store: &WeightStore,
-    ) -> Result<Self> {
+    pub fn of_conv(weights: &Tensor, groups: usize, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
         let shape = weights.shape();
         let (depth, [width, channels]) = (weights.len() / shape[0], [2, 1].map(|back| shape[shape.len() - back]));
-        let (layout, packed) = pack(weights, Panels::new(kernels, depth, shape[0] / groups), [1, depth], pairs, store)?;
+        let layout = Panels::new(kernels, depth, shape[0] / groups);
+        let packed = pack(weights, layout, [1, depth], store)?;
         let is_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
-        let skips_padding = pairs.is_none() && depth > channels && is_finite(weights.as_slice()?);
-        Ok(Self {
-            layout,
-            groups,
-            channels,
-            zeros: store.take(channels * groups.max(width))?,
-            packed,
-            pairs,
-            skips_padding,
-        })
+        let skips_padding = depth > channels && is_finite(weights.as_slice()?);
+        Ok(Self { layout, groups, channels, zeros: store.take(channels * groups.max(width))?, packed, skips_padding })
     }
 
-    pub fn of_matrix(
-        weights: &Tensor,
-        kernels: &'static Kernels,
-        pairs: Option<&'static PairKernels>,
-        store: &WeightStore,
-    ) -> Result<Self> {
+    pub fn of_matrix(weights: &Tensor, kernels: &'static Kernels, store: &WeightStore) -> Result<Self> {
         let [depth, columns] = [0, 1].map(|axis| weights.shape()[axis]);
-        let (layout, packed) = pack(weights, Panels::new(kernels, depth, columns), [columns, 1], pairs, store)?;
-        Ok(Self { layout, groups: 1, channels: depth, zeros: store.take(0)?, packed, pairs, skips_padding: false })
+        let layout = Panels::new(kernels, depth, columns);
+        let packed = pack(weights, layout, [columns, 1], store)?;
+        Ok(Self { layout, groups: 1, channels: depth, zeros: store.take(0)?, packed, skips_padding: false })
     }
 
     pub fn right(&self, group: usize, panels: Range<usize>) -> Right {
@@ -87,24 +65,15 @@ impl Filters {
     }
 }
 
-/// Packs each matrix of this size in the weights. In bf16 there is one, and it takes another layout.
-fn pack(
-    weights: &Tensor,
-    layout: Panels,
-    strides: [usize; 2],
-    pairs: Option<&'static PairKernels>,
-    store: &WeightStore,
-) -> Result<(Panels, Weights)> {
+/// Packs each matrix of this size in the weights.
+fn pack(weights: &Tensor, layout: Panels, strides: [usize; 2], store: &WeightStore) -> Result<Weights> {
     let (values, size) = (weights.as_slice::<f32>()?, (layout.depth * layout.columns).max(1));
-    if let Some(pairs) = pairs {
-        return narrowed::pack(values, [layout.depth, layout.columns], strides, pairs, store);
-    }
     let mut packed = store.take(values.len() / size * layout.len())?;
     for (from, to) in values.chunks_exact(size).zip(packed.values_mut().chunks_exact_mut(layout.len().max(1))) {
         // SAFETY: the slices are a whole matrix and a whole layout.
         unsafe { layout.pack(from.as_ptr(), strides, to.as_mut_ptr()) };
     }
-    Ok((layout, packed))
+    Ok(packed)
 }
 
 /// Where the left side comes from.
@@ -153,7 +122,6 @@ impl Source {
 pub(super) struct Convolution {
     filters: Arc<Filters>,
     source: Source,
-    narrower: Option<Narrower>,
     /// Set if the others lie in the padding for every output.
     taps: Option<Range<usize>>,
     output: Output,
@@ -169,13 +137,11 @@ impl Convolution {
     pub fn after(site: &Site, conv: Option<&Conv>, filters: &Arc<Filters>, mut scratch: Scratch) -> Self {
         let rows = filters.block_rows();
         let source = Source::new(site, conv, filters.channels, rows, &mut scratch);
-        let depth = site.input_shape(1).iter().product::<usize>() / site.output().columns;
-        let narrower = filters.pairs.map(|pairs| Narrower::new(pairs, depth, rows, &mut scratch));
         let taps = match &source {
             Source::Patches(patches) if filters.skips_padding => patches.taps_in_use(),
             _ => None,
         };
-        Self { filters: Arc::clone(filters), source, narrower, taps, output: site.output(), scratch }
+        Self { filters: Arc::clone(filters), source, taps, output: site.output(), scratch }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -202,8 +168,7 @@ impl Task for Convolution {
             unit_multiple: self.filters.layout.tile_height(),
             slices: groups * layout.count,
             cost: groups * layout.len() / lanes + self.output.cost(lanes),
-            unit_setup: fetch_cost(self.filters.channels)
-                + if self.narrower.is_some() { 4 * layout.depth / lanes } else { 0 },
+            unit_setup: fetch_cost(self.filters.channels),
             slices_setup: if self.filters.layout.is_cold() { fetch_cost(groups * layout.len()) } else { 0 },
             kept_units: 0,
             scratch_bytes: self.scratch.bytes,
@@ -213,16 +178,13 @@ impl Task for Convolution {
     unsafe fn run(&self, units: Range<usize>, slices: Range<usize>, worker: &Worker) {
         let filters = &*self.filters;
         let layout = &filters.layout;
-        let (_mode, nothing) = (self.output.kernel_mode(), Lookahead::new());
-        // Products in bf16 are themselves short of bandwidth, and have none to lend.
-        let lookahead = if self.narrower.is_some() { &nothing } else { &worker.lookahead };
+        let _mode = self.output.kernel_mode();
         for (block, rows) in blocks(units, filters.block_rows(), filters.layout.tile_height()).enumerate() {
             // Even small weights come from afar the first time.
             let is_first_use = block == 0 && !worker.in_band;
             // SAFETY: the caller's promise; the scratch memory was sized for a block.
             unsafe {
                 let left = self.source.left(worker, rows.clone(), filters.zeros.start());
-                let left = self.narrower.as_ref().map_or(left, |narrower| narrower.narrow(worker, left));
                 let destination = self.output.destination(worker, rows.start);
                 for (group, panels) in segments(slices.clone(), layout.count) {
                     let (left, first) = (Left { offset: group * filters.channels, ..left }, group * layout.columns);
@@ -231,7 +193,7 @@ impl Task for Convolution {
                         let mut right = filters.right(group, panels);
                         right.cold |= is_first_use;
                         let taps = self.taps.clone().unwrap_or(0..left.taps);
-                        multiply_taps(left, taps, &right, &destination.skip_columns(first), lookahead);
+                        multiply_taps(left, taps, &right, &destination.skip_columns(first), &worker.lookahead);
                         self.output.finish(worker, rows.clone(), first + columns.start..first + columns.end);
                     }
                 }

@@ -12,7 +12,6 @@ mod exact;
 mod geometry;
 mod guard;
 mod matmul;
-mod narrowed;
 mod packing;
 mod peak;
 mod planes;

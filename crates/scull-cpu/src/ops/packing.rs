@@ -7,7 +7,7 @@ use scull_compile::weights::are_trained;
 use scull_ir::{Conv, DType, Op, Result, Tensor};
 
 use super::{
-    Prepared, Tiling, blocks, conv, depthwise, digits, guard, narrowed, quantized, recurrent, sample, strassen, tiled,
+    Prepared, Tiling, blocks, conv, depthwise, digits, guard, quantized, recurrent, sample, strassen, tiled,
     transposed, winograd,
 };
 use crate::system::memory::WeightStore;
@@ -84,7 +84,7 @@ impl<'a> Packer<'a> {
         form.flushes = self.flushes && is_trained;
         let holds_bias = matches!(op, Op::ConvTranspose(_)) || matches!(op, Op::Conv(conv) if self.is_depthwise(conv));
         let bias = if holds_bias { form.bias.clone() } else { Vec::new() };
-        let rounds = step.may_round && self.machine.pairs.is_some();
+        let rounds = step.may_round && self.machine.matrix_unit.is_some();
         let known = self.made.iter().position(|(op, held, _)| *op == unpadded && held.0 == bias && held.1 == rounds);
         if known.is_none() {
             let packed = self.pack(step, op, &bias, is_trained.then_some(shrinkage))?;
@@ -156,15 +156,10 @@ impl<'a> Packer<'a> {
             Op::ConvTranspose(conv) => {
                 return Ok(Packed::Transposed(transposed::Filters::new(conv, weights, bias, kernels, store)?.into()));
             }
-            _ => {
-                let pairs = narrowed::kernels_for(self.machine, weights.shape()[0]).filter(|_| step.may_round);
-                return Ok(Packed::Dense(conv::Filters::of_matrix(weights, kernels, pairs, store)?.into()));
-            }
+            _ => return Ok(Packed::Dense(conv::Filters::of_matrix(weights, kernels, store)?.into())),
         };
-        let pairs = narrowed::kernels_for(self.machine, weights.len() / weights.shape()[0])
-            .filter(|_| conv.groups == 1 && step.may_round);
-        let direct = conv::Filters::of_conv(weights, conv.groups, kernels, pairs, store)?;
-        let Some(shrinkage) = shrinkage.filter(|_| pairs.is_none()) else { return Ok(Packed::Dense(direct.into())) };
+        let direct = conv::Filters::of_conv(weights, conv.groups, kernels, store)?;
+        let Some(shrinkage) = shrinkage else { return Ok(Packed::Dense(direct.into())) };
         if winograd::pays(conv, weights.shape(), &step.output, shrinkage)
             && let Some(gains) = guard::channel_gains(weights)?
         {

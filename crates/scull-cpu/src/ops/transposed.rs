@@ -77,7 +77,7 @@ impl Filters {
         let line = per_group * conv.strides[conv.strides.len() - 1];
         let is_wide = line.is_multiple_of(kernels.lanes) && line >= kernels.panel_vectors * kernels.lanes;
         let matrices = if is_wide && absent.is_empty() { phases * per_group / line } else { 1 };
-        let dense = conv::Filters::of_conv(&expanded, conv.groups * matrices, kernels, None, store)?;
+        let dense = conv::Filters::of_conv(&expanded, conv.groups * matrices, kernels, store)?;
         let padded = matrices * dense.layout.padded_columns();
         let repeated = |index: usize| bias.get(index / padded * per_group + index % padded % per_group).copied();
         let bias = (0..conv.groups * padded).map(|index| repeated(index).unwrap_or(0.0)).collect();

@@ -128,9 +128,10 @@ impl CpuBackend {
     fn build(precision: Precision, pool: &ThreadPool, target: Target) -> Result<Self> {
         let Target { instruction_set, matrix_unit, cache_bytes, guard } = target;
         let kernels = instruction_set.kernels().ok_or_else(|| error!(Option, "this CPU has no {instruction_set}"))?;
-        let pairs = match precision {
+        let digits = instruction_set.digit_kernels(matrix_unit);
+        let matrix_unit = match precision {
             Precision::F32 => None,
-            Precision::Bf16 => Some(instruction_set.pair_kernels().ok_or_else(|| {
+            Precision::Bf16 => Some(instruction_set.matrix_kernels(matrix_unit).ok_or_else(|| {
                 error!(
                     Option,
                     "precision bf16 needs AMX, AVX-512 BF16 or Arm's BF16, and this CPU runs plain {instruction_set}"
@@ -139,12 +140,9 @@ impl CpuBackend {
             other => bail!(Option, "precision {other} is not available on the CPU: use f32 or bf16"),
         };
         let integers = IntegerKernels::best(instruction_set);
-        let digits = instruction_set.digit_kernels(matrix_unit);
-        let matrix_unit = pairs.and_then(|_| instruction_set.matrix_kernels(matrix_unit));
         // Beside such quick arithmetic, bands that fill the whole cache wait for it.
         let cache_bytes = if digits.is_some() { cache_bytes.min(1 << 20) } else { cache_bytes };
-        let machine =
-            Machine { kernels, integers, pairs, matrix_unit, digits, pool: Arc::clone(&pool.0), cache_bytes, guard };
+        let machine = Machine { kernels, integers, matrix_unit, digits, pool: Arc::clone(&pool.0), cache_bytes, guard };
         Ok(Self { instruction_set, machine: Arc::new(machine) })
     }
 }
@@ -167,14 +165,13 @@ fn cache_bytes() -> usize {
 impl Backend for CpuBackend {
     fn description(&self) -> String {
         let threads = self.machine.pool.threads();
-        let unit = self.machine.matrix_unit.map(|unit| unit.name).or(self.machine.pairs.map(|pairs| pairs.name));
-        let unit = unit.or(self.machine.digits.map(|unit| unit.name));
-        let pairs = unit.map(|name| format!(" with {name}")).unwrap_or_default();
-        format!("cpu ({}{pairs}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
+        let unit = self.machine.matrix_unit.map(|unit| unit.name).or(self.machine.digits.map(|unit| unit.name));
+        let unit = unit.map(|name| format!(" with {name}")).unwrap_or_default();
+        format!("cpu ({}{unit}, {threads} thread{})", self.instruction_set, if threads == 1 { "" } else { "s" })
     }
 
     fn offer(&self) -> Offer {
-        Offer { is_coarse: self.machine.pairs.is_some(), integers: Integers::All, ..Offer::PLAIN }
+        Offer { is_coarse: self.machine.matrix_unit.is_some(), integers: Integers::All, ..Offer::PLAIN }
     }
 
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {

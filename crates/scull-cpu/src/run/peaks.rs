@@ -49,7 +49,19 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
             let offsets = Offsets { pitch: unit.lanes, tiles: vec![0, unit.lanes.pow(2)], steps };
             let left = offsets.at(both, strip, STEPS);
             let (columns, are_narrow) = (8 * strip, [false; 2]);
-            let job = Product { left, right, columns, initial, residual, activation, output, are_narrow, upcoming };
+            let job = Product {
+                left,
+                whole_steps: STEPS,
+                last_pairs: 0,
+                right,
+                columns,
+                initial,
+                residual,
+                activation,
+                output,
+                are_narrow,
+                upcoming,
+            };
             // SAFETY: even with the most threads, a share holds a strip.
             unsafe {
                 let _claim = Claim::new(unit.hold);
@@ -64,8 +76,7 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
     const ROWS: usize = 96;
     const DEPTH: usize = 128;
     const REPEATS: usize = 250;
-    let tiles = machine.pairs.map_or(kernels, |pairs| pairs.kernels);
-    let layout = Panels::new(tiles, DEPTH, tiles.panel_vectors * tiles.lanes);
+    let layout = Panels::new(kernels, DEPTH, kernels.panel_vectors * kernels.lanes);
     let multiplied = fastest(30, &|part, _| {
         let table = [values(part).cast_const(); ROWS];
         let left = Left { table: table.as_ptr(), rows: ROWS, taps: 1, offset: 0 };
@@ -75,6 +86,6 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         (0..REPEATS).for_each(|_| unsafe { multiply(left, &right, &to, &Lookahead::new()) });
     });
 
-    let flops = if machine.pairs.is_some() { 4 } else { 2 } * ROWS * layout.len() * REPEATS * threads;
+    let flops = 2 * ROWS * layout.len() * REPEATS * threads;
     Ok(Peaks { flops_per_second: flops as f64 / multiplied, bytes_per_second })
 }

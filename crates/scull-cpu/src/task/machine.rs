@@ -8,7 +8,6 @@ use crate::kernels::Kernels;
 use crate::kernels::digits::DigitKernels;
 use crate::kernels::int8::IntegerKernels;
 use crate::kernels::matrix_unit::MatrixKernels;
-use crate::kernels::pairs::PairKernels;
 use crate::system::memory::Guard;
 
 /// What every executable and runner of one backend shares.
@@ -16,8 +15,6 @@ pub(crate) struct Machine {
     pub kernels: &'static Kernels,
     pub integers: &'static IntegerKernels,
     /// Set if the precision is bf16.
-    pub pairs: Option<&'static PairKernels>,
-    /// Takes their place if the CPU has one.
     pub matrix_unit: Option<&'static MatrixKernels>,
     /// For f32, if the CPU has such a unit.
     pub digits: Option<&'static DigitKernels>,

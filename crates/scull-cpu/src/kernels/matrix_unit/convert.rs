@@ -1,6 +1,6 @@
 //! Rounds both sides of a product to bf16, in the unit's layout.
 
-use super::{MatrixKernels, Unit};
+use super::{MatrixKernels, Pairs};
 use crate::kernels::Rows;
 use crate::kernels::transpose::transpose;
 use crate::vector::Vector;
@@ -21,7 +21,7 @@ pub(crate) struct Conversion {
 /// # Safety
 /// Both sides must be valid.
 #[inline(always)]
-pub(crate) unsafe fn convert<V: Vector, U: Unit<V>>(job: &Conversion) {
+pub(crate) unsafe fn convert<V: Vector, U: Pairs<V>>(job: &Conversion) {
     let (Conversion { from, is_narrow, rows, depth, to, step_pitch }, width) = (*job, 2 * V::LANES);
     let whole = depth / width;
     // SAFETY: the caller's promise.
@@ -71,7 +71,7 @@ pub(crate) unsafe fn convert<V: Vector, U: Unit<V>>(job: &Conversion) {
 /// # Safety
 /// Both sides must be valid.
 #[inline(always)]
-pub(crate) unsafe fn pair_rows<V: Vector, U: Unit<V>>(from: Rows, [depth, columns]: [usize; 2], to: Rows) {
+pub(crate) unsafe fn pair_rows<V: Vector, U: Pairs<V>>(from: Rows, [depth, columns]: [usize; 2], to: Rows) {
     let side = V::LANES;
     for pair in 0..depth.div_ceil(2).next_multiple_of(side) {
         for tile in 0..columns.div_ceil(side) {

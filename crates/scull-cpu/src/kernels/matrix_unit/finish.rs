@@ -1,6 +1,6 @@
 //! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each case has its own loop.
 
-use super::{Product, Unit};
+use super::{Pairs, Product};
 use crate::kernels::activation::for_each_kind;
 use crate::kernels::tile::LINE;
 use crate::kernels::{Activation, Rows};
@@ -40,7 +40,7 @@ unsafe fn load_pair<V: Vector>(from: *const f32, columns: usize) -> [V; 2] {
 /// # Safety
 /// Those must lie inside the product.
 #[inline(always)]
-pub(crate) unsafe fn finish<V: Vector, U: Unit<V>>(
+pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
     job: &Product,
     sums: *mut f32,
     count: usize,
@@ -87,7 +87,7 @@ pub(crate) unsafe fn finish<V: Vector, U: Unit<V>>(
 }
 
 #[inline(always)]
-unsafe fn rows<V: Vector, U: Unit<V>>(
+unsafe fn rows<V: Vector, U: Pairs<V>>(
     (sums, count, residual, activation, output): (Rows, usize, Option<Side>, Activation, Side),
     bias: [V; 2],
     columns: usize,

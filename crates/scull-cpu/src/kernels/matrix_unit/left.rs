@@ -1,6 +1,6 @@
 //! Where the tiles of a left side lie, and which outputs their rows belong to.
 
-/// Adjacent rows of the tiles that belong to adjacent rows of the output. Rows in no run are computed and dropped.
+/// Adjacent rows of the tiles that belong to adjacent rows of the output. Rows in no run are dropped.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Run {
     pub start: usize,
@@ -28,7 +28,7 @@ pub(crate) struct Converted<'a> {
     pub pitch: usize,
     pub tiles: &'a [usize],
     pub steps: &'a [usize],
-    /// The rows of all tiles, and their runs in order. The last ends with them.
+    /// The rows of all tiles, and their runs in order. The last ends with them, and their targets leave no gap.
     pub rows: usize,
     pub runs: &'a [Run],
 }

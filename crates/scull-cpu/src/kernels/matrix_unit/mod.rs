@@ -2,9 +2,11 @@
 //!
 //! A tile's side is a vector's lanes. The unit holds two tiles of each side and their four products, and a *step* is the
 //! depth of one tile. The right side is laid out as `[strip][step][2][tile]`, where a strip is two tiles' columns. Tables say
-//! where the left side's tiles lie, so they may overlap, as a convolution's do.
+//! where the left side's tiles lie, so they may overlap, as a convolution's do. Where a CPU has only dot products of
+//! pairs, [`dots`] stands in for the unit.
 
 pub(crate) mod convert;
+pub(crate) mod dots;
 pub(crate) mod finish;
 mod left;
 pub(crate) mod product;
@@ -20,11 +22,20 @@ use crate::vector::Vector;
 pub(crate) struct MatrixKernels {
     pub name: &'static str,
     pub lanes: usize,
+    /// Unset for [`dots`], which take any rows as they lie.
+    pub has_tiles: bool,
     pub multiply: unsafe fn(&Product),
     pub convert: unsafe fn(&Conversion),
     pub pair_rows: unsafe fn(Rows, [usize; 2], Rows),
     /// Called with true before a thread uses the unit, and with false after.
     pub hold: unsafe fn(bool),
+}
+
+impl MatrixKernels {
+    /// The multiplications that it does in the time of a vector instruction.
+    pub fn density(&self) -> usize {
+        if self.has_tiles { 180 } else { 2 * self.lanes }
+    }
 }
 
 /// Lets this thread use the unit until it is dropped.
@@ -47,7 +58,7 @@ impl Drop for Claim {
     }
 }
 
-pub(crate) trait Unit<V: Vector>: Default {
+pub(crate) trait Unit<V: Vector>: Pairs<V> + Default {
     fn zero(&mut self);
     /// A tile that `streams` should displace nothing from the first-level cache.
     ///
@@ -61,7 +72,10 @@ pub(crate) trait Unit<V: Vector>: Default {
     /// # Safety
     /// A tile must be writable.
     unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows);
+}
 
+/// Two neighbours in bf16 share one lane, the first in the low half.
+pub(crate) trait Pairs<V> {
     /// Both vectors' values in order, rounded to bf16.
     fn round(first: V, second: V) -> V;
     /// The same, with their values in turn.
@@ -77,13 +91,20 @@ pub(crate) const fn step_values(lanes: usize) -> usize {
 
 /// Defines a table, compiling its kernels under the given attribute.
 macro_rules! matrix_kernels {
-    ($name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $hold:expr) => {{
+    ($name:literal, $vector:ty, dots: $unit:ty, #[$attribute:meta]) => {
+        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], dots, false, |_| ())
+    };
+    ($name:literal, $vector:ty, tiles: $unit:ty, #[$attribute:meta], $hold:expr) => {
+        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], product, true, $hold)
+    };
+    (@ $name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $module:ident, $has_tiles:literal, $hold:expr) => {{
+        use $crate::kernels::Rows;
         use $crate::kernels::matrix_unit::{self, Conversion, MatrixKernels, Product};
 
         #[$attribute]
         unsafe fn multiply(job: &Product) {
             // SAFETY: the contract is the same. Hidden from the compiler, the function stays a call.
-            unsafe { matrix_unit::product::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
+            unsafe { matrix_unit::$module::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
         }
 
         #[$attribute]
@@ -105,7 +126,7 @@ macro_rules! matrix_kernels {
         }
 
         let lanes = <$vector as $crate::vector::Vector>::LANES;
-        MatrixKernels { name: $name, lanes, multiply, convert, pair_rows, hold: $hold }
+        MatrixKernels { name: $name, lanes, has_tiles: $has_tiles, multiply, convert, pair_rows, hold: $hold }
     }};
 }
 pub(crate) use matrix_kernels;

@@ -11,6 +11,9 @@ use crate::vector::{MAX_LANES, Vector};
 #[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
     pub left: Converted<'a>,
+    /// The steps after so many have only `last_pairs`, and then zeros.
+    pub whole_steps: usize,
+    pub last_pairs: usize,
     /// A row for each strip.
     pub right: Rows,
     pub columns: usize,

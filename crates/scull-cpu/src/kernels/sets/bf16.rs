@@ -3,19 +3,19 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx512::KERNELS;
-use crate::kernels::Kernels;
-use crate::kernels::pairs::{self, Narrowing, PairKernels, Round};
-use crate::kernels::tile::{self, Multiply, Strip};
+use crate::kernels::matrix_unit::dots::Dot;
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, matrix_kernels};
 use crate::vector::Avx512;
 
-pub(super) fn detect() -> Option<&'static PairKernels> {
-    super::avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(|_| &DOT_PRODUCTS)
+pub(super) fn detect() -> Option<&'static MatrixKernels> {
+    static KERNELS: MatrixKernels = matrix_kernels!("avx512-bf16", Avx512, dots: DotProducts, #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]);
+    let present = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16");
+    super::avx512::detect().filter(|_| present).map(|_| &KERNELS)
 }
 
-struct Pairs;
+pub(super) struct DotProducts;
 
-impl Multiply<Avx512> for Pairs {
+impl Dot<Avx512> for DotProducts {
     #[inline(always)]
     fn add(left: Avx512, right: Avx512, sum: Avx512) -> Avx512 {
         // SAFETY: this is only used in functions compiled for AVX-512 BF16, and both types are 512 plain bits.
@@ -25,36 +25,34 @@ impl Multiply<Avx512> for Pairs {
     }
 }
 
-impl Round<Avx512> for Pairs {
+impl Pairs<Avx512> for DotProducts {
     #[inline(always)]
-    unsafe fn store(vector: Avx512, to: *mut u16) {
-        // SAFETY: as above, and the caller's promise.
-        unsafe { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(vector.0)) }
+    fn round(first: Avx512, second: Avx512) -> Avx512 {
+        // SAFETY: this is only used in functions compiled for AVX-512 BF16, and both types are 512 plain bits.
+        Avx512(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, first.0)) })
+    }
+
+    #[inline(always)]
+    fn pair(first: Avx512, second: Avx512) -> Avx512 {
+        const IN_TURN: [u16; 32] = [
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14,
+            30, 15, 31,
+        ];
+        // SAFETY: as above, and the table has a vector's bytes.
+        Avx512(unsafe {
+            let order = _mm512_loadu_si512(IN_TURN.as_ptr().cast());
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, _mm512_castps_si512(Self::round(first, second).0)))
+        })
+    }
+
+    #[inline(always)]
+    fn widen(pairs: Avx512) -> [Avx512; 2] {
+        // SAFETY: holding the vector proves that the instructions exist.
+        unsafe {
+            let words = _mm512_castps_si512(pairs.0);
+            let first = _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm512_castsi512_si256(words)));
+            let second = _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm512_extracti64x4_epi64::<1>(words)));
+            [Avx512(_mm512_castsi512_ps(first)), Avx512(_mm512_castsi512_ps(second))]
+        }
     }
 }
-
-#[target_feature(enable = "avx512f,avx512bf16")]
-unsafe fn narrow(job: &Narrowing) {
-    // SAFETY: the contract is the same.
-    unsafe { pairs::narrow::<Avx512, Pairs>(job) }
-}
-
-#[target_feature(enable = "avx512f,avx512bf16")]
-unsafe fn dots<const ROWS: usize, const VECTORS: usize>(strip: &mut Strip, row: usize, count: usize) {
-    // SAFETY: the contract is the same.
-    unsafe { tile::tiles::<Avx512, Pairs, ROWS, VECTORS>(strip, row, count) }
-}
-
-macro_rules! heights {
-    ($vectors:literal: $($rows:literal)+) => { &[$(dots::<$rows, $vectors>),+] };
-}
-
-static DOT_PRODUCTS: PairKernels = PairKernels {
-    name: "avx512-bf16",
-    kernels: &Kernels {
-        tiles: &[heights!(1: 1 2 3 4 5 6), heights!(2: 1 2 3 4 5 6), heights!(3: 1 2 3 4 5 6)],
-        streaming: None,
-        ..KERNELS
-    },
-    narrow,
-};

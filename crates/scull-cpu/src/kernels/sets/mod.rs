@@ -17,7 +17,6 @@ use std::fmt;
 use super::Kernels;
 use super::digits::DigitKernels;
 use super::matrix_unit::MatrixKernels;
-use super::pairs::PairKernels;
 
 /// A family of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,22 +65,16 @@ impl InstructionSet {
     }
 
     /// The kernels for products in bf16, if this CPU has any at this level.
-    pub(crate) fn pair_kernels(self) -> Option<&'static PairKernels> {
-        match self {
-            Self::Portable => Some(&portable::PAIRS),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => bf16::detect(),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon => neon::detect_pairs(),
-            _ => None,
-        }
-    }
-
     pub(crate) fn matrix_kernels(self, unit: MatrixUnit) -> Option<&'static MatrixKernels> {
         match (self, unit) {
             (Self::Portable, MatrixUnit::Emulated) => Some(&portable::MATRIX_UNIT),
+            (Self::Portable, _) => Some(&portable::DOT_PRODUCTS),
             #[cfg(target_arch = "x86_64")]
-            (Self::Avx512, MatrixUnit::Own) => amx::detect(),
+            (Self::Avx512, MatrixUnit::Own) => amx::detect().or_else(bf16::detect),
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, _) => bf16::detect(),
+            #[cfg(target_arch = "aarch64")]
+            (Self::Neon, _) => neon::detect_bf16(),
             _ => None,
         }
     }

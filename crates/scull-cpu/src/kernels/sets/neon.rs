@@ -1,10 +1,10 @@
 //! The kernels for NEON.
 
-use std::arch::aarch64::{uint16x4_t, vst1_u16};
+use std::arch::aarch64::*;
 use std::arch::asm;
 
-use crate::kernels::pairs::{self, Narrowing, PairKernels, Round};
-use crate::kernels::tile::{self, Multiply, Strip};
+use crate::kernels::matrix_unit::dots::Dot;
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, matrix_kernels};
 use crate::kernels::{Kernels, kernel_table};
 use crate::vector::{Neon, Vector};
 
@@ -19,32 +19,15 @@ pub(super) fn detect() -> Option<&'static Kernels> {
     std::arch::is_aarch64_feature_detected!("neon").then_some(&KERNELS)
 }
 
-pub(super) fn detect_pairs() -> Option<&'static PairKernels> {
-    macro_rules! heights {
-        ($vectors:literal) => {
-            &[
-                dots::<1, $vectors>,
-                dots::<2, $vectors>,
-                dots::<3, $vectors>,
-                dots::<4, $vectors>,
-                dots::<5, $vectors>,
-                dots::<6, $vectors>,
-            ]
-        };
-    }
-    static TILES: Kernels = Kernels {
-        panel_vectors: 4,
-        tiles: &[heights!(1), heights!(2), heights!(3), heights!(4)],
-        streaming: None,
-        ..KERNELS
-    };
-    static PAIRS: PairKernels = PairKernels { name: "bfdot", kernels: &TILES, narrow };
-    std::arch::is_aarch64_feature_detected!("bf16").then_some(&PAIRS)
+pub(super) fn detect_bf16() -> Option<&'static MatrixKernels> {
+    static KERNELS: MatrixKernels =
+        matrix_kernels!("bfdot", Neon, dots: DotProducts, #[target_feature(enable = "neon,bf16")]);
+    std::arch::is_aarch64_feature_detected!("bf16").then_some(&KERNELS)
 }
 
-struct Pairs;
+struct DotProducts;
 
-impl Multiply<Neon> for Pairs {
+impl Dot<Neon> for DotProducts {
     #[inline(always)]
     fn add(left: Neon, right: Neon, sum: Neon) -> Neon {
         // SAFETY: this is only used in functions compiled for, and called on, a CPU with BF16.
@@ -71,22 +54,28 @@ fn rounded(vector: Neon) -> uint16x4_t {
     halves
 }
 
-impl Round<Neon> for Pairs {
+impl Pairs<Neon> for DotProducts {
     #[inline(always)]
-    unsafe fn store(vector: Neon, to: *mut u16) {
-        // SAFETY: as for `add`, and the caller's promise.
-        unsafe { vst1_u16(to, rounded(vector)) }
+    fn round(first: Neon, second: Neon) -> Neon {
+        // SAFETY: as for `add`.
+        unsafe { Neon(vreinterpretq_f32_u16(vcombine_u16(rounded(first), rounded(second)))) }
     }
-}
 
-#[target_feature(enable = "neon,bf16")]
-unsafe fn narrow(job: &Narrowing) {
-    // SAFETY: the contract is the same.
-    unsafe { pairs::narrow::<Neon, Pairs>(job) }
-}
+    #[inline(always)]
+    fn pair(first: Neon, second: Neon) -> Neon {
+        // SAFETY: as for `add`.
+        unsafe { Self::round(Neon(vzip1q_f32(first.0, second.0)), Neon(vzip2q_f32(first.0, second.0))) }
+    }
 
-#[target_feature(enable = "neon,bf16")]
-unsafe fn dots<const ROWS: usize, const VECTORS: usize>(strip: &mut Strip, row: usize, count: usize) {
-    // SAFETY: the contract is the same.
-    unsafe { tile::tiles::<Neon, Pairs, ROWS, VECTORS>(strip, row, count) }
+    #[inline(always)]
+    fn widen(pairs: Neon) -> [Neon; 2] {
+        // SAFETY: holding the vector proves that the instructions exist.
+        unsafe {
+            let (zeros, words) = (vdupq_n_u16(0), vreinterpretq_u16_f32(pairs.0));
+            [
+                Neon(vreinterpretq_f32_u16(vzip1q_u16(zeros, words))),
+                Neon(vreinterpretq_f32_u16(vzip2q_u16(zeros, words))),
+            ]
+        }
+    }
 }

@@ -1,9 +1,8 @@
 //! The kernels for any CPU.
 
 use crate::kernels::digits::{self, DIGITS, DigitKernels, PLACES, QUAD, digit_kernels};
-use crate::kernels::matrix_unit::{MatrixKernels, Unit, matrix_kernels};
-use crate::kernels::pairs::{self, PairKernels, Round};
-use crate::kernels::tile::{self, Multiply};
+use crate::kernels::matrix_unit::dots::Dot;
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, Unit, matrix_kernels};
 use crate::kernels::{Kernels, Rows, kernel_table};
 use crate::vector::{Portable, Vector};
 
@@ -13,22 +12,10 @@ kernel_table!(Portable, #[inline(never)], panel_vectors: 2, strassen: None, pair
 ]);
 
 /// Gives the results of bf16 hardware on any CPU, more slowly than f32.
-pub(super) static PAIRS: PairKernels = PairKernels {
-    name: "emulated bf16",
-    kernels: &Kernels {
-        tiles: &[
-            &[tile::tiles::<Portable, Pairs, 1, 1>, tile::tiles::<Portable, Pairs, 2, 1>],
-            &[tile::tiles::<Portable, Pairs, 1, 2>, tile::tiles::<Portable, Pairs, 2, 2>],
-        ],
-        streaming: None,
-        ..KERNELS
-    },
-    narrow: pairs::narrow::<Portable, Pairs>,
-};
+pub(super) static DOT_PRODUCTS: MatrixKernels =
+    matrix_kernels!("emulated bf16", Portable, dots: Tiles, #[inline(never)]);
 
-struct Pairs;
-
-impl Multiply<Portable> for Pairs {
+impl Dot<Portable> for Tiles {
     #[inline(always)]
     fn add(left: Portable, right: Portable, sum: Portable) -> Portable {
         let first = |pair: f32| f32::from_bits(pair.to_bits() << 16);
@@ -37,17 +24,9 @@ impl Multiply<Portable> for Pairs {
     }
 }
 
-impl Round<Portable> for Pairs {
-    #[inline(always)]
-    unsafe fn store(vector: Portable, to: *mut u16) {
-        // SAFETY: the caller's promise.
-        unsafe { *to.cast() = vector.0.map(half::bf16::from_f32) }
-    }
-}
-
 /// Gives the results of AMX on any CPU, with tiles of four, so that tests reach its paths.
 pub(super) static MATRIX_UNIT: MatrixKernels =
-    matrix_kernels!("emulated tiles", Portable, Tiles, #[inline(never)], |_| ());
+    matrix_kernels!("emulated tiles", Portable, tiles: Tiles, #[inline(never)], |_| ());
 
 type Tile = [[f32; 4]; 4];
 
@@ -90,7 +69,9 @@ impl Unit<Portable> for Tiles {
         // SAFETY: the caller's promise.
         (0..4).for_each(|row| unsafe { *to.at(row, 0).cast() = self.sums[ROW][COLUMN][row] });
     }
+}
 
+impl Pairs<Portable> for Tiles {
     fn round(first: Portable, second: Portable) -> Portable {
         let [a, b] = [first, second].map(|own| own.0.map(|value| u32::from(half::bf16::from_f32(value).to_bits())));
         Portable([a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16].map(f32::from_bits))

@@ -58,6 +58,8 @@ impl Computed {
         unsafe {
             (self.unit.multiply)(&Product {
                 left: self.strips.convert((left, false), [rows, self.depth], worker.scratch(self.left)),
+                whole_steps: self.depth / (2 * self.unit.lanes),
+                last_pairs: (self.depth % (2 * self.unit.lanes)).div_ceil(2),
                 right: self.right(worker),
                 columns: self.columns,
                 initial: None,

@@ -132,7 +132,8 @@ impl Tiled {
             }
             None => {
                 let strips = BLOCK_BYTES[cold] / (4 * tiling.pass_steps() * tiling.step_values());
-                let rows = strips.clamp(1 << cold, 4 << cold) * width;
+                // Dot products hardly notice whether their rows come from the second-level cache.
+                let rows = if tiling.unit.has_tiles { strips.clamp(1 << cold, 4 << cold) * width } else { 128 << cold };
                 let strips = Strips::new(tiling.unit, rows, tiling.pass_steps());
                 (Source::Rows { input, room: scratch.reserve::<f32>(&[strips.len()]), strips }, rows)
             }
@@ -140,7 +141,7 @@ impl Tiled {
         let wide = (is_narrow && output.has_program())
             .then(|| scratch.reserve::<f32>(&[block_rows, BLOCK_STRIPS * width + tiling.unit.lanes]));
         let are_narrow = [output.has_narrow_residual(), is_narrow];
-        let is_read_little = tiling.columns <= 4 * width && tiling.has_one_pass();
+        let is_read_little = (tiling.columns <= 4 * width || !tiling.unit.has_tiles) && tiling.has_one_pass();
         let in_place = (is_read_little && matches!(source, Source::Rows { input: (_, true), .. }))
             .then(|| Offsets::of_rows(tiling.unit.lanes, [block_rows, tiling.steps()], input.0.pitch));
         Self { filters: Arc::clone(filters), source, in_place, output, are_narrow, wide, block_rows, scratch }
@@ -174,6 +175,8 @@ impl Tiled {
                 let output = wide.unwrap_or(to.output).skip(0, column >> of_output);
                 let job = Product {
                     left,
+                    whole_steps: tiling.whole_steps().saturating_sub(first),
+                    last_pairs: (tiling.run % width).div_ceil(2),
                     right,
                     columns: tiling.columns.min(own.end * width) - column,
                     initial: if first == 0 {
@@ -250,7 +253,9 @@ impl Task for Tiled {
                 Source::Planes(planes) => planes.row_multiple(),
             },
             slices: tiling.columns.div_ceil(tiling.width()),
-            cost: tiling.steps() * tiling.width() * tiling.columns / 180 + tiling.columns / 2 + self.output.cost(lanes),
+            cost: tiling.steps() * tiling.width() * tiling.columns / tiling.unit.density()
+                + tiling.columns / 2
+                + self.output.cost(lanes),
             unit_setup,
             slices_setup: self.filters.strips.bytes() / 2 + self.halo() * unit_setup,
             kept_units: if self.keeps_rows() { self.block_rows } else { 0 },
@@ -274,7 +279,7 @@ impl Task for Tiled {
                     self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
                 };
                 if let (Some(offsets), Source::Rows { input: (input, _), .. }) = (&self.in_place, &self.source)
-                    && rows.len().is_multiple_of(width / 2)
+                    && (rows.len().is_multiple_of(width / 2) || !tiling.unit.has_tiles)
                 {
                     pass(
                         offsets.at(worker.rows(*input, rows.start).start, rows.len(), tiling.steps()),

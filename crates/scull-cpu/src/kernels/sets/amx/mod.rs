@@ -4,10 +4,10 @@ pub(super) mod digits;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
+use super::bf16::DotProducts;
 use crate::kernels::Rows;
-use crate::kernels::matrix_unit::{MatrixKernels, Unit, matrix_kernels};
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, Unit, matrix_kernels};
 use crate::vector::Avx512;
 
 /// Linux makes a process ask before it uses the tiles, because they enlarge every thread's saved state.
@@ -33,7 +33,7 @@ pub(crate) fn is_granted() -> bool {
 }
 
 pub(super) fn detect() -> Option<&'static MatrixKernels> {
-    static AMX: MatrixKernels = matrix_kernels!("amx", Avx512, Tiles, #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512bf16")], hold);
+    static AMX: MatrixKernels = matrix_kernels!("amx", Avx512, tiles: Tiles, #[target_feature(enable = "avx512f,avx512bw,avx512vbmi,avx512bf16")], hold);
     is_granted().then_some(&AMX)
 }
 
@@ -105,24 +105,17 @@ impl Unit<Avx512> for Tiles {
             asm!("tilestored [{} + {}], tmm{}", in(reg) to.start, in(reg) 4 * to.pitch, const 2 * ROW + COLUMN, options(nostack, preserves_flags));
         }
     }
+}
 
+impl Pairs<Avx512> for Tiles {
     #[inline(always)]
     fn round(first: Avx512, second: Avx512) -> Avx512 {
-        // SAFETY: this is only used in functions compiled for AVX-512 BF16, and both types are 512 plain bits.
-        Avx512(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, first.0)) })
+        DotProducts::round(first, second)
     }
 
     #[inline(always)]
     fn pair(first: Avx512, second: Avx512) -> Avx512 {
-        const IN_TURN: [u16; 32] = [
-            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14,
-            30, 15, 31,
-        ];
-        // SAFETY: as above, and the table has a vector's bytes.
-        Avx512(unsafe {
-            let order = _mm512_loadu_si512(IN_TURN.as_ptr().cast());
-            _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, _mm512_castps_si512(Self::round(first, second).0)))
-        })
+        DotProducts::pair(first, second)
     }
 
     #[inline(always)]
