@@ -12,6 +12,10 @@ use crate::vector::{Vector, prefetch_soon};
 
 pub(crate) const PIXELS: usize = 8;
 
+/// With vectors as long as a cache line, so many of them go along the whole line before the next do. What neighbouring blocks
+/// share is then still in the first-level cache.
+const SWEPT_VECTORS: usize = 4;
+
 pub(crate) struct DepthwiseLine<'a> {
     /// The input lines under the kernel, without those in the padding.
     pub lines: &'a [*const f32],
@@ -39,17 +43,21 @@ pub(crate) unsafe fn depthwise<V: Vector, const WIDTH: usize, const STRIDE: usiz
     line: &DepthwiseLine,
 ) {
     let span = (PIXELS - 1) * STRIDE + WIDTH;
-    for x in line.pixels.clone().step_by(PIXELS) {
-        // The block reads padded columns `x * STRIDE ..+ span`, of which `first..end` exist.
-        let first = line.padding.saturating_sub(x * STRIDE).min(span);
-        let end = (line.padding + line.input_width).saturating_sub(x * STRIDE).min(span);
-        let present = (1u32 << end) - (1 << first.min(end));
-        // SAFETY: the caller's promise; `present` keeps reads inside the lines.
-        unsafe {
-            if first == 0 && end == span && x + PIXELS <= line.pixels.end {
-                block::<V, WIDTH, STRIDE, LINES>(line, x, u32::MAX, PIXELS);
-            } else {
-                block::<V, WIDTH, STRIDE, LINES>(line, x, present, line.pixels.end - x);
+    let count = line.channels.div_ceil(V::LANES);
+    let swept = if V::LANES == LINE { SWEPT_VECTORS } else { count };
+    for vectors in (0..count).step_by(swept).map(|first| first..count.min(first + swept)) {
+        for x in line.pixels.clone().step_by(PIXELS) {
+            // The block reads padded columns `x * STRIDE ..+ span`, of which `first..end` exist.
+            let first = line.padding.saturating_sub(x * STRIDE).min(span);
+            let end = (line.padding + line.input_width).saturating_sub(x * STRIDE).min(span);
+            let present = (1u32 << end) - (1 << first.min(end));
+            // SAFETY: the caller's promise; `present` keeps reads inside the lines.
+            unsafe {
+                if first == 0 && end == span && x + PIXELS <= line.pixels.end {
+                    block::<V, WIDTH, STRIDE, LINES>(line, vectors.clone(), x, u32::MAX, PIXELS);
+                } else {
+                    block::<V, WIDTH, STRIDE, LINES>(line, vectors.clone(), x, present, line.pixels.end - x);
+                }
             }
         }
     }
@@ -72,6 +80,7 @@ macro_rules! for_each_column {
 #[inline(always)]
 unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize, const LINES: usize>(
     line: &DepthwiseLine,
+    vectors: Range<usize>,
     x: usize,
     present: u32,
     pixels: usize,
@@ -79,11 +88,15 @@ unsafe fn block<V: Vector, const WIDTH: usize, const STRIDE: usize, const LINES:
     const { assert!((PIXELS - 1) * STRIDE + WIDTH <= 21) };
     let (pitch, destinations) = (line.input_pitch, &line.destinations[..LINES]);
     let start = (x * STRIDE).wrapping_sub(line.padding).wrapping_mul(pitch);
-    for vector in 0..line.channels.div_ceil(V::LANES) {
+    for vector in vectors.clone() {
         let channel = (vector * V::LANES).min(line.channels - V::LANES);
         // The block reads too many streams for the hardware to follow. Where a cache line holds two vectors, they take
-        // turns to ask for the next line of every other pixel.
-        let ahead = LINE + vector % 2 * pitch;
+        // turns to ask for the next line of every other pixel. Otherwise each asks for the vector after next.
+        let ahead = match V::LANES == LINE {
+            true if vector + 2 < vectors.end => 2 * LINE,
+            true => (PIXELS * STRIDE * pitch + 2 * LINE).wrapping_sub(vectors.len() * LINE),
+            false => LINE + vector % 2 * pitch,
+        };
         // SAFETY: the caller's promise.
         unsafe {
             let bias = line.weights.add(vector * line.weights_pitch);
@@ -143,7 +156,9 @@ unsafe fn add_line<V: Vector, const WIDTH: usize, const STRIDE: usize, const LIN
             if const { COLUMN < (PIXELS - 1) * STRIDE + WIDTH } && present & (1 << COLUMN) != 0 {
                 let pixel = input.start.wrapping_byte_add(COLUMN.wrapping_mul(input.pitch * 4));
                 let value = V::load(pixel);
-                if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) } {
+                if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) }
+                    || const { V::LANES == LINE && WIDTH < 7 && COLUMN >= WIDTH - STRIDE }
+                {
                     prefetch_soon(pixel.wrapping_add(ahead).cast());
                 }
                 spread::<V, WIDTH, STRIDE>(&mut sums[0], value, &taps[0], COLUMN);

@@ -60,7 +60,7 @@ fn operands_are_rounded_to_nearest_and_summed_in_f32() {
             .flat_map(backends)
             .map(|backend| (start(&graph(weights.clone()), &backend), backend))
             .collect();
-        for rows in [1, 5, 16, 17, 35, 250] {
+        for rows in [1, 2, 3, 5, 7, 11, 16, 17, 35, 250] {
             let (x, residual) =
                 (uniform(&mut random, &[rows, depth], 1.0), uniform(&mut random, &[rows, columns], 1.0));
             let expected = scull_reference::run(&graph(rounded(&weights)), &[&rounded(&x), &residual]).unwrap();
@@ -122,6 +122,20 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
                 backend.description()
             );
         }
+    }
+}
+
+#[test]
+fn every_unit_stores_narrow_and_only_dot_products_give_way_to_winograd() {
+    let (mut net, x) = Network::new(0, 32);
+    let y = [[3, 2, 1], [1; 3], [1; 3], [3, 1, 1]].into_iter().fold(x, |x, window| net.conv(x, 32, window, 1));
+    net.output(y);
+    let input = uniform(&mut net.random, &[1, 30, 30, 32], 1.0);
+    for backend in backends(1) {
+        let (steps, unit) = (start(&net.graph, &backend).profile(&[&input], 1).unwrap(), backend.description());
+        let has = |method: &str| steps.iter().any(|step| step.name.contains(method));
+        assert!(has("into bf16"), "{unit}");
+        assert_eq!(has("winograd"), !unit.contains("amx") && !unit.contains("tiles"), "{unit}");
     }
 }
 

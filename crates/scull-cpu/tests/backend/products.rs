@@ -54,6 +54,24 @@ fn one_row_streams_several_panels() {
     }
 }
 
+#[test]
+fn depthwise_lines_are_swept_a_few_vectors_at_a_time() {
+    for (channels, window) in [(65, [3, 1, 1]), (81, [5, 1, 1]), (128, [5, 2, 1]), (150, [7, 1, 1]), (203, [3, 2, 1])] {
+        let (mut net, x) = Network::new(0, channels);
+        let y = net.conv(x, channels, window, channels);
+        let y = if window[1] == 1 { net.binary(Binary::Add, y, x) } else { y };
+        net.output(y);
+        let input = uniform(&mut net.random, &[2, 5, 37, channels], 1.0);
+        let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+        for backend in
+            InstructionSet::available().flat_map(|set| [guarded(set, 1, Guard::End), guarded(set, 3, Guard::Start)])
+        {
+            let found = start(&net.graph, &backend).run(&[&input]).unwrap();
+            assert_eq!(scull_testing::compare(&expected[0], &found[0], Precision::F32), Ok(()), "{channels} channels");
+        }
+    }
+}
+
 fn has_strassen() -> bool {
     InstructionSet::available().any(|set| set == InstructionSet::Avx2)
 }
