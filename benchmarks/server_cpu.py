@@ -1,8 +1,8 @@
 """Times Scull beside OpenVINO and ONNX Runtime on a CPU of many cores, in f32, bf16 and int8.
 
 It makes its models with seeded weights, so it needs PyTorch, timm, transformers and onnxscript, and
-of the test models only PP-OCRv4 as ONNX. The runtimes take turns as in cpu_benchmark.py. Only
-OpenVINO has bf16, and int8 means a file that ONNX Runtime's quantiser wrote.
+it fetches PP-OCRv4. The runtimes take turns as in cpu_benchmark.py. Only OpenVINO has bf16, and
+int8 means a file that ONNX Runtime's quantiser wrote.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from benchmarks.cpu import processor, take_turns
 from benchmarks.f64 import MOST_ERROR_RATIO, in_f64
 from benchmarks.timing.report import Result, Row, markdown
 from benchmarks.timing.runtimes import Job, python_with, start_peer, start_scull
+from tools.fetch_models import FILES, fetch_all
 from tools.harness import agreement
 from tools.harness.cache import REPOSITORY, models_folder
 from tools.harness.command import Scull, build_path, save_inputs
@@ -38,6 +39,7 @@ SHAPES = {
     "convnext_tiny": (1, 3, 224, 224),
     "bert": (1, 128),
 }
+PAGE = "pictures/page.png"
 QUANTISED = ("resnet50", "bert")
 PEERS = {
     "f32": ["openvino", "onnxruntime"],
@@ -55,7 +57,7 @@ def sample(name: str, seed: int = 0) -> Inputs:
     if name.startswith("ppocr"):
         from PIL import Image
 
-        page = Image.open(models_folder() / "pictures/page.png").convert("RGB")
+        page = Image.open(models_folder() / PAGE).convert("RGB")
         part = page.crop((0, 0, page.width, page.height if name.endswith("det") else 40))
         pixels = np.array(part.resize((shape[3], shape[2])), np.float32).transpose(2, 0, 1)
         return {"x": np.tile(pixels / 127.5 - 1, (shape[0], 1, 1, 1))}
@@ -89,6 +91,8 @@ def quantise(folder: Path, name: str) -> None:
 
 
 def make_models(folder: Path) -> None:
+    published = [f"{name}-onnx/model.onnx" for name in SHAPES if name.startswith("ppocr")]
+    fetch_all({name: FILES[name] for name in [*published, PAGE]}, models_folder())
     if missing := [name for name in SHAPES if not model_file(folder, name, "f32").exists()]:
         command = [
             sys.executable,
@@ -98,7 +102,7 @@ def make_models(folder: Path) -> None:
             str(folder),
             *missing,
         ]
-        subprocess.run(command, cwd=REPOSITORY, check=True, capture_output=True)
+        subprocess.run(command, cwd=REPOSITORY, check=True, stdout=subprocess.DEVNULL)
     missing = [name for name in QUANTISED if not model_file(folder, name, "int8").exists()]
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         list(pool.map(quantise, [folder] * len(missing), missing))
