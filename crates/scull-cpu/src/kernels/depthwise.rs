@@ -157,7 +157,7 @@ unsafe fn add_line<V: Vector, const WIDTH: usize, const STRIDE: usize, const LIN
                 let pixel = input.start.wrapping_byte_add(COLUMN.wrapping_mul(input.pitch * 4));
                 let value = V::load(pixel);
                 if const { 2 * V::LANES == LINE && COLUMN.is_multiple_of(2) }
-                    || const { V::LANES == LINE && WIDTH < 7 && COLUMN >= WIDTH - STRIDE }
+                    || const { V::LANES == LINE && WIDTH < 7 && COLUMN + STRIDE >= WIDTH }
                 {
                     prefetch_soon(pixel.wrapping_add(ahead).cast());
                 }
