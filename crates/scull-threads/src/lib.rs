@@ -15,10 +15,11 @@ pub use threads::{Pool, share};
 #[cfg(test)]
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::sync::atomic::AtomicUsize;
     use std::sync::atomic::Ordering::{Relaxed, SeqCst};
     use std::time::{Duration, Instant};
 
-    use super::system::{AtomicBool, AtomicUsize, SPIN, thread};
+    use super::system::{AtomicBool, SPIN, thread};
     use super::*;
 
     fn runs_each_part_once(pool: &Pool, parts: usize) -> bool {

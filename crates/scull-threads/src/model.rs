@@ -5,6 +5,8 @@ mod system {
     pub(super) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
     pub(super) use loom::thread;
 
+    pub(super) fn claim_line<T>(_: &T) {}
+
     pub(super) fn spin_briefly(mut condition: impl FnMut() -> bool) -> bool {
         condition()
     }

@@ -1,6 +1,6 @@
 //! What the pool needs of the system. Its model check puts loom in this module's place.
 
-pub(super) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+pub(super) use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 pub(super) use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,17 @@ impl<T> UnsafeCell<T> {
     pub fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
         write(self.0.get())
     }
+}
+
+/// Asks for a value's cache line, which is about to be written.
+pub(super) fn claim_line<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the instruction touches no memory that the program can see, and a core that lacks it does nothing.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
 }
 
 /// Whether the condition came true within [`SPIN`].

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use scull_ir::fork;
 
-use super::system::{self, AtomicBool, AtomicU64, AtomicUsize, UnsafeCell, fence, thread};
+use super::system::{self, AtomicBool, AtomicU64, UnsafeCell, fence, thread};
 
 /// Called with a part's index and the index of the thread that runs it.
 type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -45,6 +45,14 @@ struct Padded<T>(T);
 #[derive(Default)]
 struct Share(AtomicU64);
 
+/// What others need to know of one thread. With a count of all who are inside, they would enter and leave one by one.
+#[derive(Default)]
+struct Seat {
+    share: Share,
+    /// Whether this worker may be looking at `work`.
+    is_inside: AtomicBool,
+}
+
 /// The parts that one of a pool's threads starts on, in order.
 pub fn share(parts: usize, thread: usize, threads: usize) -> Range<usize> {
     (parts * thread).div_ceil(threads)..(parts * (thread + 1)).div_ceil(threads)
@@ -63,10 +71,8 @@ impl Share {
 pub(super) struct Shared {
     /// Odd while a job is open; grows with every opening and closing.
     epoch: Padded<AtomicU64>,
-    /// Workers that may be looking at `work`.
-    inside: Padded<AtomicUsize>,
     work: UnsafeCell<Option<Work<'static>>>,
-    shares: Vec<Padded<Share>>,
+    seats: Vec<Padded<Seat>>,
     pub parked: Vec<AtomicBool>,
     panicked: AtomicBool,
     stop: AtomicBool,
@@ -133,9 +139,8 @@ impl Crew {
     fn start(&Pool { threads, name, prepare, .. }: &Pool, forks: u64) -> Self {
         let shared = Arc::new(Shared {
             epoch: Padded::default(),
-            inside: Padded::default(),
             work: UnsafeCell::new(None),
-            shares: (0..threads).map(|_| Padded::default()).collect(),
+            seats: (0..threads).map(|_| Padded::default()).collect(),
             parked: (0..threads).map(|_| AtomicBool::new(false)).collect(),
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),
@@ -154,9 +159,11 @@ impl Crew {
     /// Returns whether every part ran without a panic.
     fn run(&self, parts: usize, work: Work<'_>) -> bool {
         let shared = &*self.shared;
-        for (thread, Padded(own)) in shared.shares.iter().enumerate() {
-            let Range { start, end } = share(parts, thread, shared.shares.len());
-            own.0.store((start as u64) << 32 | end as u64, Relaxed);
+        // Stores leave a core in order, and each would wait for its own line.
+        shared.seats.iter().for_each(system::claim_line);
+        for (thread, Padded(own)) in shared.seats.iter().enumerate() {
+            let Range { start, end } = share(parts, thread, shared.seats.len());
+            own.share.0.store((start as u64) << 32 | end as u64, Relaxed);
         }
         // SAFETY: no job is open, and the borrow outlives its use: this function waits for all who entered.
         shared.work.with_mut(|slot| unsafe { *slot = Some(std::mem::transmute::<Work<'_>, Work<'static>>(work)) });
@@ -170,17 +177,18 @@ impl Crew {
         shared.claim_parts(0, work);
         shared.epoch.0.fetch_add(1, Relaxed);
         fence(SeqCst);
-        system::spin_until(|| shared.inside.0.load(Acquire) == 0);
-        !shared.panicked.swap(false, Relaxed)
+        shared.seats[1..].iter().for_each(|Padded(own)| system::spin_until(|| !own.is_inside.load(Acquire)));
+        // A needless write would take the line of `work` from all workers.
+        !(shared.panicked.load(Relaxed) && shared.panicked.swap(false, Relaxed))
     }
 }
 
 impl Shared {
     fn claim_parts(&self, thread: usize, work: Work<'_>) {
-        let (before, after) = self.shares.split_at(thread);
+        let (before, after) = self.seats.split_at(thread);
         let claim = || {
-            for (index, Padded(share)) in after.iter().chain(before).enumerate() {
-                while let Some(part) = share.take(index == 0) {
+            for (index, Padded(seat)) in after.iter().chain(before).enumerate() {
+                while let Some(part) = seat.share.take(index == 0) {
                     work(part, thread);
                 }
             }
@@ -191,18 +199,18 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
-        let mut served = 0;
+        let (mut served, is_inside) = (0, &self.seats[thread].0.is_inside);
         while let Some(epoch) = self.wait_for_job(thread, served) {
             served = epoch;
-            self.inside.0.fetch_add(1, Relaxed);
+            is_inside.store(true, Relaxed);
             fence(SeqCst);
             if self.epoch.0.load(Acquire) == epoch {
-                // SAFETY: the job is open, and its caller waits until `inside` drops.
+                // SAFETY: the job is open, and its caller waits until this thread has left.
                 if let Some(work) = self.work.with(|work| unsafe { *work }) {
                     self.claim_parts(thread, work);
                 }
             }
-            self.inside.0.fetch_sub(1, Release);
+            is_inside.store(false, Release);
         }
     }
 
