@@ -6,7 +6,6 @@ use super::Site;
 use super::tiled::Computed;
 use crate::kernels::Rows;
 use crate::kernels::elementwise::{Block, Function, Source};
-use crate::kernels::matrix_unit::Claim;
 use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::reduce::SoftmaxRow;
 use crate::kernels::unpacked::FEW_ROWS;
@@ -151,7 +150,7 @@ impl Task for Attention {
                     self.weigh(worker, scores, queries.clone(), mask, scores.at(self.block_rows, 0))
                 };
                 if let Some([keys, values]) = &self.tiled {
-                    let _claim = Claim::new(keys.unit.hold);
+                    worker.claim(keys.unit.hold);
                     keys.pack_transposed(worker, k);
                     values.pack(worker, v);
                     for queries in blocks(queries, self.block_rows, keys.unit.lanes) {

@@ -70,6 +70,7 @@ impl Task for MatMul {
             slices_setup: fetch_cost(self.depth * columns),
             cost: self.depth * columns.div_ceil(lanes) + self.output.cost(lanes),
             kept_units: 0,
+            is_tiled: false,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -114,8 +114,9 @@ impl Prepared {
             let prepared = Self { form: Arc::clone(&self.form), packed: Some(Packed::Winograd(filters)) };
             return prepared.add_jobs(index, step, sizes, machine, buffer_bytes, jobs);
         }
-        let is_tiled = matches!(self.packed, Some(Packed::Tiled(_)));
-        let access = |view: &View| Access::new(view, sizes, buffer_bytes, is_tiled);
+        let takes_narrow =
+            matches!((&self.packed, &step.action), (Some(Packed::Tiled(_)), _) | (_, Action::Op(Op::Pool(_))));
+        let access = |view: &View| Access::new(view, sizes, buffer_bytes, takes_narrow);
         let inputs = step.inputs.iter().enumerate().filter(|&(index, _)| index != 1 || self.packed.is_none());
         let mut reads: Vec<Access> = inputs.map(|(_, view)| access(view)).collect();
         for operand in &step.operands {

@@ -9,9 +9,9 @@ use std::ops::Range;
 use scull_ir::Conv;
 
 use crate::kernels::Rows;
-use crate::kernels::matrix_unit::{Conversion, Converted, Run};
+use crate::kernels::matrix_unit::{Conversion, Converted, Run, Side};
 use crate::ops::geometry::{Axis, Geometry};
-use crate::task::{Area, Matrix, Scratch, Worker, segments};
+use crate::task::{Area, Scratch, Stored, Worker, segments};
 
 /// A tap that would shift a tile further along a line gets a phase of its own.
 const MOST_SHIFT: usize = 64;
@@ -89,8 +89,7 @@ pub(super) struct Filler<'a> {
 /// The planes of a block of output rows, for one shape.
 pub(super) struct Planes {
     pub geometry: Geometry,
-    input: Matrix,
-    is_narrow: bool,
+    pub input: Stored,
     /// The rows of a tile, the positions in a line, and the values in a plane.
     side: usize,
     line: usize,
@@ -110,7 +109,7 @@ impl Planes {
     pub fn new(
         window: &Window,
         geometry: Geometry,
-        (input, is_narrow): (Matrix, bool),
+        input: Stored,
         [rows, side]: [usize; 2],
         scratch: &mut Scratch,
     ) -> Self {
@@ -135,7 +134,6 @@ impl Planes {
         Self {
             geometry,
             input,
-            is_narrow,
             side,
             line,
             pitch,
@@ -219,8 +217,9 @@ impl Planes {
                     };
                     for y in lines[0]..=lines[1] + down {
                         let source = z.zip(Axis { dilation: 1, ..*height }.source(y, dy));
-                        let source = source
-                            .map(|(z, y)| worker.rows(self.input, self.geometry.first_row(image / depth.output, z, y)));
+                        let source = source.map(|(z, y)| {
+                            worker.rows(self.input.matrix, self.geometry.first_row(image / depth.output, z, y))
+                        });
                         let first = if y == lines[0] || lines[0] == lines[1] { ends[0] } else { 0 };
                         let last =
                             if y == lines[1] + down || lines[0] == lines[1] { ends[1] } else { width.output - 1 };
@@ -251,8 +250,7 @@ impl Planes {
         unsafe {
             let convert = |from, is_narrow, positions: Range<usize>| {
                 (filler.convert)(&Conversion {
-                    from,
-                    is_narrow,
+                    from: Side { rows: from, strip_pitch: self.input.strip_pitch, is_narrow },
                     rows: positions.len(),
                     depth,
                     to: to.skip(positions.start, 0),
@@ -265,7 +263,7 @@ impl Planes {
                 if !whole.is_empty() {
                     convert(
                         Rows::new(source_of(source, start, 0), along.stride * source.pitch),
-                        self.is_narrow,
+                        self.input.is_narrow,
                         whole.clone(),
                     );
                 }

@@ -4,7 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use scull_ir::{Conv, Pool, PoolKind, Result, Tensor};
+use half::bf16;
+use scull_ir::{Conv, DType, Pool, PoolKind, Result, Tensor};
 
 use super::Site;
 use super::geometry::{Axis, Geometry};
@@ -12,7 +13,7 @@ use crate::kernels::Rows;
 use crate::kernels::window::{Combine, Tap, WindowRun};
 use crate::system::memory::{WeightStore, Weights, try_collect};
 use crate::task::epilogue::Output;
-use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker};
+use crate::task::{Area, Extent, Lines, Matrix, Scratch, Stored, Task, Worker};
 
 /// The bias, then each tap, with a value per channel.
 pub(super) struct Filters(Weights);
@@ -78,8 +79,13 @@ pub(super) struct Sample {
     /// Along the depth and the height.
     windows: [Vec<Window>; 2],
     runs: Vec<Run>,
+    /// With bf16, the matrices and the channels count pairs.
     input: Matrix,
     output: Output,
+    channels: usize,
+    kernel: unsafe fn(&WindowRun),
+    /// The maximum of no values.
+    lowest: f32,
     taps: Area,
     extent: Extent,
 }
@@ -126,12 +132,32 @@ impl Sample {
         let along = |axis: usize| try_collect((0..geometry.axes[axis].output).map(|index| window(axis, index)));
         let (windows, across, width) = ([along(0)?, along(1)?], along(2)?, &geometry.axes[2]);
         let widest = [&windows[0], &windows[1], &across].map(|all| all.iter().map(|w| w.count).max().unwrap_or(0));
-        let (mut scratch, output, lanes) = (Scratch::default(), site.output(), site.kernels().lanes);
+        let (mut scratch, mut output, lanes) = (Scratch::default(), site.output(), site.kernels().lanes);
+        let (mut input, mut channels, mut kernel, mut lowest) =
+            (site.input(0), output.columns, site.kernels().window, f32::MIN);
+        if let Some(unit) = site.machine.matrix_unit.filter(|_| site.step.output.dtype == DType::BF16) {
+            [input, output.matrix] = [input, output.matrix].map(|matrix| Stored::new(matrix, true, unit.lanes).matrix);
+            (channels, kernel, lowest) =
+                (channels / 2, unit.pool, f32::from_bits(0x1_0001 * u32::from(bf16::MIN.to_bits())));
+        }
         let taps = scratch.reserve::<Tap>(&widest);
-        let cost = (2 + widest.iter().product::<usize>()) * 2 * output.columns.div_ceil(lanes) + output.cost(lanes);
+        let cost = (2 + widest.iter().product::<usize>()) * 2 * channels.div_ceil(lanes) + output.cost(lanes);
         let extent =
             Extent { scratch_bytes: scratch.bytes, ..Extent::new(geometry.lines(), width.output.saturating_mul(cost)) };
-        Ok(Self { kind, geometry, slides, windows, runs: runs(&across), input: site.input(0), output, taps, extent })
+        Ok(Self {
+            kind,
+            geometry,
+            slides,
+            windows,
+            runs: runs(&across),
+            input,
+            output,
+            channels,
+            kernel,
+            lowest,
+            taps,
+            extent,
+        })
     }
 
     /// Lists the taps of a run's first output, and gives their number.
@@ -185,7 +211,7 @@ impl Task for Sample {
     }
 
     unsafe fn run(&self, units: Range<usize>, _: Range<usize>, worker: &Worker) {
-        let (width, channels, list) = (self.geometry.axes[2].output, self.output.columns, worker.scratch(self.taps));
+        let (width, channels, list) = (self.geometry.axes[2].output, self.channels, worker.scratch(self.taps));
         let _mode = self.output.kernel_mode();
         for line in units {
             let (rows, [_, z, y]) = (worker.rows(self.output.matrix, line * width), self.geometry.place_of(line));
@@ -202,12 +228,11 @@ impl Task for Sample {
                 unsafe {
                     match (combine, std::slice::from_raw_parts(list, self.list_taps(worker, line, window, list))) {
                         (Combine::Max, []) => {
-                            (0..count)
-                                .for_each(|x| std::slice::from_raw_parts_mut(output.at(x, 0), channels).fill(f32::MIN));
+                            (0..count).for_each(|x| {
+                                std::slice::from_raw_parts_mut(output.at(x, 0), channels).fill(self.lowest)
+                            });
                         }
-                        (_, taps) => {
-                            (worker.kernels.window)(&WindowRun { combine, taps, step, channels, output, pixels: count })
-                        }
+                        (_, taps) => (self.kernel)(&WindowRun { combine, taps, step, channels, output, pixels: count }),
                     }
                 }
             }

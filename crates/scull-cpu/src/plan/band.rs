@@ -100,7 +100,10 @@ pub(crate) fn find(jobs: &[Job], lifetimes: &[Option<(usize, usize)>], machine: 
     while start < jobs.len() {
         let end = best[start].1;
         if end > start {
-            bands.extend(Band::outline(jobs, start..end, lifetimes).map(|band| band.complete(jobs, machine)));
+            bands.extend(
+                Band::outline(jobs, start..end, lifetimes)
+                    .map(|band| band.lengthen_beats(jobs, machine).complete(jobs, machine)),
+            );
         }
         start = end.max(start + 1);
     }
@@ -217,6 +220,10 @@ impl Band {
         if threads > 1 && busiest * threads * 10 > images * self.stages[self.stages.len() - 1].grid.height * tenths {
             return None;
         }
+        // A matrix unit's speed differs threefold between cores, and with a single beat each none could help another.
+        if threads > 1 && machine.digits.is_some() && 2 * images * self.beats < 3 * threads {
+            return None;
+        }
         let [before, after] = [-1, 0].map(|offset| self.front(jobs, middle as isize + offset));
         let origin = self.origin(jobs, middle);
         let (mut footprint, mut saved) = (0, 0);
@@ -232,6 +239,22 @@ impl Band {
             }
         }
         (footprint <= machine.cache_bytes).then_some(saved)
+    }
+
+    /// A matrix unit's calls are short, and each converts some lines again. So its beats grow while the cache has room.
+    fn lengthen_beats(mut self, jobs: &[Job], machine: &Machine) -> Self {
+        let (threads, Grid { images, height, .. }) = (machine.pool.threads(), self.stages[self.stages.len() - 1].grid);
+        for _ in 0..if machine.digits.is_some() { 2 } else { 0 } {
+            let before = (self.lines_per_beat, self.beats);
+            (self.lines_per_beat, self.beats) = (2 * before.0, height.div_ceil(2 * before.0));
+            if self.beats < 2
+                || (threads > 1 && images * self.beats < 4 * threads)
+                || self.saving(jobs, machine).is_none()
+            {
+                (self.lines_per_beat, self.beats) = before;
+            }
+        }
+        self
     }
 
     /// Works out every beat, and from them the rings' sizes.

@@ -3,6 +3,8 @@
 use scull_compile::schedule::{Action, BufferId, Place, Schedule, View};
 use scull_ir::Op;
 
+use crate::task::Job;
+
 /// Gives a step that overwrites its operand a buffer of its own. Bands compute some lines twice, which is only sound if
 /// every element has one value, and they save more memory than working in place does.
 pub(super) fn separate_overwritten_operands(schedule: &mut Schedule) {
@@ -43,4 +45,27 @@ pub(super) fn overwrite_scores(schedule: &mut Schedule) {
     for step in &mut schedule.steps {
         step.inputs.iter_mut().chain([&mut step.output]).for_each(|view| view.buffer = renamed[view.buffer.0]);
     }
+}
+
+/// Has products write over the residuals that they read last, whose cache lines are then at hand. Gives the buffer whose
+/// memory each uses, and leaves a lifetime only to those that have their own.
+pub(super) fn overwrite_residuals(
+    (jobs, phase_of): (&[Job], &[usize]),
+    buffer_bytes: &[usize],
+    lifetimes: &mut [Option<(usize, usize)>],
+) -> Vec<usize> {
+    let mut homes: Vec<usize> = (0..buffer_bytes.len()).collect();
+    for (index, job) in jobs.iter().enumerate() {
+        let (Some(twin), output) = (job.task.twin(), job.write.buffer) else { continue };
+        let (Some((first, last)), Some((written, end))) = (lifetimes[homes[twin]], lifetimes[output]) else { continue };
+        // In a band, other jobs may still be on lines that this one has passed.
+        let together = (0..=index).rev().take_while(|&other| phase_of[other] == phase_of[index]);
+        let touched = together.flat_map(|other| jobs[other].reads.iter().chain([&jobs[other].write]));
+        let is_alone = touched.filter(|access| homes[access.buffer] == homes[twin]).count() == 1;
+        // The sizes also differ if only one is striped.
+        if is_alone && last == index && written == index && buffer_bytes[twin] == buffer_bytes[output] {
+            (lifetimes[homes[twin]], lifetimes[output], homes[output]) = (Some((first, end)), None, homes[twin]);
+        }
+    }
+    homes
 }

@@ -70,6 +70,8 @@ pub(crate) struct Plan {
     /// By buffer: the schedule's, then the jobs' own.
     pub locations: Vec<Location>,
     pub buffer_bytes: Vec<usize>,
+    /// The buffer whose memory each uses, which for most is itself.
+    pub homes: Vec<usize>,
     pub packing: Packing,
     /// For each thread.
     pub scratch_bytes: usize,
@@ -99,7 +101,14 @@ impl Plan {
         }
 
         let mut locations = vec![Location::Outside; buffer_bytes.len()];
-        let mut bands = band::find(&jobs, &lifetimes, machine).into_iter().peekable();
+        let bands = band::find(&jobs, &lifetimes, machine);
+        let is_in_band = |job| {
+            bands.get(bands.partition_point(|band| band.jobs.end <= job)).is_some_and(|band| band.jobs.start <= job)
+        };
+        if machine.matrix_unit.is_some() {
+            narrow::stripe(&mut jobs, is_in_band, &mut buffer_bytes);
+        }
+        let mut bands = bands.into_iter().peekable();
         // By buffer, whether several threads wrote it.
         let mut is_spread = vec![false; buffer_bytes.len()];
         let (mut phases, mut phase_of) = (Vec::new(), Vec::new());
@@ -123,6 +132,7 @@ impl Plan {
             phases.push(Phase::Band(band));
         }
 
+        let homes = in_place::overwrite_residuals((&jobs, &phase_of), &buffer_bytes, &mut lifetimes);
         let block = |(lifetime, &bytes): (&Option<(usize, usize)>, _)| {
             lifetime.map_or_else(Block::default, |(a, b)| Block { bytes, first: phase_of[a], last: phase_of[b] })
         };
@@ -131,12 +141,24 @@ impl Plan {
         for (buffer, offset) in arena.offsets.into_iter().enumerate().filter(|&(index, _)| lifetimes[index].is_some()) {
             locations[buffer] = Location::Arena { offset };
         }
+        let locations = homes.iter().map(|&home| locations[home]).collect();
         let scratch_bytes = jobs.iter().map(|job| job.task.extent().scratch_bytes).max().unwrap_or(0);
         let ring_bytes = phases.iter().map(Phase::ring_bytes).max().unwrap_or(0);
         let costs = jobs.iter().map(|job| job.task.extent()).map(|extent| extent.units.saturating_mul(extent.cost));
         let light_cost = phases.iter().any(|phase| phase.parts() > 1).then(|| costs.fold(1, usize::saturating_add));
         let light_cost = light_cost.filter(|&cost| cost / phases.len() < LIGHT_PHASE);
-        Ok(Self { jobs, phases, phase_of, locations, buffer_bytes, packing, scratch_bytes, ring_bytes, light_cost })
+        Ok(Self {
+            jobs,
+            phases,
+            phase_of,
+            locations,
+            buffer_bytes,
+            homes,
+            packing,
+            scratch_bytes,
+            ring_bytes,
+            light_cost,
+        })
     }
 
     /// The weights that a thread should start on after this part. `share` gives its own among so many parts.

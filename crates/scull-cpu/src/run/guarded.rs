@@ -32,6 +32,7 @@ pub(crate) fn run(
         });
         buffers.push(pages);
     }
+    let slots: Vec<Slot> = plan.homes.iter().map(|&home| slots[home]).collect();
     for phase in &plan.phases {
         let fenced = (0..loaded.machine.pool.threads()).map(|_| Fenced::new(guard));
         run_phase(phase, &slots, &fenced.collect::<Vec<_>>())?;

@@ -6,7 +6,7 @@ use scull_compile::backend::Peaks;
 use scull_ir::{ReduceKind, Result, error};
 
 use crate::kernels::lookahead::{Lookahead, Span};
-use crate::kernels::matrix_unit::{Claim, Offsets, Product, step_values};
+use crate::kernels::matrix_unit::{Claim, Offsets, Product, Side, step_values};
 use crate::kernels::product::{Destination, Left, Panels, Right, multiply};
 use crate::kernels::{Activation, Rows};
 use crate::system::memory::Pages;
@@ -43,12 +43,13 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
         let strip = 2 * unit.lanes;
         let multiplied = fastest(30, &|part, _| {
             let (both, mut output) = (values(part), vec![0.0; 8 * strip * strip]);
-            let (right, output) = (Rows::new(both, 0), Rows::new(output.as_mut_ptr(), 8 * strip));
+            let (right, output) =
+                (Rows::new(both, 0), Side::wide(Rows::new(output.as_mut_ptr(), 8 * strip), unit.lanes));
             let (initial, residual, activation, upcoming) = (None, None, Activation::Identity, Span::EMPTY);
             let steps = Vec::from_iter((0..STEPS).map(|step| step * step_values(unit.lanes)));
             let offsets = Offsets { pitch: unit.lanes, tiles: vec![0, unit.lanes.pow(2)], steps };
             let left = offsets.at(both, strip, STEPS);
-            let (columns, are_narrow) = (8 * strip, [false; 2]);
+            let columns = 8 * strip;
             let job = Product {
                 left,
                 whole_steps: STEPS,
@@ -58,8 +59,8 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
                 initial,
                 residual,
                 activation,
+                curve: None,
                 output,
-                are_narrow,
                 upcoming,
             };
             // SAFETY: even with the most threads, a share holds a strip.

@@ -182,6 +182,7 @@ impl CpuRunner {
                 has_units,
                 next: &|| None,
                 lookahead: Lookahead::new(),
+                claim: Cell::new(None),
                 failure: &failure,
             }
         };

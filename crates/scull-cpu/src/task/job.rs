@@ -34,9 +34,9 @@ impl Grid {
 }
 
 impl Access {
-    /// Images are f32, or for a job on the matrix unit bf16.
-    pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize], is_tiled: bool) -> Self {
-        let is_image = view.dtype == DType::F32 || (is_tiled && view.dtype == DType::BF16);
+    /// Images are f32, or bf16 for a job that takes what a matrix unit stores.
+    pub fn new(view: &View, sizes: &Sizes, buffer_bytes: &[usize], takes_narrow: bool) -> Self {
+        let is_image = view.dtype == DType::F32 || (takes_narrow && view.dtype == DType::BF16);
         let grid = || {
             let [images, height, width, channels] = <[_; 4]>::try_from(&view.shape[..]).ok()?.map(|n| sizes.size(n));
             let pitch = view.row_stride.filter(|_| is_image && !view.is_empty(sizes))?;

@@ -6,7 +6,9 @@ pub(crate) mod epilogue;
 mod fenced;
 mod job;
 mod machine;
+mod stored;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -17,7 +19,9 @@ pub(crate) use self::dense::Dense;
 pub(crate) use self::fenced::{Fenced, Part, poisoned};
 pub(crate) use self::job::{Access, Grid, Job};
 pub(crate) use self::machine::Machine;
+pub(crate) use self::stored::{Stored, Striped};
 use crate::kernels::lookahead::{Lookahead, Span};
+use crate::kernels::matrix_unit::Claim;
 use crate::kernels::{Kernels, Rows};
 use crate::system::memory::ALIGNMENT;
 
@@ -34,6 +38,19 @@ pub(crate) trait Task: Send + Sync {
     fn first_weights(&self, _slices: &Range<usize>) -> Span {
         Span::EMPTY
     }
+
+    /// A buffer that the output may lie on, since each of its elements is read once, just before the same place is written.
+    fn twin(&self) -> Option<usize> {
+        None
+    }
+
+    /// The buffers that the task could take striped, once for each time that it reads or writes them.
+    fn striped(&self) -> [Option<Striped>; 3] {
+        [None; 3]
+    }
+
+    /// Makes it take some of those so.
+    fn stripe(&mut self, _chosen: [bool; 3]) {}
 
     /// Set if the task can make its output, an image, a few lines at a time.
     fn lines(&self) -> Option<Lines> {
@@ -66,6 +83,8 @@ pub(crate) struct Extent {
     pub slices_setup: usize,
     /// Up to so many units, what is set up for them stays in the scratch memory. See [`Worker::has_units`].
     pub kept_units: usize,
+    /// Whether it runs on a matrix unit, beside which fetching and writing count for more, and whose speed differs between cores.
+    pub is_tiled: bool,
     pub scratch_bytes: usize,
 }
 
@@ -84,6 +103,7 @@ impl Extent {
             unit_setup: 0,
             slices_setup: 0,
             kept_units: 0,
+            is_tiled: false,
             scratch_bytes: 0,
         }
     }
@@ -180,11 +200,23 @@ pub(crate) struct Worker<'a> {
     /// See [`Self::next_weights`].
     pub next: &'a dyn Fn() -> Option<Span>,
     pub lookahead: Lookahead,
+    /// See [`Self::claim`].
+    pub claim: Cell<Option<Claim>>,
     /// The first fault found in the input's contents.
     pub failure: &'a OnceLock<Error>,
 }
 
 impl Worker<'_> {
+    /// Claims the matrix unit for the rest of this part. A band's calls are too short for a claim each.
+    ///
+    /// # Safety
+    /// As for [`Claim::new`].
+    pub unsafe fn claim(&self, hold: unsafe fn(bool)) {
+        let held = self.claim.take().filter(|claim| claim.is_of(hold));
+        // SAFETY: the caller's promise.
+        self.claim.set(Some(held.unwrap_or_else(|| unsafe { Claim::new(hold) })));
+    }
+
     /// The weights that this thread should start on after this call, perhaps in a later step. `None` if that is not known.
     pub fn next_weights(&self) -> Option<Span> {
         (self.next)()

@@ -3,7 +3,7 @@
 use scull_compile::Backend;
 use scull_cpu::MatrixUnit::{Emulated, Own, Unused};
 use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
-use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Pool, PoolKind, Precision, Tensor, Unary};
 
 use crate::network::{Network, uniform};
 use crate::start;
@@ -110,6 +110,13 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
                 y = graph.binary(Binary::Add, y, x).unwrap();
             }
             (x, channels) = (graph.unary(Unary::Clip { low: -3.0, high: 3.0 }, y).unwrap(), width);
+            if random.usize(..4) == 0 {
+                let (kernel, ones, pads) = (vec![2; axes], vec![1; axes], vec![(Dim::ONE, Dim::ZERO); axes]);
+                let (kind, output) = (PoolKind::Max, graph[x].shape[1..=axes].to_vec());
+                let pool =
+                    Pool { kind, kernel, strides: ones.clone(), dilations: ones, pads, count_padding: false, output };
+                x = graph.add(Op::Pool(pool), &[x]).unwrap();
+            }
         }
         graph.add_output("y", x);
         let expected = scull_reference::run(&graph, &[&feed]).unwrap();
@@ -125,6 +132,33 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
     }
 }
 
+/// Inputs of -1, 0 and 1 by weights of a few bits leave nothing to round before the function.
+#[test]
+fn smooth_activations_are_as_accurate_as_in_f32() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let functions = [Unary::Gelu, Unary::GeluTanh, Unary::Swish];
+    for (function, depth) in functions.into_iter().flat_map(|function| [(function, 40), (function, 4700)]) {
+        let (rows, columns) = (random.usize(1..70), random.usize(30..90));
+        let mut levels = |shape: [usize; 2], most: i8, unit: f32| {
+            let values = Vec::from_iter((0..shape[0] * shape[1]).map(|_| f32::from(random.i8(-most..=most)) * unit));
+            Tensor::from_slice(&shape, &values).unwrap()
+        };
+        let (x, weights) = (levels([rows, depth], 1, 1.0), levels([depth, columns], 99, (1f32 / 256.0).next_up()));
+        let mut graph = Graph::default();
+        let operands =
+            [graph.add_input("x", DType::F32, vec![rows.into(), depth.into()]).unwrap(), graph.constant(weights)];
+        let y = graph.add(Op::MatMul, &operands).unwrap();
+        let y = graph.unary(function, y).unwrap();
+        graph.add_output("y", y);
+        let expected = scull_reference::run(&graph, &[&x]).unwrap();
+        for backend in backends(2) {
+            let found = start(&graph, &backend).run(&[&x]).unwrap();
+            let outcome = scull_testing::compare(&expected[0], &found[0], Precision::F32);
+            assert_eq!(outcome, Ok(()), "{function:?} at a depth of {depth} on {}", backend.description());
+        }
+    }
+}
+
 #[test]
 fn every_unit_stores_narrow_and_only_dot_products_give_way_to_winograd() {
     let (mut net, x) = Network::new(0, 32);
@@ -136,6 +170,30 @@ fn every_unit_stores_narrow_and_only_dot_products_give_way_to_winograd() {
         let has = |method: &str| steps.iter().any(|step| step.name.contains(method));
         assert!(has("into bf16"), "{unit}");
         assert_eq!(has("winograd"), !unit.contains("amx") && !unit.contains("tiles"), "{unit}");
+    }
+}
+
+#[test]
+fn max_pooling_leaves_both_its_sides_narrow_or_neither() {
+    for is_read_wide in [false, true] {
+        let (mut net, x) = Network::new(0, 32);
+        let y = net.conv(x, 64, [1; 3], 1);
+        let pooled = (0..2).fold(y, |y, _| net.pool(y, PoolKind::Max));
+        let z = net.conv(pooled, 32, [1; 3], 1);
+        net.output(z);
+        if is_read_wide {
+            let mean = net.pool(pooled, PoolKind::Average);
+            net.output(mean);
+        }
+        let input = uniform(&mut net.random, &[2, 41, 23, 32], 1.0);
+        let expected = scull_reference::run(&net.graph, &[&input]).unwrap();
+        for backend in [1, 3].into_iter().flat_map(backends) {
+            let mut execution = start(&net.graph, &backend);
+            assert_eq!(execution.profile(&[&input], 1).unwrap()[0].name.contains("into bf16"), !is_read_wide);
+            for (expected, found) in expected.iter().zip(execution.run(&[&input]).unwrap()) {
+                assert_eq!(scull_testing::compare(expected, &found, Precision::Bf16), Ok(()));
+            }
+        }
     }
 }
 

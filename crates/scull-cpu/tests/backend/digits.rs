@@ -4,7 +4,7 @@ use fastrand::Rng;
 use scull_compile::Backend;
 use scull_cpu::MatrixUnit::{Emulated, Own};
 use scull_cpu::{CpuBackend, Guard, InstructionSet, Target};
-use scull_ir::{Binary, DType, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, DType, Graph, Op, Precision, ReduceKind, Tensor, Unary};
 use scull_testing::Strictness;
 
 use crate::network::{Network, uniform};
@@ -108,6 +108,34 @@ fn random_layers_with_outliers_are_right_on_any_number_of_threads() {
         for ((alone, in_digits), (shared, _)) in run(&net.graph, &x, 1).iter().zip(run(&net.graph, &x, 2 + seed % 7)) {
             assert_eq!(Strictness::Row.compare(&expected[0], alone, Precision::F32), Ok(()), "{}", net.graph);
             assert!(*in_digits && bits(alone) == bits(&shared), "{}", net.graph);
+        }
+    }
+}
+
+/// The deeper of these take the plain product several passes, for their rows in doubt.
+#[test]
+fn a_product_writes_over_its_residual_unless_that_is_read_again() {
+    let mut random = Rng::with_seed(0);
+    for (depth, is_read_again) in [(200, false), (200, true), (4500, false)] {
+        let (rows, columns) = (random.usize(20..50), random.usize(130..200));
+        let mut graph = product(&matrix(&mut random, [depth, columns], |_, _, x| x));
+        let (x, residual) = (graph.inputs[0].value, graph.outputs.remove(0).value);
+        let residual = graph.unary(Unary::Relu, residual).unwrap();
+        let weights = graph.constant(matrix(&mut random, [depth, columns], |_, _, x| x));
+        let y = graph.add(Op::MatMul, &[x, weights]).unwrap();
+        let y = graph.binary(Binary::Add, y, residual).unwrap();
+        for value in [y, residual].into_iter().take(1 + usize::from(is_read_again)) {
+            let z = graph.add(Op::Reduce { kind: ReduceKind::Max, first: 1, end: 2 }, &[value]).unwrap();
+            graph.add_output(&format!("y{}", graph.outputs.len()), z);
+        }
+        let x = matrix(&mut random, [rows, depth], |row, k, x| if row % 3 == 0 && k == row { 1e5 * x } else { x });
+        let expected = scull_reference::run(&graph, &[&x]).unwrap();
+        for backend in [1, 3].into_iter().flat_map(backends) {
+            let mut execution = start(&graph, &backend);
+            for (expected, found) in expected.iter().zip(execution.run(&[&x]).unwrap()) {
+                assert_eq!(Strictness::Row.compare(expected, &found, Precision::F32), Ok(()), "{graph}");
+            }
+            assert_eq!(execution.packing().arena_bytes >= 8 * rows * columns, is_read_again);
         }
     }
 }

@@ -64,7 +64,8 @@ pub(crate) unsafe fn finish<V: Vector, U: Unit<V>>(
             ($residual:expr, $lanes:expr) => {
                 for_each_kind!(activation, |activation| {
                     let residual: Option<[Rows; 2]> = $residual;
-                    for row in first..end {
+                    // A row in doubt is left as it is: it may still hold its residual.
+                    for row in (first..end).filter(|row| !(*row_factors.add(top + row)).is_nan()) {
                         let mut sum = U::to_float(V::load(sums.add(((PLACES - 1) * side + row) * side)));
                         for place in (0..PLACES - 1).rev() {
                             let higher = U::to_float(V::load(sums.add((place * side + row) * side)));

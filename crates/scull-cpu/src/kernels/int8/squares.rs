@@ -61,6 +61,8 @@ pub(crate) struct Squares<'a> {
     pub initial: &'a [i32],
     /// Whether the weights come from afar. All rows then meet one group while the next is fetched.
     pub is_cold: bool,
+    /// What is fetched in place of the group after the last.
+    pub after: Option<Span>,
 }
 
 /// While the unit sums one square, the vector units finish the one before.
@@ -72,7 +74,7 @@ struct Sums([[[i32; SQUARE]; SQUARE]; 2]);
 impl<U: Unit> Walk for Overlapped<'_, U> {
     #[inline(always)]
     unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
-        let Self(Squares { left, weights, initial, is_cold }, mut unit) = self;
+        let Self(Squares { left, weights, initial, is_cold, after }, mut unit) = self;
         let mut sums = std::mem::MaybeUninit::<Sums>::uninit();
         // SAFETY: this only takes an address.
         let stored = unsafe { &raw mut (*sums.as_mut_ptr()).0 }.cast::<[[i32; SQUARE]; SQUARE]>();
@@ -98,7 +100,8 @@ impl<U: Unit> Walk for Overlapped<'_, U> {
             }
             for first in (0..block.columns).step_by(span) {
                 let next = weights.wrapping_add((first + span) / PANEL * panel).cast();
-                let mut upcoming = Prefetcher::new(Span { start: next, bytes }, steps);
+                let next = after.filter(|_| first + span >= block.columns).unwrap_or(Span { start: next, bytes });
+                let mut upcoming = Prefetcher::new(next, steps);
                 for pair in left.pairs(SIDE) {
                     let (rows, is_tall) = (pair.tiles.map(|tile| left.start.add(tile)), pair.is_tall);
                     for column in (first..block.columns.min(first + span)).step_by(SQUARE) {

@@ -6,6 +6,7 @@ use super::bytes::flip_of;
 use super::squares::{SIDE, Squares};
 use super::tile::LINE;
 use super::{GROUP, IntegerKernels, Left, PANEL, PITCH_MULTIPLE, Strip};
+use crate::kernels::lookahead::Span;
 use crate::kernels::matrix_unit::Converted;
 use crate::system::memory::{WeightStore, Weights};
 
@@ -89,7 +90,12 @@ impl Packed {
     /// As a strip, from a group to the end. `initial` has what [`Self::start_sums`] gives for all columns.
     pub fn squares<'a>(&self, left: Converted<'a>, group: usize, initial: &'a [i32], is_cold: bool) -> Squares<'a> {
         let (weights, initial) = (self.panels_from(group * GROUP), &initial[group * GROUP..]);
-        Squares { left, weights, initial, is_cold }
+        Squares { left, weights, initial, is_cold, after: None }
+    }
+
+    /// Where these groups lie.
+    pub fn span(&self, groups: std::ops::Range<usize>) -> Span {
+        Span { start: self.panels_from(groups.start * GROUP).cast(), bytes: groups.len() * GROUP * self.pitch() }
     }
 
     /// What takes the left side's zero point out of some columns' sums.

@@ -1,6 +1,6 @@
 //! Rounds both sides of a product to bf16, in the unit's layout.
 
-use super::{MatrixKernels, Pairs};
+use super::{MatrixKernels, Pairs, Side};
 use crate::kernels::Rows;
 use crate::kernels::transpose::transpose;
 use crate::vector::Vector;
@@ -8,9 +8,7 @@ use crate::vector::Vector;
 /// Rounds rows to bf16, and fills their last step with zeros.
 #[derive(Clone, Copy)]
 pub(crate) struct Conversion {
-    pub from: Rows,
-    /// Whether they are pairs of bf16 already, in whole steps.
-    pub is_narrow: bool,
+    pub from: Side,
     pub rows: usize,
     pub depth: usize,
     /// Where the first step goes, and the values from there to the next.
@@ -22,13 +20,13 @@ pub(crate) struct Conversion {
 /// Both sides must be valid.
 #[inline(always)]
 pub(crate) unsafe fn convert<V: Vector, U: Pairs<V>>(job: &Conversion) {
-    let (Conversion { from, is_narrow, rows, depth, to, step_pitch }, width) = (*job, 2 * V::LANES);
-    let whole = depth / width;
+    let (Conversion { from, rows, depth, to, step_pitch }, width) = (*job, 2 * V::LANES);
+    let (Side { rows: from, strip_pitch, is_narrow }, whole) = (from, depth / width);
     // SAFETY: the caller's promise.
     unsafe {
         macro_rules! whole_steps {
             (|$values:ident| $result:expr) => {{
-                let step_values = width >> u8::from(is_narrow);
+                let step_values = if is_narrow { strip_pitch } else { width };
                 let one = |row: usize, step: usize| (from.at(row, step * step_values), to.at(row, step * step_pitch));
                 // The longer loop goes inside, unless it would pass over long rows many times.
                 if whole <= 4 {
@@ -101,10 +99,10 @@ pub(crate) unsafe fn pair_columns(
 ) {
     let (side, spare) = (unit.lanes, Rows::new(spare, unit.lanes));
     for tile in 0..columns.div_ceil(side) {
-        let (from, rows) = (from.skip(tile * side, 0), side.min(columns - tile * side));
+        let (from, rows) = (Side::wide(from.skip(tile * side, 0), side), side.min(columns - tile * side));
         // SAFETY: the caller's promise.
         unsafe {
-            (unit.convert)(&Conversion { from, is_narrow: false, rows, depth, to: spare, step_pitch: side * side });
+            (unit.convert)(&Conversion { from, rows, depth, to: spare, step_pitch: side * side });
             for step in 0..depth.div_ceil(2 * side) {
                 let place = Rows::new(to.at(tile / 2, step * step_pitch + tile % 2 * side * side), side);
                 transpose(spare.skip(step * side, 0), place, rows, side);

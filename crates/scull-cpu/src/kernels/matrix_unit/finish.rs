@@ -1,26 +1,38 @@
 //! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each case has its own loop.
 
-use super::{Pairs, Product};
+use super::{Pairs, Product, Side};
 use crate::kernels::activation::for_each_kind;
 use crate::kernels::tile::LINE;
 use crate::kernels::{Activation, Rows};
-use crate::vector::{Vector, prefetch};
+use crate::vector::{Vector, math, prefetch};
 
 /// [`finish`], compiled apart from the loop that calls it, which then keeps its values in registers.
 pub(crate) type Finish = unsafe fn(&Product, *mut f32, usize, usize, usize);
 
-/// Some rows of a strip, as f32 or as pairs of bf16.
+/// An activation that takes too many instructions to be compiled into every kernel. Here it saves two passes over the sums.
 #[derive(Clone, Copy)]
-struct Side {
-    rows: Rows,
-    is_narrow: bool,
+pub(crate) enum Curve {
+    Gelu,
+    GeluTanh,
+    Swish,
+}
+
+impl Curve {
+    #[inline(always)]
+    fn at<V: Vector>(self, x: V) -> V {
+        match self {
+            Self::Gelu => math::gelu(x),
+            Self::GeluTanh => math::gelu_tanh(x),
+            Self::Swish => math::swish(x),
+        }
+    }
 }
 
 impl Side {
-    /// Also asks for the next strip. A wide image's rows fall in few sets of the first-level cache, and would push each other out of it.
+    /// Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the first-level cache, and would push each other out of it.
     #[inline(always)]
     fn row(self, row: usize) -> *mut f32 {
-        let lines = 2 - usize::from(self.is_narrow);
+        let lines = if self.is_narrow { usize::from(self.strip_pitch <= LINE) } else { 2 };
         (lines..2 * lines).for_each(|line| prefetch(self.rows.at(row, line * LINE + LINE - 1).cast()));
         self.rows.at(row, 0)
     }
@@ -48,7 +60,7 @@ pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
     column: usize,
 ) {
     let (sums, width, columns) = (Rows::new(sums, 2 * V::LANES), 2 * V::LANES, job.columns - column);
-    let side = |rows: Rows, is_narrow| Side { rows: rows.skip(target, column >> u8::from(is_narrow)), is_narrow };
+    let side = |side: Side, is_narrow| Side { is_narrow, ..side.skip(target, column / width) };
     let mut bias = [V::zero(); 2];
     // SAFETY: the caller's promise.
     unsafe {
@@ -68,8 +80,8 @@ pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
         macro_rules! rows {
             ($residual:expr) => {
                 for_each_kind!(job.activation, |activation| {
-                    let run = |is_narrow| (sums, count, $residual, activation, side(job.output, is_narrow));
-                    match (job.are_narrow[1], columns) {
+                    let run = |is_narrow| (sums, count, $residual, (activation, None), side(job.output, is_narrow));
+                    match (job.output.is_narrow, columns) {
                         (true, _) => rows::<V, U>(run(true), bias, width),
                         (false, _) if columns >= width => rows::<V, U>(run(false), bias, width),
                         (false, _) if columns > V::LANES => rows::<V, U>(run(false), bias, columns),
@@ -78,17 +90,36 @@ pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
                 })
             };
         }
-        match (job.residual, job.are_narrow[0]) {
-            (None, _) => rows!(None),
-            (Some(residual), true) => rows!(Some(side(residual, true))),
-            (Some(residual), false) => rows!(Some(side(residual, false))),
+        macro_rules! curved {
+            ($curve:expr) => {{
+                let run =
+                    |is_narrow| (sums, count, None, (Activation::Identity, Some($curve)), side(job.output, is_narrow));
+                match job.output.is_narrow {
+                    true => rows::<V, U>(run(true), bias, width),
+                    false => rows::<V, U>(run(false), bias, columns),
+                }
+            }};
+        }
+        match (job.residual, job.curve) {
+            (None, None) => rows!(None),
+            (Some(residual), _) if residual.is_narrow => rows!(Some(side(residual, true))),
+            (Some(residual), _) => rows!(Some(side(residual, false))),
+            (None, Some(Curve::Gelu)) => curved!(Curve::Gelu),
+            (None, Some(Curve::GeluTanh)) => curved!(Curve::GeluTanh),
+            (None, Some(Curve::Swish)) => curved!(Curve::Swish),
         }
     }
 }
 
 #[inline(always)]
 unsafe fn rows<V: Vector, U: Pairs<V>>(
-    (sums, count, residual, activation, output): (Rows, usize, Option<Side>, Activation, Side),
+    (sums, count, residual, (activation, curve), output): (
+        Rows,
+        usize,
+        Option<Side>,
+        (Activation, Option<Curve>),
+        Side,
+    ),
     bias: [V; 2],
     columns: usize,
 ) {
@@ -102,6 +133,9 @@ unsafe fn rows<V: Vector, U: Pairs<V>>(
                 values = [[values[0][0] + terms[0], values[0][1] + terms[1]]];
             }
             activation.apply(&mut values);
+            if let Some(curve) = curve {
+                values = [[curve.at(values[0][0]), curve.at(values[0][1])]];
+            }
             let ([[first, second]], to) = (values, output.row(row));
             if output.is_narrow {
                 U::round(first, second).store(to);

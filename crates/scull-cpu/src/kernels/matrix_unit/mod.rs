@@ -9,6 +9,7 @@ pub(crate) mod convert;
 pub(crate) mod dots;
 pub(crate) mod finish;
 mod left;
+pub(crate) mod pool;
 pub(crate) mod product;
 
 pub(crate) use convert::Conversion;
@@ -16,6 +17,7 @@ pub(crate) use left::{Converted, Offsets, Pending, Run};
 pub(crate) use product::Product;
 
 use super::Rows;
+use super::window::WindowRun;
 use crate::vector::Vector;
 
 /// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
@@ -27,6 +29,7 @@ pub(crate) struct MatrixKernels {
     pub multiply: unsafe fn(&Product),
     pub convert: unsafe fn(&Conversion),
     pub pair_rows: unsafe fn(Rows, [usize; 2], Rows),
+    pub pool: unsafe fn(&WindowRun),
     /// Called with true before a thread uses the unit, and with false after.
     pub hold: unsafe fn(bool),
 }
@@ -35,6 +38,28 @@ impl MatrixKernels {
     /// The multiplications that it does in the time of a vector instruction.
     pub fn density(&self) -> usize {
         if self.has_tiles { 180 } else { 2 * self.lanes }
+    }
+}
+
+/// Rows whose columns lie a strip at a time, as f32 or as pairs of bf16.
+#[derive(Clone, Copy)]
+pub(crate) struct Side {
+    /// Those of the first strip, and the values from there to the next.
+    pub rows: Rows,
+    pub strip_pitch: usize,
+    /// Then its strips are whole.
+    pub is_narrow: bool,
+}
+
+impl Side {
+    /// Plain rows of f32, for a unit of so many lanes.
+    pub fn wide(rows: Rows, lanes: usize) -> Self {
+        Self { rows, strip_pitch: 2 * lanes, is_narrow: false }
+    }
+
+    #[inline(always)]
+    pub fn skip(self, rows: usize, strips: usize) -> Self {
+        Self { rows: self.rows.skip(rows, strips * self.strip_pitch), ..self }
     }
 }
 
@@ -48,6 +73,10 @@ impl Claim {
         // SAFETY: the table proves that the CPU has the unit.
         unsafe { hold(true) };
         Self(hold)
+    }
+
+    pub fn is_of(&self, hold: unsafe fn(bool)) -> bool {
+        std::ptr::fn_addr_eq(self.0, hold)
     }
 }
 
@@ -125,8 +154,14 @@ macro_rules! matrix_kernels {
             unsafe { matrix_unit::convert::pair_rows::<$vector, $unit>(from, size, to) }
         }
 
-        let lanes = <$vector as $crate::vector::Vector>::LANES;
-        MatrixKernels { name: $name, lanes, has_tiles: $has_tiles, multiply, convert, pair_rows, hold: $hold }
+        #[$attribute]
+        unsafe fn pool(run: &$crate::kernels::window::WindowRun) {
+            // SAFETY: the contract is the same.
+            unsafe { matrix_unit::pool::pool::<{ 2 * LANES }>(run) }
+        }
+
+        const LANES: usize = <$vector as $crate::vector::Vector>::LANES;
+        MatrixKernels { name: $name, lanes: LANES, has_tiles: $has_tiles, multiply, convert, pair_rows, pool, hold: $hold }
     }};
 }
 pub(crate) use matrix_kernels;

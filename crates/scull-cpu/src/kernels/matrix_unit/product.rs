@@ -1,8 +1,8 @@
 //! Sums a product a *square* at a time: two tiles of rows by a strip of columns.
 
-use super::finish::Finish;
+use super::finish::{Curve, Finish};
 use super::left::{Converted, Pending};
-use super::{Unit, step_values};
+use super::{Side, Unit, step_values};
 use crate::kernels::lookahead::{Prefetcher, Span};
 use crate::kernels::{Activation, Rows};
 use crate::vector::{MAX_LANES, Vector};
@@ -19,11 +19,11 @@ pub(crate) struct Product<'a> {
     pub columns: usize,
     /// What the sums start from: a bias with a pitch of zero, or the sums so far.
     pub initial: Option<Rows>,
-    pub residual: Option<Rows>,
+    pub residual: Option<Side>,
     pub activation: Activation,
-    pub output: Rows,
-    /// Whether the residual, and the output, are pairs of bf16, in whole strips.
-    pub are_narrow: [bool; 2],
+    /// Only without a residual or an activation.
+    pub curve: Option<Curve>,
+    pub output: Side,
     /// Prefetched evenly over the work.
     pub upcoming: Span,
 }

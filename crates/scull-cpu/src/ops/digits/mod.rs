@@ -14,10 +14,10 @@ pub(super) use self::filters::{Filters, relative_cost};
 use super::Site;
 use super::conv::Source;
 use super::guard::runs;
+use crate::kernels::Rows;
 use crate::kernels::digits::{Product, QUAD, ROWS_AT_ONCE, Splitting};
 use crate::kernels::lookahead::{Lookahead, Span};
-use crate::kernels::matrix_unit::Claim;
-use crate::kernels::product::{Panels, Right, multiply};
+use crate::kernels::product::{Destination, Panels, Right, multiply};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Lines, Scratch, Task, Worker, blocks};
 use crate::vector::{Arithmetic, Portable};
@@ -40,6 +40,7 @@ pub(super) struct Digits {
     factors: Area,
     plain_sums: Area,
     unpacked: Area,
+    redone: Area,
     scratch: Scratch,
 }
 
@@ -58,6 +59,7 @@ impl Digits {
             factors: scratch.reserve::<f32>(&[tiles, side]),
             plain_sums: scratch.reserve::<f32>(&[tiles, side, filters.plain.0.len()]),
             unpacked: scratch.reserve::<f32>(&[filters.steps(), QUAD, side, side]),
+            redone: scratch.reserve::<f32>(&[tiles, side, side]),
             scratch,
         }
     }
@@ -121,7 +123,10 @@ impl Digits {
             for run in runs(factors.len(), |row| factors[row].is_nan()) {
                 let left = self.source.left(worker, first + run.start..first + run.end, filters.zeros.start());
                 let to = self.output.destination(worker, first + run.start).skip_columns(columns.start);
-                multiply(left, &right, &to, &Lookahead::new());
+                // A long sum waits in its output between passes, and the real one may hold the residual.
+                let output = Rows::new(worker.scratch(self.redone), side);
+                multiply(left, &right, &Destination { output, ..to }, &Lookahead::new());
+                (0..run.len()).for_each(|row| to.output.at(row, 0).copy_from(output.at(row, 0), columns.len()));
             }
         }
     }
@@ -137,8 +142,9 @@ impl Task for Digits {
             slices: panels,
             cost: (26 * steps + 16) * panels + self.output.cost(side),
             unit_setup: (48 + 6 * filters.plain.0.len()) * steps + filters.channels,
-            slices_setup: filters.panels.bytes() / 5,
+            slices_setup: filters.panels.bytes() / 10,
             kept_units: self.block_rows,
+            is_tiled: true,
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -147,7 +153,7 @@ impl Task for Digits {
         let (filters, _mode) = (&*self.filters, self.output.kernel_mode());
         // SAFETY: the caller's promise; the scratch memory was sized for a block.
         unsafe {
-            let _claim = Claim::new(filters.unit.hold);
+            worker.claim(filters.unit.hold);
             for (block, rows) in blocks(units.clone(), self.block_rows, filters.unit.lanes).enumerate() {
                 // Even small weights come from afar the first time.
                 let is_cold = filters.is_cold() || (block == 0 && !worker.in_band);
@@ -196,6 +202,10 @@ impl Task for Digits {
 
     fn first_weights(&self, slices: &Range<usize>) -> Span {
         self.filters.span(slices.start..slices.start + 1)
+    }
+
+    fn twin(&self) -> Option<usize> {
+        self.output.twin_residual().filter(|_| self.filters.plain.0.is_empty())
     }
 
     fn lines(&self) -> Option<Lines> {

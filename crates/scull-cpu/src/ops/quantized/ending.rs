@@ -96,6 +96,10 @@ impl Finisher {
         }
     }
 
+    pub fn twin(&self) -> Option<usize> {
+        self.output.twin(self.stages.tail.residual?)
+    }
+
     /// Takes some groups' sums for a block of rows to the output. `scale` is the input's.
     ///
     /// # Safety

@@ -11,7 +11,7 @@ use crate::kernels::int8::squares::{SIDE, SQUARE};
 use crate::kernels::matrix_unit::{Conversion, Converted};
 use crate::ops::Site;
 use crate::ops::planes::{Filler, Planes, Window};
-use crate::task::{Matrix, Scratch, Worker};
+use crate::task::{Matrix, Scratch, Stored, Worker};
 
 /// The channels of a step.
 const STEP: usize = 4 * SIDE;
@@ -37,8 +37,8 @@ impl BytePlanes {
         let fitting = BLOCK_BYTES[usize::from(is_cold)] / (window.phases() * patches.channels);
         let rows = fitting.clamp(4 * SQUARE, 16 * SQUARE).max(2 * window.halo() * geometry.axes[2].output);
         let block_rows = rows.min(site.step.output.rows(site.sizes)).next_multiple_of(SIDE);
-        let input = Matrix { buffer, offset: offset / 4, pitch: pitch / 4 };
-        let mut planes = Planes::new(&window, geometry, (input, true), [block_rows, SIDE], scratch);
+        let input = Stored::new(Matrix { buffer, offset: offset / 2, pitch: pitch / 2 }, true, SIDE);
+        let mut planes = Planes::new(&window, geometry, input, [block_rows, SIDE], scratch);
         // The weights have all channels of one tap together.
         let (taps, chunks) = (window.taps(), patches.channels / STEP);
         planes.steps = (0..taps * chunks).map(|step| planes.steps[step % chunks * taps + step / chunks]).collect();
@@ -51,7 +51,7 @@ impl BytePlanes {
         let bytes = |rows: Rows| ByteRows { start: rows.start.cast(), pitch: 4 * rows.pitch };
         let convert = &|job: &Conversion| {
             for step in 0..patches.channels / STEP {
-                let (from, to) = (job.from.skip(0, step * SIDE), job.to.skip(0, step * job.step_pitch));
+                let (from, to) = (job.from.skip(0, step).rows, job.to.skip(0, step * job.step_pitch));
                 // SAFETY: a conversion's sides are valid.
                 unsafe { (patches.kernels.copy_rows)(bytes(from), bytes(to), [job.rows, STEP], patches.flip) };
             }

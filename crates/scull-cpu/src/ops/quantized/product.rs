@@ -14,7 +14,8 @@ use crate::kernels::int8::bytes::{ByteRows, Quantization, flip_of};
 use crate::kernels::int8::squares::{SIDE, SQUARE};
 use crate::kernels::int8::weights::Packed;
 use crate::kernels::int8::{GROUP, IntegerKernels, Left, Outlier};
-use crate::kernels::matrix_unit::{Claim, Converted, Offsets};
+use crate::kernels::lookahead::Span;
+use crate::kernels::matrix_unit::{Converted, Offsets};
 use crate::ops::Site;
 use crate::ops::geometry::Geometry;
 use crate::system::memory::ALIGNMENT;
@@ -103,14 +104,17 @@ impl Product {
 impl Task for Product {
     fn extent(&self) -> Extent {
         let Packed { depth, columns, .. } = *self.weights;
+        // Tiles hide most of what they fetch.
+        let [of_inputs, of_weights] = if self.overlapped > 0 { [3, 2] } else { [1, 1] };
         Extent {
             units: self.finisher.output.rows,
             unit_multiple: self.planes.as_ref().map_or(self.kernels.row_multiple, |own| own.planes.row_multiple()),
             slices: self.weights.groups(),
             cost: depth * columns / self.kernels.density + columns + self.finisher.output.cost(8),
-            unit_setup: fetch_cost(depth),
-            slices_setup: if is_resident(&self.weights) { 0 } else { fetch_cost(depth * columns / 4) },
-            kept_units: 0,
+            unit_setup: fetch_cost(depth) / of_inputs,
+            slices_setup: if is_resident(&self.weights) { 0 } else { fetch_cost(depth * columns / 4) / of_weights },
+            kept_units: if self.overlapped > 0 { self.block_rows } else { 0 },
+            is_tiled: self.overlapped > 0,
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -121,13 +125,13 @@ impl Task for Product {
         let (pitch, mut tier) = (weights.pitch(), 0);
         // SAFETY: the caller's promise; the scratch memory was sized for a block, and any bits are valid in it.
         unsafe {
-            let _claim = Claim::new(self.kernels.hold);
+            worker.claim(self.kernels.hold);
             let Quantization { scale, zero, .. } = self.parameters.read(worker);
             let zero = zero ^ self.patches.flip;
             let middle = self.overlapped.clamp(slices.start, slices.end);
             let (initial, early) = (worker.scratch_slice(self.initial, weights.columns), slices.start * GROUP);
             weights.start_sums(zero, early..weights.columns.min(middle * GROUP), &mut initial[early..]);
-            for rows in blocks(units, self.block_rows, self.kernels.row_multiple) {
+            for rows in blocks(units.clone(), self.block_rows, self.kernels.row_multiple) {
                 let overlap = |left: Converted| {
                     let (Some(kernel), at_once) =
                         (self.kernels.multiply_and_finish, self.finisher.most_pending_groups())
@@ -135,7 +139,11 @@ impl Task for Product {
                         return;
                     };
                     for first in (slices.start..middle).step_by(at_once) {
-                        let sums = Sums::Pending(kernel, weights.squares(left, first, initial, !is_resident(weights)));
+                        let mut squares = weights.squares(left, first, initial, !is_resident(weights));
+                        if at_once >= slices.end - first {
+                            squares.after = if rows.end == units.end { worker.next_weights() } else { None };
+                        }
+                        let sums = Sums::Pending(kernel, squares);
                         self.finisher.finish(
                             worker,
                             sums,
@@ -156,7 +164,7 @@ impl Task for Product {
                     input.filter(|input| input.start.addr().is_multiple_of(ALIGNMENT))
                 {
                     (left, offsets) = (Left { start, pitch, ..left }, &self.offsets[1]);
-                } else {
+                } else if !worker.has_units {
                     self.patches.gather(worker, rows.clone(), zero, ByteRows { start, pitch });
                 }
                 let row_totals = worker.scratch_slice(self.row_totals, rows.len());
@@ -183,6 +191,15 @@ impl Task for Product {
                 }
             }
         }
+    }
+
+    fn first_weights(&self, slices: &Range<usize>) -> Span {
+        self.weights.span(if is_resident(&self.weights) { slices.clone() } else { slices.start..slices.start + 1 })
+    }
+
+    fn twin(&self) -> Option<usize> {
+        // Other groups may finish some columns twice.
+        self.finisher.twin().filter(|_| self.overlapped == self.weights.groups())
     }
 
     fn method(&self) -> Option<&'static str> {

@@ -1,7 +1,7 @@
 //! The quantised cases in both of their forms, on more seeds than the backend's own tests take.
 
 use scull_compile::{Program, passes};
-use scull_ir::{Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
 
 use crate::kernels::int8::IntegerKernels;
 use crate::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
@@ -93,6 +93,46 @@ fn convolutions_of_whole_steps_are_exact() {
             let backend = CpuBackend::for_target(options, Target { guard, ..set.into() }).unwrap();
             let program = Program::compile(graph.clone(), &backend.with_integers(integers)).unwrap();
             assert!(program.summary().steps.iter().any(|step| step.starts_with("QuantizedConv")));
+            assert!(program.start().unwrap().run(&[&input]).unwrap() == expected, "{} on\n{graph}", integers.name);
+        }
+    }
+}
+
+/// On a matrix unit, each block writes over the bytes that it adds.
+#[test]
+fn residual_blocks_are_exact() {
+    let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
+    for (round, columns) in [64, 96, 160, 320, 40].into_iter().enumerate() {
+        let (rows, mut graph) = (random.usize(1..300), Graph::default());
+        let convert = |graph: &mut Graph, op, x, dtype, numbers: [f64; 2]| {
+            let [scale, zero] = [(DType::F32, numbers[0]), (dtype, numbers[1])]
+                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &[1, 1], &[value]).unwrap()));
+            graph.add(op, &[x, scale, zero]).unwrap()
+        };
+        let mut x = graph.add_input("x", DType::U8, vec![rows.into(), columns.into()]).unwrap();
+        for _ in 0..3 {
+            let residual = convert(&mut graph, Op::Dequantize, x, DType::U8, [0.125, 128.0]);
+            let mut y = residual;
+            for is_last in [false, true] {
+                let levels = Vec::from_iter((0..columns * columns).map(|_| random.i8(-20..=20)));
+                let weights = graph.constant(Tensor::from_slice(&[columns, columns], &levels).unwrap());
+                let weights = convert(&mut graph, Op::Dequantize, weights, DType::I8, [1.0 / 256.0, 0.0]);
+                y = graph.add(Op::MatMul, &[y, weights]).unwrap();
+                if is_last {
+                    y = graph.binary(Binary::Add, y, residual).unwrap();
+                }
+                x = convert(&mut graph, Op::Quantize, y, DType::U8, [0.125, 128.0]);
+                y = convert(&mut graph, Op::Dequantize, x, DType::U8, [0.125, 128.0]);
+            }
+        }
+        graph.add_output("y", x);
+        let levels = Vec::from_iter((0..rows * columns).map(|_| random.u8(..)));
+        let input = Tensor::from_slice(&[rows, columns], &levels).unwrap();
+        let expected = scull_reference::run(&graph, &[&input]).unwrap();
+        for integers in IntegerKernels::available(set) {
+            let options = CpuOptions { threads: Some(1 + round % 3), ..OPTIONS };
+            let backend = CpuBackend::for_target(options, Target { guard: Some(Guard::End), ..set.into() }).unwrap();
+            let program = Program::compile(graph.clone(), &backend.with_integers(integers)).unwrap();
             assert!(program.start().unwrap().run(&[&input]).unwrap() == expected, "{} on\n{graph}", integers.name);
         }
     }

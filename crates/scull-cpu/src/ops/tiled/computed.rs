@@ -3,7 +3,7 @@
 use super::strips::Strips;
 use crate::kernels::lookahead::Span;
 use crate::kernels::matrix_unit::convert::pair_columns;
-use crate::kernels::matrix_unit::{MatrixKernels, Product, step_values};
+use crate::kernels::matrix_unit::{MatrixKernels, Product, Side, step_values};
 use crate::kernels::{Activation, Rows};
 use crate::task::{Area, Scratch, Worker};
 
@@ -57,7 +57,11 @@ impl Computed {
         // SAFETY: the caller's promise.
         unsafe {
             (self.unit.multiply)(&Product {
-                left: self.strips.convert((left, false), [rows, self.depth], worker.scratch(self.left)),
+                left: self.strips.convert(
+                    Side::wide(left, self.unit.lanes),
+                    [rows, self.depth],
+                    worker.scratch(self.left),
+                ),
                 whole_steps: self.depth / (2 * self.unit.lanes),
                 last_pairs: (self.depth % (2 * self.unit.lanes)).div_ceil(2),
                 right: self.right(worker),
@@ -65,8 +69,8 @@ impl Computed {
                 initial: None,
                 residual: None,
                 activation: Activation::Identity,
-                output,
-                are_narrow: [false; 2],
+                curve: None,
+                output: Side::wide(output, self.unit.lanes),
                 upcoming: Span::EMPTY,
             })
         }

@@ -14,8 +14,8 @@ use crate::ops::winograd;
 use crate::system::memory::{WeightStore, Weights};
 use crate::task::Machine;
 
-/// Weights up to this size stay in the second-level cache beside a band's rings.
-const RESIDENT_BYTES: usize = 256 << 10;
+/// Weights up to this size meet a few rows at a time. Larger ones go a strip at a time, and the next is fetched meanwhile.
+const RESIDENT_BYTES: usize = 96 << 10;
 /// The steps that a pass sums. Deeper products take several, and keep their sums in the output meanwhile.
 const PASS_STEPS: usize = 144;
 /// A shallower product would spend its time on rounding and padding, so it stays in f32.

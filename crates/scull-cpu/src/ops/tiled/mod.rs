@@ -2,102 +2,47 @@
 
 mod computed;
 mod filters;
+mod shared;
 mod strips;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use scull_compile::schedule::View;
-use scull_ir::{Conv, DType};
+use scull_ir::{Conv, DType, Dim};
 
 pub(super) use self::computed::Computed;
 pub(super) use self::filters::Filters;
 pub(crate) use self::filters::Tiling;
+pub(super) use self::shared::shared_tasks;
 use self::strips::Strips;
 use super::Site;
 use super::geometry::Geometry;
 use super::planes::{Filler, Planes};
 use crate::kernels::lookahead::Span;
-use crate::kernels::matrix_unit::{Claim, Conversion, Converted, Offsets, Product};
+use crate::kernels::matrix_unit::{Conversion, Converted, Offsets, Product, Side};
 use crate::kernels::{Activation, Rows};
 use crate::task::epilogue::Output;
-use crate::task::{Area, Extent, Lines, Matrix, Scratch, Task, Worker, blocks};
+use crate::task::{Area, Extent, Lines, Matrix, Scratch, Stored, Striped, Task, Worker, blocks};
 
 /// The converted rows of a block: where the weights are at hand, and where the rows share one fetch of them.
-const BLOCK_BYTES: [usize; 2] = [32 << 10, 900 << 10];
+const BLOCK_BYTES: [usize; 2] = [64 << 10, 900 << 10];
 /// The same for planes, whose blocks repeat some lines.
 const PLANE_BYTES: [usize; 2] = [96 << 10, 900 << 10];
 /// The strips whose sums get the rest of the epilogue together.
 const BLOCK_STRIPS: usize = 8;
 
-/// A view's rows, in pairs if it is bf16, and whether it is.
-fn rows_of(site: &Site, view: &View) -> (Matrix, bool) {
-    let (Matrix { buffer, offset, pitch }, is_narrow) = (Matrix::new(view, site.sizes), view.dtype == DType::BF16);
-    (Matrix { buffer, offset: offset >> u8::from(is_narrow), pitch: pitch >> u8::from(is_narrow) }, is_narrow)
-}
-
-/// Where threads share out the columns, each would fetch and convert all of the input. So that is done once, into a new
-/// buffer, by the first of these two tasks.
-pub(super) fn shared_tasks(
-    site: &Site,
-    conv: Option<&Conv>,
-    filters: &Arc<Filters>,
-    buffer_bytes: &mut Vec<usize>,
-) -> Option<[Box<dyn Task>; 2]> {
-    let (rows, threads, tiling) = (site.output().rows, site.machine.pool.threads(), &filters.tiling);
-    let is_cut = threads > 2 && (tiling.width()..tiling.width() * threads).contains(&rows) && tiling.columns > 2 * rows;
-    let mut product = is_cut.then(|| Tiled::new(site, conv, filters))?;
-    let Source::Rows { input: (input, false), .. } = product.source else { return None };
-    let strips = || Strips::new(tiling.unit, rows, tiling.steps());
-    let output = Matrix { buffer: buffer_bytes.len(), offset: 0, pitch: strips().pitch() };
-    buffer_bytes.push(4 * strips().len());
-    product.source = Source::Converted(output, strips());
-    Some([
-        Box::new(Converter { filters: Arc::clone(filters), input, rows, output, strips: strips() }),
-        Box::new(product),
-    ])
-}
-
-/// Rounds rows to bf16 in the unit's layout. Units are strips of rows, and slices are steps.
-struct Converter {
-    filters: Arc<Filters>,
-    input: Matrix,
-    rows: usize,
-    output: Matrix,
-    strips: Strips,
-}
-
-impl Task for Converter {
-    fn extent(&self) -> Extent {
-        let tiling = &self.filters.tiling;
-        Extent {
-            slices: tiling.steps(),
-            ..Extent::new(self.rows.div_ceil(tiling.width()), 2 * tiling.width() * tiling.run)
-        }
-    }
-
-    unsafe fn run(&self, units: Range<usize>, steps: Range<usize>, worker: &Worker) {
-        let (tiling, width) = (&self.filters.tiling, self.filters.tiling.width());
-        let from = worker.rows(self.input, units.start * width).skip(0, steps.start * width);
-        let size = [
-            self.rows.min(units.end * width) - units.start * width,
-            tiling.run.min(steps.end * width) - steps.start * width,
-        ];
-        let to = worker.rows(self.output, units.start).at(0, steps.start * tiling.step_values());
-        // SAFETY: the caller's promise.
-        unsafe { self.strips.convert((from, false), size, to) };
-    }
-}
-
 enum Source {
     /// Each output row reads the same input row, which is converted a pass at a time.
     Rows {
-        input: (Matrix, bool),
+        input: Stored,
         strips: Strips,
         room: Area,
     },
     /// An earlier job has converted all rows.
     Converted(Matrix, Strips),
+    /// All rows are read as they lie.
+    Striped(Stored, Offsets),
     Planes(Planes),
 }
 
@@ -108,20 +53,37 @@ pub(super) struct Tiled {
     /// Set if so few strips read the rows that a copy would not pay.
     in_place: Option<Offsets>,
     output: Output,
-    /// Whether the residual, and the output, are bf16.
-    are_narrow: [bool; 2],
+    residual: Option<Stored>,
+    target: Stored,
+    /// For the input, the residual and the output.
+    striped: [Option<Striped>; 3],
     /// Where a program finishes the sums for a narrow output.
     wide: Option<Area>,
     block_rows: usize,
+    /// A band's call should cover so many times the lines that it converts again. Many threads need the smaller shares more.
+    least_halos: usize,
     scratch: Scratch,
 }
 
 impl Tiled {
     pub fn new(site: &Site, conv: Option<&Conv>, filters: &Arc<Filters>) -> Self {
         let (tiling, cold, mut scratch) = (&filters.tiling, usize::from(filters.is_cold()), Scratch::default());
-        let (input, (matrix, is_narrow)) = (rows_of(site, &site.step.inputs[0]), rows_of(site, &site.step.output));
-        let (mut output, width) = (site.output(), tiling.width());
-        output.matrix = matrix;
+        let (output, width, lanes) = (site.output(), tiling.width(), tiling.unit.lanes);
+        let stored = |view: &View, matrix: Matrix| Stored::new(matrix, view.dtype == DType::BF16, lanes);
+        let residual = output.residual().map(|(index, matrix)| (&site.step.operands[index].view, matrix));
+        let (input, target) = (stored(&site.step.inputs[0], site.input(0)), stored(&site.step.output, output.matrix));
+        let striped = |view: &View| {
+            let (rows, strips) = (view.rows(site.sizes), site.sizes.size(view.columns()) / width);
+            let suits = tiling.unit.has_tiles && view.dtype == DType::BF16 && view.dense && view.offset == Dim::ZERO;
+            (suits && strips > 1).then_some(Striped { buffer: view.buffer.0, rows, strips, lanes })
+        };
+        // A program might read the residual too.
+        let views = [
+            Some(&site.step.inputs[0]),
+            residual.filter(|_| !output.has_program()).map(|own| own.0),
+            Some(&site.step.output),
+        ];
+        let striped = views.map(|view| view.and_then(striped));
         let geometry = conv.map(|conv| Geometry::of_conv(site, conv)).filter(|geometry| !geometry.is_pointwise());
         let (source, block_rows) = match tiling.window.as_ref().zip(geometry) {
             Some((window, geometry)) => {
@@ -133,18 +95,19 @@ impl Tiled {
             None => {
                 let strips = BLOCK_BYTES[cold] / (4 * tiling.pass_steps() * tiling.step_values());
                 // Dot products hardly notice whether their rows come from the second-level cache.
-                let rows = if tiling.unit.has_tiles { strips.clamp(1 << cold, 4 << cold) * width } else { 128 << cold };
+                let rows = if tiling.unit.has_tiles { strips.clamp(2, 8) * width } else { 128 << cold };
                 let strips = Strips::new(tiling.unit, rows, tiling.pass_steps());
                 (Source::Rows { input, room: scratch.reserve::<f32>(&[strips.len()]), strips }, rows)
             }
         };
-        let wide = (is_narrow && output.has_program())
-            .then(|| scratch.reserve::<f32>(&[block_rows, BLOCK_STRIPS * width + tiling.unit.lanes]));
-        let are_narrow = [output.has_narrow_residual(), is_narrow];
+        let wide = (target.is_narrow && output.has_program())
+            .then(|| scratch.reserve::<f32>(&[block_rows, BLOCK_STRIPS * width + lanes]));
         let is_read_little = (tiling.columns <= 4 * width || !tiling.unit.has_tiles) && tiling.has_one_pass();
-        let in_place = (is_read_little && matches!(source, Source::Rows { input: (_, true), .. }))
-            .then(|| Offsets::of_rows(tiling.unit.lanes, [block_rows, tiling.steps()], input.0.pitch));
-        Self { filters: Arc::clone(filters), source, in_place, output, are_narrow, wide, block_rows, scratch }
+        let in_place = (is_read_little && input.is_narrow && matches!(source, Source::Rows { .. }))
+            .then(|| Offsets::of_rows(lanes, [block_rows, tiling.steps()], input.matrix.pitch));
+        let least_halos = (4 / site.machine.pool.threads()).max(1);
+        let (filters, residual) = (Arc::clone(filters), residual.map(|(view, matrix)| stored(view, matrix)));
+        Self { filters, source, in_place, output, residual, target, striped, wide, block_rows, least_halos, scratch }
     }
 
     /// Multiplies the converted steps of some rows, from step `first` on, by some strips. `after` are the weights that follow the
@@ -160,34 +123,32 @@ impl Tiled {
         first: usize,
         (strips, after): (Range<usize>, Option<Span>),
     ) {
-        let (filters, tiling, to) = (&*self.filters, &self.filters.tiling, self.output.destination(worker, rows.start));
+        let (filters, tiling, form) = (&*self.filters, &self.filters.tiling, &self.output.form);
+        let bias = (!form.bias.is_empty()).then(|| Rows::new(form.bias.as_ptr(), 0));
+        let (residual, target) =
+            (self.residual.map(|own| own.at(worker, rows.start)), self.target.at(worker, rows.start));
         let (width, step, steps) = (tiling.width(), tiling.step_values(), left.steps.len());
         let is_last = first + steps == tiling.steps();
         for group in blocks(strips.clone(), BLOCK_STRIPS, 1) {
             let columns = group.start * width..tiling.columns.min(group.end * width);
             let pitch = BLOCK_STRIPS * width + tiling.unit.lanes;
             let wide = self.wide.map(|area| Rows::new(worker.scratch::<f32>(area).wrapping_sub(columns.start), pitch));
-            let are_narrow = [self.are_narrow[0], self.are_narrow[1] && wide.is_none()];
             // Weights from afar come a strip at a time, so that the next can be on its way.
             for own in blocks(group, if filters.is_cold() { 1 } else { BLOCK_STRIPS }, 1) {
                 let right = Rows::new(filters.strips.start(), tiling.steps() * step).skip(own.start, first * step);
-                let (column, [of_residual, of_output]) = (own.start * width, are_narrow.map(u8::from));
-                let output = wide.unwrap_or(to.output).skip(0, column >> of_output);
+                let column = own.start * width;
+                let output = wide.map_or(target, |wide| Side::wide(wide, width / 2)).skip(0, own.start);
                 let job = Product {
                     left,
                     whole_steps: tiling.whole_steps().saturating_sub(first),
                     last_pairs: (tiling.run % width).div_ceil(2),
                     right,
                     columns: tiling.columns.min(own.end * width) - column,
-                    initial: if first == 0 {
-                        to.bias.map(|bias| Rows::new(bias, 0).skip(0, column))
-                    } else {
-                        Some(output)
-                    },
-                    residual: to.residual.filter(|_| is_last).map(|residual| residual.skip(0, column >> of_residual)),
-                    activation: if is_last { to.activation } else { Activation::Identity },
+                    initial: if first == 0 { bias.map(|bias| bias.skip(0, column)) } else { Some(output.rows) },
+                    residual: residual.filter(|_| is_last).map(|residual| residual.skip(0, own.start)),
+                    activation: if is_last { form.activation } else { Activation::Identity },
+                    curve: form.curve.filter(|_| is_last),
                     output,
-                    are_narrow,
                     upcoming: match filters.is_cold() {
                         true => after
                             .filter(|_| is_last && own.end == strips.end)
@@ -207,14 +168,12 @@ impl Tiled {
                         rows.clone(),
                         columns.clone(),
                     );
-                    let (from, to) = (wide.skip(0, columns.start), to.output.skip(0, columns.start / 2));
                     (tiling.unit.convert)(&Conversion {
-                        from,
-                        is_narrow: false,
+                        from: Side::wide(wide.skip(0, columns.start), width / 2),
                         rows: rows.len(),
                         depth: columns.len(),
-                        to,
-                        step_pitch: width / 2,
+                        to: target.skip(0, columns.start / width).rows,
+                        step_pitch: target.strip_pitch,
                     });
                 } else if is_last {
                     self.output.finish(worker, rows.clone(), columns);
@@ -237,28 +196,34 @@ impl Tiled {
 impl Task for Tiled {
     fn extent(&self) -> Extent {
         let (tiling, lanes) = (&self.filters.tiling, self.filters.tiling.unit.lanes);
-        // Beside such quick arithmetic, a byte from another core or from memory costs half an instruction.
+        // Beside dot products, a byte from another core or from memory costs half an instruction.
         let unit_setup = match &self.source {
-            Source::Rows { input: (_, true), .. } | Source::Converted(..) => tiling.run,
+            Source::Rows { input: Stored { is_narrow: true, .. }, .. }
+            | Source::Converted(..)
+            | Source::Striped(..) => tiling.run,
             Source::Rows { .. } => 2 * tiling.run + tiling.run / 6,
             Source::Planes(_) => {
                 2 * tiling.run + tiling.run * tiling.window.as_ref().map_or(1, |window| window.phases()) / 6
             }
         };
+        // Tiles hide most of that.
+        let (unit_setup, weight_bytes) = if tiling.unit.has_tiles { (unit_setup / 3, 20) } else { (unit_setup, 2) };
         Extent {
             units: self.output.rows,
             unit_multiple: match &self.source {
-                Source::Rows { .. } => lanes,
+                Source::Rows { .. } | Source::Striped(..) => lanes,
                 Source::Converted(..) => tiling.width(),
                 Source::Planes(planes) => planes.row_multiple(),
             },
             slices: tiling.columns.div_ceil(tiling.width()),
             cost: tiling.steps() * tiling.width() * tiling.columns / tiling.unit.density()
                 + tiling.columns / 2
+                + self.output.form.curve.map_or(0, |_| 12 * tiling.columns / lanes)
                 + self.output.cost(lanes),
             unit_setup,
-            slices_setup: self.filters.strips.bytes() / 2 + self.halo() * unit_setup,
+            slices_setup: self.filters.strips.bytes() / weight_bytes + self.halo() * unit_setup,
             kept_units: if self.keeps_rows() { self.block_rows } else { 0 },
+            is_tiled: tiling.unit.has_tiles,
             scratch_bytes: self.scratch.bytes,
         }
     }
@@ -267,7 +232,7 @@ impl Task for Tiled {
         let (tiling, width, _mode) = (&self.filters.tiling, self.filters.tiling.width(), self.output.kernel_mode());
         // SAFETY: the caller's promise; the scratch memory was sized for a block.
         unsafe {
-            let _claim = Claim::new(tiling.unit.hold);
+            worker.claim(tiling.unit.hold);
             if !self.filters.is_cold() {
                 worker.lookahead.push(worker.next_weights().unwrap_or(Span::EMPTY));
             }
@@ -278,11 +243,11 @@ impl Task for Tiled {
                 let pass = |left: Converted, steps: Range<usize>| {
                     self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
                 };
-                if let (Some(offsets), Source::Rows { input: (input, _), .. }) = (&self.in_place, &self.source)
+                if let (Some(offsets), Source::Rows { input, .. }) = (&self.in_place, &self.source)
                     && (rows.len().is_multiple_of(width / 2) || !tiling.unit.has_tiles)
                 {
                     pass(
-                        offsets.at(worker.rows(*input, rows.start).start, rows.len(), tiling.steps()),
+                        offsets.at(input.at(worker, rows.start).rows.start, rows.len(), tiling.steps()),
                         0..tiling.steps(),
                     );
                     continue;
@@ -291,15 +256,18 @@ impl Task for Tiled {
                     (Source::Rows { strips, room, .. }, _) if worker.has_units => passes.for_each(|steps| {
                         pass(strips.offsets.at(worker.scratch(*room), rows.len(), steps.len()), steps)
                     }),
-                    (Source::Rows { input: (input, is_narrow), strips, room }, _) => passes.for_each(|steps| {
-                        let from =
-                            worker.rows(*input, rows.start).skip(0, (steps.start * width) >> u8::from(*is_narrow));
+                    (Source::Rows { input, strips, room }, _) => passes.for_each(|steps| {
+                        let from = input.at(worker, rows.start).skip(0, steps.start);
                         let size = [rows.len(), tiling.run.min(steps.end * width) - steps.start * width];
-                        pass(strips.convert((from, *is_narrow), size, worker.scratch(*room)), steps);
+                        pass(strips.convert(from, size, worker.scratch(*room)), steps);
                     }),
                     (Source::Converted(all, strips), _) => passes.for_each(|steps| {
                         let start = worker.rows(*all, rows.start / width).at(0, steps.start * tiling.step_values());
                         pass(strips.offsets.at(start, rows.len(), steps.len()), steps);
+                    }),
+                    (Source::Striped(input, offsets), _) => passes.for_each(|steps| {
+                        let start = input.at(worker, rows.start).skip(0, steps.start).rows.start;
+                        pass(offsets.at(start, rows.len(), steps.len()), steps);
                     }),
                     (Source::Planes(planes), Some(window)) => {
                         let filler = Filler { convert: &|job| (tiling.unit.convert)(job), padding: 0 };
@@ -319,10 +287,38 @@ impl Task for Tiled {
         Span { start: start.cast(), bytes: 4 * steps * tiling.step_values() }
     }
 
+    fn twin(&self) -> Option<usize> {
+        self.output.twin_residual().filter(|_| self.filters.tiling.has_one_pass())
+    }
+
+    fn striped(&self) -> [Option<Striped>; 3] {
+        self.striped
+    }
+
+    fn stripe(&mut self, chosen: [bool; 3]) {
+        let [input, residual, output] =
+            [0, 1, 2].map(|at| self.striped[at].filter(|_| chosen[at]).map(Striped::stored));
+        (self.residual, self.target) = (residual.or(self.residual), output.unwrap_or(self.target));
+        match (&mut self.source, input) {
+            (Source::Planes(planes), Some(input)) => planes.input = input,
+            (source, Some(input)) => {
+                let (lanes, steps) = (self.filters.tiling.unit.lanes, self.filters.tiling.pass_steps());
+                let steps = (0..steps).map(|step| step * input.strip_pitch).collect();
+                *source =
+                    Source::Striped(input, Offsets { steps, ..Offsets::of_rows(lanes, [self.block_rows, 0], lanes) });
+            }
+            (_, None) => {}
+        }
+    }
+
     fn lines(&self) -> Option<Lines> {
         let (windowed, weight_bytes) = (matches!(self.source, Source::Planes(_)), self.filters.strips.bytes());
-        let lines =
-            Lines { windowed, weight_bytes, least_units: self.halo().max(96), ..Lines::of_rows(self.output.width) };
+        let lines = Lines {
+            windowed,
+            weight_bytes,
+            least_units: (self.halo() * self.least_halos).max(96),
+            ..Lines::of_rows(self.output.width)
+        };
         (!matches!(self.source, Source::Converted(..))).then_some(lines)
     }
 
@@ -331,6 +327,6 @@ impl Task for Tiled {
     }
 
     fn method(&self) -> Option<&'static str> {
-        Some(if self.are_narrow[1] { "tiles into bf16" } else { "tiles" })
+        Some(if self.target.is_narrow { "tiles into bf16" } else { "tiles" })
     }
 }

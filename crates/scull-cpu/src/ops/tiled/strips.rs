@@ -1,7 +1,7 @@
 //! The left side of a plain matrix product, laid out as the right side is.
 
 use crate::kernels::Rows;
-use crate::kernels::matrix_unit::{Conversion, Converted, MatrixKernels, Offsets, step_values};
+use crate::kernels::matrix_unit::{Conversion, Converted, MatrixKernels, Offsets, Side, step_values};
 
 /// The tables for up to so many rows and steps.
 pub(super) struct Strips {
@@ -28,25 +28,13 @@ impl Strips {
 
     /// # Safety
     /// The rows must be readable, and `to` must have room for them.
-    pub unsafe fn convert(
-        &self,
-        (from, is_narrow): (Rows, bool),
-        [rows, depth]: [usize; 2],
-        to: *mut f32,
-    ) -> Converted<'_> {
+    pub unsafe fn convert(&self, from: Side, [rows, depth]: [usize; 2], to: *mut f32) -> Converted<'_> {
         let (side, step_pitch) = (self.unit.lanes, step_values(self.unit.lanes));
         for first in (0..rows).step_by(2 * side) {
             let (from, to) = (from.skip(first, 0), Rows::new(to.wrapping_add(self.offsets.tiles[first / side]), side));
             // SAFETY: the caller's promise.
             unsafe {
-                (self.unit.convert)(&Conversion {
-                    from,
-                    is_narrow,
-                    rows: (rows - first).min(2 * side),
-                    depth,
-                    to,
-                    step_pitch,
-                })
+                (self.unit.convert)(&Conversion { from, rows: (rows - first).min(2 * side), depth, to, step_pitch })
             };
         }
         self.offsets.at(to, rows, depth.div_ceil(2 * side))

@@ -6,12 +6,13 @@ mod program;
 use std::ops::Range;
 use std::sync::Arc;
 
-use scull_compile::schedule::{Operand, Step};
+use scull_compile::schedule::{Operand, Step, View};
 use scull_ir::{Binary, DType, Dim, Sizes, Tensor, Term, Unary};
 
 use program::Program;
 pub(crate) use program::REGISTER_BYTES;
 
+use crate::kernels::matrix_unit::finish::Curve;
 use crate::kernels::product::Destination;
 use crate::kernels::{Activation, Rows};
 use crate::system::subnormals::Subnormals;
@@ -43,6 +44,8 @@ pub(crate) struct Form {
     /// The operand that is added before the activation.
     residual: Option<usize>,
     pub activation: Activation,
+    /// Only on tiles.
+    pub curve: Option<Curve>,
     program: Option<Program>,
     /// Whether the kernel, but never the program, takes subnormal numbers for zero.
     pub flushes: bool,
@@ -65,6 +68,9 @@ impl Form {
         }
         if !matches!(fusing, Fusing::Nothing | Fusing::Residual | Fusing::Bias) {
             form.activation = walk.take_activation();
+        }
+        if matches!((fusing, form.residual, form.activation), (Fusing::OnTiles(_), None, Activation::Identity)) {
+            form.curve = walk.take_curve();
         }
         let result = (walk.terms[0] == Term::Result).then_some(walk.current);
         form.program = (result != Some(walk.terms.len() - 1)).then(|| Program::new(walk.terms, result));
@@ -139,6 +145,17 @@ impl Walk<'_> {
         }
     }
 
+    fn take_curve(&mut self) -> Option<Curve> {
+        let (next, curve) = match self.next()? {
+            (next, Term::Unary(Unary::Gelu, _)) => (next, Curve::Gelu),
+            (next, Term::Unary(Unary::GeluTanh, _)) => (next, Curve::GeluTanh),
+            (next, Term::Unary(Unary::Swish, _)) => (next, Curve::Swish),
+            _ => return None,
+        };
+        self.current = next;
+        Some(curve)
+    }
+
     fn take_activation(&mut self) -> Activation {
         let Some((next, Term::Unary(function @ (Unary::Relu | Unary::Clip { .. } | Unary::HardSwish), _))) =
             self.next()
@@ -203,16 +220,29 @@ pub(crate) struct Output {
     pub form: Arc<Form>,
     arguments: Vec<Argument>,
     outgrows_cache: bool,
+    /// The operands that are laid out as the output is, each with whole rows of a buffer.
+    alike: Vec<bool>,
 }
 
 impl Output {
     pub fn new(step: &Step, form: &Arc<Form>, sizes: &Sizes, cache_bytes: usize) -> Self {
         let view = &step.output;
         let (rows, columns) = (view.rows(sizes), sizes.size(view.columns()));
+        let is_alike = |operand: &Operand| {
+            let Operand { view: own, every_row, per_column, stride, .. } = operand;
+            let is_whole = |view: &View| view.dense && view.offset == Dim::ZERO;
+            *every_row
+                && *per_column
+                && *stride == view.columns()
+                && own.dtype == view.dtype
+                && is_whole(own)
+                && is_whole(view)
+        };
         Self {
             matrix: Matrix::new(view, sizes),
             rows,
             columns,
+            alike: step.operands.iter().map(is_alike).collect(),
             outgrows_cache: rows * columns * 4 > 2 * cache_bytes,
             width: view.shape.iter().rev().nth(1).map_or(1, |&width| sizes.size(width)),
             form: Arc::clone(form),
@@ -224,7 +254,7 @@ impl Output {
     pub fn destination(&self, worker: &Worker, row: usize) -> Destination {
         let residual = self.form.residual.map(|index| {
             let (start, pitch, _) = self.arguments[index].locate(worker, row);
-            Rows::new(start.cast(), pitch >> u8::from(self.has_narrow_residual()))
+            Rows::new(start.cast(), pitch)
         });
         let bias = (!self.form.bias.is_empty()).then_some(self.form.bias.as_ptr());
         let cold = self.outgrows_cache && !worker.in_band;
@@ -236,9 +266,19 @@ impl Output {
         self.form.program.as_ref().map_or(0, |program| program.cost() * self.columns.div_ceil(lanes))
     }
 
-    /// Then its rows count pairs.
-    pub fn has_narrow_residual(&self) -> bool {
-        self.form.residual.is_some_and(|index| self.arguments[index].dtype == DType::BF16)
+    /// The buffer of an operand that only the kernel reads, if it is laid out as the output is.
+    pub fn twin(&self, operand: usize) -> Option<usize> {
+        (self.alike[operand] && !self.has_program()).then_some(self.arguments[operand].buffer)
+    }
+
+    pub fn twin_residual(&self) -> Option<usize> {
+        self.twin(self.form.residual?)
+    }
+
+    /// The operand that the kernel adds, and where its rows lie.
+    pub fn residual(&self) -> Option<(usize, Matrix)> {
+        let (index, Argument { buffer, offset, stride, .. }) = self.form.residual.map(|at| (at, self.arguments[at]))?;
+        Some((index, Matrix { buffer, offset, pitch: stride }))
     }
 
     pub fn has_program(&self) -> bool {
