@@ -107,7 +107,7 @@ impl Task for BlockMatMul {
             slices_setup: 3 * vectors,
             cost: vectors + self.output.cost(lanes),
             kept_units: 0,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

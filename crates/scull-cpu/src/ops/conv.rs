@@ -171,7 +171,7 @@ impl Task for Convolution {
             unit_setup: fetch_cost(self.filters.channels),
             slices_setup: if self.filters.layout.is_cold() { fetch_cost(groups * layout.len()) } else { 0 },
             kept_units: 0,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -70,7 +70,7 @@ impl Task for MatMul {
             slices_setup: fetch_cost(self.depth * columns),
             cost: self.depth * columns.div_ceil(lanes) + self.output.cost(lanes),
             kept_units: 0,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: self.scratch.bytes,
         }
     }

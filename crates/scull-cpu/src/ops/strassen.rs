@@ -185,7 +185,7 @@ impl Task for Strassen {
             unit_setup: 2 * fetch_cost(filters.channels) + 2 * filters.input_scales.len(),
             slices_setup: fetch_cost(filters.packed.bytes() / 4),
             kept_units: 0,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: self.direct.scratch_bytes(),
         }
     }

@@ -10,9 +10,6 @@ const JOIN_COST: usize = 10_000;
 /// Claiming and setting up one part.
 const PART_COST: usize = 1_000;
 
-/// Writing a unit's slice beside those of other threads, where a matrix unit computes it.
-const SCATTER_COST: f32 = 48.0;
-
 /// A way to cut a task.
 #[derive(Clone, Copy)]
 struct Grid {
@@ -67,7 +64,7 @@ impl Grid {
             if self.shares_weights || self.slice_parts == 1 { (rounds / unit_parts).max(1.0) } else { rounds };
         // Weights that a thread has had before are in its second-level cache.
         let fetching = weights / slice_parts * (fetches + 0.3 * (rounds - fetches));
-        let scattering = SCATTER_COST * all_units * slices / threads * (1.0 - 1.0 / slice_parts);
+        let scattering = extent.scatter_cost as f32 * all_units * slices / threads * (1.0 - 1.0 / slice_parts);
         let last = (units * cost + weights) * (slices / slice_parts).ceil() / slices + setup;
         work + setup * setups + fetching + scattering + last / 2.0
     }
@@ -100,7 +97,7 @@ impl Split {
                     let time = time(grid, &extent, threads) + JOIN_COST as f32;
                     best = if grid.parts() > 1 && time < best.1 { (grid, time) } else { best };
                 };
-                if extent.is_tiled {
+                if extent.scatter_cost > 0 {
                     weigh(false, Grid::tiled_time);
                     weigh(true, Grid::tiled_time);
                 } else {
@@ -154,7 +151,7 @@ mod tests {
                 unit_setup: random.usize(..100),
                 slices_setup: random.usize(..20_000),
                 kept_units: random.usize(..100),
-                is_tiled: random.bool(),
+                scatter_cost: 48 * random.usize(..2),
                 ..Extent::new(random.usize(1..200), random.usize(..10_000))
             };
             let split = Split::new(0, extent, random.usize(1..20), random.usize(..50_000));

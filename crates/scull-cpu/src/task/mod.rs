@@ -83,10 +83,14 @@ pub(crate) struct Extent {
     pub slices_setup: usize,
     /// Up to so many units, what is set up for them stays in the scratch memory. See [`Worker::has_units`].
     pub kept_units: usize,
-    /// Whether it runs on a matrix unit, beside which fetching and writing count for more, and whose speed differs between cores.
-    pub is_tiled: bool,
+    /// Writing a unit's slice beside those of other threads. Only a task on a matrix unit gives it, and is then cut by a model
+    /// of its own.
+    pub scatter_cost: usize,
     pub scratch_bytes: usize,
 }
+
+/// The [`Extent::scatter_cost`] of a cache line.
+pub(crate) const SCATTER_COST: usize = 48;
 
 /// The cost of fetching values that another core or the memory holds, in the measure of [`Extent::cost`].
 pub(crate) fn fetch_cost(values: usize) -> usize {
@@ -103,7 +107,7 @@ impl Extent {
             unit_setup: 0,
             slices_setup: 0,
             kept_units: 0,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: 0,
         }
     }

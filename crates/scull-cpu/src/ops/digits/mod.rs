@@ -19,7 +19,7 @@ use crate::kernels::digits::{Product, QUAD, ROWS_AT_ONCE, Splitting};
 use crate::kernels::lookahead::{Lookahead, Span};
 use crate::kernels::product::{Destination, Panels, Right, multiply};
 use crate::task::epilogue::Output;
-use crate::task::{Area, Extent, Lines, Scratch, Task, Worker, blocks};
+use crate::task::{Area, Extent, Lines, SCATTER_COST, Scratch, Task, Worker, blocks};
 use crate::vector::{Arithmetic, Portable};
 
 /// The digits of a block of rows that share one fetch of distant weights.
@@ -144,7 +144,7 @@ impl Task for Digits {
             unit_setup: (48 + 6 * filters.plain.0.len()) * steps + filters.channels,
             slices_setup: filters.panels.bytes() / 10,
             kept_units: self.block_rows,
-            is_tiled: true,
+            scatter_cost: SCATTER_COST,
             scratch_bytes: self.scratch.bytes,
         }
     }

@@ -19,7 +19,7 @@ use crate::kernels::matrix_unit::{Converted, Offsets};
 use crate::ops::Site;
 use crate::ops::geometry::Geometry;
 use crate::system::memory::ALIGNMENT;
-use crate::task::{Area, Extent, Scratch, Task, Worker, blocks, fetch_cost};
+use crate::task::{Area, Extent, SCATTER_COST, Scratch, Task, Worker, blocks, fetch_cost};
 
 /// Weights up to this size stay in the core's caches from one block of rows to the next.
 const RESIDENT_BYTES: usize = 64 << 10;
@@ -73,13 +73,14 @@ impl Product {
         let planes = conv
             .filter(|_| overlapped == weights.groups())
             .and_then(|conv| BytePlanes::new(site, conv, &patches, !is_resident(weights), &mut scratch));
-        let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_resident(weights) { 4 } else { 18 } * multiple);
-        let block_rows = planes.as_ref().map_or(most_rows.min(rows).next_multiple_of(multiple), |own| own.block_rows);
-        let rows = if planes.is_some() { 0 } else { block_rows };
-        let size = if overlapped > 0 { [rows, weights.steps()] } else { [0; 2] };
         let reads_in_place = site.machine.integers.keeps_left()
             && (patches.geometry.is_none() && patches.flip == 0 && !weights.has_zeros())
             && [weights.depth, patches.input.pitch].iter().all(|bytes| bytes.is_multiple_of(ALIGNMENT));
+        let is_tall = !is_resident(weights) || (reads_in_place && overlapped == weights.groups());
+        let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_tall { 18 } else { 4 } * multiple);
+        let block_rows = planes.as_ref().map_or(most_rows.min(rows).next_multiple_of(multiple), |own| own.block_rows);
+        let rows = if planes.is_some() { 0 } else { block_rows };
+        let size = if overlapped > 0 { [rows, weights.steps()] } else { [0; 2] };
         Self {
             reads_in_place,
             kernels: site.machine.integers,
@@ -114,7 +115,7 @@ impl Task for Product {
             unit_setup: fetch_cost(depth) / of_inputs,
             slices_setup: if is_resident(&self.weights) { 0 } else { fetch_cost(depth * columns / 4) / of_weights },
             kept_units: if self.overlapped > 0 { self.block_rows } else { 0 },
-            is_tiled: self.overlapped > 0,
+            scatter_cost: if self.overlapped > 0 { SCATTER_COST } else { 0 },
             scratch_bytes: self.scratch.bytes,
         }
     }

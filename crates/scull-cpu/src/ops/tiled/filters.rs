@@ -14,8 +14,9 @@ use crate::ops::winograd;
 use crate::system::memory::{WeightStore, Weights};
 use crate::task::Machine;
 
-/// Weights up to this size meet a few rows at a time. Larger ones go a strip at a time, and the next is fetched meanwhile.
-const RESIDENT_BYTES: usize = 96 << 10;
+/// Weights up to this size meet a few rows at a time. Larger ones go a strip at a time, and the next is fetched meanwhile. That
+/// pays sooner on tiles with one thread, which has all the rows.
+const RESIDENT_BYTES: [usize; 2] = [256 << 10, 96 << 10];
 /// The steps that a pass sums. Deeper products take several, and keep their sums in the output meanwhile.
 const PASS_STEPS: usize = 144;
 /// A shallower product would spend its time on rounding and padding, so it stays in f32.
@@ -31,6 +32,7 @@ pub(crate) struct Tiling {
     pub(super) run: usize,
     taps: usize,
     pub(super) columns: usize,
+    resident_bytes: usize,
 }
 
 impl Tiling {
@@ -56,7 +58,8 @@ impl Tiling {
             _ => return None,
         };
         let taps = window.as_ref().map_or(1, Window::taps);
-        (weights.len() / columns >= LEAST_DEPTH).then_some(Self { unit, taps, window, run, columns })
+        let resident_bytes = RESIDENT_BYTES[usize::from(unit.has_tiles && machine.pool.threads() == 1)];
+        (weights.len() / columns >= LEAST_DEPTH).then_some(Self { unit, taps, window, run, columns, resident_bytes })
     }
 
     /// The rows or columns of a strip, and the depth of a step.
@@ -122,6 +125,6 @@ impl Filters {
     }
 
     pub(super) fn is_cold(&self) -> bool {
-        self.strips.bytes() > RESIDENT_BYTES
+        self.strips.bytes() > self.tiling.resident_bytes
     }
 }

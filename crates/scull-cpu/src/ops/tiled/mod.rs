@@ -23,7 +23,7 @@ use crate::kernels::lookahead::Span;
 use crate::kernels::matrix_unit::{Conversion, Converted, Offsets, Product, Side};
 use crate::kernels::{Activation, Rows};
 use crate::task::epilogue::Output;
-use crate::task::{Area, Extent, Lines, Matrix, Scratch, Stored, Striped, Task, Worker, blocks};
+use crate::task::{Area, Extent, Lines, Matrix, SCATTER_COST, Scratch, Stored, Striped, Task, Worker, blocks};
 
 /// The converted rows of a block: where the weights are at hand, and where the rows share one fetch of them.
 const BLOCK_BYTES: [usize; 2] = [64 << 10, 900 << 10];
@@ -223,7 +223,12 @@ impl Task for Tiled {
             unit_setup,
             slices_setup: self.filters.strips.bytes() / weight_bytes + self.halo() * unit_setup,
             kept_units: if self.keeps_rows() { self.block_rows } else { 0 },
-            is_tiled: tiling.unit.has_tiles,
+            scatter_cost: match (tiling.unit.has_tiles, self.target.strip_pitch > tiling.width()) {
+                (false, _) => 0,
+                (true, false) => SCATTER_COST,
+                // A striped output is written in long runs however it is cut.
+                (true, true) => SCATTER_COST / 6,
+            },
             scratch_bytes: self.scratch.bytes,
         }
     }

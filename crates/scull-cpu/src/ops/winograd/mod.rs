@@ -471,7 +471,7 @@ impl Task for Winograd {
             slices_setup: fetch_cost(positions * whole.len()),
             cost: positions * whole.len() / whole.kernels.lanes,
             kept_units: self.block,
-            is_tiled: false,
+            scatter_cost: 0,
             scratch_bytes: self.direct.scratch_bytes(),
         }
     }
