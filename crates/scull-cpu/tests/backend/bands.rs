@@ -1,6 +1,8 @@
 //! Bands and threads change where and when lines are computed, and must never change a bit of them.
 
-use scull_cpu::{CpuBackend, Guard, InstructionSet, Target};
+use std::ops::Range;
+
+use scull_cpu::{CpuBackend, CpuOptions, Guard, InstructionSet, MatrixUnit, Target};
 use scull_ir::{Binary, Op, PoolKind, Precision, Sampling, Unary, ValueId};
 
 use crate::network::{Network, uniform};
@@ -95,9 +97,21 @@ fn transposed_convolutions_of_long_lines_match_the_reference() {
 
 #[test]
 fn random_networks_give_the_same_bits_however_they_are_cut() {
-    let sets: Vec<_> = InstructionSet::available().collect();
-    let mut banded_steps = [0; 2];
-    for seed in 0..72 {
+    check_networks(0..72, Precision::F32, MatrixUnit::Own);
+}
+
+/// What a band keeps by lines is otherwise striped, or written over a residual.
+#[test]
+fn so_do_those_in_bf16() {
+    check_networks(72..96, Precision::Bf16, MatrixUnit::Emulated);
+}
+
+fn check_networks(seeds: Range<u64>, precision: Precision, matrix_unit: MatrixUnit) {
+    let sets = Vec::from_iter(
+        InstructionSet::available().filter(|&set| matrix_unit == MatrixUnit::Own || set == InstructionSet::Portable),
+    );
+    let (mut banded_steps, least) = ([0; 2], 200 * seeds.clone().count() / 72);
+    for seed in seeds {
         let (mut net, mut x) = Network::new(seed, [3, 16, 32][seed as usize / 3 % 3]);
         for index in 0..4 {
             x = block(&mut net, x, index == 2);
@@ -116,7 +130,11 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
             let guard = (cache_bytes == 64 << 10).then_some([Guard::Start, Guard::End][threads % 2]);
             start(
                 &net.graph,
-                &CpuBackend::for_target(options(threads), Target { cache_bytes, guard, ..set.into() }).unwrap(),
+                &CpuBackend::for_target(
+                    CpuOptions { precision, ..options(threads) },
+                    Target { matrix_unit, cache_bytes, guard, ..set.into() },
+                )
+                .unwrap(),
             )
         };
 
@@ -135,5 +153,5 @@ fn random_networks_give_the_same_bits_however_they_are_cut() {
             banded_steps[usize::from(threads > 1)] += steps.iter().filter(|step| step.name.contains("band")).count();
         }
     }
-    assert!(banded_steps.iter().all(|&count| count > 200), "too few steps ran in bands: {banded_steps:?}");
+    assert!(banded_steps.iter().all(|&count| count > least), "too few steps ran in bands: {banded_steps:?}");
 }
