@@ -29,7 +29,8 @@ impl Curve {
 }
 
 impl Side {
-    /// Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the first-level cache, and would push each other out of it.
+    /// Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the first-level
+    /// cache, and would push each other out of it.
     #[inline(always)]
     fn row(self, row: usize) -> *mut f32 {
         let lines = if self.is_narrow { usize::from(self.strip_pitch <= LINE) } else { 2 };
@@ -60,7 +61,6 @@ pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
     column: usize,
 ) {
     let (sums, width, columns) = (Rows::new(sums, 2 * V::LANES), 2 * V::LANES, job.columns - column);
-    let side = |side: Side, is_narrow| Side { is_narrow, ..side.skip(target, column / width) };
     let mut bias = [V::zero(); 2];
     // SAFETY: the caller's promise.
     unsafe {
@@ -77,51 +77,46 @@ pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
             }
             None => {}
         }
-        macro_rules! rows {
-            ($residual:expr) => {
-                for_each_kind!(job.activation, |activation| {
-                    let run = |is_narrow| (sums, count, $residual, (activation, None), side(job.output, is_narrow));
-                    match (job.output.is_narrow, columns) {
-                        (true, _) => rows::<V, U>(run(true), bias, width),
-                        (false, _) if columns >= width => rows::<V, U>(run(false), bias, width),
-                        (false, _) if columns > V::LANES => rows::<V, U>(run(false), bias, columns),
-                        (false, _) => rows::<V, U>(run(false), bias, columns),
-                    }
-                })
+        // Macros, since a closure that is not inlined would hide from each loop which case it is for.
+        macro_rules! side {
+            ($side:expr, $is_narrow:literal) => {
+                Side { is_narrow: $is_narrow, ..$side.skip(target, column / width) }
             };
         }
-        macro_rules! curved {
-            ($curve:expr) => {{
-                let run =
-                    |is_narrow| (sums, count, None, (Activation::Identity, Some($curve)), side(job.output, is_narrow));
-                match job.output.is_narrow {
-                    true => rows::<V, U>(run(true), bias, width),
-                    false => rows::<V, U>(run(false), bias, columns),
+        macro_rules! rows {
+            ($residual:expr, $functions:expr) => {{
+                let (terms, narrow, wide) = ((bias, $residual), side!(job.output, true), side!(job.output, false));
+                match (job.output.is_narrow, columns) {
+                    (true, _) => rows::<V, U>(sums, [count, width], terms, $functions, narrow),
+                    (false, _) if columns >= width => rows::<V, U>(sums, [count, width], terms, $functions, wide),
+                    (false, _) if columns > V::LANES => rows::<V, U>(sums, [count, columns], terms, $functions, wide),
+                    (false, _) => rows::<V, U>(sums, [count, columns], terms, $functions, wide),
                 }
             }};
         }
+        macro_rules! activated {
+            ($residual:expr) => {
+                for_each_kind!(job.activation, |activation| { rows!($residual, (activation, None)) })
+            };
+        }
         match (job.residual, job.curve) {
-            (None, None) => rows!(None),
-            (Some(residual), _) if residual.is_narrow => rows!(Some(side(residual, true))),
-            (Some(residual), _) => rows!(Some(side(residual, false))),
-            (None, Some(Curve::Gelu)) => curved!(Curve::Gelu),
-            (None, Some(Curve::GeluTanh)) => curved!(Curve::GeluTanh),
-            (None, Some(Curve::Swish)) => curved!(Curve::Swish),
+            (None, None) => activated!(None),
+            (Some(residual), _) if residual.is_narrow => activated!(Some(side!(residual, true))),
+            (Some(residual), _) => activated!(Some(side!(residual, false))),
+            (None, Some(Curve::Gelu)) => rows!(None, (Activation::Identity, Some(Curve::Gelu))),
+            (None, Some(Curve::GeluTanh)) => rows!(None, (Activation::Identity, Some(Curve::GeluTanh))),
+            (None, Some(Curve::Swish)) => rows!(None, (Activation::Identity, Some(Curve::Swish))),
         }
     }
 }
 
 #[inline(always)]
 unsafe fn rows<V: Vector, U: Pairs<V>>(
-    (sums, count, residual, (activation, curve), output): (
-        Rows,
-        usize,
-        Option<Side>,
-        (Activation, Option<Curve>),
-        Side,
-    ),
-    bias: [V; 2],
-    columns: usize,
+    sums: Rows,
+    [count, columns]: [usize; 2],
+    (bias, residual): ([V; 2], Option<Side>),
+    (activation, curve): (Activation, Option<Curve>),
+    output: Side,
 ) {
     for row in 0..count {
         // SAFETY: see `finish`.
