@@ -61,18 +61,22 @@ impl Levels<SQUARE> for Tiles {
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
 fn levels([first, second]: [__m512; 2], zero: u8) -> __m256i {
     let (rounder, lowest) = (_mm512_set1_ps(ROUNDER), const { lowest_bytes() });
+    // The compiler would move this from a general register for every row, which takes the port that permutes.
+    static UPPER: u64 = 0xffff_0000;
     let bytes: __m512i;
-    // SAFETY: the instructions touch only these registers.
+    // SAFETY: the instructions touch only these registers, and read a constant.
     unsafe {
         asm!(
+            "kmovq {upper}, qword ptr [{mask}]",
             "vpermb {bytes}, {lowest}, {first}",
             "vpermb {bytes} {{{upper}}}, {lowest}, {second}",
             bytes = out(zmm_reg) bytes,
             lowest = in(zmm_reg) lowest,
             first = in(zmm_reg) _mm512_add_ps(first, rounder),
             second = in(zmm_reg) _mm512_add_ps(second, rounder),
-            upper = in(kreg) 0xffff_0000_u64,
-            options(pure, nomem, nostack, preserves_flags),
+            upper = out(kreg) _,
+            mask = in(reg) &UPPER,
+            options(pure, readonly, nostack, preserves_flags),
         );
     }
     _mm256_add_epi8(_mm512_castsi512_si256(bytes), _mm256_set1_epi8(zero.cast_signed()))
@@ -132,6 +136,25 @@ impl Unit for Tiles {
                 amx!("tilestored [{} + {}], tmm2", to.add(SIDE * pitch), 4 * pitch);
                 amx!("tilestored [{} + {}], tmm3", to.add(SIDE * pitch + PANEL), 4 * pitch);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::finish::Stored;
+    use super::*;
+
+    /// Processors without AMX may have the permutations too.
+    #[test]
+    fn every_way_to_gather_levels_rounds_to_even() {
+        let permutes = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vbmi");
+        let mut random = fastrand::Rng::with_seed(0);
+        for zero in 0..=u8::MAX {
+            let values = [(); SQUARE].map(|()| f32::from(random.u16(..=1020)) / 4.0 - f32::from(zero));
+            let expected = values.map(|steps| (steps.round_ties_even() + f32::from(zero)) as u8);
+            assert_eq!(Stored::levels(values, zero), expected);
+            assert!(!permutes || Tiles::levels(values, zero) == expected, "{values:?}");
         }
     }
 }

@@ -27,7 +27,7 @@ impl Second {
 #[derive(Clone, Copy)]
 pub(crate) enum Side {
     Floats(ByteRows),
-    /// With what to exclusive-or a residual by, or the zero point of an output.
+    /// With the [flip](super::bytes::flip_of) of a residual, or the zero point of an output.
     Bytes(ByteRows, u8),
 }
 
@@ -44,9 +44,9 @@ pub(crate) struct Finish<'a> {
     pub output: Side,
 }
 
-/// An element of a [`Side`], given its byte.
+/// An element of a [`Side`].
 pub(super) trait Element: Copy {
-    fn read(self, flip: u8) -> f32;
+    fn read(self) -> f32;
     fn written<L: Levels<WIDTH>, const WIDTH: usize>(values: [f32; WIDTH], zero: u8) -> [Self; WIDTH];
 }
 
@@ -67,7 +67,7 @@ impl<const WIDTH: usize> Levels<WIDTH> for Stored<'_> {}
 /// No residual.
 impl Element for () {
     #[inline(always)]
-    fn read(self, _: u8) -> f32 {
+    fn read(self) -> f32 {
         0.0
     }
 
@@ -79,7 +79,7 @@ impl Element for () {
 
 impl Element for f32 {
     #[inline(always)]
-    fn read(self, _: u8) -> f32 {
+    fn read(self) -> f32 {
         self
     }
 
@@ -89,15 +89,21 @@ impl Element for f32 {
     }
 }
 
-impl Element for u8 {
+/// A byte that is read with an exclusive-or by `FLIP`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Byte<const FLIP: u8>(u8);
+
+impl<const FLIP: u8> Element for Byte<FLIP> {
     #[inline(always)]
-    fn read(self, flip: u8) -> f32 {
-        f32::from(self ^ flip)
+    fn read(self) -> f32 {
+        f32::from(self.0 ^ FLIP)
     }
 
     #[inline(always)]
     fn written<L: Levels<WIDTH>, const WIDTH: usize>(values: [f32; WIDTH], zero: u8) -> [Self; WIDTH] {
-        L::levels(values, zero)
+        // SAFETY: the type is transparent.
+        unsafe { std::mem::transmute_copy(&L::levels(values, zero)) }
     }
 }
 
@@ -116,7 +122,7 @@ pub(super) struct Typed<'a, R, O, const SECOND: bool> {
     biases: &'a [f32],
     bounds: Bounds,
     second: Second,
-    residual: (ByteRows, u8),
+    residual: ByteRows,
     output: (ByteRows, u8),
     types: PhantomData<(R, O)>,
 }
@@ -138,7 +144,7 @@ impl Finish<'_> {
         unsafe {
             match self.output {
                 Side::Floats(output) => self.visit_to::<f32>(walk, (output, 0)),
-                Side::Bytes(output, zero) => self.visit_to::<u8>(walk, (output, zero)),
+                Side::Bytes(output, zero) => self.visit_to::<Byte<0>>(walk, (output, zero)),
             }
         }
     }
@@ -148,20 +154,17 @@ impl Finish<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match (self.second, self.residual) {
-                (None, _) => walk.walk::<(), O, false>(&self.typed((output.0, 0), output)),
-                (_, None) => walk.walk::<(), O, true>(&self.typed((output.0, 0), output)),
-                (_, Some(Side::Floats(rows))) => walk.walk::<f32, O, true>(&self.typed((rows, 0), output)),
-                (_, Some(Side::Bytes(rows, flip))) => walk.walk::<u8, O, true>(&self.typed((rows, flip), output)),
+                (None, _) => walk.walk::<(), O, false>(&self.typed(output.0, output)),
+                (_, None) => walk.walk::<(), O, true>(&self.typed(output.0, output)),
+                (_, Some(Side::Floats(rows))) => walk.walk::<f32, O, true>(&self.typed(rows, output)),
+                (_, Some(Side::Bytes(rows, 0))) => walk.walk::<Byte<0>, O, true>(&self.typed(rows, output)),
+                (_, Some(Side::Bytes(rows, _))) => walk.walk::<Byte<0x80>, O, true>(&self.typed(rows, output)),
             }
         }
     }
 
     #[inline(always)]
-    fn typed<R, O, const SECOND: bool>(
-        &self,
-        residual: (ByteRows, u8),
-        output: (ByteRows, u8),
-    ) -> Typed<'_, R, O, SECOND> {
+    fn typed<R, O, const SECOND: bool>(&self, residual: ByteRows, output: (ByteRows, u8)) -> Typed<'_, R, O, SECOND> {
         let Self { columns, scale, gains, biases, bounds, second, .. } = *self;
         let second = second.unwrap_or(Second::IDENTITY);
         Typed { columns, scale, gains, biases, bounds, second, residual, output, types: PhantomData }
@@ -182,7 +185,7 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
     /// Asks for the cache lines of the residual and the output.
     #[inline(always)]
     pub fn request<const WIDTH: usize>(&self, row: usize, columns: &Columns<WIDTH>) {
-        for (rows, size) in [(self.residual.0, size_of::<R>()), (self.output.0, size_of::<O>())] {
+        for (rows, size) in [(self.residual, size_of::<R>()), (self.output.0, size_of::<O>())] {
             for line in 0..(WIDTH * size).div_ceil(64) {
                 prefetch_soon(rows.at(row, columns.first * size + 64 * line));
             }
@@ -198,7 +201,7 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
         columns: &Columns<WIDTH>,
         sums: [i32; WIDTH],
     ) {
-        let Self { bounds, second, residual: (residual, flip), output: (output, zero), .. } = *self;
+        let Self { bounds, second, residual, output: (output, zero), .. } = *self;
         let (Columns { first, gains, biases }, rounder) = (columns, if second.rounds { ROUNDER } else { 0.0 });
         // SAFETY: the caller's promise.
         let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
@@ -206,7 +209,7 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
         for index in 0..WIDTH {
             let mut value = bounds.clamp((sums[index] as f32).mul_add(gains[index], biases[index]));
             if SECOND {
-                let addend = residual[index].read(flip).mul_add(second.residual_gain, second.offset);
+                let addend = residual[index].read().mul_add(second.residual_gain, second.offset);
                 value = second.bounds.clamp((value + rounder - rounder).mul_add(second.gain, addend));
             }
             results[index] = value;

@@ -10,27 +10,43 @@ const NEGATIVE_INFINITY: u16 = 0xff80;
 /// Everything that `run` describes must be valid.
 #[inline(always)]
 pub(crate) unsafe fn pool<const WIDTH: usize>(run: &WindowRun) {
-    let WindowRun { taps, step, channels, output, pixels, .. } = *run;
-    for pixel in 0..pixels {
-        for channel in (0..channels).step_by(WIDTH / 2) {
-            // As signed numbers, positive values and NaNs are in order. As unsigned ones, negative ones come last and backwards.
-            let (mut signed, mut least, mut most) = ([i16::MIN; WIDTH], [u16::MAX; WIDTH], [0; WIDTH]);
-            for tap in taps {
-                // SAFETY: the caller's promise.
-                let values = unsafe { *tap.pixel.add(pixel * step + channel).cast::<[u16; WIDTH]>() };
-                for lane in 0..WIDTH {
-                    signed[lane] = signed[lane].max(values[lane].cast_signed());
-                    least[lane] = least[lane].min(values[lane]);
-                    most[lane] = most[lane].max(values[lane]);
-                }
+    let whole = run.pixels - run.pixels % 4;
+    // SAFETY: the caller's promise.
+    unsafe {
+        for channel in (0..run.channels).step_by(WIDTH / 2) {
+            for pixel in (0..whole).step_by(4) {
+                strips::<WIDTH, 4>(run, pixel, channel);
             }
-            for lane in 0..WIDTH {
-                let largest = if signed[lane] < 0 { least[lane] } else { signed[lane].cast_unsigned() };
-                most[lane] = if most[lane] > NEGATIVE_INFINITY { most[lane] } else { largest };
+            for pixel in whole..run.pixels {
+                strips::<WIDTH, 1>(run, pixel, channel);
             }
-            // SAFETY: as above.
-            unsafe { *output.at(pixel, channel).cast() = most };
         }
+    }
+}
+
+/// One strip of each of `COUNT` pixels.
+#[inline(always)]
+unsafe fn strips<const WIDTH: usize, const COUNT: usize>(run: &WindowRun, first: usize, channel: usize) {
+    // As signed numbers, positive values and NaNs are in order. As unsigned ones, negative ones come last and backwards.
+    let mut extremes = [([i16::MIN; WIDTH], [u16::MAX; WIDTH], [0; WIDTH]); COUNT];
+    for tap in run.taps {
+        for (pixel, (signed, least, most)) in (first..).zip(&mut extremes) {
+            // SAFETY: see `pool`.
+            let values = unsafe { *tap.pixel.add(pixel * run.step + channel).cast::<[u16; WIDTH]>() };
+            for lane in 0..WIDTH {
+                signed[lane] = signed[lane].max(values[lane].cast_signed());
+                least[lane] = least[lane].min(values[lane]);
+                most[lane] = most[lane].max(values[lane]);
+            }
+        }
+    }
+    for (pixel, (signed, least, mut most)) in (first..).zip(extremes) {
+        for lane in 0..WIDTH {
+            let largest = if signed[lane] < 0 { least[lane] } else { signed[lane].cast_unsigned() };
+            most[lane] = if most[lane] > NEGATIVE_INFINITY { most[lane] } else { largest };
+        }
+        // SAFETY: see `pool`.
+        unsafe { *run.output.at(pixel, channel).cast() = most };
     }
 }
 

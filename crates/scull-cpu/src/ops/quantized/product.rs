@@ -77,7 +77,14 @@ impl Product {
             && (patches.geometry.is_none() && patches.flip == 0 && !weights.has_zeros())
             && [weights.depth, patches.input.pitch].iter().all(|bytes| bytes.is_multiple_of(ALIGNMENT));
         let is_tall = !is_resident(weights) || (reads_in_place && overlapped == weights.groups());
-        let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, if is_tall { 18 } else { 4 } * multiple);
+        let multiples = if is_tall {
+            18
+        } else if overlapped > 0 {
+            8
+        } else {
+            4
+        };
+        let most_rows = (BLOCK_BYTES / pitch).clamp(2 * multiple, multiples * multiple);
         let block_rows = planes.as_ref().map_or(most_rows.min(rows).next_multiple_of(multiple), |own| own.block_rows);
         let rows = if planes.is_some() { 0 } else { block_rows };
         let size = if overlapped > 0 { [rows, weights.steps()] } else { [0; 2] };
