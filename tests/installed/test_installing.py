@@ -45,7 +45,7 @@ def install(run, tmp_path, classifier):
 
 def test_the_wheel_is_small_portable_and_typed(wheel):
     assert wheel.stat().st_size < 15e6
-    assert "-cp311-abi3-manylinux_2_28_" in wheel.name
+    assert "-cp39-abi3-manylinux_2_28_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {"scull/py.typed", "scull/_native.pyi", "scull/_native.abi3.so"} <= set(names)
