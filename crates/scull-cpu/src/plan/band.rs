@@ -252,6 +252,7 @@ impl Band {
                 || self.saving(jobs, machine).is_none()
             {
                 (self.lines_per_beat, self.beats) = before;
+                break;
             }
         }
         self

@@ -19,8 +19,8 @@ pub(super) fn narrow_between_tiles(machine: &Machine, schedule: &mut Schedule) {
             matches!(step.action, Action::Op(Op::Pool(Pool { kind: PoolKind::Max, .. }))) && step.epilogue.is_empty();
         for view in step.views() {
             let sizes = [view.offset, view.columns(), view.row_stride.unwrap_or(Dim::ONE)];
-            let is_in_strips = sizes.into_iter().all(|size| schedule.is_multiple_of(size, width));
-            is_narrow[view.buffer.0] &= (tiling.is_some() || is_maximum) && is_in_strips;
+            let is_in_strips = || sizes.into_iter().all(|size| schedule.is_multiple_of(size, width));
+            is_narrow[view.buffer.0] &= (tiling.is_some() || is_maximum) && is_in_strips();
         }
         is_narrow[step.output.buffer.0] &= step.may_narrow && tiling.is_none_or(|tiling| tiling.has_one_pass());
         if is_maximum {

@@ -88,9 +88,16 @@ impl Packed {
     }
 
     /// As a strip, from a group to the end. `initial` has what [`Self::start_sums`] gives for all columns.
-    pub fn squares<'a>(&self, left: Converted<'a>, group: usize, initial: &'a [i32], is_cold: bool) -> Squares<'a> {
+    pub fn squares<'a>(
+        &self,
+        left: Converted<'a>,
+        group: usize,
+        initial: &'a [i32],
+        is_cold: bool,
+        after: Option<Span>,
+    ) -> Squares<'a> {
         let (weights, initial) = (self.panels_from(group * GROUP), &initial[group * GROUP..]);
-        Squares { left, weights, initial, is_cold, after: None }
+        Squares { left, weights, initial, is_cold, after }
     }
 
     /// Where these groups lie.

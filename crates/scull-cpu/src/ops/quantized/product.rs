@@ -147,11 +147,10 @@ impl Task for Product {
                         return;
                     };
                     for first in (slices.start..middle).step_by(at_once) {
-                        let mut squares = weights.squares(left, first, initial, !is_resident(weights));
-                        if at_once >= slices.end - first {
-                            squares.after = if rows.end == units.end { worker.next_weights() } else { None };
-                        }
-                        let sums = Sums::Pending(kernel, squares);
+                        let is_last = rows.end == units.end && at_once >= slices.end - first;
+                        let after = if is_last { worker.next_weights() } else { None };
+                        let sums =
+                            Sums::Pending(kernel, weights.squares(left, first, initial, !is_resident(weights), after));
                         self.finisher.finish(
                             worker,
                             sums,

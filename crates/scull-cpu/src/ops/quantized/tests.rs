@@ -1,12 +1,20 @@
 //! The quantised cases in both of their forms, on more seeds than the backend's own tests take.
 
 use scull_compile::{Program, passes};
-use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary};
+use scull_ir::{Binary, Conv, DType, Dim, Graph, Op, Precision, Tensor, Unary, ValueId};
 
 use crate::kernels::int8::IntegerKernels;
 use crate::{CpuBackend, CpuOptions, Guard, InstructionSet, Target};
 
 const OPTIONS: CpuOptions = CpuOptions { threads: Some(2), precision: Precision::F32 };
+
+/// Quantises or dequantises a whole tensor, whose levels have this type.
+fn convert(graph: &mut Graph, op: Op, x: ValueId, dtype: DType, [scale, zero]: [f64; 2]) -> ValueId {
+    let shape = vec![1; graph.rank(x)];
+    let [scale, zero] = [(DType::F32, scale), (dtype, zero)]
+        .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &shape, &[value]).unwrap()));
+    graph.add(op, &[x, scale, zero]).unwrap()
+}
 
 /// An instruction set picks only its best integer kernels, so the others that this CPU has are named here.
 #[test]
@@ -30,11 +38,8 @@ fn rows_of_whole_cache_lines_are_read_where_they_lie() {
         let x = graph.add_input("x", DType::U8, vec![Dim::from(rows), Dim::from(depth)]).unwrap();
         let weights: Vec<i8> = (0..depth * columns).map(|_| random.i8(..)).collect();
         let weights = graph.constant(Tensor::from_slice(&[depth, columns], &weights).unwrap());
-        let operands = [(x, DType::U8, 117.0), (weights, DType::I8, 0.0)].map(|(levels, dtype, zero)| {
-            let [scale, zero] = [(DType::F32, 0.125), (dtype, zero)]
-                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &[1, 1], &[value]).unwrap()));
-            graph.add(Op::Dequantize, &[levels, scale, zero]).unwrap()
-        });
+        let operands = [(x, DType::U8, 117.0), (weights, DType::I8, 0.0)]
+            .map(|(levels, dtype, zero)| convert(&mut graph, Op::Dequantize, levels, dtype, [0.125, zero]));
         let y = graph.add(Op::MatMul, &operands).unwrap();
         graph.add_output("y", y);
         let levels: Vec<u8> = (0..rows * depth).map(|_| random.u8(..)).collect();
@@ -70,11 +75,6 @@ fn convolutions_of_whole_steps_are_exact() {
         let mut graph = Graph::default();
         let x = graph.add_input("x", dtype, input.shape().iter().map(|&size| size.into()).collect()).unwrap();
         let weights = graph.constant(levels(DType::I8, [vec![filters], kernel, vec![channels]].concat()));
-        let convert = |graph: &mut Graph, op, x, dtype, numbers: [f64; 2]| {
-            let [scale, zero] = [(DType::F32, numbers[0]), (dtype, numbers[1])]
-                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &vec![1; axes + 2], &[value]).unwrap()));
-            graph.add(op, &[x, scale, zero]).unwrap()
-        };
         let operands = [(x, dtype, 17.0), (weights, DType::I8, 0.0)]
             .map(|(levels, dtype, zero)| convert(&mut graph, Op::Dequantize, levels, dtype, [0.125, zero]));
         let mut y = graph.add(Op::Conv(Conv { strides, dilations, pads, groups: 1 }), &operands).unwrap();
@@ -104,11 +104,6 @@ fn residual_blocks_are_exact() {
     let (set, mut random) = (InstructionSet::available().last().unwrap(), fastrand::Rng::with_seed(0));
     for (round, columns) in [64, 96, 160, 320, 40].into_iter().enumerate() {
         let (rows, mut graph) = (random.usize(1..300), Graph::default());
-        let convert = |graph: &mut Graph, op, x, dtype, numbers: [f64; 2]| {
-            let [scale, zero] = [(DType::F32, numbers[0]), (dtype, numbers[1])]
-                .map(|(dtype, value)| graph.constant(Tensor::from_f64(dtype, &[1, 1], &[value]).unwrap()));
-            graph.add(op, &[x, scale, zero]).unwrap()
-        };
         let mut x = graph.add_input("x", DType::U8, vec![rows.into(), columns.into()]).unwrap();
         for _ in 0..3 {
             let residual = convert(&mut graph, Op::Dequantize, x, DType::U8, [0.125, 128.0]);

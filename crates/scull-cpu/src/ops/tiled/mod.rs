@@ -124,7 +124,7 @@ impl Tiled {
         (strips, after): (Range<usize>, Option<Span>),
     ) {
         let (filters, tiling, form) = (&*self.filters, &self.filters.tiling, &self.output.form);
-        let bias = (!form.bias.is_empty()).then(|| Rows::new(form.bias.as_ptr(), 0));
+        let bias = form.bias_start().map(|bias| Rows::new(bias, 0));
         let (residual, target) =
             (self.residual.map(|own| own.at(worker, rows.start)), self.target.at(worker, rows.start));
         let (width, step, steps) = (tiling.width(), tiling.step_values(), left.steps.len());

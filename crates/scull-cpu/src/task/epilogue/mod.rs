@@ -6,7 +6,7 @@ mod program;
 use std::ops::Range;
 use std::sync::Arc;
 
-use scull_compile::schedule::{Operand, Step, View};
+use scull_compile::schedule::{Operand, Step};
 use scull_ir::{Binary, DType, Dim, Sizes, Tensor, Term, Unary};
 
 use program::Program;
@@ -75,6 +75,10 @@ impl Form {
         let result = (walk.terms[0] == Term::Result).then_some(walk.current);
         form.program = (result != Some(walk.terms.len() - 1)).then(|| Program::new(walk.terms, result));
         form
+    }
+
+    pub fn bias_start(&self) -> Option<*const f32> {
+        (!self.bias.is_empty()).then_some(self.bias.as_ptr())
     }
 
     /// Takes an addend as the bias or the residual, if it can be one.
@@ -220,29 +224,18 @@ pub(crate) struct Output {
     pub form: Arc<Form>,
     arguments: Vec<Argument>,
     outgrows_cache: bool,
-    /// The operands that are laid out as the output is, each with whole rows of a buffer.
-    alike: Vec<bool>,
+    dtype: DType,
 }
 
 impl Output {
     pub fn new(step: &Step, form: &Arc<Form>, sizes: &Sizes, cache_bytes: usize) -> Self {
         let view = &step.output;
         let (rows, columns) = (view.rows(sizes), sizes.size(view.columns()));
-        let is_alike = |operand: &Operand| {
-            let Operand { view: own, every_row, per_column, stride, .. } = operand;
-            let is_whole = |view: &View| view.dense && view.offset == Dim::ZERO;
-            *every_row
-                && *per_column
-                && *stride == view.columns()
-                && own.dtype == view.dtype
-                && is_whole(own)
-                && is_whole(view)
-        };
         Self {
             matrix: Matrix::new(view, sizes),
             rows,
             columns,
-            alike: step.operands.iter().map(is_alike).collect(),
+            dtype: view.dtype,
             outgrows_cache: rows * columns * 4 > 2 * cache_bytes,
             width: view.shape.iter().rev().nth(1).map_or(1, |&width| sizes.size(width)),
             form: Arc::clone(form),
@@ -256,8 +249,7 @@ impl Output {
             let (start, pitch, _) = self.arguments[index].locate(worker, row);
             Rows::new(start.cast(), pitch)
         });
-        let bias = (!self.form.bias.is_empty()).then_some(self.form.bias.as_ptr());
-        let cold = self.outgrows_cache && !worker.in_band;
+        let (bias, cold) = (self.form.bias_start(), self.outgrows_cache && !worker.in_band);
         Destination { bias, residual, activation: self.form.activation, output: worker.rows(self.matrix, row), cold }
     }
 
@@ -266,9 +258,11 @@ impl Output {
         self.form.program.as_ref().map_or(0, |program| program.cost() * self.columns.div_ceil(lanes))
     }
 
-    /// The buffer of an operand that only the kernel reads, if it is laid out as the output is.
+    /// The buffer of a residual that only the kernel reads, if both it and the output fill theirs from the start, in one type.
     pub fn twin(&self, operand: usize) -> Option<usize> {
-        (self.alike[operand] && !self.has_program()).then_some(self.arguments[operand].buffer)
+        let Argument { dtype, buffer, offset, stride, .. } = self.arguments[operand];
+        let are_alike = [(offset, stride), (self.matrix.offset, self.matrix.pitch)] == [(0, self.columns); 2];
+        (are_alike && dtype == self.dtype && !self.has_program()).then_some(buffer)
     }
 
     pub fn twin_residual(&self) -> Option<usize> {
