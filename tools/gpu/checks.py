@@ -13,7 +13,9 @@ GRAPHS_PER_SEED = 159
 # Between them these reach every kernel that uses shared memory, barriers or bulk copies.
 SANITIZED_TESTS = [
     *(f"candidates::{name}" for name in ("split_sums", "persistent_products", "attention_grids")),
-    "candidates::persistent_convolutions",
+    *(f"candidates::{name}" for name in ("persistent_convolutions", "stems_and_patches")),
+    "candidates::attention_by_warpgroups",
+    *(f"quantized::{name}" for name in ("a_stem_is_exact", "every_candidate_is_exact")),
     *(f"f16x3::{name}" for name in ("convolutions", "operands_of_any_size")),
     "f16x3::attention_in_tf32_parts",
     "pieces::a_fault_in_one_piece_fails_the_batch_and_no_later_run",
@@ -30,6 +32,7 @@ SANITIZED_TESTS = [
 RACE_TESTS = [
     *(f"in_f16::{name}" for name in ("norm", "reduce", "attention", "order", "sequence", "boxes")),
     "in_f32::matmul",
+    "candidates::stems_and_patches",
     "sorting::many_runs_merge_stably",
     "operators::own_kernels_stand_in_for_missing_libraries",
 ]
