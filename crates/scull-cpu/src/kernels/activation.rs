@@ -23,6 +23,13 @@ pub(crate) enum Activation {
 
 impl Activation {
     #[inline(always)]
+    pub fn at<V: Vector>(self, x: V) -> V {
+        let mut values = [[x]];
+        self.apply(&mut values);
+        values[0][0]
+    }
+
+    #[inline(always)]
     pub fn apply<V: Vector, const ROWS: usize, const COLUMNS: usize>(&self, values: &mut [[V; COLUMNS]; ROWS]) {
         match *self {
             Self::Identity => {}

@@ -28,13 +28,21 @@ pub(crate) struct Prefetcher {
     /// The bytes of a stream that a turn covers, and those that are due.
     share: isize,
     due: isize,
+    /// The bytes of a cache line. Were they known, the compiler would unroll a loop that mostly runs once.
+    line: isize,
 }
 
 impl Prefetcher {
     #[inline(always)]
     pub fn new(span: Span, turns: usize) -> Self {
         let quarter = span.bytes.div_ceil(4 * 64) * 64;
-        Self { next: span.start, quarter, share: quarter.div_ceil(turns.max(1)).cast_signed(), due: 0 }
+        Self {
+            next: span.start,
+            quarter,
+            share: quarter.div_ceil(turns.max(1)).cast_signed(),
+            due: 0,
+            line: std::hint::black_box(64),
+        }
     }
 
     #[inline(always)]
@@ -42,7 +50,7 @@ impl Prefetcher {
         self.due += self.share;
         while self.due > 0 {
             (0..4).for_each(|stream| prefetch(self.next.wrapping_add(stream * self.quarter)));
-            (self.next, self.due) = (self.next.wrapping_add(64), self.due - 64);
+            (self.next, self.due) = (self.next.wrapping_add(64), self.due - self.line);
         }
     }
 }

@@ -45,7 +45,6 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
             let (both, mut output) = (values(part), vec![0.0; 8 * strip * strip]);
             let (right, output) =
                 (Rows::new(both, 0), Side::wide(Rows::new(output.as_mut_ptr(), 8 * strip), unit.lanes));
-            let (initial, residual, activation, upcoming) = (None, None, Activation::Identity, Span::EMPTY);
             let steps = Vec::from_iter((0..STEPS).map(|step| step * step_values(unit.lanes)));
             let offsets = Offsets { pitch: unit.lanes, tiles: vec![0, unit.lanes.pow(2)], steps };
             let left = offsets.at(both, strip, STEPS);
@@ -56,12 +55,14 @@ pub(crate) fn measure(machine: &Machine) -> Result<Peaks> {
                 last_pairs: 0,
                 right,
                 columns,
-                initial,
-                residual,
-                activation,
+                bias: None,
+                earlier: None,
+                residual: None,
+                activation: Activation::Identity,
                 curve: None,
                 output,
-                upcoming,
+                is_cold: false,
+                upcoming: Span::EMPTY,
             };
             // SAFETY: even with the most threads, a share holds a strip.
             unsafe {

@@ -11,8 +11,9 @@ mod left;
 mod product;
 
 pub(crate) use self::left::{ROWS_AT_ONCE, Splitting, split_rows};
-pub(crate) use self::product::{Pending, Product, finish, multiply};
+pub(crate) use self::product::{Product, multiply};
 use super::Rows;
+use super::matrix_unit::pipeline::Registers;
 use crate::vector::Vector;
 
 pub(crate) const DIGITS: usize = 3;
@@ -42,16 +43,9 @@ pub(crate) struct DigitKernels {
     pub hold: unsafe fn(bool),
 }
 
-pub(crate) trait Unit<V: Vector>: Default {
-    fn zero(&mut self);
-    /// Adds a step. The side that `LEFT_STREAMS` does not name should stay in the first-level cache.
-    ///
-    /// # Safety
-    /// Both sides must have a tile for each digit, the highest first.
-    unsafe fn add<const LEFT_STREAMS: bool>(&mut self, left: *const f32, right: *const f32);
-    /// # Safety
-    /// There must be room for a tile for each place, the highest first.
-    unsafe fn store(&self, to: *mut f32);
+pub(crate) trait Unit<V: Vector>: Registers {
+    /// Adds the product of two tiles of digits to a tile of sums, which are counted row by row.
+    fn add_digits<const PLACE: usize, const LEFT: usize, const RIGHT: usize>(&mut self);
 
     /// Rounds values within [`FULL_SCALE`] to whole numbers, and gives their digits.
     fn split(values: [V; QUAD]) -> [V; DIGITS];
@@ -123,19 +117,7 @@ pub(crate) unsafe fn unpack<V: Vector, U: Unit<V>>(from: *const f32, scales: &Sc
 /// Defines a table, compiling its kernels under the given attribute.
 macro_rules! digit_kernels {
     ($label:literal, $vector:ty, $unit:ty, #[$attribute:meta], $hold:expr) => {{
-        use $crate::kernels::digits::{self, DigitKernels, Pending, Product, Scales, Splitting};
-
-        #[$attribute]
-        unsafe fn multiply(job: &Product) {
-            // SAFETY: the contract is the same. Hidden from the compiler, the function stays a call.
-            unsafe { digits::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
-        }
-
-        #[$attribute]
-        unsafe fn finish(job: &Product, sums: *const f32, tile: &Pending, first: usize, end: usize) {
-            // SAFETY: the contract is the same.
-            unsafe { digits::finish::<$vector, $unit>(job, sums, tile, first, end) }
-        }
+        use $crate::kernels::digits::{self, DigitKernels, Scales, Splitting};
 
         digit_kernels!(@fill $label, $vector, $unit, #[$attribute], $hold,
             split_rows(job: &Splitting);
@@ -148,7 +130,7 @@ macro_rules! digit_kernels {
             lanes: <$vector as $crate::vector::Vector>::LANES,
             name: $label,
             hold: $hold,
-            multiply,
+            multiply: digits::multiply::<$vector, $unit>,
             $($name: {
                 #[$attribute]
                 unsafe fn $name($($argument: $type),+) {

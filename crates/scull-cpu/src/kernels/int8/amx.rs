@@ -4,13 +4,14 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::IntegerKernels;
 use super::bytes::ROUNDER;
 use super::finish::{Finish, Levels};
 use super::squares::{self, Overlapped, SIDE, SQUARE, Squares, Unit};
-use super::tile::LINE;
 use super::vnni::KERNELS_512;
-use super::{IntegerKernels, PANEL};
-use crate::kernels::amx::{hold, is_granted};
+use crate::kernels::amx::{self, hold, is_granted};
+
+type Tiles = amx::Tiles<true>;
 
 pub(super) fn detect() -> Option<&'static IntegerKernels> {
     static KERNELS: IntegerKernels = IntegerKernels {
@@ -26,27 +27,10 @@ pub(super) fn detect() -> Option<&'static IntegerKernels> {
     super::vnni::detect_512().filter(|_| is_granted()).map(|_| &KERNELS)
 }
 
-/// One instruction, perhaps on rows in memory.
-macro_rules! amx {
-    ($text:literal) => {
-        asm!($text, options(nomem, nostack, preserves_flags))
-    };
-    ($text:literal, $start:expr, $pitch:expr) => {
-        asm!($text, in(reg) $start, in(reg) $pitch, options(nostack, preserves_flags))
-    };
-}
-
-#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi")]
 unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
     // SAFETY: the contract is the same.
-    unsafe { block.visit(Overlapped(squares, Tiles)) }
+    unsafe { block.visit(Overlapped(squares, Tiles::default())) }
 }
-
-/// Registers 0 to 3 have the sums, 4 and 5 the left side, and 6 and 7 the right. It is only used while they are claimed.
-///
-/// Weights pass the first-level cache by, which then keeps the rows for the next square.
-#[derive(Default)]
-struct Tiles;
 
 impl Levels<SQUARE> for Tiles {
     #[inline(always)]
@@ -93,49 +77,15 @@ impl Unit for Tiles {
     unsafe fn start(&mut self, initial: *const i32) {
         // SAFETY: the caller's promise.
         unsafe {
-            amx!("tileloadd tmm0, [{} + {}]", initial, 0usize);
-            amx!("tileloadd tmm1, [{} + {}]", initial.add(PANEL), 0usize);
-            amx!("tileloadd tmm2, [{} + {}]", initial, 0usize);
-            amx!("tileloadd tmm3, [{} + {}]", initial.add(PANEL), 0usize);
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn add(
-        &mut self,
-        (left, pitch): ([*const u8; 2], usize),
-        right: [*const i8; 2],
-        [is_tall, is_wide]: [bool; 2],
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            amx!("tileloadd tmm4, [{} + {}]", left[0], pitch);
-            amx!("tileloaddt1 tmm6, [{} + {}]", right[0], LINE);
-            amx!("tdpbusd tmm0, tmm4, tmm6");
-            if is_wide {
-                amx!("tileloaddt1 tmm7, [{} + {}]", right[1], LINE);
-                amx!("tdpbusd tmm1, tmm4, tmm7");
-            }
-            if is_tall {
-                amx!("tileloadd tmm5, [{} + {}]", left[1], pitch);
-                amx!("tdpbusd tmm2, tmm5, tmm6");
-                if is_wide {
-                    amx!("tdpbusd tmm3, tmm5, tmm7");
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            amx!("tilestored [{} + {}], tmm0", to, 4 * pitch);
-            amx!("tilestored [{} + {}], tmm1", to.add(PANEL), 4 * pitch);
-            if is_tall {
-                amx!("tilestored [{} + {}], tmm2", to.add(SIDE * pitch), 4 * pitch);
-                amx!("tilestored [{} + {}], tmm3", to.add(SIDE * pitch + PANEL), 4 * pitch);
-            }
+            asm!(
+                "tileloadd tmm0, [{first} + {pitch}]",
+                "tileloadd tmm1, [{first} + {pitch} + 64]",
+                "tileloadd tmm2, [{first} + {pitch}]",
+                "tileloadd tmm3, [{first} + {pitch} + 64]",
+                first = in(reg) initial,
+                pitch = in(reg) 0usize,
+                options(readonly, nostack, preserves_flags),
+            );
         }
     }
 }

@@ -115,6 +115,7 @@ pub(super) trait Walk {
 }
 
 /// A block whose residual has the type `R` and whose output has `O`.
+#[derive(Clone, Copy)]
 pub(super) struct Typed<'a, R, O, const SECOND: bool> {
     pub columns: usize,
     scale: f32,
@@ -122,6 +123,8 @@ pub(super) struct Typed<'a, R, O, const SECOND: bool> {
     biases: &'a [f32],
     bounds: Bounds,
     second: Second,
+    /// What is added and taken away again between the stages.
+    rounder: f32,
     residual: ByteRows,
     output: (ByteRows, u8),
     types: PhantomData<(R, O)>,
@@ -167,7 +170,8 @@ impl Finish<'_> {
     fn typed<R, O, const SECOND: bool>(&self, residual: ByteRows, output: (ByteRows, u8)) -> Typed<'_, R, O, SECOND> {
         let Self { columns, scale, gains, biases, bounds, second, .. } = *self;
         let second = second.unwrap_or(Second::IDENTITY);
-        Typed { columns, scale, gains, biases, bounds, second, residual, output, types: PhantomData }
+        let rounder = if second.rounds { ROUNDER } else { 0.0 };
+        Typed { columns, scale, gains, biases, bounds, second, rounder, residual, output, types: PhantomData }
     }
 }
 
@@ -180,6 +184,13 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
             *to = gain * self.scale;
         }
         Columns { first, gains, biases }
+    }
+
+    /// The block without its first rows.
+    #[inline(always)]
+    pub fn skip(self, rows: usize) -> Self {
+        let skip = |own: ByteRows| ByteRows { start: own.at(rows, 0), ..own };
+        Self { residual: skip(self.residual), output: (skip(self.output.0), self.output.1), ..self }
     }
 
     /// Asks for the cache lines of the residual and the output.
@@ -201,8 +212,8 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
         columns: &Columns<WIDTH>,
         sums: [i32; WIDTH],
     ) {
-        let Self { bounds, second, residual, output: (output, zero), .. } = *self;
-        let (Columns { first, gains, biases }, rounder) = (columns, if second.rounds { ROUNDER } else { 0.0 });
+        let Self { bounds, second, rounder, residual, output: (output, zero), .. } = *self;
+        let Columns { first, gains, biases } = columns;
         // SAFETY: the caller's promise.
         let residual = unsafe { residual.at(row, first * size_of::<R>()).cast::<[R; WIDTH]>().read() };
         let mut results = [0.0; WIDTH];

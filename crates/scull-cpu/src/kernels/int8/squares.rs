@@ -1,26 +1,23 @@
 //! Integer products on a matrix unit, which holds four tiles of sums: a *square* of 32 rows by 32 columns.
 
-use super::finish::{Element, Levels, Typed, Walk};
+use std::marker::PhantomData;
+
+use super::finish::{Columns, Element, Levels, Typed, Walk};
 use super::tile::LINE;
 use super::{GROUP, PANEL, Strip};
+use crate::kernels::Rows;
 use crate::kernels::lookahead::{Prefetcher, Span};
-use crate::kernels::matrix_unit::{Converted, Pending};
+use crate::kernels::matrix_unit::Converted;
+use crate::kernels::matrix_unit::pipeline::{Finisher, Pipeline, Registers, Room, Steps};
 
 /// The rows of a tile, and its quads. A tile of the right side is so many quads of a panel as they lie.
 pub(crate) const SIDE: usize = 16;
 pub(crate) const SQUARE: usize = 2 * SIDE;
 
-/// `shape` says whether the square has its lower tiles, and its right ones.
-pub(super) trait Unit: Default + Levels<SQUARE> {
+pub(super) trait Unit: Registers + Levels<SQUARE> {
     /// # Safety
     /// There must be a value for each column, with which all its rows start.
     unsafe fn start(&mut self, initial: *const i32);
-    /// # Safety
-    /// Both tiles of each side must be readable, as far as the shape has them. The left ones come with their pitch.
-    unsafe fn add(&mut self, left: ([*const u8; 2], usize), right: [*const i8; 2], shape: [bool; 2]);
-    /// # Safety
-    /// There must be room for whole rows of the square, `pitch` values apart.
-    unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool);
 }
 
 /// # Safety
@@ -34,18 +31,36 @@ pub(super) unsafe fn multiply<U: Unit>(strip: &Strip) {
         let next = Span { start: weights.wrapping_add((panel + 2) * quads * LINE).cast(), bytes };
         let mut upcoming = Prefetcher::new(next, left.rows.div_ceil(SQUARE) * quads / SIDE);
         for row in (0..left.rows).step_by(SQUARE) {
-            let shape = [row + SIDE < left.rows, panel + 1 < *panels];
+            let (is_tall, is_wide) = (row + SIDE < left.rows, panel + 1 < *panels);
             // SAFETY: the caller's promise.
             unsafe {
                 unit.start(initial.as_ptr().add(panel * PANEL));
                 for quad in (0..*quads).step_by(SIDE) {
-                    let right = [0, 1].map(|half| weights.wrapping_add(((panel + half) * quads + quad) * LINE));
-                    let rows =
-                        [row, row + SIDE].map(|row| left.start.wrapping_add(row * left.pitch + 4 * quad).cast_const());
-                    unit.add((rows, left.pitch), right, shape);
+                    let right = weights.add((panel * quads + quad) * LINE);
+                    let rows = Rows::new(left.start.cast(), left.pitch / 4).skip(row, quad);
+                    unit.load_left::<0>(rows, false);
+                    unit.load_right::<0>(right.cast(), true);
+                    unit.add::<0, 0>();
+                    if is_wide {
+                        unit.load_right::<1>(right.add(quads * LINE).cast(), true);
+                        unit.add::<0, 1>();
+                    }
+                    if is_tall {
+                        unit.load_left::<1>(rows.skip(SIDE, 0), false);
+                        unit.add::<1, 0>();
+                        if is_wide {
+                            unit.add::<1, 1>();
+                        }
+                    }
                     upcoming.advance();
                 }
-                unit.store(sums.add(row * GROUP + panel * PANEL), GROUP, shape[0]);
+                let to = Rows::new(sums.cast(), GROUP).skip(row, panel * PANEL);
+                unit.store::<0, 0>(to);
+                unit.store::<0, 1>(to.skip(0, SIDE));
+                if is_tall {
+                    unit.store::<1, 0>(to.skip(SIDE, 0));
+                    unit.store::<1, 1>(to.skip(SIDE, SIDE));
+                }
             }
         }
     }
@@ -65,66 +80,103 @@ pub(crate) struct Squares<'a> {
     pub after: Option<Span>,
 }
 
-/// While the unit sums one square, the vector units finish the one before.
 pub(super) struct Overlapped<'a, U>(pub Squares<'a>, pub U);
-
-#[repr(align(64))]
-struct Sums([[[i32; SQUARE]; SQUARE]; 2]);
 
 impl<U: Unit> Walk for Overlapped<'_, U> {
     #[inline(always)]
     unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
-        let Self(Squares { left, weights, initial, is_cold, after }, mut unit) = self;
-        let mut sums = std::mem::MaybeUninit::<Sums>::uninit();
-        // SAFETY: this only takes an address.
-        let stored = unsafe { &raw mut (*sums.as_mut_ptr()).0 }.cast::<[[i32; SQUARE]; SQUARE]>();
-        let (mut filled, mut free) = (stored, stored.wrapping_add(1));
+        let block = *block;
+        // SAFETY: the contract is the same.
+        unsafe {
+            U::apart(
+                #[inline(always)]
+                move || self.run(block),
+            )
+        }
+    }
+}
+
+impl<U: Unit> Overlapped<'_, U> {
+    #[inline(always)]
+    unsafe fn run<R: Element, O: Element, const SECOND: bool>(self, block: Typed<R, O, SECOND>) {
+        let Squares { left, weights, initial, is_cold, after } = self.0;
         let (span, panel) = (if is_cold { GROUP } else { block.columns }, left.steps.len() * SIDE * LINE);
         let bytes = if is_cold { span / PANEL * panel } else { 0 };
-        let steps = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * left.steps.len();
-        // A square is finished in a few turns. One is left for after the store, whose sums take a while to arrive.
-        let turn = left.steps.len().div_ceil(if SECOND || left.steps.len() >= 16 { 4 } else { 2 });
-        let share = SQUARE.div_ceil(left.steps.len().div_ceil(turn) + 1);
-        let mut earlier = (Pending::default(), block.columns::<SQUARE>(0));
-        // SAFETY: the caller's promise. Only rows that were stored are read.
-        unsafe {
-            macro_rules! finish {
-                ($until:expr) => {
-                    while let Some(run) = earlier.0.take($until) {
-                        for (target, row) in (run.target..).zip(run.start..run.end) {
-                            block.request(target + 8, &earlier.1);
-                            block.finish::<U, SQUARE>(target, &earlier.1, *filled.cast::<[i32; SQUARE]>().add(row));
-                        }
-                    }
-                };
-            }
-            for first in (0..block.columns).step_by(span) {
-                let next = weights.wrapping_add((first + span) / PANEL * panel).cast();
-                let next = after.filter(|_| first + span >= block.columns).unwrap_or(Span { start: next, bytes });
-                let mut upcoming = Prefetcher::new(next, steps);
-                for pair in left.pairs(SIDE) {
-                    let (rows, is_tall) = (pair.tiles.map(|tile| left.start.add(tile)), pair.is_tall);
-                    for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
-                        let (mut right, mut done) = (weights.add(column / PANEL * panel), 0);
-                        unit.start(initial[column..][..SQUARE].as_ptr());
-                        for steps in left.steps.chunks(turn) {
-                            for &step in steps {
-                                let rows = rows.map(|rows| rows.add(step).cast());
-                                unit.add((rows, 4 * left.pitch), [right, right.add(panel)], [is_tall, true]);
-                                right = right.add(SIDE * LINE);
-                                upcoming.advance();
-                            }
-                            done += share;
-                            finish!(done);
-                        }
-                        unit.store(free.cast(), SQUARE, is_tall);
-                        finish!(SQUARE);
-                        (filled, free, earlier) = (free, filled, (pair.pending, block.columns(column)));
-                    }
+        let turns = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * left.steps.len();
+        // Weights pass the first-level cache by, which then keeps the rows for the next square.
+        let steps = Steps {
+            left: Rows::new(left.start, left.pitch),
+            offsets: left.steps,
+            left_streams: false,
+            tile_pitch: panel / 4,
+            step_pitch: SIDE * SIDE,
+            resident: 0,
+        };
+        let cursor = Cursor {
+            block,
+            initial,
+            rest: block,
+            columns: block.columns(0),
+            starts: [0; SQUARE],
+            unit: PhantomData::<U>,
+        };
+        let mut room = Room::EMPTY;
+        let mut pipeline = Pipeline::<U, _>::new(cursor, [left.steps.len(), SQUARE], &mut room);
+        for first in (0..block.columns).step_by(span) {
+            let next = weights.wrapping_add((first + span) / PANEL * panel).cast();
+            let next = after.filter(|_| first + span >= block.columns).unwrap_or(Span { start: next, bytes });
+            let mut upcoming = Prefetcher::new(next, turns);
+            for pair in left.pairs(SIDE) {
+                for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        pipeline.sum(
+                            &steps,
+                            pair,
+                            (weights.add(column / PANEL * panel).cast(), column, true),
+                            &mut upcoming,
+                        )
+                    };
                 }
             }
-            finish!(SQUARE);
         }
+        // SAFETY: as above.
+        unsafe { pipeline.drain() };
+    }
+}
+
+/// A place in a block.
+struct Cursor<'a, U, R, O, const SECOND: bool> {
+    block: Typed<'a, R, O, SECOND>,
+    initial: &'a [i32],
+    /// The block from the next row on.
+    rest: Typed<'a, R, O, SECOND>,
+    columns: Columns<SQUARE>,
+    /// The initial sums of those. Adding them here is quicker than loading them into the unit.
+    starts: [i32; SQUARE],
+    unit: PhantomData<U>,
+}
+
+impl<U: Unit, R: Element, O: Element, const SECOND: bool> Finisher for Cursor<'_, U, R, O, SECOND> {
+    const IS_LONG: bool = SECOND;
+
+    #[inline(always)]
+    unsafe fn move_to(&mut self, row: usize, column: usize) {
+        (self.rest, self.columns) = (self.block.skip(row), self.block.columns(column));
+        self.starts.copy_from_slice(&self.initial[column..column + SQUARE]);
+    }
+
+    #[inline(always)]
+    unsafe fn finish(&mut self, sums: *const f32) {
+        // SAFETY: the caller's promise.
+        let mut sums = unsafe { *sums.cast::<[i32; SQUARE]>() };
+        for (sum, start) in sums.iter_mut().zip(self.starts) {
+            *sum = sum.wrapping_add(start);
+        }
+        self.rest.request(8, &self.columns);
+        // SAFETY: as above.
+        unsafe { self.rest.finish::<U, SQUARE>(0, &self.columns, sums) };
+        self.rest = self.rest.skip(1);
     }
 }
 
@@ -149,36 +201,56 @@ pub(crate) mod emulated {
         unsafe { block.visit(Overlapped(squares, Tiles::default())) }
     }
 
+    type Tile = [[i32; SIDE]; SIDE];
+
     #[derive(Default)]
-    struct Tiles([[i32; SQUARE]; SQUARE]);
+    struct Tiles {
+        sums: [[Tile; 2]; 2],
+        left: [[[[u8; 4]; SIDE]; SIDE]; 2],
+        right: [[[[i8; 4]; SIDE]; SIDE]; 2],
+    }
 
     impl Levels<SQUARE> for Tiles {}
 
     impl Unit for Tiles {
         unsafe fn start(&mut self, initial: *const i32) {
             // SAFETY: the caller's promise.
-            self.0.fill(unsafe { *initial.cast() });
+            self.sums.fill(unsafe { *initial.cast::<[[i32; SIDE]; 2]>() }.map(|row| [row; SIDE]));
+        }
+    }
+
+    impl Registers for Tiles {
+        const SIDE: usize = SIDE;
+
+        fn zero<const ROW: usize, const COLUMN: usize>(&mut self) {
+            self.sums[ROW][COLUMN] = Tile::default();
         }
 
-        unsafe fn add(&mut self, (left, pitch): ([*const u8; 2], usize), right: [*const i8; 2], shape: [bool; 2]) {
-            let [rows, columns] = shape.map(|has_both| SIDE << u8::from(has_both));
-            for (row, column, k) in
-                (0..rows * columns * LINE).map(|at| (at / LINE / columns, at / LINE % columns, at % LINE))
-            {
-                // SAFETY: the caller's promise.
-                let (x, w) = unsafe {
-                    (
-                        *left[row / SIDE].add(row % SIDE * pitch + k),
-                        *right[column / PANEL].add(k / 4 * LINE + column % PANEL * 4 + k % 4),
-                    )
-                };
-                self.0[row][column] = self.0[row][column].wrapping_add(i32::from(x) * i32::from(w));
+        unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, _: bool) {
+            // SAFETY: the caller's promise.
+            self.left[ROW] = std::array::from_fn(|row| unsafe { *tile.at(row, 0).cast() });
+        }
+
+        unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, _: bool) {
+            // SAFETY: the caller's promise.
+            self.right[COLUMN] = unsafe { *tile.cast() };
+        }
+
+        #[inline(never)]
+        fn add<const ROW: usize, const COLUMN: usize>(&mut self) {
+            for (sums, left) in self.sums[ROW][COLUMN].iter_mut().zip(&self.left[ROW]) {
+                for (quad, line) in left.iter().zip(&self.right[COLUMN]) {
+                    for (sum, other) in sums.iter_mut().zip(line) {
+                        *sum =
+                            sum.wrapping_add(quad.iter().zip(other).map(|(&x, &w)| i32::from(x) * i32::from(w)).sum());
+                    }
+                }
             }
         }
 
-        unsafe fn store(&self, to: *mut i32, pitch: usize, is_tall: bool) {
+        unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows) {
             // SAFETY: the caller's promise.
-            (0..SIDE << u8::from(is_tall)).for_each(|row| unsafe { *to.add(row * pitch).cast() = self.0[row] });
+            (0..SIDE).for_each(|row| unsafe { *to.at(row, 0).cast() = self.sums[ROW][COLUMN][row] });
         }
     }
 }

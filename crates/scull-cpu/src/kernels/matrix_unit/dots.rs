@@ -5,8 +5,9 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::finish::Finish;
-use super::{Product, step_values};
+use super::finish::{Walk, visit};
+use super::pipeline::Finisher;
+use super::{Pairs, Product, step_values};
 use crate::kernels::Rows;
 use crate::kernels::lookahead::Prefetcher;
 use crate::vector::{MAX_LANES, Vector};
@@ -20,6 +21,45 @@ const BATCH: usize = 32 * HEIGHT;
 pub(crate) trait Dot<V> {
     /// Adds to each lane of `sum` the products of that lane's two pairs.
     fn add(left: V, right: V, sum: V) -> V;
+}
+
+/// [`finish`], compiled apart from the loop that calls it, which then keeps its values in registers.
+pub(crate) type Finish = unsafe fn(&Product, *const f32, usize, usize, usize);
+
+/// Finishes `count` rows of a strip's sums, for the output from `target` and `column` on.
+///
+/// # Safety
+/// Those must lie inside the product.
+#[inline(always)]
+pub(crate) unsafe fn finish<V: Vector, D: Pairs<V>>(
+    job: &Product,
+    sums: *const f32,
+    count: usize,
+    target: usize,
+    column: usize,
+) {
+    // SAFETY: the contract is the same.
+    unsafe { visit::<V, D>(job, Summed { sums: Rows::new(sums, 2 * V::LANES), count, target, column }) }
+}
+
+struct Summed {
+    sums: Rows,
+    count: usize,
+    target: usize,
+    column: usize,
+}
+
+impl Walk for Summed {
+    #[inline(always)]
+    unsafe fn walk(self, mut finisher: impl Finisher) {
+        // SAFETY: the promise of `finish`.
+        unsafe {
+            finisher.move_to(self.target, self.column);
+            for row in 0..self.count {
+                finisher.finish(self.sums.at(row, 0));
+            }
+        }
+    }
 }
 
 /// # Safety

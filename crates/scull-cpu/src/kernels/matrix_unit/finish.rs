@@ -1,13 +1,12 @@
 //! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each case has its own loop.
 
+use std::marker::PhantomData;
+
+use super::pipeline::Finisher;
 use super::{Pairs, Product, Side};
-use crate::kernels::activation::for_each_kind;
 use crate::kernels::tile::LINE;
 use crate::kernels::{Activation, Rows};
 use crate::vector::{Vector, math, prefetch};
-
-/// [`finish`], compiled apart from the loop that calls it, which then keeps its values in registers.
-pub(crate) type Finish = unsafe fn(&Product, *mut f32, usize, usize, usize);
 
 /// An activation that takes too many instructions to be compiled into every kernel. Here it saves two passes over the sums.
 #[derive(Clone, Copy)]
@@ -29,13 +28,15 @@ impl Curve {
 }
 
 impl Side {
-    /// Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the first-level
-    /// cache, and would push each other out of it.
+    /// Steps over a row, and says if it is narrow. Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the
+    /// first-level cache, and would push each other out of it.
     #[inline(always)]
-    fn row(self, row: usize) -> *mut f32 {
-        let lines = if self.is_narrow { usize::from(self.strip_pitch <= LINE) } else { 2 };
-        (lines..2 * lines).for_each(|line| prefetch(self.rows.at(row, line * LINE + LINE - 1).cast()));
-        self.rows.at(row, 0)
+    fn take_row<const KIND: u8>(&mut self) -> (*mut f32, bool) {
+        let is_narrow = if KIND == ANY { self.is_narrow } else { KIND == NARROW };
+        let (lines, row) = (if is_narrow { usize::from(self.strip_pitch <= LINE) } else { 2 }, self.rows.start);
+        (lines..2 * lines).for_each(|line| prefetch(row.wrapping_add(line * LINE + LINE - 1).cast()));
+        self.rows = self.rows.skip(1, 0);
+        (row, is_narrow)
     }
 }
 
@@ -43,97 +44,138 @@ impl Side {
 unsafe fn load_pair<V: Vector>(from: *const f32, columns: usize) -> [V; 2] {
     // SAFETY: the caller has that many values.
     unsafe {
+        if columns >= 2 * V::LANES {
+            return [V::load(from), V::load(from.add(V::LANES))];
+        }
         let second = if columns > V::LANES { V::load_up_to(from.add(V::LANES), columns - V::LANES) } else { V::zero() };
         [V::load_up_to(from, columns), second]
     }
 }
 
-/// Finishes `count` rows of a strip's sums, for the output from `target` and `column` on.
-///
+/// A loop over sums, which is compiled for each case of what follows them.
+pub(super) trait Walk {
+    /// # Safety
+    /// As for [`visit`].
+    unsafe fn walk(self, finisher: impl Finisher);
+}
+
 /// # Safety
-/// Those must lie inside the product.
+/// Everything that `job` describes must be valid.
 #[inline(always)]
-pub(crate) unsafe fn finish<V: Vector, U: Pairs<V>>(
-    job: &Product,
-    sums: *mut f32,
-    count: usize,
-    target: usize,
-    column: usize,
-) {
-    let (sums, width, columns) = (Rows::new(sums, 2 * V::LANES), 2 * V::LANES, job.columns - column);
-    let mut bias = [V::zero(); 2];
+pub(super) unsafe fn visit<V: Vector, U: Pairs<V>>(job: &Product, walk: impl Walk) {
+    macro_rules! walk {
+        ($residual:ident, $output:ident, |$x:ident| $function:expr) => {
+            walk.walk(Cursor::<V, U, _, $residual, $output>::new(
+                job,
+                #[inline(always)]
+                move |$x: V| $function,
+            ))
+        };
+        ($residual:ident, |$x:ident| $function:expr) => {
+            match job.output.is_narrow {
+                true => walk!($residual, NARROW, |$x| $function),
+                false => walk!($residual, WIDE, |$x| $function),
+            }
+        };
+    }
+    let residual = job.residual.map_or(NONE, |own| if own.is_narrow { NARROW } else { WIDE });
+    let (activation, curve) = (job.activation, job.curve);
     // SAFETY: the caller's promise.
     unsafe {
-        match job.initial {
-            Some(Rows { start, pitch: 0 }) => bias = load_pair(start.add(column), columns),
-            Some(initial) => {
-                for row in 0..count {
-                    for (half, earlier) in load_pair::<V>(initial.at(target + row, column), columns).iter().enumerate()
-                    {
-                        let sum = sums.at(row, half * V::LANES);
-                        (V::load(sum) + *earlier).store(sum);
-                    }
-                }
+        match (if job.earlier.is_some() { ANY } else { residual }, activation, curve) {
+            (NONE, _, Some(Curve::Gelu)) => walk!(NONE, |x| math::gelu(x)),
+            (NONE, _, Some(Curve::GeluTanh)) => walk!(NONE, |x| math::gelu_tanh(x)),
+            (NONE, _, Some(Curve::Swish)) => walk!(NONE, |x| math::swish(x)),
+            (NONE, Activation::Identity, _) => walk!(NONE, |x| x),
+            (NONE, Activation::Relu, _) => walk!(NONE, |x| Activation::Relu.at(x)),
+            (NONE, Activation::Clamp { low, high }, _) => walk!(NONE, |x| Activation::Clamp { low, high }.at(x)),
+            (NONE, Activation::Gate { slope, offset, low, high, shift }, _) => {
+                walk!(NONE, |x| Activation::Gate { slope, offset, low, high, shift }.at(x))
             }
-            None => {}
-        }
-        // Macros, since a closure that is not inlined would hide from each loop which case it is for.
-        macro_rules! side {
-            ($side:expr, $is_narrow:literal) => {
-                Side { is_narrow: $is_narrow, ..$side.skip(target, column / width) }
-            };
-        }
-        macro_rules! rows {
-            ($residual:expr, $functions:expr) => {{
-                let (terms, narrow, wide) = ((bias, $residual), side!(job.output, true), side!(job.output, false));
-                match (job.output.is_narrow, columns) {
-                    (true, _) => rows::<V, U>(sums, [count, width], terms, $functions, narrow),
-                    (false, _) if columns >= width => rows::<V, U>(sums, [count, width], terms, $functions, wide),
-                    (false, _) if columns > V::LANES => rows::<V, U>(sums, [count, columns], terms, $functions, wide),
-                    (false, _) => rows::<V, U>(sums, [count, columns], terms, $functions, wide),
-                }
-            }};
-        }
-        macro_rules! activated {
-            ($residual:expr) => {
-                for_each_kind!(job.activation, |activation| { rows!($residual, (activation, None)) })
-            };
-        }
-        match (job.residual, job.curve) {
-            (None, None) => activated!(None),
-            (Some(residual), _) if residual.is_narrow => activated!(Some(side!(residual, true))),
-            (Some(residual), _) => activated!(Some(side!(residual, false))),
-            (None, Some(Curve::Gelu)) => rows!(None, (Activation::Identity, Some(Curve::Gelu))),
-            (None, Some(Curve::GeluTanh)) => rows!(None, (Activation::Identity, Some(Curve::GeluTanh))),
-            (None, Some(Curve::Swish)) => rows!(None, (Activation::Identity, Some(Curve::Swish))),
+            (NARROW, Activation::Identity, _) => walk!(NARROW, |x| x),
+            (NARROW, Activation::Relu, _) => walk!(NARROW, |x| Activation::Relu.at(x)),
+            (WIDE, Activation::Identity, _) => walk!(WIDE, |x| x),
+            (WIDE, Activation::Relu, _) => walk!(WIDE, |x| Activation::Relu.at(x)),
+            _ => walk!(ANY, ANY, |x| if let Some(curve) = curve { curve.at(x) } else { activation.at(x) }),
         }
     }
 }
 
-#[inline(always)]
-unsafe fn rows<V: Vector, U: Pairs<V>>(
-    sums: Rows,
-    [count, columns]: [usize; 2],
-    (bias, residual): ([V; 2], Option<Side>),
-    (activation, curve): (Activation, Option<Curve>),
+/// What a loop knows of a [`Side`]. One that takes any residual also takes earlier sums.
+const NONE: u8 = 0;
+const NARROW: u8 = 1;
+const WIDE: u8 = 2;
+const ANY: u8 = 3;
+
+/// A place in the output. Its sides start at the next row.
+struct Cursor<'a, V, U, F, const RESIDUAL: u8, const OUTPUT: u8> {
+    job: &'a Product<'a>,
+    /// Those from here to the last.
+    columns: usize,
+    bias: [V; 2],
+    earlier: Option<Rows>,
+    residual: Side,
     output: Side,
-) {
-    for row in 0..count {
-        // SAFETY: see `finish`.
+    function: F,
+    unit: PhantomData<U>,
+}
+
+impl<'a, V: Vector, U, F, const RESIDUAL: u8, const OUTPUT: u8> Cursor<'a, V, U, F, RESIDUAL, OUTPUT> {
+    #[inline(always)]
+    fn new(job: &'a Product, function: F) -> Self {
+        let (bias, output) = ([V::zero(); 2], job.output);
+        let residual = job.residual.unwrap_or(output);
+        Self { job, columns: 0, bias, earlier: None, residual, output, function, unit: PhantomData }
+    }
+}
+
+impl<V: Vector, U: Pairs<V>, F: Fn(V) -> V, const RESIDUAL: u8, const OUTPUT: u8> Finisher
+    for Cursor<'_, V, U, F, RESIDUAL, OUTPUT>
+{
+    #[inline(always)]
+    unsafe fn move_to(&mut self, row: usize, column: usize) {
+        let (job, strip) = (self.job, column / (2 * V::LANES));
+        (self.columns, self.output.rows.start) = (job.columns - column, job.output.skip(row, strip).rows.start);
+        // SAFETY: the caller's promise.
+        self.bias = if let Some(bias) = job.bias {
+            unsafe { load_pair(bias.add(column), self.columns) }
+        } else {
+            [V::zero(); 2]
+        };
+        if RESIDUAL != NONE
+            && let Some(residual) = job.residual
+        {
+            self.residual.rows.start = residual.skip(row, strip).rows.start;
+        }
+        if RESIDUAL == ANY {
+            self.earlier = job.earlier.map(|earlier| earlier.skip(row, column));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish(&mut self, sums: *const f32) {
+        let columns = self.columns;
+        // SAFETY: the caller's promise.
         unsafe {
-            let mut values = [[V::load(sums.at(row, 0)) + bias[0], V::load(sums.at(row, V::LANES)) + bias[1]]];
-            if let Some(residual) = residual {
-                let from = residual.row(row);
-                let terms = if residual.is_narrow { U::widen(V::load(from)) } else { load_pair(from, columns) };
-                values = [[values[0][0] + terms[0], values[0][1] + terms[1]]];
+            let (mut first, mut second) = (V::load(sums) + self.bias[0], V::load(sums.add(V::LANES)) + self.bias[1]);
+            if RESIDUAL == ANY
+                && let Some(earlier) = &mut self.earlier
+            {
+                let terms = load_pair::<V>(earlier.start, columns);
+                (first, second, *earlier) = (first + terms[0], second + terms[1], earlier.skip(1, 0));
             }
-            activation.apply(&mut values);
-            if let Some(curve) = curve {
-                values = [[curve.at(values[0][0]), curve.at(values[0][1])]];
+            if RESIDUAL != NONE && (RESIDUAL != ANY || self.job.residual.is_some()) {
+                let (from, is_narrow) = self.residual.take_row::<RESIDUAL>();
+                let terms = if is_narrow { U::widen(V::load(from)) } else { load_pair(from, columns) };
+                (first, second) = (first + terms[0], second + terms[1]);
             }
-            let ([[first, second]], to) = (values, output.row(row));
-            if output.is_narrow {
+            let (first, second) = ((self.function)(first), (self.function)(second));
+            let (to, is_narrow) = self.output.take_row::<OUTPUT>();
+            if is_narrow {
                 U::round(first, second).store(to);
+            } else if columns >= 2 * V::LANES {
+                first.store(to);
+                second.store(to.add(V::LANES));
             } else if columns > V::LANES {
                 first.store(to);
                 second.store_up_to(to.add(V::LANES), columns - V::LANES);

@@ -11,13 +11,6 @@ pub(crate) struct Run {
 
 impl Run {
     pub const ALL: Self = Self { start: 0, end: usize::MAX, target: 0 };
-
-    /// Its part of these rows, counted from their first. That may be empty.
-    #[inline(always)]
-    fn within(self, [first, end]: [usize; 2]) -> Self {
-        let start = self.start.max(first);
-        Self { start: start - first, end: self.end.min(end) - first, target: self.target + start - self.start }
-    }
 }
 
 /// A left side in 32-bit values. Each tile lies at the sum of two offsets.
@@ -35,51 +28,36 @@ pub(crate) struct Converted<'a> {
 
 /// The rows of two tiles, or fewer at the end.
 #[derive(Clone, Copy)]
-pub(crate) struct Pair<'a> {
+pub(crate) struct Pair {
     pub is_tall: bool,
     /// The offsets of the upper tile and the lower one, which repeats it if there is none.
     pub tiles: [usize; 2],
-    pub pending: Pending<'a>,
+    pub kept: Kept,
 }
 
-/// The rows of a pair that are still to be finished, counted from its first.
+/// The rows of a pair that belong to the output.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Pending<'a> {
-    current: Run,
-    /// The runs after that one, and the pair's rows as they count them.
-    later: &'a [Run],
-    rows: [usize; 2],
+pub(crate) struct Kept {
+    /// A bit for each.
+    pub rows: u32,
+    /// The output row of the first.
+    pub target: usize,
 }
 
-impl<'a> Converted<'a> {
+impl Converted<'_> {
     #[inline(always)]
-    pub fn pairs(self, side: usize) -> impl Iterator<Item = Pair<'a>> {
+    pub fn pairs(self, side: usize) -> impl Iterator<Item = Pair> {
         let (mut runs, tiles) = (self.runs, &self.tiles[..self.rows.div_ceil(side)]);
         tiles.chunks(2).enumerate().map(move |(index, tiles)| {
-            let rows = [2 * side * index, self.rows.min(2 * side * (index + 1))];
-            while runs[0].end <= rows[0] {
+            let [first, end] = [2 * side * index, self.rows.min(2 * side * (index + 1))];
+            while runs[0].end <= first {
                 runs = &runs[1..];
             }
-            let later = if runs[0].end < rows[1] { &runs[1..] } else { &[] };
-            let pending = Pending { current: runs[0].within(rows), later, rows };
-            Pair { is_tall: tiles.len() > 1, tiles: [tiles[0], tiles[tiles.len() - 1]], pending }
-        })
-    }
-}
-
-impl Pending<'_> {
-    /// The next run of those below a row.
-    #[inline(always)]
-    pub fn take(&mut self, until: usize) -> Option<Run> {
-        if self.current.start >= self.current.end {
-            let (next, later) = self.later.split_first()?;
-            (self.current, self.later) = (next.within(self.rows), if next.end < self.rows[1] { later } else { &[] });
-        }
-        let Run { start, end, target } = self.current;
-        let taken = Run { start, end: end.min(until), target };
-        (taken.start < taken.end).then(|| {
-            self.current = Run { start: taken.end, end, target: target + taken.end - start };
-            taken
+            let mut kept = Kept { rows: 0, target: runs[0].target + first.saturating_sub(runs[0].start) };
+            for run in runs.iter().take_while(|run| run.start < end) {
+                kept.rows |= ((1u64 << (run.end.min(end) - first)) - (1 << run.start.saturating_sub(first))) as u32;
+            }
+            Pair { is_tall: tiles.len() > 1, tiles: [tiles[0], tiles[tiles.len() - 1]], kept }
         })
     }
 }

@@ -9,16 +9,16 @@ pub(crate) mod convert;
 pub(crate) mod dots;
 pub(crate) mod finish;
 mod left;
+pub(crate) mod pipeline;
 pub(crate) mod pool;
 pub(crate) mod product;
 
 pub(crate) use convert::Conversion;
-pub(crate) use left::{Converted, Offsets, Pending, Run};
+pub(crate) use left::{Converted, Kept, Offsets, Run};
 pub(crate) use product::Product;
 
 use super::Rows;
 use super::window::WindowRun;
-use crate::vector::Vector;
 
 /// Only handed out on a CPU that has the unit. Each entry has the contract of the generic function of its name.
 pub(crate) struct MatrixKernels {
@@ -87,22 +87,6 @@ impl Drop for Claim {
     }
 }
 
-pub(crate) trait Unit<V: Vector>: Pairs<V> + Default {
-    fn zero(&mut self);
-    /// A tile that `streams` should displace nothing from the first-level cache.
-    ///
-    /// # Safety
-    /// A tile must be readable.
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, streams: bool);
-    /// # Safety
-    /// As above.
-    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, streams: bool);
-    fn add<const ROW: usize, const COLUMN: usize>(&mut self);
-    /// # Safety
-    /// A tile must be writable.
-    unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows);
-}
-
 /// Two neighbours in bf16 share one lane, the first in the low half.
 pub(crate) trait Pairs<V> {
     /// Both vectors' values in order, rounded to bf16.
@@ -120,27 +104,30 @@ pub(crate) const fn step_values(lanes: usize) -> usize {
 
 /// Defines a table, compiling its kernels under the given attribute.
 macro_rules! matrix_kernels {
-    ($name:literal, $vector:ty, dots: $unit:ty, #[$attribute:meta]) => {
-        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], dots, false, |_| ())
-    };
-    ($name:literal, $vector:ty, tiles: $unit:ty, #[$attribute:meta], $hold:expr) => {
-        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], product, true, $hold)
-    };
-    (@ $name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $module:ident, $has_tiles:literal, $hold:expr) => {{
-        use $crate::kernels::Rows;
-        use $crate::kernels::matrix_unit::{self, Conversion, MatrixKernels, Product};
+    ($name:literal, $vector:ty, dots: $unit:ty, #[$attribute:meta]) => {{
+        use $crate::kernels::matrix_unit::{Product, dots};
 
         #[$attribute]
         unsafe fn multiply(job: &Product) {
             // SAFETY: the contract is the same. Hidden from the compiler, the function stays a call.
-            unsafe { matrix_unit::$module::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
+            unsafe { dots::multiply::<$vector, $unit>(job, std::hint::black_box(finish)) }
         }
 
         #[$attribute]
-        unsafe fn finish(job: &Product, sums: *mut f32, count: usize, target: usize, column: usize) {
+        unsafe fn finish(job: &Product, sums: *const f32, count: usize, target: usize, column: usize) {
             // SAFETY: the contract is the same.
-            unsafe { matrix_unit::finish::finish::<$vector, $unit>(job, sums, count, target, column) }
+            unsafe { dots::finish::<$vector, $unit>(job, sums, count, target, column) }
         }
+
+        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], multiply, false, |_| ())
+    }};
+    ($name:literal, $vector:ty, tiles: $unit:ty, #[$attribute:meta], $hold:expr) => {{
+        let multiply = $crate::kernels::matrix_unit::product::multiply::<$vector, $unit>;
+        matrix_kernels!(@ $name, $vector, $unit, #[$attribute], multiply, true, $hold)
+    }};
+    (@ $name:literal, $vector:ty, $unit:ty, #[$attribute:meta], $multiply:ident, $has_tiles:literal, $hold:expr) => {{
+        use $crate::kernels::Rows;
+        use $crate::kernels::matrix_unit::{self, Conversion, MatrixKernels};
 
         #[$attribute]
         unsafe fn convert(job: &Conversion) {
@@ -161,7 +148,7 @@ macro_rules! matrix_kernels {
         }
 
         const LANES: usize = <$vector as $crate::vector::Vector>::LANES;
-        MatrixKernels { name: $name, lanes: LANES, has_tiles: $has_tiles, multiply, convert, pair_rows, pool, hold: $hold }
+        MatrixKernels { name: $name, lanes: LANES, has_tiles: $has_tiles, multiply: $multiply, convert, pair_rows, pool, hold: $hold }
     }};
 }
 pub(crate) use matrix_kernels;

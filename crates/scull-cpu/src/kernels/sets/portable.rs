@@ -1,8 +1,9 @@
 //! The kernels for any CPU.
 
-use crate::kernels::digits::{self, DIGITS, DigitKernels, PLACES, QUAD, digit_kernels};
+use crate::kernels::digits::{self, DIGITS, DigitKernels, QUAD, digit_kernels};
 use crate::kernels::matrix_unit::dots::Dot;
-use crate::kernels::matrix_unit::{MatrixKernels, Pairs, Unit, matrix_kernels};
+use crate::kernels::matrix_unit::pipeline::Registers;
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, matrix_kernels};
 use crate::kernels::{Kernels, Rows, kernel_table};
 use crate::vector::{Portable, Vector};
 
@@ -37,9 +38,11 @@ struct Tiles {
     right: [Tile; 2],
 }
 
-impl Unit<Portable> for Tiles {
-    fn zero(&mut self) {
-        self.sums = Default::default();
+impl Registers for Tiles {
+    const SIDE: usize = 4;
+
+    fn zero<const ROW: usize, const COLUMN: usize>(&mut self) {
+        self.sums[ROW][COLUMN] = Tile::default();
     }
 
     unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, _: bool) {
@@ -89,35 +92,19 @@ impl Pairs<Portable> for Tiles {
 
 /// The same for its products in digits.
 pub(super) static DIGIT_UNIT: DigitKernels =
-    digit_kernels!("emulated tiles", Portable, Places, #[inline(never)], |_| ());
+    digit_kernels!("emulated tiles", Portable, Tiles, #[inline(never)], |_| ());
 
-#[derive(Default)]
-struct Places([[[i32; 4]; 4]; PLACES]);
-
-impl digits::Unit<Portable> for Places {
-    fn zero(&mut self) {
-        *self = Self::default();
-    }
-
-    unsafe fn add<const LEFT_STREAMS: bool>(&mut self, left: *const f32, right: *const f32) {
-        // SAFETY: the caller's promise.
-        let [left, right] = [left, right].map(|side| unsafe { *side.cast::<[[[[i8; QUAD]; 4]; 4]; DIGITS]>() });
-        for (first, left) in left.iter().enumerate() {
-            for (sums, right) in self.0[first..].iter_mut().zip(&right) {
-                for (sums, left) in sums.iter_mut().zip(left) {
-                    for (quad, line) in left.iter().zip(right) {
-                        for (sum, other) in sums.iter_mut().zip(line) {
-                            *sum += quad.iter().zip(other).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum::<i32>();
-                        }
-                    }
+impl digits::Unit<Portable> for Tiles {
+    fn add_digits<const PLACE: usize, const LEFT: usize, const RIGHT: usize>(&mut self) {
+        let digits = |quad: f32| quad.to_ne_bytes().map(|digit| i32::from(digit.cast_signed()));
+        for (sums, left) in self.sums[PLACE / 2][PLACE % 2].iter_mut().zip(self.left[LEFT]) {
+            for (quad, line) in left.into_iter().zip(self.right[RIGHT]) {
+                for (sum, other) in sums.iter_mut().zip(line) {
+                    let terms = digits(quad).into_iter().zip(digits(other)).map(|(a, b)| a * b);
+                    *sum = f32::from_bits((sum.to_bits().cast_signed() + terms.sum::<i32>()).cast_unsigned());
                 }
             }
         }
-    }
-
-    unsafe fn store(&self, to: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe { *to.cast() = self.0 };
     }
 
     fn split(values: [Portable; QUAD]) -> [Portable; DIGITS] {

@@ -66,11 +66,13 @@ impl Computed {
                 last_pairs: (self.depth % (2 * self.unit.lanes)).div_ceil(2),
                 right: self.right(worker),
                 columns: self.columns,
-                initial: None,
+                bias: None,
+                earlier: None,
                 residual: None,
                 activation: Activation::Identity,
                 curve: None,
                 output: Side::wide(output, self.unit.lanes),
+                is_cold: false,
                 upcoming: Span::EMPTY,
             })
         }

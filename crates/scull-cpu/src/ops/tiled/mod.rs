@@ -124,7 +124,6 @@ impl Tiled {
         (strips, after): (Range<usize>, Option<Span>),
     ) {
         let (filters, tiling, form) = (&*self.filters, &self.filters.tiling, &self.output.form);
-        let bias = form.bias_start().map(|bias| Rows::new(bias, 0));
         let (residual, target) =
             (self.residual.map(|own| own.at(worker, rows.start)), self.target.at(worker, rows.start));
         let (width, step, steps) = (tiling.width(), tiling.step_values(), left.steps.len());
@@ -133,8 +132,8 @@ impl Tiled {
             let columns = group.start * width..tiling.columns.min(group.end * width);
             let pitch = BLOCK_STRIPS * width + tiling.unit.lanes;
             let wide = self.wide.map(|area| Rows::new(worker.scratch::<f32>(area).wrapping_sub(columns.start), pitch));
-            // Weights from afar come a strip at a time, so that the next can be on its way.
-            for own in blocks(group, if filters.is_cold() { 1 } else { BLOCK_STRIPS }, 1) {
+            // Dot products take weights from afar a strip at a time, so that the next can be on its way.
+            for own in blocks(group, if filters.is_cold() && !tiling.unit.has_tiles { 1 } else { BLOCK_STRIPS }, 1) {
                 let right = Rows::new(filters.strips.start(), tiling.steps() * step).skip(own.start, first * step);
                 let column = own.start * width;
                 let output = wide.map_or(target, |wide| Side::wide(wide, width / 2)).skip(0, own.start);
@@ -144,15 +143,17 @@ impl Tiled {
                     last_pairs: (tiling.run % width).div_ceil(2),
                     right,
                     columns: tiling.columns.min(own.end * width) - column,
-                    initial: if first == 0 { bias.map(|bias| bias.skip(0, column)) } else { Some(output.rows) },
+                    bias: form.bias_start().filter(|_| first == 0).map(|bias| bias.wrapping_add(column)),
+                    earlier: (first > 0).then_some(output.rows),
                     residual: residual.filter(|_| is_last).map(|residual| residual.skip(0, own.start)),
                     activation: if is_last { form.activation } else { Activation::Identity },
                     curve: form.curve.filter(|_| is_last),
                     output,
+                    is_cold: filters.is_cold(),
                     upcoming: match filters.is_cold() {
                         true => after
                             .filter(|_| is_last && own.end == strips.end)
-                            .unwrap_or(Span { start: right.at(1, 0).cast(), bytes: 4 * steps * step }),
+                            .unwrap_or(Span { start: right.at(own.len(), 0).cast(), bytes: 4 * steps * step }),
                         false => worker.lookahead.take(rows.len().div_ceil(width) * own.len() * steps * 256),
                     },
                 };

@@ -3,10 +3,9 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Tiles, hold, is_granted, load};
+use super::{Tiles, hold, is_granted};
 use crate::kernels::Rows;
 use crate::kernels::digits::{self, DIGITS, DigitKernels, QUAD, digit_kernels};
-use crate::kernels::matrix_unit::Unit;
 use crate::vector::Avx512;
 
 pub(in crate::kernels::sets) fn detect() -> Option<&'static DigitKernels> {
@@ -43,42 +42,10 @@ const EXCESS: i32 = 0x80_8080;
 
 impl digits::Unit<Avx512> for Tiles {
     #[inline(always)]
-    fn zero(&mut self) {
-        Unit::zero(self);
-    }
-
-    /// Six tiles pass through four registers, each loaded anew only after its last use.
-    #[inline(always)]
-    unsafe fn add<const LEFT_STREAMS: bool>(&mut self, left: *const f32, right: *const f32) {
-        macro_rules! add {
-            ($($place:literal += $left:literal * $right:literal),+) => {
-                $(asm!(concat!("tdpbssd tmm", $place, ", tmm", $left, ", tmm", $right), options(nomem, nostack, preserves_flags));)+
-            };
-        }
-        // SAFETY: the caller's promise.
+    fn add_digits<const PLACE: usize, const LEFT: usize, const RIGHT: usize>(&mut self) {
+        // SAFETY: the registers are claimed.
         unsafe {
-            load::<4>(left.add(512), LEFT_STREAMS);
-            load::<7>(right.add(256), !LEFT_STREAMS);
-            add!(3 += 4 * 7);
-            load::<6>(right, !LEFT_STREAMS);
-            add!(2 += 4 * 6);
-            load::<5>(left, LEFT_STREAMS);
-            add!(1 += 5 * 7, 0 += 5 * 6);
-            load::<4>(left.add(256), LEFT_STREAMS);
-            add!(2 += 4 * 7);
-            load::<7>(right.add(512), !LEFT_STREAMS);
-            add!(1 += 4 * 6, 3 += 4 * 7, 2 += 5 * 7);
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(&self, to: *mut f32) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            Unit::store::<0, 0>(self, Rows::new(to, 16));
-            Unit::store::<0, 1>(self, Rows::new(to.add(256), 16));
-            Unit::store::<1, 1>(self, Rows::new(to.add(768), 16));
-            Unit::store::<1, 0>(self, Rows::new(to.add(512), 16));
+            asm!("tdpbssd tmm{}, tmm{}, tmm{}", const PLACE, const 4 + LEFT, const 6 + RIGHT, options(nomem, nostack, preserves_flags));
         }
     }
 

@@ -7,7 +7,8 @@ use std::arch::x86_64::*;
 
 use super::bf16::DotProducts;
 use crate::kernels::Rows;
-use crate::kernels::matrix_unit::{MatrixKernels, Pairs, Unit, matrix_kernels};
+use crate::kernels::matrix_unit::pipeline::Registers;
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, matrix_kernels};
 use crate::vector::Avx512;
 
 /// Linux makes a process ask before it uses the tiles, because they enlarge every thread's saved state.
@@ -27,6 +28,9 @@ fn request() -> bool {
 pub(crate) fn is_granted() -> bool {
     const BF16_TILE_AND_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
     super::bf16::detect().is_some()
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("bmi1")
+        && is_x86_feature_detected!("bmi2")
         && is_x86_feature_detected!("avx512vbmi")
         && __cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8
         && request()
@@ -66,16 +70,23 @@ pub(crate) unsafe fn hold(claims: bool) {
 }
 
 /// Registers 0 to 3 have the sums, 4 and 5 the left side, and 6 and 7 the right. It is only used while they are claimed.
+///
+/// It multiplies bf16, or unsigned `BYTES` by signed ones.
 #[derive(Default)]
-struct Tiles;
+pub(crate) struct Tiles<const BYTES: bool = false>;
 
-impl Unit<Avx512> for Tiles {
+impl<const BYTES: bool> Registers for Tiles<BYTES> {
+    const SIDE: usize = 16;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16,bmi1,bmi2")]
+    unsafe fn apart(work: impl FnOnce()) {
+        work();
+    }
+
     #[inline(always)]
-    fn zero(&mut self) {
+    fn zero<const ROW: usize, const COLUMN: usize>(&mut self) {
         // SAFETY: the registers are claimed.
-        unsafe {
-            asm!("tilezero tmm0; tilezero tmm1; tilezero tmm2; tilezero tmm3", options(nomem, nostack, preserves_flags))
-        }
+        unsafe { asm!("tilezero tmm{}", const 2 * ROW + COLUMN, options(nomem, nostack, preserves_flags)) }
     }
 
     #[inline(always)]
@@ -94,7 +105,11 @@ impl Unit<Avx512> for Tiles {
     fn add<const ROW: usize, const COLUMN: usize>(&mut self) {
         // SAFETY: the registers are claimed.
         unsafe {
-            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const 2 * ROW + COLUMN, const 4 + ROW, const 6 + COLUMN, options(nomem, nostack, preserves_flags));
+            if BYTES {
+                asm!("tdpbusd tmm{}, tmm{}, tmm{}", const 2 * ROW + COLUMN, const 4 + ROW, const 6 + COLUMN, options(nomem, nostack, preserves_flags));
+            } else {
+                asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const 2 * ROW + COLUMN, const 4 + ROW, const 6 + COLUMN, options(nomem, nostack, preserves_flags));
+            }
         }
     }
 
@@ -121,27 +136,36 @@ impl Pairs<Avx512> for Tiles {
     #[inline(always)]
     fn widen(pairs: Avx512) -> [Avx512; 2] {
         // SAFETY: this is only used in functions compiled for AVX-512 VBMI.
-        unsafe { [Avx512(widen::<0>(pairs.0)), Avx512(widen::<16>(pairs.0))] }
+        unsafe { widen(pairs.0) }
     }
 }
 
-/// Sixteen bf16 from the `FIRST` on. In assembly, since the compiler would take a permutation of words that costs three times as much.
+/// In assembly, since the compiler would take permutations of words that cost three times as much, and make the mask anew for each row.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
-fn widen<const FIRST: i32>(pairs: __m512) -> __m512 {
-    const UPPER_HALVES: u64 = 0xcccc_cccc_cccc_cccc;
-    let words = _mm512_add_epi32(
-        _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
-        _mm512_set1_epi32(FIRST),
-    );
+fn widen(pairs: __m512) -> [Avx512; 2] {
+    static UPPER_HALVES: u64 = 0xcccc_cccc_cccc_cccc;
+    let words = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     // Word `i` is bytes `2 i` and `2 i + 1`.
     let bytes = _mm512_add_epi32(_mm512_mullo_epi32(words, _mm512_set1_epi32(0x0202_0000)), _mm512_set1_epi32(1 << 24));
-    let wide;
-    // SAFETY: the instruction touches only these registers.
+    let (first, second);
+    // SAFETY: the instructions touch only these registers, and read a constant.
     unsafe {
-        asm!("vpermb {} {{{}}} {{z}}, {}, {}", lateout(zmm_reg) wide, in(kreg) UPPER_HALVES, in(zmm_reg) bytes, in(zmm_reg) pairs, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "kmovq {upper}, qword ptr [{mask}]",
+            "vpermb {first} {{{upper}}} {{z}}, {low}, {pairs}",
+            "vpermb {second} {{{upper}}} {{z}}, {high}, {pairs}",
+            first = out(zmm_reg) first,
+            second = lateout(zmm_reg) second,
+            low = in(zmm_reg) bytes,
+            high = in(zmm_reg) _mm512_add_epi8(bytes, _mm512_set1_epi8(32)),
+            pairs = in(zmm_reg) pairs,
+            upper = out(kreg) _,
+            mask = in(reg) &UPPER_HALVES,
+            options(pure, readonly, nostack, preserves_flags),
+        );
     }
-    wide
+    [Avx512(first), Avx512(second)]
 }
 
 /// Loads a tile whose rows lie one after another.
