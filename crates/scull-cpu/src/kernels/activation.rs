@@ -58,22 +58,3 @@ impl Activation {
         }
     }
 }
-
-/// Evaluates `$body` in a branch for each kind of activation, so that a loop in it tests none.
-macro_rules! for_each_kind {
-    ($activation:expr, |$name:ident| $body:expr) => {
-        match $activation {
-            Activation::Identity => for_each_kind!(@with $name = Activation::Identity, $body),
-            Activation::Relu => for_each_kind!(@with $name = Activation::Relu, $body),
-            Activation::Clamp { low, high } => for_each_kind!(@with $name = Activation::Clamp { low, high }, $body),
-            Activation::Gate { slope, offset, low, high, shift } => {
-                for_each_kind!(@with $name = Activation::Gate { slope, offset, low, high, shift }, $body)
-            }
-        }
-    };
-    (@with $name:ident = $value:expr, $body:expr) => {{
-        let $name = $value;
-        $body
-    }};
-}
-pub(super) use for_each_kind;

@@ -187,7 +187,15 @@ impl Planes {
             }
             origin = position + window.halo() * self.line;
         }
-        Converted { start, pitch: side, tiles, steps: &self.steps, rows: end, runs: &runs[..lines] }
+        Converted {
+            start,
+            pitch: side,
+            tiles,
+            steps: &self.steps,
+            overlaps: window.taps() > window.phases(),
+            rows: end,
+            runs: &runs[..lines],
+        }
     }
 
     /// Converts all that some pixels of one output image read. The first of them goes to `to`.

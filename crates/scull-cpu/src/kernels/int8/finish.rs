@@ -138,6 +138,10 @@ pub(super) struct Columns<const WIDTH: usize> {
     biases: [f32; WIDTH],
 }
 
+impl<const WIDTH: usize> Columns<WIDTH> {
+    pub const ZERO: Self = Self { first: 0, gains: [0.0; WIDTH], biases: [0.0; WIDTH] };
+}
+
 impl Finish<'_> {
     /// # Safety
     /// As for [`Walk::walk`].

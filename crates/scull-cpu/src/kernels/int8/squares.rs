@@ -7,8 +7,9 @@ use super::tile::LINE;
 use super::{GROUP, PANEL, Strip};
 use crate::kernels::Rows;
 use crate::kernels::lookahead::{Prefetcher, Span};
-use crate::kernels::matrix_unit::Converted;
-use crate::kernels::matrix_unit::pipeline::{Finisher, Pipeline, Registers, Room, Steps};
+use crate::kernels::matrix_unit::pipeline::{Finisher, Registers};
+use crate::kernels::matrix_unit::sweep::{RESIDENT_STEPS, Sweep};
+use crate::kernels::matrix_unit::{Converted, step_values};
 
 /// The rows of a tile, and its quads. A tile of the right side is so many quads of a panel as they lie.
 pub(crate) const SIDE: usize = 16;
@@ -85,63 +86,24 @@ pub(super) struct Overlapped<'a, U>(pub Squares<'a>, pub U);
 impl<U: Unit> Walk for Overlapped<'_, U> {
     #[inline(always)]
     unsafe fn walk<R: Element, O: Element, const SECOND: bool>(self, block: &Typed<R, O, SECOND>) {
-        let block = *block;
-        // SAFETY: the contract is the same.
-        unsafe {
-            U::apart(
-                #[inline(always)]
-                move || self.run(block),
-            )
-        }
-    }
-}
-
-impl<U: Unit> Overlapped<'_, U> {
-    #[inline(always)]
-    unsafe fn run<R: Element, O: Element, const SECOND: bool>(self, block: Typed<R, O, SECOND>) {
         let Squares { left, weights, initial, is_cold, after } = self.0;
-        let (span, panel) = (if is_cold { GROUP } else { block.columns }, left.steps.len() * SIDE * LINE);
-        let bytes = if is_cold { span / PANEL * panel } else { 0 };
-        let turns = left.rows.div_ceil(SQUARE) * span.div_ceil(SQUARE) * left.steps.len();
-        // Weights pass the first-level cache by, which then keeps the rows for the next square.
-        let steps = Steps {
-            left: Rows::new(left.start, left.pitch),
-            offsets: left.steps,
-            left_streams: false,
-            tile_pitch: panel / 4,
+        let (steps, columns) = (left.steps.len(), block.columns);
+        let (right, group) = (Rows::new(weights.cast(), steps * step_values(SIDE)), GROUP / SQUARE);
+        let strips = columns.div_ceil(SQUARE);
+        let next = Span { start: right.at(strips, 0).cast(), bytes: if is_cold { 4 * group * right.pitch } else { 0 } };
+        let sweep = Sweep {
+            left,
+            right,
+            tile_pitch: right.pitch / 2,
             step_pitch: SIDE * SIDE,
-            resident: 0,
+            columns,
+            group: if is_cold { group } else { strips },
+            after: after.unwrap_or(next),
+            resident: if is_cold && group * steps <= RESIDENT_STEPS { steps } else { 0 },
         };
-        let cursor = Cursor {
-            block,
-            initial,
-            rest: block,
-            columns: block.columns(0),
-            starts: [0; SQUARE],
-            unit: PhantomData::<U>,
-        };
-        let mut room = Room::EMPTY;
-        let mut pipeline = Pipeline::<U, _>::new(cursor, [left.steps.len(), SQUARE], &mut room);
-        for first in (0..block.columns).step_by(span) {
-            let next = weights.wrapping_add((first + span) / PANEL * panel).cast();
-            let next = after.filter(|_| first + span >= block.columns).unwrap_or(Span { start: next, bytes });
-            let mut upcoming = Prefetcher::new(next, turns);
-            for pair in left.pairs(SIDE) {
-                for column in (first..block.columns.min(first + span)).step_by(SQUARE) {
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        pipeline.sum(
-                            &steps,
-                            pair,
-                            (weights.add(column / PANEL * panel).cast(), column, true),
-                            &mut upcoming,
-                        )
-                    };
-                }
-            }
-        }
-        // SAFETY: as above.
-        unsafe { pipeline.drain() };
+        let (block, starts, unit) = (*block, [0; SQUARE], PhantomData::<U>);
+        // SAFETY: the contract is the same.
+        unsafe { sweep.run::<U>(Cursor { block, initial, rest: block, columns: Columns::ZERO, starts, unit }) }
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Converted<'a> {
     pub pitch: usize,
     pub tiles: &'a [usize],
     pub steps: &'a [usize],
+    /// Whether several steps read the same rows, as a convolution's taps do.
+    pub overlaps: bool,
     /// The rows of all tiles, and their runs in order. The last ends with them, and their targets leave no gap.
     pub rows: usize,
     pub runs: &'a [Run],
@@ -77,6 +79,14 @@ impl Offsets {
     }
 
     pub fn at(&self, start: *const f32, rows: usize, steps: usize) -> Converted<'_> {
-        Converted { start, pitch: self.pitch, tiles: &self.tiles, steps: &self.steps[..steps], rows, runs: &[Run::ALL] }
+        Converted {
+            start,
+            overlaps: false,
+            pitch: self.pitch,
+            tiles: &self.tiles,
+            steps: &self.steps[..steps],
+            rows,
+            runs: &[Run::ALL],
+        }
     }
 }

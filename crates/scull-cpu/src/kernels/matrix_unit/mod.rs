@@ -12,6 +12,7 @@ mod left;
 pub(crate) mod pipeline;
 pub(crate) mod pool;
 pub(crate) mod product;
+pub(crate) mod sweep;
 
 pub(crate) use convert::Conversion;
 pub(crate) use left::{Converted, Kept, Offsets, Run};

@@ -7,9 +7,8 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use super::left::{Kept, Pair};
+use super::left::Kept;
 use crate::kernels::Rows;
-use crate::kernels::lookahead::Prefetcher;
 use crate::vector::MAX_LANES;
 
 /// Two tiles of each side, and their four sums. All count in values of 32 bits.
@@ -53,20 +52,6 @@ pub(crate) trait Finisher {
     /// # Safety
     /// As above, and `sums` must have a strip's values.
     unsafe fn finish(&mut self, sums: *const f32);
-}
-
-/// What is the same for all squares of a product.
-#[derive(Clone, Copy)]
-pub(crate) struct Steps<'a> {
-    /// The left side and its pitch, and each step's offset in it. There must be one.
-    pub left: Rows,
-    pub offsets: &'a [usize],
-    pub left_streams: bool,
-    /// On the right side, from one tile of a step to the other, and from step to step.
-    pub tile_pitch: usize,
-    pub step_pitch: usize,
-    /// The steps of a strip that do not stream.
-    pub resident: usize,
 }
 
 /// The sums of two squares.
@@ -177,63 +162,5 @@ impl<'a, U: Registers, F: Finisher> Pipeline<'a, U, F> {
                 self.end(Place::default());
             }
         }
-    }
-
-    /// Sums a square of a plain product, which has its second tile of columns if it `is_wide`.
-    ///
-    /// # Safety
-    /// See the type. Both sides must have the steps.
-    #[inline(always)]
-    pub unsafe fn sum(
-        &mut self,
-        steps: &Steps,
-        Pair { is_tall, tiles, kept }: Pair,
-        (right, column, is_wide): (*const f32, usize, bool),
-        upcoming: &mut Prefetcher,
-    ) {
-        let Steps { left, offsets, left_streams, tile_pitch, step_pitch, resident } = *steps;
-        let (left, streaming) = (tiles.map(|tile| left.skip(0, tile)), right.wrapping_add(resident * step_pitch));
-        let mut right = right;
-        // A tile is loaded anew only after its last use, since the unit has no spare registers.
-        macro_rules! step {
-            ($offset:expr, $is_first:literal) => {
-                product!(0, 0, $is_first, true, {
-                    self.unit.load_left::<0>(left[0].skip(0, $offset), left_streams);
-                    self.unit.load_right::<0>(right, right >= streaming);
-                });
-                product!(
-                    0,
-                    1,
-                    $is_first,
-                    is_wide,
-                    self.unit.load_right::<1>(right.add(tile_pitch), right >= streaming)
-                );
-                product!(1, 0, $is_first, is_tall, self.unit.load_left::<1>(left[1].skip(0, $offset), left_streams));
-                product!(1, 1, $is_first, is_tall && is_wide, {});
-                upcoming.advance();
-            };
-        }
-        macro_rules! product {
-            ($row:literal, $column:literal, $is_first:literal, $is_there:expr, $loads:expr) => {
-                if $is_first {
-                    self.renew::<$row, $column>();
-                }
-                if $is_there {
-                    $loads;
-                    self.unit.add::<$row, $column>();
-                }
-                self.turn(2 * $row + $column);
-            };
-        }
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.begin();
-            step!(offsets[0], true);
-            for &offset in &offsets[1..] {
-                right = right.add(step_pitch);
-                step!(offset, false);
-            }
-        }
-        self.end(Place { kept, column, is_tall });
     }
 }

@@ -41,8 +41,6 @@ enum Source {
     },
     /// An earlier job has converted all rows.
     Converted(Matrix, Strips),
-    /// All rows are read as they lie.
-    Striped(Stored, Offsets),
     Planes(Planes),
 }
 
@@ -50,8 +48,10 @@ enum Source {
 pub(super) struct Tiled {
     filters: Arc<Filters>,
     source: Source,
-    /// Set if so few strips read the rows that a copy would not pay.
+    /// Set if the rows are read as they lie: they are striped, or so few strips read them that a copy would not pay.
     in_place: Option<Offsets>,
+    /// Whether a last tile may reach beyond the input's rows.
+    is_padded: bool,
     output: Output,
     residual: Option<Stored>,
     target: Stored,
@@ -107,7 +107,20 @@ impl Tiled {
             .then(|| Offsets::of_rows(lanes, [block_rows, tiling.steps()], input.matrix.pitch));
         let least_halos = (4 / site.machine.pool.threads()).max(1);
         let (filters, residual) = (Arc::clone(filters), residual.map(|(view, matrix)| stored(view, matrix)));
-        Self { filters, source, in_place, output, residual, target, striped, wide, block_rows, least_halos, scratch }
+        Self {
+            filters,
+            source,
+            in_place,
+            is_padded: false,
+            output,
+            residual,
+            target,
+            striped,
+            wide,
+            block_rows,
+            least_halos,
+            scratch,
+        }
     }
 
     /// Multiplies the converted steps of some rows, from step `first` on, by some strips. `after` are the weights that follow the
@@ -127,13 +140,14 @@ impl Tiled {
         let (residual, target) =
             (self.residual.map(|own| own.at(worker, rows.start)), self.target.at(worker, rows.start));
         let (width, step, steps) = (tiling.width(), tiling.step_values(), left.steps.len());
+        let most = if self.output.has_program() { BLOCK_STRIPS } else { usize::MAX };
         let is_last = first + steps == tiling.steps();
-        for group in blocks(strips.clone(), BLOCK_STRIPS, 1) {
+        for group in blocks(strips.clone(), most, 1) {
             let columns = group.start * width..tiling.columns.min(group.end * width);
             let pitch = BLOCK_STRIPS * width + tiling.unit.lanes;
             let wide = self.wide.map(|area| Rows::new(worker.scratch::<f32>(area).wrapping_sub(columns.start), pitch));
             // Dot products take weights from afar a strip at a time, so that the next can be on its way.
-            for own in blocks(group, if filters.is_cold() && !tiling.unit.has_tiles { 1 } else { BLOCK_STRIPS }, 1) {
+            for own in blocks(group, if filters.is_cold() && !tiling.unit.has_tiles { 1 } else { most }, 1) {
                 let right = Rows::new(filters.strips.start(), tiling.steps() * step).skip(own.start, first * step);
                 let column = own.start * width;
                 let output = wide.map_or(target, |wide| Side::wide(wide, width / 2)).skip(0, own.start);
@@ -185,7 +199,7 @@ impl Tiled {
 
     /// Whether a block's converted rows are all in the scratch memory at the end.
     fn keeps_rows(&self) -> bool {
-        !matches!(self.source, Source::Rows { .. }) || self.filters.tiling.has_one_pass()
+        !matches!(self.source, Source::Rows { .. }) || self.in_place.is_some() || self.filters.tiling.has_one_pass()
     }
 
     /// The output rows whose input a block converts beyond its own.
@@ -199,9 +213,7 @@ impl Task for Tiled {
         let (tiling, lanes) = (&self.filters.tiling, self.filters.tiling.unit.lanes);
         // Beside dot products, a byte from another core or from memory costs half an instruction.
         let unit_setup = match &self.source {
-            Source::Rows { input: Stored { is_narrow: true, .. }, .. }
-            | Source::Converted(..)
-            | Source::Striped(..) => tiling.run,
+            Source::Rows { input: Stored { is_narrow: true, .. }, .. } | Source::Converted(..) => tiling.run,
             Source::Rows { .. } => 2 * tiling.run + tiling.run / 6,
             Source::Planes(_) => {
                 2 * tiling.run + tiling.run * tiling.window.as_ref().map_or(1, |window| window.phases()) / 6
@@ -212,7 +224,7 @@ impl Task for Tiled {
         Extent {
             units: self.output.rows,
             unit_multiple: match &self.source {
-                Source::Rows { .. } | Source::Striped(..) => lanes,
+                Source::Rows { .. } => lanes,
                 Source::Converted(..) => tiling.width(),
                 Source::Planes(planes) => planes.row_multiple(),
             },
@@ -249,16 +261,12 @@ impl Task for Tiled {
                 let pass = |left: Converted, steps: Range<usize>| {
                     self.pass(worker, left, &rows, steps.start, (slices.clone(), after))
                 };
-                if let (Some(offsets), Source::Rows { input, .. }) = (&self.in_place, &self.source)
-                    && (rows.len().is_multiple_of(width / 2) || !tiling.unit.has_tiles)
-                {
-                    pass(
-                        offsets.at(input.at(worker, rows.start).rows.start, rows.len(), tiling.steps()),
-                        0..tiling.steps(),
-                    );
-                    continue;
-                }
-                match (&self.source, &tiling.window) {
+                let has_whole_tiles = self.is_padded || rows.len().is_multiple_of(width / 2) || !tiling.unit.has_tiles;
+                match (&self.source, self.in_place.as_ref().filter(|_| has_whole_tiles)) {
+                    (Source::Rows { input, .. }, Some(offsets)) => passes.for_each(|steps| {
+                        let start = input.at(worker, rows.start).skip(0, steps.start).rows.start;
+                        pass(offsets.at(start, rows.len(), steps.len()), steps);
+                    }),
                     (Source::Rows { strips, room, .. }, _) if worker.has_units => passes.for_each(|steps| {
                         pass(strips.offsets.at(worker.scratch(*room), rows.len(), steps.len()), steps)
                     }),
@@ -271,16 +279,12 @@ impl Task for Tiled {
                         let start = worker.rows(*all, rows.start / width).at(0, steps.start * tiling.step_values());
                         pass(strips.offsets.at(start, rows.len(), steps.len()), steps);
                     }),
-                    (Source::Striped(input, offsets), _) => passes.for_each(|steps| {
-                        let start = input.at(worker, rows.start).skip(0, steps.start).rows.start;
-                        pass(offsets.at(start, rows.len(), steps.len()), steps);
-                    }),
-                    (Source::Planes(planes), Some(window)) => {
+                    (Source::Planes(planes), _) => {
+                        let Some(window) = &tiling.window else { unreachable!("only a convolution has planes") };
                         let filler = Filler { convert: &|job| (tiling.unit.convert)(job), padding: 0 };
                         let left = planes.left(&filler, window, worker, rows.clone());
                         passes.for_each(|steps| pass(Converted { steps: &left.steps[steps.clone()], ..left }, steps));
                     }
-                    (Source::Planes(_), None) => unreachable!("only a convolution has planes"),
                 }
             }
         }
@@ -307,13 +311,14 @@ impl Task for Tiled {
         (self.residual, self.target) = (residual.or(self.residual), output.unwrap_or(self.target));
         match (&mut self.source, input) {
             (Source::Planes(planes), Some(input)) => planes.input = input,
-            (source, Some(input)) => {
+            (Source::Rows { input: own, .. }, Some(input)) => {
                 let (lanes, steps) = (self.filters.tiling.unit.lanes, self.filters.tiling.pass_steps());
                 let steps = (0..steps).map(|step| step * input.strip_pitch).collect();
-                *source =
-                    Source::Striped(input, Offsets { steps, ..Offsets::of_rows(lanes, [self.block_rows, 0], lanes) });
+                self.in_place = Some(Offsets { steps, ..Offsets::of_rows(lanes, [self.block_rows, 0], lanes) });
+                (*own, self.is_padded) = (input, true);
             }
-            (_, None) => {}
+            // What is converted once for all threads is f32, and never striped.
+            (Source::Converted(..), _) | (_, None) => {}
         }
     }
 
