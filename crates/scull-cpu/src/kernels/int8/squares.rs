@@ -81,6 +81,7 @@ pub(crate) struct Squares<'a> {
     pub after: Option<Span>,
 }
 
+/// Sweeps a product on the given unit.
 pub(super) struct Overlapped<'a, U>(pub Squares<'a>, pub U);
 
 impl<U: Unit> Walk for Overlapped<'_, U> {

@@ -1,4 +1,4 @@
-//! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each case has its own loop.
+//! Takes stored sums to the output. Products of few steps spend most of their instructions here, so each usual case has its own loop.
 
 use std::marker::PhantomData;
 
@@ -28,8 +28,8 @@ impl Curve {
 }
 
 impl Side {
-    /// Steps over a row, and says if it is narrow. Also asks for the next strip, unless each is in one piece. A wide image's rows fall in few sets of the
-    /// first-level cache, and would push each other out of it.
+    /// Steps over a row, and says if it is narrow. Also asks for the next strip, unless each is in one piece. A wide image's
+    /// rows fall in few sets of the first-level cache, and would push each other out of it.
     #[inline(always)]
     fn take_row<const KIND: u8>(&mut self) -> (*mut f32, bool) {
         let is_narrow = if KIND == ANY { self.is_narrow } else { KIND == NARROW };
@@ -136,8 +136,8 @@ impl<V: Vector, U: Pairs<V>, F: Fn(V) -> V, const RESIDUAL: u8, const OUTPUT: u8
     unsafe fn move_to(&mut self, row: usize, column: usize) {
         let (job, strip) = (self.job, column / (2 * V::LANES));
         (self.columns, self.output.rows.start) = (job.columns - column, job.output.skip(row, strip).rows.start);
-        // SAFETY: the caller's promise.
         self.bias = if let Some(bias) = job.bias {
+            // SAFETY: the caller's promise.
             unsafe { load_pair(bias.add(column), self.columns) }
         } else {
             [V::zero(); 2]

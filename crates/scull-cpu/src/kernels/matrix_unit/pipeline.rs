@@ -15,7 +15,8 @@ use crate::vector::MAX_LANES;
 pub(crate) trait Registers: Default {
     const SIDE: usize;
 
-    /// Does some work in a function of its own, which has the vector instructions that go with the unit.
+    /// Does some work in a function of its own, which has the vector instructions that go with the unit. All of a kernel's
+    /// cases in one function would take the compiler many minutes.
     ///
     /// # Safety
     /// The CPU must have the unit.
@@ -76,7 +77,7 @@ pub(crate) struct Place {
 pub(crate) struct Pipeline<'a, U, F> {
     pub unit: U,
     finisher: F,
-    /// The rows that each turn of a step finishes.
+    /// The rows that each turn of a step finishes, spread as evenly as they can be.
     shares: [u32; 4],
     /// A bit for each row whose turn has not come.
     later: u64,
