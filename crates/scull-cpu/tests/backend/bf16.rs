@@ -132,6 +132,45 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
     }
 }
 
+/// Each has a loop of its own. The sums are small whole numbers, so only a curve's result is ever rounded.
+#[test]
+fn every_ending_is_right_with_each_kind_of_residual_and_output() {
+    let (mut random, backends) = (fastrand::Rng::with_seed(0), [1, 3].map(backends));
+    let exact = [None, Some(Unary::Relu), Some(Unary::Clip { low: -2.0, high: 3.0 })];
+    let curves = [Unary::HardSwish, Unary::Gelu, Unary::GeluTanh, Unary::Swish].map(Some);
+    for (function, kinds) in exact.into_iter().chain(curves).flat_map(|own| (0..6).map(move |kinds| (own, kinds))) {
+        let (mut graph, rows, width) = (Graph::default(), random.usize(1..150), 32 * random.usize(1..5));
+        let mut whole = |shape: &[usize], rarity: usize| {
+            let values = (0..shape.iter().product())
+                .map(|_| if random.usize(..rarity) == 0 { 1f32.next_up() * f32::from(random.i8(-1..=1)) } else { 0.0 });
+            Tensor::from_slice::<f32>(shape, &values.collect::<Vec<_>>()).unwrap()
+        };
+        let (feed, bias) = (whole(&[rows, width], 1), graph.constant(whole(&[width], 1)));
+        let x = graph.add_input("x", DType::F32, vec![rows.into(), width.into()]).unwrap();
+        let [first, second, third] = [(); 3].map(|()| graph.constant(whole(&[width, width], width / 8)));
+        let inner = graph.add(Op::MatMul, &[x, first]).unwrap();
+        let inner = graph.unary(Unary::Relu, inner).unwrap();
+        let mut y = graph.add(Op::MatMul, &[inner, second]).unwrap();
+        // The input is wide, and what only products read is narrow.
+        for term in [Some(bias), [None, Some(x), Some(inner)][kinds / 2]].into_iter().flatten() {
+            y = graph.binary(Binary::Add, y, term).unwrap();
+        }
+        y = function.map_or(y, |function| graph.unary(function, y).unwrap());
+        let is_narrow = kinds % 2 == 1;
+        if is_narrow {
+            y = graph.add(Op::MatMul, &[y, third]).unwrap();
+        }
+        graph.add_output("y", y);
+        let expected = scull_reference::run(&graph, &[&feed]).unwrap();
+        let precision = if is_narrow && curves.contains(&function) { Precision::Bf16 } else { Precision::F32 };
+        for backend in backends.iter().flatten() {
+            let outcome =
+                scull_testing::compare(&expected[0], &start(&graph, backend).run(&[&feed]).unwrap()[0], precision);
+            assert_eq!(outcome, Ok(()), "{} on\n{graph}", backend.description());
+        }
+    }
+}
+
 /// Inputs of -1, 0 and 1 by weights of a few bits leave nothing to round before the function.
 #[test]
 fn smooth_activations_are_as_accurate_as_in_f32() {

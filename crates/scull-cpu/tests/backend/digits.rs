@@ -88,16 +88,18 @@ fn the_shared_cases_pass() {
 #[test]
 fn random_layers_with_outliers_are_right_on_any_number_of_threads() {
     let mut random = Rng::with_seed(0);
-    for seed in 0..14 {
+    for seed in 0..18 {
         let window = [[1; 3], [3, 2, 1], [1, 2, 1], [2, 1, 2], [1; 3]][seed % 5];
         let channels =
             if window[0] == 1 { random.usize(170..420) } else { random.usize(21..70) + 40 * (3 - window[0]) };
         let (mut net, x) = Network::new(seed as u64, channels);
         let filters = random.usize(110..300);
         let y = net.conv(x, filters, window, 1);
-        let y = net.unary([Unary::Relu, Unary::HardSwish, Unary::Gelu][seed % 3], y);
+        let clip = Unary::Clip { low: -1.0, high: 6.0 };
+        let y = net.unary(if seed < 16 { [Unary::Relu, Unary::HardSwish, Unary::Gelu][seed % 3] } else { clip }, y);
         let z = net.conv(y, filters, [1; 3], 1);
         let z = net.binary(Binary::Add, z, y);
+        let z = if seed < 14 { z } else { net.unary([Unary::Relu, clip][seed % 2], z) };
         net.output(z);
         let most = [2, 8, 19][seed % 3];
         let mut x = uniform(&mut random, &[1 + seed % 2, most, most - seed / 3 % 2, channels], 1.7);
