@@ -1,6 +1,7 @@
 """Times Scull on the coverage models, on the CPU in f32, beside each format's own runtime.
 
 Those are Paddle with oneDNN and ONNX Runtime, and each gets a table and a geometric mean.
+With --openvino, the speed-up of an ONNX model is on the faster of ONNX Runtime and OpenVINO.
 Run prepare_coverage.py first. Each model is timed on its first graph and case, once Scull's
 outputs have matched the record. The peer gets its best time over all the model's graphs. The
 runtimes take turns, as in cpu_benchmark.py.
@@ -46,7 +47,8 @@ def measure(model: Model, options: argparse.Namespace) -> Row:
         models / model.graphs[0],
         model.record_file(models, next(iter(model.cases))),
     )
-    results = {name: Result("no model") for name in ("scull", peer)}
+    others = ["openvino"] if options.openvino and peer == "onnxruntime" else []
+    results = {name: Result("no model") for name in ("scull", peer, *others)}
     if not (graph.exists() and record_file.exists()):
         return Row(model.name, "-", options.threads, results)
     seeded.restore(graph.parent)
@@ -59,9 +61,10 @@ def measure(model: Model, options: argparse.Namespace) -> Row:
         ready["scull"] = start_scull(scull, graph, job)
         results["scull"] = Result("wrong output" if fault else "timed", fault=fault)
         # Paddle's two formats go through different passes and executors, so it is timed on each.
-        for name in model.graphs:
+        runs = {name: (peer, models / name) for name in model.graphs}
+        for name, (runtime, file) in (runs | {own: (own, graph) for own in others}).items():
             try:
-                ready[name] = stack.enter_context(start_peer(peer, python, models / name, job))
+                ready[name] = stack.enter_context(start_peer(runtime, python, file, job))
                 fault = output_fault(ready[name].output, record.outputs[0], "f32")
                 results[name] = Result(fault=fault)
             except CommandError as error:
@@ -83,8 +86,8 @@ def cells(row: Row) -> list[str]:
     return [row.workload, row.shape, *times, ratio_cell(speedup(row)), " / ".join(peaks)]
 
 
-def summary(peer: str, rows: list[Row]) -> str:
-    titles = ["Model", "Input", "Scull", TITLES[peer], "Speed-up", "Peak MB"]
+def summary(rows: list[Row]) -> str:
+    titles = ["Model", "Input", *(TITLES[name] for name in rows[0].results), "Speed-up", "Peak MB"]
     text = table(titles, [*map(cells, rows)])
     if ratios := [ratio for row in rows if (ratio := speedup(row))]:
         mean = statistics.geometric_mean(ratios)
@@ -97,6 +100,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", default=SUITES, help="suites or models")
     parser.add_argument("--scull", type=Path, default=build_path("release"))
     parser.add_argument("--threads", type=positive, default=1)
+    parser.add_argument("--openvino", action="store_true", help="time it too")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--warmup", type=positive, default=3)
     parser.add_argument("--runs", type=positive, default=5)
@@ -111,7 +115,7 @@ def main() -> None:
     print(f"{processor()}, threads: {options.threads}. Medians in ms.")
     for peer in ("paddle", "onnxruntime"):
         if its_rows := [row for row in rows if peer in row.results]:
-            print(f"\n{summary(peer, its_rows)}")
+            print(f"\n{summary(its_rows)}")
     if any(row.results["scull"].fault for row in rows):
         sys.exit("error: Scull's output is wrong on some model")
 
