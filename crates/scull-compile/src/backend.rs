@@ -44,6 +44,8 @@ pub struct Offer {
     /// Gives every f32 value that type, so that a test of one operator reaches its narrow kernel.
     pub narrows_everything: bool,
     pub integers: Integers,
+    /// Whether a batched product in f32 reads a transposed right side where it lies.
+    pub reads_transposed: bool,
     /// How many runs, each in a workspace of its own, it takes to keep the device busy.
     pub overlapping_runs: usize,
     pub pieces: Option<Pieces>,
@@ -76,6 +78,7 @@ impl Offer {
         is_coarse: false,
         narrows_everything: false,
         integers: Integers::None,
+        reads_transposed: false,
         overlapping_runs: 1,
         pieces: None,
     };

@@ -41,7 +41,7 @@ struct Demand {
 /// The types of one graph's values.
 #[derive(Debug)]
 pub(crate) struct Storage {
-    offer: Offer,
+    pub offer: Offer,
     /// By value.
     demands: Vec<Demand>,
     is_narrow: Vec<bool>,

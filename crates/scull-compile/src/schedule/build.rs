@@ -61,6 +61,7 @@ enum Form {
     Dense,
     Rows,
     UnitColumns,
+    UnitRows,
     Mask,
 }
 
@@ -125,6 +126,7 @@ impl Builder<'_> {
             Form::Dense => false,
             Form::Rows => view.row_stride.is_some(),
             Form::UnitColumns => view.has_unit_columns() && forwards(),
+            Form::UnitRows => view.has_unit_rows() && forwards(),
             Form::Mask => (view.has_unit_columns() || view.strides.last() == Some(&Dim::ZERO)) && forwards(),
         }
     }
@@ -305,11 +307,11 @@ impl Builder<'_> {
         let wanted = self.storage.read_by(self.graph, node, index);
         let has_type =
             wanted.is_none_or(|dtype| dtype == view.dtype) || (is_weight && self.graph[value].constant.is_some());
-        if has_type && self.fits(&view, input_form(&node.op, index, &ranks)) {
-            Ok(view)
-        } else {
-            self.dense_copy(value, wanted.unwrap_or(self.stored(value)))
-        }
+        let may_be_transposed = self.storage.offer.reads_transposed
+            && matches!((&node.op, index, ranks[index], view.dtype), (Op::MatMul, 1, 3.., DType::F32));
+        let fits = self.fits(&view, input_form(&node.op, index, &ranks))
+            || (may_be_transposed && self.fits(&view, Form::UnitRows));
+        if has_type && fits { Ok(view) } else { self.dense_copy(value, wanted.unwrap_or(self.stored(value))) }
     }
 
     fn operand(&mut self, value: ValueId, output: &[Dim]) -> Result<Operand> {

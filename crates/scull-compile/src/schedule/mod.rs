@@ -9,7 +9,7 @@
 //! | `Conv`, `ConvTranspose` | rows; weights dense | rows |
 //! | `QuantizedProduct`, `BlockMatMul` | rows; the others dense | rows |
 //! | `MatMul`, `b` of rank 2 | both rows | rows |
-//! | `MatMul`, batched | unit stride on the last axis; a broadcast axis has size `Fixed(1)` or stride 0 | rows |
+//! | `MatMul`, batched | unit stride on the last axis, or for `b` on the one before if the backend offers that; a broadcast axis has size `Fixed(1)` or stride 0 | rows |
 //! | `Attention` | unit stride on the last axis; the mask's may be 0, and broadcast axes are as in `MatMul` | unit stride on the last axis |
 //! | `Pool`, `Resize`, `Norm`, `Softmax` | rows | rows |
 //! | `Reduce` | rows if it reduces only the last axis or ends just before it, and otherwise dense | dense |

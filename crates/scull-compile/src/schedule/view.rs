@@ -82,6 +82,10 @@ impl View {
         self.columns() == Dim::ONE || self.strides.last() == Some(&Dim::ONE)
     }
 
+    pub(super) fn has_unit_rows(&self) -> bool {
+        matches!(self.strides[..], [.., Dim::ONE, _])
+    }
+
     /// The one stride that steps through adjacent axes as if they were one, or `if_single` if all have size 1.
     fn run_stride(&self, dims: &mut Dims, axes: std::ops::Range<usize>, if_single: Dim) -> Option<Dim> {
         let axes: Vec<usize> = axes.filter(|&axis| self.shape[axis] != Dim::ONE).collect();

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Site, offset_of};
-use crate::kernels::Kernels;
-use crate::kernels::product::{Left, Panels, ROW_MULTIPLE, Right, multiply};
+use crate::kernels::product::{Destination, Left, Panels, ROW_MULTIPLE, Right, multiply};
 use crate::kernels::unpacked::FEW_ROWS;
+use crate::kernels::{Kernels, Rows};
 use crate::task::epilogue::Output;
 use crate::task::{Area, Extent, Matrix, Scratch, Task, Worker, blocks, fetch_cost, segments};
 
@@ -27,6 +27,8 @@ pub(super) struct MatMul {
     rows: usize,
     depth: usize,
     sides: [Side; 2],
+    /// From one column of the right side to the next. Unless that is 1, its pitch is.
+    across: usize,
     output: Output,
     table: Area,
     packed: Area,
@@ -44,6 +46,7 @@ impl MatMul {
                 if axes == 0 { site.input(index) } else { Matrix { pitch: strides[axes], ..site.input(index) } };
             Side { first, batch_strides: strides[..axes].to_vec() }
         };
+        let across = if right[axes + 1] > 1 { site.strides(&site.step.inputs[1])[axes + 1] } else { 1 };
         let mut scratch = Scratch::default();
         Self {
             kernels: site.kernels(),
@@ -51,10 +54,31 @@ impl MatMul {
             batch,
             depth,
             sides: [0, 1].map(side),
+            across,
             output,
             table: scratch.reserve::<*const f32>(&[BLOCK_ROWS]),
-            packed: scratch.reserve::<f32>(&[depth, SLICE]),
+            packed: scratch.reserve::<f32>(&[depth.max(1), SLICE]),
             scratch,
+        }
+    }
+
+    /// Multiplies one row by so many columns as they lie.
+    ///
+    /// # Safety
+    /// All three must be valid.
+    unsafe fn row_by(&self, worker: &Worker, row: *const f32, right: Rows, columns: usize, to: &Destination) {
+        let sums = Rows::new(worker.scratch(self.packed), 0);
+        // SAFETY: the caller's promise; the scratch memory has room for a slice's sums.
+        unsafe {
+            if self.across == 1 {
+                return (self.kernels.row_by_rows)(row, right, [self.depth, columns], to);
+            }
+            for own in blocks(0..columns, SLICE, 1) {
+                let right = Rows::new(right.start, self.across).skip(own.start, 0);
+                (self.kernels.row_by_columns)(row, right, [own.len(), self.depth], sums.start);
+                // A product by one takes the sums through the epilogue.
+                (self.kernels.row_by_rows)(&1.0, sums, [1, own.len()], &to.skip_columns(own.start));
+            }
         }
     }
 }
@@ -85,7 +109,7 @@ impl Task for MatMul {
                     let to = self.output.destination(worker, row).skip_columns(columns.start);
                     // SAFETY: the caller's promise.
                     unsafe {
-                        (self.kernels.row_by_rows)(left, b.skip(0, columns.start), [self.depth, columns.len()], &to);
+                        self.row_by(worker, left, b.skip(0, columns.start * self.across), columns.len(), &to);
                         self.output.finish(worker, row..row + 1, columns.clone());
                     }
                 }
@@ -96,7 +120,7 @@ impl Task for MatMul {
                 let right = Right { layout, packed: worker.scratch(self.packed), panels: 0..layout.count, cold: false };
                 // SAFETY: the caller's promise; the scratch memory was sized for a slice and a block.
                 unsafe {
-                    layout.pack(b.at(0, first), [b.pitch, 1], worker.scratch(self.packed));
+                    layout.pack(b.at(0, first * self.across), [b.pitch, self.across], worker.scratch(self.packed));
                     for rows in blocks(rows.clone(), BLOCK_ROWS, ROW_MULTIPLE) {
                         let left = Left::plain(worker.scratch(self.table), a.skip(rows.start, 0), rows.len());
                         let row = position * self.rows + rows.start;

@@ -171,7 +171,12 @@ impl Backend for CpuBackend {
     }
 
     fn offer(&self) -> Offer {
-        Offer { is_coarse: self.machine.matrix_unit.is_some(), integers: Integers::All, ..Offer::PLAIN }
+        Offer {
+            is_coarse: self.machine.matrix_unit.is_some(),
+            integers: Integers::All,
+            reads_transposed: true,
+            ..Offer::PLAIN
+        }
     }
 
     fn refusal(&self, graph: &Graph, node: &Node) -> Option<String> {

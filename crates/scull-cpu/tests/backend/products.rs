@@ -119,6 +119,26 @@ fn large_channels_do_not_drown_small_ones() {
 }
 
 #[test]
+fn transposed_keys_are_read_where_they_lie() {
+    let (mut graph, mut random) = (Graph::default(), fastrand::Rng::with_seed(0));
+    let rows = graph.dims.symbol("rows");
+    let [queries, keys] = [("q", rows), ("k", 203.into())]
+        .map(|(name, count)| graph.add_input(name, DType::F32, vec![2.into(), count, 37.into()]).unwrap());
+    let keys = graph.add(Op::Transpose(vec![0, 2, 1]), &[keys]).unwrap();
+    let scores = graph.add(Op::MatMul, &[queries, keys]).unwrap();
+    graph.add_output("y", scores);
+    for (set, rows) in InstructionSet::available().flat_map(|set| [1, 3, 50].map(|rows| (set, rows))) {
+        let [queries, keys] = [rows, 203].map(|count| uniform(&mut random, &[2, count, 37], 1.0));
+        let expected = scull_reference::run(&graph, &[&queries, &keys]).unwrap();
+        let mut execution = start(&graph, &guarded(set, 2, Guard::End));
+        let found = execution.run(&[&queries, &keys]).unwrap();
+        assert_eq!(scull_testing::compare(&expected[0], &found[0], Precision::F32), Ok(()));
+        let steps = execution.profile(&[&queries, &keys], 1).unwrap();
+        assert_eq!(Vec::from_iter(steps.iter().map(|step| &step.name[..])), ["MatMul"]);
+    }
+}
+
+#[test]
 fn deep_products_take_several_passes() {
     check(4500, 37, [1; 3], &[[1, 1, 5], [1, 3, 11]]);
     check(300, 300, [3, 2, 1], &[[1, 7, 9]]);

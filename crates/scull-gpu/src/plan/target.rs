@@ -104,6 +104,7 @@ impl Target {
                 true => Integers::Static,
                 false => Integers::None,
             },
+            reads_transposed: false,
             overlapping_runs: 3,
             pieces: self.pieces,
         }

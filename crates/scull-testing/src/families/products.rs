@@ -12,6 +12,7 @@ pub(super) const MATMUL: &[Recipe] = &[
     ("large", 1, large),
     ("transposed", 4, transposed),
     ("batched", 6, batched),
+    ("keys", 6, keys),
     ("constant_batches", 2, constant_batches),
     ("constant_left", 1, constant_left),
     ("sliced", 2, sliced),
@@ -71,6 +72,20 @@ pub(super) fn batched(b: &Builder) {
     ];
     let [left, right] = b.in_turn(&leading);
     b.output(b.matmul(b.input(&[left, &[rows, depth]].concat()), b.input(&[right, &[depth, columns]].concat())));
+}
+
+/// Queries by transposed keys, as in an attention whose weights are an output. A decoder has few queries.
+fn keys(b: &Builder) {
+    let (queries, keys) = (b.varying(1, b.in_turn(&[3, 60])), b.varying(1, 230));
+    let (depth, heads) = (b.in_turn(&[fixed(64), fixed(15), b.varying(1, 20)]), fixed(3));
+    let stored = match b.variant / 2 {
+        0 => b.transpose(b.input(&[b.batch, heads, keys, depth]), &[0, 1, 3, 2]),
+        1 => b.transpose(b.input(&[b.batch, keys, heads, depth]), &[0, 2, 3, 1]),
+        _ => b.transpose(b.input(&[b.batch, fixed(1), keys, depth]), &[0, 1, 3, 2]),
+    };
+    let scores = b.matmul(b.input(&[b.batch, heads, queries, depth]), stored);
+    let sum = b.binary(Binary::Add, scores, b.input(&[b.batch, heads, queries, keys]));
+    b.output(if b.chance(0.5) { b.activated(sum) } else { sum });
 }
 
 fn constant_batches(b: &Builder) {
