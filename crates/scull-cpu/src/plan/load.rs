@@ -32,23 +32,32 @@ struct Original {
 /// The bytes that threads may still take to pack, and by how many that may yet grow. A tensor is held twice meanwhile.
 ///
 /// They start with a 32nd of the model. It grows to an eighth no faster than weights shrink on a matrix unit, whose peak is the start.
-struct Allowance(Mutex<[isize; 2]>, Condvar);
+struct Allowance(Mutex<Budget>, Condvar);
+
+struct Budget {
+    left: isize,
+    growth: isize,
+    /// The tensors that have had their turn.
+    taken: usize,
+}
 
 struct Share<'a>(&'a Allowance, isize);
 
 impl Allowance {
-    /// Waits until something is left, which the share may exceed.
-    fn take(&self, bytes: usize) -> Share<'_> {
-        let left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        self.1.wait_while(left, |[left, _]| *left < 0).unwrap_or_else(PoisonError::into_inner)[0] -=
-            bytes.cast_signed();
-        Share(self, bytes.cast_signed())
+    /// Waits until something is left, which the share may exceed. Tensors go in order, or one that comes late would be held
+    /// twice before those that shrink have made room.
+    fn take<'a>(&self, originals: &'a [Original]) -> (&'a Original, Share<'_>) {
+        let budget = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut budget = self.1.wait_while(budget, |own| own.left < 0).unwrap_or_else(PoisonError::into_inner);
+        let original = &originals[budget.taken];
+        (budget.left, budget.taken) = (budget.left - original.bytes.cast_signed(), budget.taken + 1);
+        (original, Share(self, original.bytes.cast_signed()))
     }
 }
 
 impl Drop for Share<'_> {
     fn drop(&mut self) {
-        let [left, growth] = &mut *self.0.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Budget { left, growth, .. } = &mut *self.0.0.lock().unwrap_or_else(PoisonError::into_inner);
         let more = (self.1 / 5).min(*growth);
         (*left, *growth) = (*left + self.1 + more, *growth - more);
         self.0.1.notify_all();
@@ -70,10 +79,10 @@ pub(crate) fn load(machine: &Arc<Machine>, mut schedules: Vec<Schedule>) -> Resu
     let packed: Vec<Vec<OnceLock<Result<Prepared>>>> =
         schedules.iter().map(|schedule| schedule.steps.iter().map(|_| OnceLock::new()).collect()).collect();
     let total: usize = originals.iter().map(|original| original.bytes).sum();
-    let allowance = Allowance(Mutex::new([1, 3].map(|parts| (total / 32 * parts).cast_signed())), Condvar::new());
-    machine.pool.run(originals.len(), &|index, _| {
-        let Original { weights, bytes, readers } = &originals[index];
-        let _share = allowance.take(*bytes);
+    let [left, growth] = [1, 3].map(|parts| (total / 32 * parts).cast_signed());
+    let allowance = Allowance(Mutex::new(Budget { left, growth, taken: 0 }), Condvar::new());
+    machine.pool.run(originals.len(), &|_, _| {
+        let (Original { weights, readers, .. }, _share) = allowance.take(&originals);
         let Some(weights) = weights.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
         let mut packer = Packer::new(weights, machine, &store, flushes);
         for &[segment, index] in readers {
