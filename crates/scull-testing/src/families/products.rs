@@ -83,7 +83,9 @@ fn keys(b: &Builder) {
         1 => b.transpose(b.input(&[b.batch, keys, heads, depth]), &[0, 2, 3, 1]),
         _ => b.transpose(b.input(&[b.batch, fixed(1), keys, depth]), &[0, 1, 3, 2]),
     };
-    let scores = b.matmul(b.input(&[b.batch, heads, queries, depth]), stored);
+    // Scaled as attention scales them, which keeps the scores near 1.
+    let scaled = b.typed_input(b.float, &[b.batch, heads, queries, depth], Fill::Uniform(-0.2, 0.2));
+    let scores = b.matmul(scaled, stored);
     let sum = b.binary(Binary::Add, scores, b.input(&[b.batch, heads, queries, keys]));
     b.output(if b.chance(0.5) { b.activated(sum) } else { sum });
 }
