@@ -123,13 +123,11 @@ pub(crate) unsafe fn row_by_blocks<V: Vector>(
     // SAFETY: the caller's promise.
     unsafe {
         read::<V>(blocks, group, &mut sums);
-        for (first, sum) in (0..columns).step_by(V::LANES).zip(sums.whole) {
-            let mut sum = [[sum]];
+        for (first, mut sum) in (0..columns).step_by(V::LANES).zip(sums.whole) {
             for added in [to.bias, to.residual.map(|residual| residual.start.cast_const())].into_iter().flatten() {
-                sum[0][0] = sum[0][0] + V::load_up_to(added.add(first), columns - first);
+                sum = sum + V::load_up_to(added.add(first), columns - first);
             }
-            to.activation.apply(&mut sum);
-            sum[0][0].store_up_to(to.output.at(0, first), columns - first);
+            to.activation.at(sum).store_up_to(to.output.at(0, first), columns - first);
         }
     }
 }

@@ -22,6 +22,13 @@ fn backends(threads: usize) -> Vec<CpuBackend> {
     backends
 }
 
+/// Zeros, of which one in `rarity` is drawn anew from -1, 0 and 1 times `unit`.
+fn signs(random: &mut fastrand::Rng, shape: &[usize], rarity: usize, unit: f32) -> Tensor {
+    let values = (0..shape.iter().product())
+        .map(|_| if random.usize(..rarity) == 0 { unit * f32::from(random.i8(-1..=1)) } else { 0.0 });
+    Tensor::from_slice::<f32>(shape, &values.collect::<Vec<_>>()).unwrap()
+}
+
 #[test]
 fn the_shared_cases_pass() {
     for backend in backends(2) {
@@ -85,11 +92,7 @@ fn chains_of_any_windows_are_exact_on_small_whole_numbers() {
             [vec![random.usize(1..4)], (0..axes).map(|_| random.usize(1..most)).collect(), vec![channels]].concat();
         // With a last bit more, weights pass for trained ones, whose epilogues run in registers.
         let unit = if round / 4 % 2 == 0 { 1f32.next_up() } else { 1.0 };
-        let whole = |random: &mut fastrand::Rng, shape: &[usize], rarity: usize| {
-            let values = (0..shape.iter().product())
-                .map(|_| if random.usize(..rarity) == 0 { unit * f32::from(random.i8(-1..=1)) } else { 0.0 });
-            Tensor::from_slice::<f32>(shape, &values.collect::<Vec<_>>()).unwrap()
-        };
+        let whole = |random: &mut fastrand::Rng, shape: &[usize], rarity| signs(random, shape, rarity, unit);
         let feed = whole(&mut random, &shape, 1);
         let mut x = graph.add_input("x", DType::F32, shape.iter().map(|&size| size.into()).collect()).unwrap();
         for layer in 0..4 {
@@ -140,11 +143,7 @@ fn every_ending_is_right_with_each_kind_of_residual_and_output() {
     let curves = [Unary::HardSwish, Unary::Gelu, Unary::GeluTanh, Unary::Swish].map(Some);
     for (function, kinds) in exact.into_iter().chain(curves).flat_map(|own| (0..6).map(move |kinds| (own, kinds))) {
         let (mut graph, rows, width) = (Graph::default(), random.usize(1..150), 32 * random.usize(1..5));
-        let mut whole = |shape: &[usize], rarity: usize| {
-            let values = (0..shape.iter().product())
-                .map(|_| if random.usize(..rarity) == 0 { 1f32.next_up() * f32::from(random.i8(-1..=1)) } else { 0.0 });
-            Tensor::from_slice::<f32>(shape, &values.collect::<Vec<_>>()).unwrap()
-        };
+        let mut whole = |shape: &[usize], rarity| signs(&mut random, shape, rarity, 1f32.next_up());
         let (feed, bias) = (whole(&[rows, width], 1), graph.constant(whole(&[width], 1)));
         let x = graph.add_input("x", DType::F32, vec![rows.into(), width.into()]).unwrap();
         let [first, second, third] = [(); 3].map(|()| graph.constant(whole(&[width, width], width / 8)));

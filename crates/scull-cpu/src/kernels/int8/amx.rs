@@ -6,8 +6,8 @@ use std::mem::transmute;
 
 use super::IntegerKernels;
 use super::bytes::ROUNDER;
-use super::finish::{Finish, Levels};
-use super::squares::{self, Overlapped, SIDE, SQUARE, Squares, Unit};
+use super::finish::Levels;
+use super::squares::{self, SIDE, SQUARE, Unit};
 use super::vnni::KERNELS_512;
 use crate::kernels::amx::{self, hold, is_granted};
 
@@ -21,15 +21,10 @@ pub(super) fn detect() -> Option<&'static IntegerKernels> {
         quad_multiple: SIDE,
         hold,
         multiply: squares::multiply::<Tiles>,
-        multiply_and_finish: Some(multiply_and_finish),
+        multiply_and_finish: Some(squares::multiply_and_finish::<Tiles>),
         ..KERNELS_512
     };
     super::vnni::detect_512().filter(|_| is_granted()).map(|_| &KERNELS)
-}
-
-unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
-    // SAFETY: the contract is the same.
-    unsafe { block.visit(Overlapped(squares, Tiles::default())) }
 }
 
 impl Levels<SQUARE> for Tiles {

@@ -81,6 +81,7 @@ impl ByteRows {
         self.start.wrapping_add(row.wrapping_mul(self.pitch)).wrapping_add(column)
     }
 
+    #[inline(always)]
     pub fn skip(self, rows: usize, columns: usize) -> Self {
         Self { start: self.at(rows, columns), ..self }
     }

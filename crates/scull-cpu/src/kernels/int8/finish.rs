@@ -193,8 +193,7 @@ impl<R: Element, O: Element, const SECOND: bool> Typed<'_, R, O, SECOND> {
     /// The block without its first rows.
     #[inline(always)]
     pub fn skip(self, rows: usize) -> Self {
-        let skip = |own: ByteRows| ByteRows { start: own.at(rows, 0), ..own };
-        Self { residual: skip(self.residual), output: (skip(self.output.0), self.output.1), ..self }
+        Self { residual: self.residual.skip(rows, 0), output: (self.output.0.skip(rows, 0), self.output.1), ..self }
     }
 
     /// Asks for the cache lines of the residual and the output.

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::finish::{Columns, Element, Levels, Typed, Walk};
+use super::finish::{Columns, Element, Finish, Levels, Typed, Walk};
 use super::tile::LINE;
 use super::{GROUP, PANEL, Strip};
 use crate::kernels::Rows;
@@ -81,8 +81,14 @@ pub(crate) struct Squares<'a> {
     pub after: Option<Span>,
 }
 
-/// Sweeps a product on the given unit.
-pub(super) struct Overlapped<'a, U>(pub Squares<'a>, pub U);
+/// # Safety
+/// The product and the block must be valid, and the unit claimed.
+pub(super) unsafe fn multiply_and_finish<U: Unit>(squares: Squares, block: &Finish) {
+    // SAFETY: the contract is the same.
+    unsafe { block.visit(Overlapped::<U>(squares, PhantomData)) }
+}
+
+struct Overlapped<'a, U>(Squares<'a>, PhantomData<U>);
 
 impl<U: Unit> Walk for Overlapped<'_, U> {
     #[inline(always)]
@@ -146,7 +152,6 @@ impl<U: Unit, R: Element, O: Element, const SECOND: bool> Finisher for Cursor<'_
 /// Gives AMX's results on any CPU, so that tests reach its paths.
 #[cfg(test)]
 pub(crate) mod emulated {
-    use super::super::finish::Finish;
     use super::super::{IntegerKernels, portable};
     use super::*;
 
@@ -155,65 +160,18 @@ pub(crate) mod emulated {
         row_multiple: SIDE,
         quad_multiple: SIDE,
         multiply: multiply::<Tiles>,
-        multiply_and_finish: Some(multiply_and_finish),
+        multiply_and_finish: Some(multiply_and_finish::<Tiles>),
         ..portable::KERNELS
     };
 
-    unsafe fn multiply_and_finish(squares: Squares, block: &Finish) {
-        // SAFETY: the contract is the same.
-        unsafe { block.visit(Overlapped(squares, Tiles::default())) }
-    }
-
-    type Tile = [[i32; SIDE]; SIDE];
-
-    #[derive(Default)]
-    struct Tiles {
-        sums: [[Tile; 2]; 2],
-        left: [[[[u8; 4]; SIDE]; SIDE]; 2],
-        right: [[[[i8; 4]; SIDE]; SIDE]; 2],
-    }
+    type Tiles = crate::kernels::matrix_unit::emulated::Tiles<SIDE, true>;
 
     impl Levels<SQUARE> for Tiles {}
 
     impl Unit for Tiles {
         unsafe fn start(&mut self, initial: *const i32) {
             // SAFETY: the caller's promise.
-            self.sums.fill(unsafe { *initial.cast::<[[i32; SIDE]; 2]>() }.map(|row| [row; SIDE]));
-        }
-    }
-
-    impl Registers for Tiles {
-        const SIDE: usize = SIDE;
-
-        fn zero<const ROW: usize, const COLUMN: usize>(&mut self) {
-            self.sums[ROW][COLUMN] = Tile::default();
-        }
-
-        unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, _: bool) {
-            // SAFETY: the caller's promise.
-            self.left[ROW] = std::array::from_fn(|row| unsafe { *tile.at(row, 0).cast() });
-        }
-
-        unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, _: bool) {
-            // SAFETY: the caller's promise.
-            self.right[COLUMN] = unsafe { *tile.cast() };
-        }
-
-        #[inline(never)]
-        fn add<const ROW: usize, const COLUMN: usize>(&mut self) {
-            for (sums, left) in self.sums[ROW][COLUMN].iter_mut().zip(&self.left[ROW]) {
-                for (quad, line) in left.iter().zip(&self.right[COLUMN]) {
-                    for (sum, other) in sums.iter_mut().zip(line) {
-                        *sum =
-                            sum.wrapping_add(quad.iter().zip(other).map(|(&x, &w)| i32::from(x) * i32::from(w)).sum());
-                    }
-                }
-            }
-        }
-
-        unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows) {
-            // SAFETY: the caller's promise.
-            (0..SIDE).for_each(|row| unsafe { *to.at(row, 0).cast() = self.sums[ROW][COLUMN][row] });
+            self.sums.fill(unsafe { *initial.cast::<[[f32; SIDE]; 2]>() }.map(|row| [row; SIDE]));
         }
     }
 }

@@ -7,6 +7,7 @@
 
 pub(crate) mod convert;
 pub(crate) mod dots;
+pub(crate) mod emulated;
 pub(crate) mod finish;
 mod left;
 pub(crate) mod pipeline;

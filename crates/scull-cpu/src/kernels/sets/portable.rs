@@ -2,8 +2,7 @@
 
 use crate::kernels::digits::{self, DIGITS, DigitKernels, QUAD, digit_kernels};
 use crate::kernels::matrix_unit::dots::Dot;
-use crate::kernels::matrix_unit::pipeline::Registers;
-use crate::kernels::matrix_unit::{MatrixKernels, Pairs, matrix_kernels};
+use crate::kernels::matrix_unit::{MatrixKernels, Pairs, emulated, matrix_kernels};
 use crate::kernels::{Kernels, Rows, kernel_table};
 use crate::vector::{Portable, Vector};
 
@@ -29,50 +28,7 @@ impl Dot<Portable> for Tiles {
 pub(super) static MATRIX_UNIT: MatrixKernels =
     matrix_kernels!("emulated tiles", Portable, tiles: Tiles, #[inline(never)], |_| ());
 
-type Tile = [[f32; 4]; 4];
-
-#[derive(Default)]
-struct Tiles {
-    sums: [[Tile; 2]; 2],
-    left: [Tile; 2],
-    right: [Tile; 2],
-}
-
-impl Registers for Tiles {
-    const SIDE: usize = 4;
-
-    fn zero<const ROW: usize, const COLUMN: usize>(&mut self) {
-        self.sums[ROW][COLUMN] = Tile::default();
-    }
-
-    unsafe fn load_left<const ROW: usize>(&mut self, tile: Rows, _: bool) {
-        // SAFETY: the caller's promise.
-        self.left[ROW] = std::array::from_fn(|row| unsafe { *tile.at(row, 0).cast() });
-    }
-
-    unsafe fn load_right<const COLUMN: usize>(&mut self, tile: *const f32, _: bool) {
-        // SAFETY: the caller's promise.
-        self.right[COLUMN] = unsafe { *tile.cast() };
-    }
-
-    /// AMX takes subnormal numbers for zero.
-    fn add<const ROW: usize, const COLUMN: usize>(&mut self) {
-        let flush = |value: f32| if value.is_subnormal() { 0.0 } else { value };
-        let halves = |pair: f32| [pair.to_bits() << 16, pair.to_bits() & 0xffff_0000].map(f32::from_bits).map(flush);
-        for (sums, left) in self.sums[ROW][COLUMN].iter_mut().zip(self.left[ROW]) {
-            for (column, sum) in sums.iter_mut().enumerate() {
-                let pairs =
-                    left.iter().zip(&self.right[COLUMN]).map(|(&own, line)| (halves(own), halves(line[column])));
-                *sum = flush(*sum + pairs.map(|(a, b)| flush(a[0] * b[0]) + flush(a[1] * b[1])).sum::<f32>());
-            }
-        }
-    }
-
-    unsafe fn store<const ROW: usize, const COLUMN: usize>(&self, to: Rows) {
-        // SAFETY: the caller's promise.
-        (0..4).for_each(|row| unsafe { *to.at(row, 0).cast() = self.sums[ROW][COLUMN][row] });
-    }
-}
+type Tiles = emulated::Tiles<4, false>;
 
 impl Pairs<Portable> for Tiles {
     fn round(first: Portable, second: Portable) -> Portable {
@@ -96,15 +52,7 @@ pub(super) static DIGIT_UNIT: DigitKernels =
 
 impl digits::Unit<Portable> for Tiles {
     fn add_digits<const PLACE: usize, const LEFT: usize, const RIGHT: usize>(&mut self) {
-        let digits = |quad: f32| quad.to_ne_bytes().map(|digit| i32::from(digit.cast_signed()));
-        for (sums, left) in self.sums[PLACE / 2][PLACE % 2].iter_mut().zip(self.left[LEFT]) {
-            for (quad, line) in left.into_iter().zip(self.right[RIGHT]) {
-                for (sum, other) in sums.iter_mut().zip(line) {
-                    let terms = digits(quad).into_iter().zip(digits(other)).map(|(a, b)| a * b);
-                    *sum = f32::from_bits((sum.to_bits().cast_signed() + terms.sum::<i32>()).cast_unsigned());
-                }
-            }
-        }
+        self.add_bytes([PLACE / 2, PLACE % 2], [LEFT, RIGHT], |digit| digit.cast_signed().into());
     }
 
     fn split(values: [Portable; QUAD]) -> [Portable; DIGITS] {

@@ -99,9 +99,7 @@ impl Digits {
                 let bias = to.bias.map_or(0.0, |bias| *bias.add(column));
                 for (row, sum) in sums[index * rows.len()..][..rows.len()].iter().enumerate() {
                     let sum = sum + bias + to.residual.map_or(0.0, |residual| *residual.at(row, column));
-                    let mut value = [[Portable::splat(sum)]];
-                    to.activation.apply(&mut value);
-                    *to.output.at(row, column) = value[0][0].0[0];
+                    *to.output.at(row, column) = to.activation.at(Portable::splat(sum)).0[0];
                 }
             }
         }
